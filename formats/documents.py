@@ -1,0 +1,84 @@
+"""Many documents in flat arrays: the form in which tokens move between a tokenizer, a shard and an export."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.integer[Any]]
+Int64 = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+def offsets_of(lengths: Ids | Sequence[int]) -> Int64:
+    """Where each of consecutive runs starts, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+@dataclass(frozen=True)
+class Documents:
+    """`targets` and `prefix` have a flag for each token. Without them, every token is a target and none is prefix."""
+
+    tokens: Ids
+    lengths: Int64
+    targets: Mask | None = None
+    prefix: Mask | None = None
+
+    @classmethod
+    def of(
+        cls, documents: Sequence[Ids], dtype: Any = np.uint32, bos: int | None = None, eos: int | None = None
+    ) -> "Documents":
+        """Join documents in one copy, with `bos` before each and `eos` after it."""
+        before, after = ([] if token is None else [np.array([token], dtype)] for token in (bos, eos))
+        parts: list[Any] = [*before, None, *after] * len(documents)
+        stride = 1 + len(before) + len(after)
+        parts[len(before) :: stride] = documents
+        tokens = np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else np.empty(0, dtype)
+        return cls(tokens, np.fromiter(map(len, documents), np.int64, len(documents)) + stride - 1)
+
+    @classmethod
+    def paired(cls, inputs: "Documents", targets: "Documents") -> "Documents":
+        """Each input followed by its target. The input is the prefix, and the target takes the loss."""
+        runs = np.stack([inputs.lengths, targets.lengths], axis=1).ravel()
+        is_target = np.repeat(np.tile([False, True], len(inputs)), runs)
+        tokens = np.empty(len(is_target), np.result_type(inputs.tokens, targets.tokens))
+        tokens[~is_target], tokens[is_target] = inputs.tokens, targets.tokens
+        return cls(tokens, inputs.lengths + targets.lengths, is_target, ~is_target)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def offsets(self) -> Int64:
+        return offsets_of(self.lengths)
+
+    def target_flags(self) -> Mask:
+        return np.ones(len(self.tokens), bool) if self.targets is None else self.targets
+
+    def prefix_flags(self) -> Mask:
+        return np.zeros(len(self.tokens), bool) if self.prefix is None else self.prefix
+
+    def unpaired(self) -> tuple["Documents", "Documents"]:
+        """The inverse of `paired`."""
+        is_target = self.target_flags()
+        targets = np.add.reduceat(is_target, self.offsets[:-1], dtype=np.int64)
+        return Documents(self.tokens[~is_target], self.lengths - targets), Documents(self.tokens[is_target], targets)
+
+    def split(self) -> list[Ids]:
+        return [self.tokens[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+    def slice(self, start: int, stop: int) -> "Documents":
+        return self._take(slice(self.offsets[start], self.offsets[stop]), self.lengths[start:stop])
+
+    def select(self, keep: Mask) -> "Documents":
+        return self if keep.all() else self._take(np.repeat(keep, self.lengths), self.lengths[keep])
+
+    def _take(self, where: Any, lengths: Int64) -> "Documents":
+        targets, prefix = (None if flags is None else flags[where] for flags in (self.targets, self.prefix))
+        return Documents(self.tokens[where], lengths, targets, prefix)

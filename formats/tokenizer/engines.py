@@ -1,0 +1,185 @@
+"""The libraries that turn text into ids, behind one interface.
+
+Text that spells a special token is ordinary text. Asking `tokenizers` for that is not enough: a Unigram model
+holds `</s>` as a piece and matches it all the same. So the encoder knows each special token only by an alias
+that no text can guess. A chat template's own markers are replaced by their aliases, and get their ids.
+"""
+
+import os
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Protocol
+
+import msgspec
+import numpy as np
+
+from formats.documents import Documents, Ids
+
+_SECRET = secrets.token_hex(10)
+_ALIAS = re.compile(f"<q{_SECRET}x([0-9]+)>")
+
+
+def alias(token_id: int) -> str:
+    return f"<q{_SECRET}x{token_id}>"
+
+
+class Engine(Protocol):
+    """`vocabulary[id]` is None where no token has the id. `added` tokens are special, and follow the file's own."""
+
+    vocabulary: list[str | None]
+    specials: dict[str, int]
+    unk_id: int | None
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """Each text's ids, with nothing added."""
+
+    def encode_marked(self, text: str) -> Ids:
+        """The ids of a text in which `alias(id)` stands for a special token."""
+
+    def decode(self, ids: list[int]) -> str: ...
+
+    def frame(self) -> tuple[int | None, int | None]:
+        """The BOS and EOS that the tokenizer's own file asks for."""
+
+
+def is_fast_api() -> bool:
+    import tokenizers
+
+    return hasattr(tokenizers.Tokenizer, "compile")
+
+
+def use_one_thread() -> None:
+    """Stop `tokenizers` from starting threads, in a process whose cores are in use already."""
+    import tokenizers
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if is_fast_api():
+        tokenizers.set_max_threads(1)
+
+
+class HuggingFace:
+    """A `tokenizer.json`, on tokenizers 1.0 or 0.23. `spec` is the file as it is really used."""
+
+    def __init__(self, data: bytes, added: Sequence[str], lowercase: bool) -> None:
+        spec = msgspec.json.decode(data)
+        model = spec["model"] | ({"dropout": None} if "dropout" in spec["model"] else {})
+        pieces = model["vocab"]
+        ids = pieces if isinstance(pieces, dict) else {piece: at for at, (piece, _) in enumerate(pieces)}
+        entries = list(spec.get("added_tokens") or [])
+        size = max(max(ids.values()), *(entry["id"] for entry in entries), 0) + 1
+        if size > 16 * (len(ids) + len(entries)) + (1 << 20):
+            raise ValueError(f"it gives a token the id {size - 1}")
+        self.vocabulary: list[str | None] = [None] * size
+        for token, at in (*ids.items(), *((entry["content"], entry["id"]) for entry in entries)):
+            self.vocabulary[at] = token
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+        for token in added:
+            if token not in self.vocabulary:
+                self.vocabulary.append(token)
+            entries = [entry for entry in entries if entry["content"] != token]
+            entries.append({"id": self.vocabulary.index(token), "content": token, **flags})
+        entries.sort(key=lambda entry: entry["id"])
+        self.specials: dict[str, int] = {entry["content"]: entry["id"] for entry in entries if entry.get("special")}
+        self.unk_id: int | None = model.get("unk_id", ids.get(model.get("unk_token")))
+        normalizer = spec.get("normalizer")
+        if lowercase:
+            normalizer = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *filter(None, [normalizer])]}
+        changes = {"truncation": None, "padding": None, "normalizer": normalizer, "added_tokens": entries}
+        if not spec.get("decoder") and (prefix := model.get("continuing_subword_prefix")):
+            changes["decoder"] = {"type": "WordPiece", "prefix": prefix, "cleanup": False}
+        self.spec: dict[str, Any] = spec | changes | {"model": model}
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        if not is_fast_api():
+            encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
+            return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+        encodings = self._encoder.encode_batch(texts, add_special_tokens=False)
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]  # type: ignore[misc]
+
+    def encode_marked(self, text: str) -> Ids:
+        return self.encode([text])[0]
+
+    def decode(self, ids: list[int]) -> str:
+        text = self._encoder.decode(ids, skip_special_tokens=False)
+        return _ALIAS.sub(lambda match: self.vocabulary[int(match[1])] or "", text)
+
+    def frame(self) -> tuple[int | None, int | None]:
+        marker = next(iter(self.specials.values()), None)
+        text = "a" if marker is None else alias(marker) * 3
+        bare, framed = self.encode([text])[0].tolist(), self._encoder.encode(text).ids
+        at = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
+        return framed[0] if at else None, framed[-1] if at + len(bare) < len(framed) else None
+
+    @cached_property
+    def _encoder(self) -> Any:
+        import tokenizers
+
+        names = {token: alias(at) for token, at in self.specials.items()}
+        entries = [
+            entry | {"content": names.get(entry["content"], entry["content"])} for entry in self.spec["added_tokens"]
+        ]
+        spec = self.spec | {"added_tokens": entries, "model": _renamed(self.spec["model"], names)}
+        tokenizer = tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
+        return tokenizer.compile() if is_fast_api() else tokenizer
+
+
+def _renamed(model: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """The model with these tokens renamed, and without the merges that would build or use them."""
+    changed = dict(model)
+    if isinstance(model["vocab"], dict):
+        changed["vocab"] = vocab = dict(model["vocab"])
+        vocab.update({new: vocab.pop(old) for old, new in names.items() if old in vocab})
+    else:
+        changed["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        changed["unk_token"] = names[model["unk_token"]]
+    if model.get("merges"):
+        skip = len(model.get("continuing_subword_prefix") or "")
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        changed["merges"] = [
+            merge
+            for merge, (left, right) in zip(model["merges"], pairs, strict=True)
+            if not (left in names or right in names or left + right[skip:] in names)
+        ]
+    return changed
+
+
+class SentencePiece:
+    """A SentencePiece `.model`. Its control tokens are ids only: no text gives them."""
+
+    def __init__(self, data: bytes, added: Sequence[str], lowercase: bool) -> None:
+        import sentencepiece
+
+        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=data)
+        self._lowercase, self._size = lowercase, model.get_piece_size()
+        self.vocabulary: list[str | None] = list(model.id_to_piece(list(range(self._size))))
+        self.vocabulary += [token for token in added if token not in self.vocabulary]
+        reserved = [at for at in range(self._size) if model.is_control(at) or model.is_unknown(at)]
+        self.specials = {str(self.vocabulary[at]): at for at in (*reserved, *map(self.vocabulary.index, added))}
+        self.unk_id: int | None = model.unk_id()
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        texts = [text.lower() for text in texts] if self._lowercase else list(texts)
+        return list(self._model.encode_as_numpy(texts, num_threads=1)) if texts else []
+
+    def encode_marked(self, text: str) -> Ids:
+        parts = _ALIAS.split(text)
+        runs = [np.array([int(part)]) if at % 2 else self.encode([part])[0] for at, part in enumerate(parts)]
+        return Documents.of(runs).tokens
+
+    def decode(self, ids: list[int]) -> str:
+        special, text = set(self.specials.values()), ""
+        for is_special, group in groupby(ids, special.__contains__):
+            run = list(group)
+            if is_special:
+                text += "".join(str(self.vocabulary[token]) for token in run)
+            else:  # The library takes a run's first space for its own dummy prefix.
+                spaced = bool(text) and str(self.vocabulary[run[0]]).startswith("\u2581")
+                text += " " * spaced + self._model.decode(run)
+        return text
+
+    def frame(self) -> tuple[int | None, int | None]:
+        return None, self._model.eos_id() if self._model.eos_id() >= 0 else None

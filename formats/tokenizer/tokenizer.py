@@ -1,0 +1,132 @@
+"""A tokenizer's exact files together with the options that it is used with."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from formats import storage
+from formats.documents import Ids
+from formats.layout import Layout, hash_bytes, hash_json, read_checked
+from formats.tokenizer.engines import Engine, HuggingFace, SentencePiece
+from schemas.errors import TokenizerError
+from schemas.manifest import TokenizerFile, TokenizerInfo
+
+# Their ids are part of the fingerprint, so these strings never change within a format version.
+PROBES = (
+    "The quick brown fox's 12,345.6 jumps... don't THEY?",
+    "  two spaces\tand a tab\n\nline\r\nend  ",
+    "def f(x):\n    return {x: [1, 2]}  # <ok>",
+    "na\u00efve Stra\u00dfe \u041f\u0440\u0438\u0432\u0435\u0442 \u4f60\u597d \u0645\u0631\u062d\u0628\u0627 \U0001f600",
+    "a<|endoftext|>b </s> <s> [SEP] <|im_end|>",
+)
+NO_HASH = "0" * 32
+
+
+class Tokenizer:
+    def __init__(self, info: TokenizerInfo, files: Mapping[TokenizerFile, bytes], engine: Engine | None = None) -> None:
+        self.info, self.files = info, dict(files)
+        if engine:
+            self.engine = engine
+
+    @classmethod
+    def create(cls, files: Mapping[TokenizerFile, bytes], engine: Engine, **options: Any) -> "Tokenizer":
+        """Fingerprint the files, the options, and the ids that the probes really get."""
+        hashes = {name: hash_bytes(data) for name, data in files.items()}
+        size = len(engine.vocabulary)
+        info = TokenizerInfo(fingerprint=NO_HASH, files=hashes, vocab_size=size, unk_id=engine.unk_id, **options)
+        return cls(_fingerprinted(info, [ids.tolist() for ids in engine.encode(PROBES)]), files, engine)
+
+    @classmethod
+    def stand_in(cls, vocab_size: int, eos_id: int | None) -> "Tokenizer":
+        """For tokens whose tokenizer is not at hand. It neither encodes nor decodes."""
+        return cls(
+            _fingerprinted(TokenizerInfo(fingerprint=NO_HASH, files={}, vocab_size=vocab_size, eos_id=eos_id), []), {}
+        )
+
+    @classmethod
+    def load(cls, layout: Layout, info: TokenizerInfo) -> "Tokenizer":
+        files = {
+            name: read_checked(layout.tokenizer(info.fingerprint, name), hashed) for name, hashed in info.files.items()
+        }
+        return cls(info, files)
+
+    def save(self, layout: Layout) -> None:
+        for name, data in self.files.items():
+            storage.write(layout.tokenizer(self.info.fingerprint, name), data)
+
+    @cached_property
+    def engine(self) -> Engine:
+        if not self.files:
+            raise TokenizerError(
+                "These tokens came without their tokenizer, so they have no text. "
+                "Show them with --ids, or import them again with --tokenizer."
+            )
+        return make_engine(self.files, self.info.added_tokens, self.info.lowercase)
+
+    @property
+    def chat_template(self) -> str | None:
+        data = self.files.get("chat_template.jinja")
+        return None if data is None else data.decode()
+
+    def encode(self, text: str) -> Ids:
+        """The ids of plain text, with no BOS or EOS."""
+        return self.engine.encode([text])[0]
+
+    def decode(self, ids: Any) -> str:
+        known = self.engine.vocabulary
+        return self.engine.decode(
+            [at for at in np.asarray(ids).tolist() if 0 <= at < len(known) and known[at] is not None]
+        )
+
+    def is_encoded_by(self, encode: Callable[[Sequence[str]], list[Ids]]) -> bool:
+        """Whether an encoder gives the probes the ids that went into the fingerprint."""
+        return _fingerprinted(self.info, [ids.tolist() for ids in encode(PROBES)]) == self.info
+
+    def check_fingerprint(self) -> None:
+        """Refuse to encode where this machine's library gives other ids than the one that planned the job."""
+        if not self.is_encoded_by(self.engine.encode):
+            raise TokenizerError(
+                "This worker's tokenizer library gives other ids than the launcher's. Install the same version on both."
+            )
+
+    def changed(self, add: Iterable[str] = (), files: Mapping[TokenizerFile, bytes] | None = None) -> "Tokenizer":
+        """A copy with more special tokens, or with another chat template."""
+        add = list(add)
+        if not self.files:
+            return Tokenizer.stand_in(self.info.vocab_size + len(add), self.info.eos_id)
+        merged = self.files | dict(files or {})
+        added = (*self.info.added_tokens, *(token for token in add if token not in self.engine.specials))
+        kept = {name: getattr(self.info, name) for name in ("bos_id", "eos_id", "lowercase", "template_tokens")}
+        return Tokenizer.create(merged, make_engine(merged, added, self.info.lowercase), added_tokens=added, **kept)
+
+
+def make_engine(files: Mapping[TokenizerFile, bytes], added: Sequence[str], lowercase: bool) -> Engine:
+    if "tokenizer.json" in files:
+        return HuggingFace(files["tokenizer.json"], added, lowercase)
+    return SentencePiece(files["tokenizer.model"], added, lowercase)
+
+
+def disagreement(first: Tokenizer, second: Tokenizer) -> str | None:
+    """Why two tokenizers do not go together, or None where one's vocabulary equals or extends the other's.
+
+    Where either has no files, only the size and EOS can be compared.
+    """
+    a, b = first.info, second.info
+    if a.fingerprint == b.fingerprint:
+        return None
+    if not (a.files and b.files):
+        if (a.vocab_size, a.eos_id) == (b.vocab_size, b.eos_id):
+            return None
+        return f"one has {a.vocab_size:,} tokens and EOS {a.eos_id}, the other {b.vocab_size:,} and EOS {b.eos_id}"
+    for at, (left, right) in enumerate(zip(first.engine.vocabulary, second.engine.vocabulary, strict=False)):
+        if left != right:
+            return f"id {at} is {left!r} in one and {right!r} in the other"
+    return None
+
+
+def _fingerprinted(info: TokenizerInfo, probes: list[list[int]]) -> TokenizerInfo:
+    described = {key: value for key, value in msgspec.to_builtins(info).items() if key != "fingerprint"}
+    return msgspec.structs.replace(info, fingerprint=hash_json([described, probes]))

@@ -1,0 +1,53 @@
+"""The errors that a user can cause or meet. Each message gives the cause, the place and the remedy."""
+
+import importlib.util
+
+
+class TokenmillError(Exception):
+    """Base of every error that the commands print without a traceback."""
+
+
+class SettingsError(TokenmillError):
+    """A flag, a config file or a combination of settings is wrong."""
+
+
+class InputError(TokenmillError):
+    """A raw file, or another tool's token file, cannot be read as asked."""
+
+
+class TokenizerError(TokenmillError):
+    """A tokenizer cannot be loaded, or does not go with another."""
+
+
+class DatasetError(TokenmillError):
+    """A location holds no dataset, or one that this release cannot use."""
+
+
+class DamagedError(DatasetError):
+    """A file that a manifest names is missing or fails its checks."""
+
+
+class StorageError(TokenmillError):
+    """A disk or an object store refused a read or a write."""
+
+
+class NotFoundError(StorageError):
+    """No file is at the location."""
+
+
+class RunError(TokenmillError):
+    """A training run cannot start or go on."""
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Refuse, with the command that mends it, when an optional dependency is not installed."""
+    for module in modules:
+        try:
+            found = importlib.util.find_spec(module) is not None
+        except (ImportError, ValueError):
+            found = False
+        if not found:
+            raise TokenmillError(
+                f"{purpose} needs {module}, which is not installed. "
+                f'Run: pip install "tokenmill[{extra}]" (in a checkout: pip install ".[{extra}]")'
+            )

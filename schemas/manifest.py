@@ -1,0 +1,82 @@
+"""The manifest: one committed version of a dataset. docs/format.md is the specification."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+FORMAT_VERSION = 1
+
+Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}$", max_length=32)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
+Kind = Literal["text", "chat", "pairs"]
+TokenizerFile = Literal["tokenizer.json", "tokenizer.model", "chat_template.jinja"]
+
+
+class Frozen(msgspec.Struct, frozen=True, kw_only=True):
+    """Base of the JSON documents. A reader ignores keys that it does not know."""
+
+
+class TokenizerInfo(Frozen, frozen=True, kw_only=True):
+    """A tokenizer and the options that it was used with. `files` is empty when only its size and EOS are known."""
+
+    fingerprint: Hash
+    files: dict[TokenizerFile, Hash]
+    vocab_size: Annotated[int, Meta(ge=1, le=2**32)]
+    bos_id: TokenId | None = None
+    eos_id: TokenId | None = None
+    unk_id: TokenId | None = None
+    added_tokens: tuple[str, ...] = ()
+    lowercase: bool = False
+    template_tokens: dict[str, str] = {}
+
+    @property
+    def token_width(self) -> Literal[2, 4]:
+        return 2 if self.vocab_size <= 1 << 16 else 4
+
+
+class Records(Frozen, frozen=True, kw_only=True):
+    """Every record is accounted for: read = kept + empty + rejected."""
+
+    read: Count = 0
+    kept: Count = 0
+    empty: Count = 0
+    rejected: Count = 0
+
+
+class Split(Frozen, frozen=True, kw_only=True):
+    """`lengths[k]` counts the documents of 2^k to 2^(k+1) - 1 tokens."""
+
+    documents: Count
+    tokens: Count
+    shards: Count
+    bytes: Count
+    lengths: tuple[Count, ...]
+    table: Hash
+
+
+class Provenance(Frozen, frozen=True, kw_only=True):
+    """How this version came about. It is no part of the id."""
+
+    sequence: Count
+    plan: Hash
+    locations: Hash
+
+
+class Manifest(Frozen, frozen=True, kw_only=True):
+    """One version of a Tokenmill dataset."""
+
+    format: Literal["tokenmill"] = "tokenmill"
+    version: int = FORMAT_VERSION
+    id: Hash
+    kind: Kind
+    splits: dict[str, Split]
+    records: Records
+    repaired_records: Count
+    unknown_tokens: Count
+    tokenizer: TokenizerInfo
+    settings: dict[str, Any]
+    sources: Hash
+    rejects: Hash | None
+    provenance: Provenance

@@ -1,0 +1,83 @@
+"""The settings of `tokenmill pack`, `check` and `import`."""
+
+from typing import Annotated, Literal
+
+from schemas.errors import SettingsError
+from schemas.manifest import Kind
+from schemas.settings import Config, Natural, Positive, Share, Size, about
+
+
+class JobConfig(Config, frozen=True, kw_only=True):
+    """What packing and importing share."""
+
+    inputs: Annotated[tuple[str, ...], about("Files, folders, globs or URLs: the whole dataset.", positional="INPUT")]
+    output: Annotated[str, about("The dataset's folder or URL.")]
+    val: Annotated[tuple[str, ...], about("An input for the validation split. Repeatable.")] = ()
+    val_fraction: Annotated[Share, about("The share of documents that a hash of their text sends to validation.")] = 0.0
+    eos: Annotated[str | None, about("The token that ends a document, or none. Default: the tokenizer's.")] = None
+    on_error: Annotated[Literal["fail", "skip"], about("Stop at a bad record, or leave it out and list it.")] = "fail"
+    max_rejected: Annotated[Share, about("With --on-error skip: the job fails past this share of records.")] = 0.01
+    max_record_size: Annotated[Size, about("A larger record stops the job.")] = 256 << 20
+    task_size: Annotated[Size, about("Input bytes for one task.")] = 64_000_000
+    shard_size: Annotated[Size, about("Most token bytes in a shard; a larger document gets its own.")] = 128_000_000
+    workers: Annotated[Positive | None, about("Cores to use on the local runner. Default: all.")] = None
+    overwrite: Annotated[bool, about("Replace a dataset that has other settings or other sources.")] = False
+
+    def __post_init__(self) -> None:
+        if not self.inputs:
+            raise SettingsError("INPUT is missing. Name the files, folders or URLs to read.")
+        if self.val_fraction == 1:
+            raise SettingsError("--val-fraction 1 leaves nothing to train on. Give a share such as 0.01.")
+
+
+class PackConfig(JobConfig, frozen=True, kw_only=True):
+    """Settings of `tokenmill pack`."""
+
+    tokenizer: Annotated[str, about("A tokenizer.json, a SentencePiece .model, a folder or a Hub id.")]
+    kind: Annotated[Kind, about("What a record holds.")] = "text"
+    text_field: Annotated[str, about("The field with the text; a dotted path reaches a nested one.")] = "text"
+    input_field: Annotated[str, about("For pairs: the field with the input.")] = "inputs"
+    target_field: Annotated[str, about("For pairs: the field with the target.")] = "targets"
+    messages_field: Annotated[
+        str | None, about("For chat: the field with the turns. Default: messages, else conversations.")
+    ] = None
+    roles: Annotated[tuple[str, ...], about("For chat: rename a role, as FROM=TO. Repeatable.", flag="--role")] = ()
+    chat_template: Annotated[str | None, about("A Jinja file, or chatml. Default: the tokenizer's.")] = None
+    bos: Annotated[
+        str | None, about("The token that starts a document, or none. Default: what the post-processor adds.")
+    ] = None
+    add_tokens: Annotated[
+        tuple[str, ...], about("A special token to add to the vocabulary. Repeatable.", flag="--add-token")
+    ] = ()
+    lowercase: Annotated[bool, about("Lower-case the text, here and wherever the tokenizer goes.")] = False
+    engine: Annotated[
+        Literal["auto", "reference"], about("auto encodes with gigatoken where that gives the same ids.")
+    ] = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for role in self.roles:
+            if not all(role.partition("=")):
+                raise SettingsError(f"--role cannot be {role!r}. Write FROM=TO, as in --role bot=assistant.")
+        if self.kind == "pairs" and self.input_field == self.target_field:
+            raise SettingsError(f"--input-field and --target-field both name {self.input_field!r}. Change one.")
+
+
+class ImportConfig(JobConfig, frozen=True, kw_only=True):
+    """Settings of `tokenmill import`."""
+
+    tokenizer: Annotated[str | None, about("The tokenizer that made the tokens: a file, a folder or a Hub id.")] = None
+    vocab_size: Annotated[Positive | None, about("Without a tokenizer: the size of its vocabulary.")] = None
+    eos_id: Annotated[Natural | None, about("Without a tokenizer: the id that ends a document.")] = None
+    ids_field: Annotated[str, about("For Parquet and JSONL: the field with the ids.")] = "input_ids"
+    append_eos: Annotated[bool, about("Add EOS to each document that does not end in it.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tokenizer is not None:
+            if self.vocab_size is not None or self.eos_id is not None:
+                raise SettingsError("--vocab-size and --eos-id stand in for --tokenizer. Give them or it, not both.")
+        elif self.vocab_size is None or self.eos_id is None:
+            raise SettingsError("Say whose tokens these are: give --tokenizer, or both --vocab-size and --eos-id.")
+        elif not self.eos_id < self.vocab_size <= 2**32:
+            raise SettingsError(f"--eos-id {self.eos_id} must be below --vocab-size, and that at most 2^32.")
