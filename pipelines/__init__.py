@@ -1,0 +1,1 @@
+"""Raw files to a dataset: planning, reading, one task, the Beam graph, and the `tokenmill` command."""

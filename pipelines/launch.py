@@ -1,0 +1,87 @@
+"""Run a pack or an import from start to end."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from formats import terminal, urls
+from pipelines import importing
+from pipelines.inputs import find_sources
+from pipelines.pool import Pool, available_cores, pools
+from pipelines.runners import choose_runner
+from pipelines.stages import collect
+from schemas.errors import SettingsError, TokenmillError, require_extra
+from schemas.job import Job, Outcome
+from schemas.pack import ImportConfig, PackConfig
+from schemas.settings import checked
+
+# The input bytes that pay for starting a worker process.
+_BYTES_A_PROCESS = 8_000_000
+
+
+@dataclass(frozen=True)
+class Launched:
+    """`outcome` is None for a job that was only submitted."""
+
+    job: Job
+    outcome: Outcome | None
+    passed_over: list[str]
+
+
+def launch(config: PackConfig | ImportConfig, beam_options: Sequence[str] = (), wait: bool = True) -> Launched:
+    config = checked(config)
+    command = "pack" if isinstance(config, PackConfig) else "import"
+    require_extra("pack", f"`tokenmill {command}`", "apache_beam", "isal")
+    output = urls.normalize(config.output)
+    if urls.is_http(output):
+        raise SettingsError(f"--output {output} is read-only, as all HTTP is. Give a local path, s3:// or gs://.")
+    runner = choose_runner(beam_options, output, map(urls.normalize, (*config.inputs, *config.val)))
+    inputs = (
+        find_sources(config.inputs, config.val)
+        if isinstance(config, PackConfig)
+        else importing.find_token_files(config)
+    )
+    for warning in inputs.warnings:
+        terminal.warn(warning)
+
+    cores = config.workers or available_cores()
+    worth = sum(source.size for source in inputs.sources) // _BYTES_A_PROCESS if runner.pooled else 0
+    with contextlib.closing(Pool(cores, min(cores, worth), terminal.warn)) as pool:
+        preparing = pool.prepare(command, config, inputs.sources)
+        if not worth:
+            preparing.result()
+        with _no_collection():
+            from pipelines import graph  # Beam takes over a second to import, which the pool spends preparing.
+        prepared = preparing.result()
+        job = prepared.job
+        if beam_options:
+            graph.check_options(runner)
+        waits = wait and not runner.submits_only
+        if not runner.pooled:
+            terminal.note(f"Submitting {job.tasks:,} tasks to the {runner.name} runner.")
+        with terminal.byte_progress("Packing" if command == "pack" else "Importing", job.size) as pool.advance:
+            if runner.pooled:
+                pools[job.name] = pool
+            try:
+                graph.run(job, prepared.slices, runner, waits)
+            finally:
+                pools.pop(job.name, None)
+    outcome = collect(job) if waits else None
+    if waits and outcome is None:
+        raise TokenmillError(
+            f"The {runner.name} runner ended without a commit. See its logs, then run the command again."
+        )
+    return Launched(job, outcome, inputs.passed_over)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """An import makes many objects and no garbage, and looking for some takes a fifth of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
