@@ -71,6 +71,8 @@ def configured(config: type[Config], omit: Collection[str] = (), **fixed: Any) -
 
 def _annotation(setting: Setting) -> Any:
     text, default = setting.description, setting.default
+    if "positional" in setting.extra and not setting.repeated:
+        return Annotated[str | None, typer.Argument(metavar=setting.extra["positional"], help=text)]
     if "positional" in setting.extra:
         return Annotated[list[str] | None, typer.Argument(metavar=setting.extra["positional"] + "...", help=text)]
     if setting.scalar is bool:

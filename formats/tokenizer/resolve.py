@@ -12,7 +12,7 @@ from formats.tokenizer.tokenizer import PROBES, Tokenizer, make_engine
 from schemas.errors import TokenizerError, TokenmillError
 from schemas.manifest import TokenizerFile
 
-_MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _END_TOKENS = frozenset(
     [
         "</s>",
@@ -42,15 +42,15 @@ def resolve_tokenizer(
 ) -> Tokenizer:
     """`bos` and `eos` are a token, "none", or None for the tokenizer's own choice."""
     source = ModelFiles(spec, "tokenizer") if isinstance(spec, str) else spec
-    names = [source.file] if source.file else _MAIN_FILES
+    names = [source.file] if source.file else MAIN_FILES
     name, data = next(((name, data) for name in names if (data := source.read(name)) is not None), ("", b""))
     if not name:
-        raise TokenizerError(f"{source} has none of {', '.join(_MAIN_FILES)}. Name the tokenizer's file itself.")
+        raise TokenizerError(f"{source} has none of {', '.join(MAIN_FILES)}. Name the tokenizer's file itself.")
     data = data.removeprefix(b"\xef\xbb\xbf")
     content = sniff(data[:4096])
     files: dict[TokenizerFile, bytes] = {"tokenizer.json" if content is Content.JSONL else "tokenizer.model": data}
     # The configs in a folder describe its standard tokenizer, not any file that lies beside them.
-    config = _config(source) if name in _MAIN_FILES else {}
+    config = _config(source) if name in MAIN_FILES else {}
     added = tuple(dict.fromkeys(add_tokens))
     if "" in added:
         raise TokenizerError("--add-token cannot be empty. Give the token's text, such as '<|im_start|>'.")
@@ -112,7 +112,7 @@ def _default_eos(engine: Engine, named: dict[str, str], own: int | None, source:
         return engine.vocabulary.index(named["eos_token"])
     if own is not None:
         return own
-    declared = source.json("config.json").get("eos_token_id") if name in _MAIN_FILES else None
+    declared = source.json("config.json").get("eos_token_id") if name in MAIN_FILES else None
     if isinstance(declared, int) and declared in engine.specials.values():
         return declared
     candidates = [at for token, at in engine.specials.items() if token.lower() in _END_TOKENS]
@@ -132,7 +132,7 @@ def _template(asked: str | None, source: ModelFiles, name: str, config: dict[str
         if text is None:
             raise TokenizerError(f"--chat-template {asked} does not exist. Give a Jinja file, or the word chatml.")
         return text
-    own = (source.text("chat_template.jinja") if name in _MAIN_FILES else None) or config.get("chat_template")
+    own = (source.text("chat_template.jinja") if name in MAIN_FILES else None) or config.get("chat_template")
     if isinstance(own, list):
         own = next((entry.get("template") for entry in own if entry.get("name") == "default"), None)
     return own if isinstance(own, str) else CHATML if has_markers else None

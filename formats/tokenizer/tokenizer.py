@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from formats import storage
+from formats import storage, terminal
 from formats.documents import Ids
 from formats.layout import Layout, hash_bytes, hash_json, read_checked
 from formats.tokenizer.engines import Engine, HuggingFace, SentencePiece
@@ -109,14 +110,24 @@ def make_engine(files: Mapping[TokenizerFile, bytes], added: Sequence[str], lowe
     return SentencePiece(files["tokenizer.model"], added, lowercase)
 
 
-def disagreement(first: Tokenizer, second: Tokenizer) -> str | None:
+def check_compatible(tokenizers: Mapping[str, Tokenizer], warn: Callable[[str], None] = terminal.warn) -> None:
+    """Refuse unless all of them go together. The keys say whose they are."""
+    distinct = {tokenizer.info.fingerprint: (owner, tokenizer) for owner, tokenizer in tokenizers.items()}
+    for (one, first), (other, second) in combinations(distinct.values(), 2):
+        if reason := _disagreement(first, second):
+            raise TokenizerError(
+                f"The vocabularies of {one} and {other} disagree: {reason}. Pack the data with one and the same tokenizer."
+            )
+    if len(tokenizers) > 1 and (bare := [owner for owner, tokenizer in tokenizers.items() if not tokenizer.files]):
+        warn(f"{bare[0]} has no tokenizer, so only the vocabulary's size and EOS were compared.")
+
+
+def _disagreement(first: Tokenizer, second: Tokenizer) -> str | None:
     """Why two tokenizers do not go together, or None where one's vocabulary equals or extends the other's.
 
     Where either has no files, only the size and EOS can be compared.
     """
     a, b = first.info, second.info
-    if a.fingerprint == b.fingerprint:
-        return None
     if not (a.files and b.files):
         if (a.vocab_size, a.eos_id) == (b.vocab_size, b.eos_id):
             return None

@@ -1,0 +1,6 @@
+"""Batches from datasets, for any training loop. Which rows make up a step is a pure function of seed and position."""
+
+from runner.data.batch import Batch
+from runner.data.loader import Loader
+
+__all__ = ["Batch", "Loader"]

@@ -1,0 +1,79 @@
+"""`whole` packing: fit a shard's documents into rows without cutting any that fits, from its index alone."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from formats.documents import Int64, offsets_of
+from runner.data.order import greedy_edges
+from runner.data.shuffle import shuffled
+
+
+class Geometry(NamedTuple):
+    """A row takes `stride` new tokens, and reads `overlap` more for its last target. `slots` is a length's cost."""
+
+    seq_len: int
+    stride: int
+    overlap: int
+    slots: Callable[[Int64], Int64]
+
+    def pieces(self, lengths: Int64) -> Int64:
+        """How many rows it takes to cover each run of tokens."""
+        return -(-(lengths - self.overlap) // self.stride)
+
+
+class Packed(NamedTuple):
+    """Row r holds the token ranges `first[r]` to `first[r + 1]`. `overlong` counts documents that no row can hold."""
+
+    starts: Int64
+    lengths: Int64
+    first: Int64
+    overlong: int
+
+
+def pack_whole(offsets: Int64, geometry: Geometry, overlong: str) -> Packed:
+    """`overlong` is split, drop or truncate."""
+    pieces = geometry.pieces(np.diff(offsets))
+    too_long = pieces > 1
+    if overlong != "split":
+        pieces[too_long] = overlong == "truncate"
+    owners = np.repeat(np.arange(len(pieces)), pieces)
+    starts = offsets[owners] + (np.arange(len(owners)) - offsets_of(pieces)[owners]) * geometry.stride
+    lengths = np.minimum(offsets[owners + 1] - starts, geometry.stride + geometry.overlap)
+    rows = assign_rows(geometry.slots(lengths), geometry.seq_len)
+    order = np.argsort(rows, kind="stable")
+    return Packed(starts[order], lengths[order], offsets_of(np.bincount(rows)), int(too_long.sum()))
+
+
+def assign_rows(sizes: Int64, capacity: int) -> Int64:
+    """The row of each item: by best fit, longest first, or in order where that happens to take fewer rows."""
+    # Equal sizes are taken in a fixed shuffle, so that neighbours in the file do not always share a row.
+    mixed = shuffled(0, len(sizes))
+    order = mixed[np.argsort(-sizes[mixed], kind="stable")]
+    rooms: list[int] = []  # The distinct amounts of room that open rows have, rising.
+    open_rows: dict[int, list[int]] = {}
+    chosen, count = [], 0
+    for size in sizes[order].tolist():
+        at = bisect_left(rooms, size)
+        if at == len(rooms):
+            row, room = count, capacity
+            count += 1
+        else:
+            room = rooms[at]
+            row = open_rows[room].pop()
+            if not open_rows[room]:
+                del rooms[at], open_rows[room]
+        chosen.append(row)
+        if room := room - size:
+            if room not in open_rows:
+                open_rows[room] = []
+                insort(rooms, room)
+            open_rows[room].append(row)
+    edges = greedy_edges(sizes, capacity)
+    if len(edges) - 1 < count:
+        return np.repeat(np.arange(len(edges) - 1), np.diff(edges))
+    rows = np.empty(len(sizes), np.int64)
+    rows[order] = chosen
+    return rows

@@ -1,0 +1,54 @@
+"""Randomness by integer arithmetic alone, so that an order never changes with numpy's version.
+
+Any change here changes every run's data, and needs a new `ORDER_VERSION`.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from formats.documents import Int64
+
+Keys = NDArray[np.uint64]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = 6
+
+
+def keyed(key: int | Keys, values: int | Int64 | Keys) -> Keys:
+    """A well-mixed key for each value: SplitMix64's output at that place in the key's stream."""
+    mixed: Keys = np.atleast_1d(np.asarray(values).astype(np.uint64)) * _GOLDEN + np.asarray(key, np.uint64) + _GOLDEN
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def derive(*parts: int) -> int:
+    """One key from several numbers. They are mixed in turn, not added, so no two epochs or seeds coincide."""
+    key = 0
+    for part in parts:
+        key = int(keyed(key, part)[0])
+    return key
+
+
+def shuffled(key: int, count: int) -> Int64:
+    return np.argsort(keyed(key, np.arange(count)), kind="stable")
+
+
+def permuted(indices: Int64, sizes: Int64, keys: Keys) -> Int64:
+    """Where each index goes under its key's permutation of `range(size)`, with no table: a Feistel network.
+
+    The network permutes a power of four. A value that lands beyond the size goes through again.
+    """
+    halves = np.maximum((np.frexp(sizes - 1)[1] + 1) // 2, 2).astype(np.uint64)
+    round_keys = [keyed(keys, number) for number in range(_ROUNDS)]
+    result = indices.astype(np.uint64)
+    todo = np.arange(len(result))
+    while len(todo):
+        bits = halves[todo]
+        mask = (np.uint64(1) << bits) - np.uint64(1)
+        left, right = result[todo] >> bits, result[todo] & mask
+        for own in round_keys:
+            left, right = right, left ^ (keyed(own[todo], right) & mask)
+        result[todo] = (left << bits) | right
+        todo = todo[result[todo].astype(np.int64) >= sizes[todo]]
+    return result.astype(np.int64)

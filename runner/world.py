@@ -1,0 +1,104 @@
+"""This process's place among the ranks, and the little that they say to each other."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+from torch.distributed import FileStore  # type: ignore[attr-defined]
+
+from formats import terminal
+from runner.launch import RENDEZVOUS, PeerLostError
+from schemas.errors import RunError
+from schemas.train import MachineConfig
+
+# A rank may wait for another's download or checkpoint for longer than nccl's 10 minutes.
+_TIMEOUT = datetime.timedelta(hours=1)
+_PEER_LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    bf16: bool = False
+    compiled: bool = False
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum over the ranks, in place. On CUDA the host does not wait for it."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def all_have(self, text: str) -> bool:
+        """Whether every rank has this same text. No rank returns before all have called."""
+        own = torch.zeros(self.size, dtype=torch.int64, device=self.device)
+        own[self.rank] = xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 1
+        return len(self.sum(own).unique()) == 1
+
+    def note(self, message: str) -> None:
+        if self.leads:
+            terminal.note(message)
+
+    def warn(self, message: str) -> None:
+        if self.leads:
+            terminal.warn(message)
+
+
+def local_world(config: MachineConfig, rank: int = 0, size: int = 1) -> World:
+    """The device and the precision that the settings mean on this machine."""
+    cuda = config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available())
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if cuda and index >= torch.cuda.device_count():
+        raise RunError(
+            f"Rank {rank} needs GPU {index}, and torch finds {torch.cuda.device_count()}. Lower --nproc, or give --device cpu."
+        )
+    has_bf16 = cuda and torch.cuda.get_device_capability(index)[0] >= 8
+    bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
+    device = torch.device("cuda", index) if cuda else torch.device("cpu")
+    return World(rank, size, device, bf16, cuda if config.compile is None else config.compile)
+
+
+@contextlib.contextmanager
+def joined(config: MachineConfig) -> Iterator[World]:
+    """Join the ranks that `torchrun` or `--nproc` started, if any. The process group is always released."""
+    world = local_world(config, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    cuda = world.device.type == "cuda"
+    if cuda:
+        torch.cuda.set_device(world.device)
+    ours = world.size > 1 and not dist.is_initialized()
+    try:
+        if ours:
+            dist.init_process_group(
+                "nccl" if cuda else "gloo",
+                store=FileStore(os.environ[RENDEZVOUS], world.size) if RENDEZVOUS in os.environ else None,
+                rank=world.rank,
+                world_size=world.size,
+                timeout=_TIMEOUT,
+                device_id=world.device if cuda else None,
+            )
+        yield world
+    except torch.OutOfMemoryError:
+        raise RunError(
+            f"Rank {world.rank} ran out of GPU memory. Lower --micro-batch-size, or add --activation-checkpointing "
+            "or --shard-optimizer. A run resumes with any of them."
+        ) from None
+    except RuntimeError as error:
+        if world.size > 1 and any(sign in str(error) for sign in _PEER_LOST):
+            raise PeerLostError(
+                f"Rank {world.rank} stops because another rank has failed. See that rank's error."
+            ) from None
+        raise
+    finally:
+        if ours and dist.is_initialized():
+            dist.destroy_process_group()
