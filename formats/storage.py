@@ -123,14 +123,14 @@ def reader(url: str, size: int, buffered: bool = True) -> Iterator[IO[bytes]]:
             yield file
 
 
-def download(url: str, path: str) -> None:
-    if is_local(url):
-        _attempt("copy", url, lambda: shutil.copyfile(url, path))
-    elif info := stat(url):
-        with reader(url, info.size) as source, reporting("write", path), open(path, "wb") as target:
-            shutil.copyfileobj(source, target, _READ_AHEAD)
-    else:
-        raise NotFoundError(f"Cannot read {url}: no such file. Check the location.")
+def download(url: str, path: str, size: int | None = None) -> None:
+    """Copy a file to a local path, or its first `size` bytes where the caller knows how many it must have."""
+    if size is None:
+        if (info := stat(url)) is None:
+            raise _explain("read", url, FileNotFoundError())
+        size = info.size
+    with reader(url, size) as source, reporting("write", path), open(path, "wb") as target:
+        shutil.copyfileobj(source, target, _READ_AHEAD)
 
 
 @contextlib.contextmanager
@@ -379,7 +379,9 @@ class _RemoteFile(io.RawIOBase):
         else:
             data = read(self._url, self._position, self._position + count)
         if len(data) != count:
-            raise StorageError(f"{self._url} became shorter while it was read. Run the command again.")
+            raise StorageError(
+                f"{self._url} is shorter than the {self._size:,} bytes expected: it was cut or has changed. Check it, then run again."
+            )
         buffer[:count] = data
         self._position += count
         return count

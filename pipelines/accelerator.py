@@ -1,6 +1,7 @@
 """gigatoken as a faster encoder for byte-level BPE. `tokenizers` stays the reference, and decides the ids."""
 
 import threading
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,24 @@ from formats.tokenizer import Tokenizer
 
 # Its cache of words only grows. Starting afresh after this much text bounds it, at about 2% of the time.
 _RENEW_AFTER = 1 << 30
+_FIRST_UNSETTLED = 0x221
+_settled = np.zeros(0x110000, bool)
+
+
+def _is_settled(text: str) -> bool:
+    """Whether every version of Unicode classes each character alike.
+
+    The two libraries have tables of different ages, and split text differently at a letter that only one knows.
+    """
+    for start in range(0, len(text), 1 << 18):
+        points = np.frombuffer(text[start : start + (1 << 18)].encode("utf-32-le"), "<u4")
+        points = points[points >= _FIRST_UNSETTLED]
+        for point in set(points[~_settled[points]].tolist()):
+            old, new = (table.category(chr(point)) for table in (unicodedata.ucd_3_2_0, unicodedata))
+            if old == "Cn" and new[0] not in "SP":
+                return False
+            _settled[point] = True
+    return True
 
 
 class Accelerator:
@@ -35,6 +54,15 @@ class Accelerator:
             return False
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
+        ids = self._encode_all(texts)
+        wide = [at for at, text in enumerate(texts) if not text.isascii()]
+        if wide and not _is_settled("".join(texts[at] for at in wide)):
+            for at in wide:
+                if not _is_settled(texts[at]):
+                    ids[at] = self._tokenizer.encode(texts[at])
+        return ids
+
+    def _encode_all(self, texts: Sequence[str]) -> list[Ids]:
         import gigatoken
 
         with self._lock:
@@ -56,6 +84,8 @@ def try_accelerator(tokenizer: Tokenizer, sample: Sequence[str]) -> Accelerator 
         return None
     # Only what the differential tests cover: plain byte-level BPE, on text that no normalizer touches.
     if spec["normalizer"] or spec["model"].get("byte_fallback") or "merges" not in spec["model"]:
+        return None
+    if "p{Ll}" in str(spec["pre_tokenizer"]):  # Unicode 17 changed the case of an old letter.
         return None
     added = [entry["content"] for entry in spec["added_tokens"][:512]]
     texts = [*sample, *(f"a{token}b  {token} \n{token}" for token in added)]

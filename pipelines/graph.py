@@ -96,11 +96,21 @@ def run(job: Job, slices: Sequence[tuple[int, int]], runner: RunnerChoice, wait:
     try:
         with _quiet() if runner.name != "dataflow" else contextlib.nullcontext():
             result = build(job, slices, runner).run()
-            if wait:
-                result.wait_until_finish()
+            try:
+                if wait:
+                    result.wait_until_finish()
+            except KeyboardInterrupt:
+                with contextlib.suppress(Exception):  # Not every runner can cancel.
+                    result.cancel()
+                raise
+            finally:
+                if wait and runner.name == "dask":
+                    result.client.close()
     except errors.TokenmillError:
         raise
     except Exception as error:
+        if str(error).startswith("KeyboardInterrupt"):  # The local runner wraps even that.
+            raise KeyboardInterrupt from None
         if carried := _CARRIED.search(str(error)):
             kind = getattr(errors, carried[1], errors.TokenmillError)
             raise kind(load(bytes.fromhex(carried[2]), str)) from None

@@ -9,16 +9,17 @@ from formats.documents import Documents, Ids, Mask
 from formats.peers.parquet import PREFIX, TARGETS
 from pipelines.batch import BadRecord, Batch, describe, lookup
 from pipelines.kinds import drop
-from schemas.job import Job
+from schemas.job import Recipe
+from schemas.manifest import TokenizerInfo
 
 _IGNORED_LABEL = -100
 Value = tuple[Ids, Mask | None, Mask | None]
 
 
 class Pretokenized:
-    def __init__(self, job: Job) -> None:
-        self._recipe, self._info = job.recipe, job.tokenizer
-        self.paths = (*job.recipe.fields, TARGETS, PREFIX, "labels", "attention_mask")
+    def __init__(self, recipe: Recipe, tokenizer: TokenizerInfo) -> None:
+        self._recipe, self._info = recipe, tokenizer
+        self.paths = (*recipe.fields, TARGETS, PREFIX, "labels", "attention_mask")
 
     def parse(self, record: Mapping[str, Any]) -> Value | None:
         """`labels` of -100 take no loss, and what `attention_mask` hides is padding, and left out."""

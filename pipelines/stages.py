@@ -37,7 +37,11 @@ def read_plan(output: str, name: str, start: int = 0, stop: int | None = None) -
 def remember(job: Job, tokenizer: Tokenizer, accelerator: Accelerator | None) -> Kind:
     """Keep the job's encoder for this process's tasks, in place of an earlier job's."""
     encode = accelerator.encode if accelerator else None
-    kind = Pretokenized(job) if job.recipe.command == "import" else text_kind(job.recipe, tokenizer, encode)
+    kind = (
+        Pretokenized(job.recipe, job.tokenizer)
+        if job.recipe.command == "import"
+        else text_kind(job.recipe, tokenizer, encode)
+    )
     _kinds.clear()
     _kinds[job.name] = kind
     return kind

@@ -99,6 +99,4 @@ class Scorer(nn.Module):
             if not inputs.is_cuda and not self.fixed_shapes:  # On a GPU this would wait for the device.
                 features, targets = features[targets != IGNORE], targets[targets != IGNORE]
             apply: Callable[..., Tensor] = _HeadLoss.apply
-            return apply(
-                features, model.head_weight, targets, self._chunk_loss, torch.is_grad_enabled()
-            )
+            return apply(features, model.head_weight, targets, self._chunk_loss, torch.is_grad_enabled())

@@ -19,6 +19,7 @@ import numpy as np
 from formats.documents import Documents, Ids
 
 _SECRET = secrets.token_hex(10)
+_FRAMED = "the 1 a"
 _ALIAS = re.compile(f"<q{_SECRET}x([0-9]+)>")
 
 
@@ -107,9 +108,7 @@ class HuggingFace:
         return _ALIAS.sub(lambda match: self.vocabulary[int(match[1])] or "", text)
 
     def frame(self) -> tuple[int | None, int | None]:
-        marker = next(iter(self.specials.values()), None)
-        text = "a" if marker is None else alias(marker) * 3
-        bare, framed = self.encode([text])[0].tolist(), self._encoder.encode(text).ids
+        bare, framed = self.encode([_FRAMED])[0].tolist(), self._encoder.encode(_FRAMED).ids
         at = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
         return framed[0] if at else None, framed[-1] if at + len(bare) < len(framed) else None
 

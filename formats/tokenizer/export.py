@@ -2,13 +2,21 @@
 
 import base64
 import json
-from typing import Any
+import struct
+from typing import Any, NamedTuple
 
 from formats.terminal import warn
 from formats.tokenizer.engines import HuggingFace
 from formats.tokenizer.tokenizer import PROBES, Tokenizer
 
 _SPACE = "\u2581"
+_NORMAL, _UNKNOWN, _CONTROL = 1, 2, 3
+
+
+class _Piece(NamedTuple):
+    text: str
+    score: float
+    type: int
 
 
 def transformers_files(tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -47,52 +55,55 @@ def transformers_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     return {name: text.encode() for name, text in files.items()}
 
 
-def _from_sentencepiece(data: bytes) -> dict[str, Any]:
-    from sentencepiece import sentencepiece_model_pb2 as messages
+def _fields(message: bytes) -> list[tuple[int, Any]]:
+    from google.protobuf import empty_pb2, unknown_fields
 
-    proto = messages.ModelProto.FromString(data)
-    trainer, rules, pieces = proto.trainer_spec, proto.normalizer_spec, list(proto.pieces)
-    model: dict[str, Any] = {"byte_fallback": trainer.byte_fallback}
-    if trainer.model_type == trainer.BPE:
-        vocab = {piece.piece: at for at, piece in enumerate(pieces)}
-        by_rank = [
-            piece.piece for piece in sorted(pieces, key=lambda piece: -piece.score) if piece.type == piece.NORMAL
-        ]
+    return [
+        (field.field_number, field.data)
+        for field in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
+    ]
+
+
+def _from_sentencepiece(data: bytes) -> dict[str, Any]:
+    # Fields are read by their numbers in sentencepiece_model.proto: its own generated module needs a newer
+    # protobuf than Beam allows.
+    top = _fields(data)
+    trainer, rules = (dict(_fields(dict(top).get(number, b""))) for number in (2, 3))
+    entries = (dict(_fields(value)) for number, value in top if number == 1)
+    pieces = [
+        _Piece(own[1].decode(), struct.unpack("<f", struct.pack("<I", own.get(2, 0)))[0], own.get(3, _NORMAL))
+        for own in entries
+    ]
+    is_bpe, unknown, byte_fallback = trainer.get(3) == 2, trainer.get(40, 0), bool(trainer.get(35))
+    charsmap, dummy_prefix, squeezes_spaces = rules.get(2), rules.get(3, True), rules.get(4, True)
+
+    model: dict[str, Any] = {"byte_fallback": byte_fallback}
+    if is_bpe:
+        vocab = {piece.text: at for at, piece in enumerate(pieces)}
+        by_rank = [piece.text for piece in sorted(pieces, key=lambda piece: -piece.score) if piece.type == _NORMAL]
         halves = ((text[:cut], text[cut:]) for text in by_rank for cut in range(1, len(text)))
         merges = [pair for pair in halves if pair[0] in vocab and pair[1] in vocab]
-        model |= {
-            "type": "BPE",
-            "vocab": vocab,
-            "merges": merges,
-            "unk_token": pieces[trainer.unk_id].piece,
-            "fuse_unk": True,
-        }
+        model |= {"type": "BPE", "vocab": vocab, "merges": merges, "unk_token": pieces[unknown].text, "fuse_unk": True}
     else:
-        model |= {
-            "type": "Unigram",
-            "unk_id": trainer.unk_id,
-            "vocab": [[piece.piece, piece.score] for piece in pieces],
-        }
+        model |= {"type": "Unigram", "unk_id": unknown, "vocab": [[piece.text, piece.score] for piece in pieces]}
 
     def replace(pattern: dict[str, str], content: str) -> dict[str, Any]:
         return {"type": "Replace", "pattern": pattern, "content": content}
 
     steps: list[dict[str, Any]] = []
-    if rules.precompiled_charsmap:
-        steps.append(
-            {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(rules.precompiled_charsmap).decode()}
-        )
-    if rules.remove_extra_whitespaces:
+    if charsmap:
+        steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()})
+    if squeezes_spaces:
         steps += [replace({"Regex": " {2,}"}, " "), replace({"Regex": r"\A | \z"}, "")]
     decoders = [replace({"String": _SPACE}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if rules.add_dummy_prefix:
+    if dummy_prefix:
         steps.append({"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
-    reserved = [(at, piece) for at, piece in enumerate(pieces) if piece.type in (piece.CONTROL, piece.UNKNOWN)]
+    reserved = [(at, piece) for at, piece in enumerate(pieces) if piece.type in (_CONTROL, _UNKNOWN)]
     return {
         "version": "1.0",
-        "added_tokens": [{"id": at, "content": piece.piece, **flags} for at, piece in reserved],
+        "added_tokens": [{"id": at, "content": piece.text, **flags} for at, piece in reserved],
         "normalizer": {"type": "Sequence", "normalizers": [*steps, replace({"String": " "}, _SPACE)]},
         "pre_tokenizer": None,
         "post_processor": None,

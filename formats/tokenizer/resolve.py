@@ -70,7 +70,9 @@ def resolve_tokenizer(
         ) from None
 
     named = {key: text for key, value in config.items() if key.endswith("_token") and (text := _token_text(value))}
-    eos_id = _chosen(engine, "--eos", eos) if eos is not None else _default_eos(engine, named, own_eos, source, name)
+    eos_id = (
+        _chosen(engine, "--eos", eos) if eos is not None else _default_eos(engine, named, own_eos, source, name, added)
+    )
     if eos_id is None and eos is None and needs_eos:
         raise TokenizerError(
             f"{source} does not say which token ends a document. {_listing(engine)} Choose one with --eos TOKEN, "
@@ -107,7 +109,9 @@ def _chosen(engine: Engine, flag: str, token: str) -> int | None:
     return engine.vocabulary.index(token)
 
 
-def _default_eos(engine: Engine, named: dict[str, str], own: int | None, source: ModelFiles, name: str) -> int | None:
+def _default_eos(
+    engine: Engine, named: dict[str, str], own: int | None, source: ModelFiles, name: str, added: Sequence[str]
+) -> int | None:
     if "eos_token" in named and named["eos_token"] in engine.vocabulary:
         return engine.vocabulary.index(named["eos_token"])
     if own is not None:
@@ -115,7 +119,7 @@ def _default_eos(engine: Engine, named: dict[str, str], own: int | None, source:
     declared = source.json("config.json").get("eos_token_id") if name in MAIN_FILES else None
     if isinstance(declared, int) and declared in engine.specials.values():
         return declared
-    candidates = [at for token, at in engine.specials.items() if token.lower() in _END_TOKENS]
+    candidates = [at for token, at in engine.specials.items() if token.lower() in _END_TOKENS and token not in added]
     return candidates[0] if len(candidates) == 1 else None
 
 

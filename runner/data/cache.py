@@ -114,7 +114,7 @@ class Cache:
 
     def _download(self, shard: Wanted, path: str) -> None:
         for last_try in (False, True):
-            storage.download(shard.url, path)
+            storage.download(shard.url, path, shard.size)
             try:
                 return shard.check(path)
             except DamagedError:

@@ -1,0 +1,43 @@
+"""Settings for all tests. Cloud clients get fixed or anonymous credentials, so that none goes looking for its own."""
+
+import os
+import socket
+
+os.environ.update(
+    AWS_ACCESS_KEY_ID="test-key-id",
+    AWS_SECRET_ACCESS_KEY="test-secret-value",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_MAX_ATTEMPTS="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    FSSPEC_GCS='{"token": "anon"}',
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    NO_GCE_CHECK="true",
+    GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
+    OMP_NUM_THREADS="1",
+)
+for name in ("FORCE_COLOR", "NO_COLOR", "AWS_PROFILE", "AWS_SESSION_TOKEN"):
+    os.environ.pop(name, None)
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+pytest_plugins = ["tests.support.fixtures", "tests.support.servers"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="Fail, rather than skip, the GPU tests without CUDA.")
+    parser.addoption("--kills", type=int, default=3, help="How often the crash test kills a pack.")
+    parser.addoption("--fuzz-seconds", type=float, default=0, help="How long each fuzz test runs.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)("torch finds no CUDA device")

@@ -1,0 +1,113 @@
+"""Several ranks, in real processes."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections import Counter
+
+import psutil
+import pytest
+
+from formats import storage
+from formats.dataset import Snapshot
+from tests.support.commands import finish, losses, metrics, pack, runner, spawn, start, wait_for
+from tests.support.files import ROOT, STORIES, flip, folder_size, numbered, write_dataset
+from tests.support.runs import train, train_arguments
+
+
+def test_any_ranks_and_micro_batches_give_the_same_losses(story_data, tmp_path):
+    flags = ("--steps", 8, "--batch-size", 7, "--eval-every", 4)
+    assert train(story_data, tmp_path / "one", *flags).ok
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "runner"]
+    arguments = train_arguments(
+        story_data, tmp_path / "two", *flags, "--micro-batch-size", 3, "--activation-checkpointing"
+    )
+    subprocess.run([*torchrun, *map(str, arguments)], cwd=ROOT, check=True, capture_output=True, timeout=180)
+    for key in ("loss", "val_loss", "tokens", "grad_norm"):
+        assert losses(tmp_path / "two", key) == pytest.approx(losses(tmp_path / "one", key), rel=1e-4)
+
+
+def test_fewer_rows_than_ranks(tmp_path):
+    data = write_dataset(tmp_path / "data", numbered([[70]]), val=numbered([[20]]), vocab_size=99)
+    assert train(data, tmp_path / "one", "--batch-size", 1).ok
+    assert train(data, tmp_path / "two", "--batch-size", 1, "--nproc", 2).ok
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-4)
+    found = runner("eval", tmp_path / "two", data, "--nproc", 2, "--json").json
+    assert (found["tokens"], found["loss"]) == (19, pytest.approx(metrics(tmp_path / "one")[-1]["val_loss"], rel=1e-4))
+
+
+def test_the_tiny_model_learns_under_each_objective_in_one_pair_of_processes(story_data, chat_data, tmp_path):
+    """Each run makes and releases its own process group, also after the first has failed."""
+    runs = {
+        "fails": (story_data, "--lr", "1e30"),
+        "causal": (story_data, "--document-mask"),
+        "prefix": (story_data, "--objective", "prefix"),
+        "span": (story_data, "--objective", "span"),
+        "chat": (chat_data, "--seq-len", 48),
+    }
+    commands = [
+        train_arguments(own[0], tmp_path / name, "--steps", 40, "--eval-every", 20, *own[1:])
+        for name, own in runs.items()
+    ]
+    code = """
+import json, os, sys, torch
+from tests.support.commands import runner
+for number, arguments in enumerate(json.loads(sys.argv[1])):
+    os.environ["TOKENMILL_RENDEZVOUS"] = f"{sys.argv[2]}/store-{number}"
+    result = runner(*arguments)
+    assert (result.code, torch.distributed.is_initialized()) == (number == 0, False), result.err
+"""
+    command = [sys.executable, "-c", code, json.dumps(commands, default=str), tmp_path]
+    ranks = [
+        subprocess.Popen(["env", f"RANK={rank}", "WORLD_SIZE=2", *command], cwd=ROOT, stderr=subprocess.PIPE, text=True)
+        for rank in range(2)
+    ]
+    assert all(finish(rank).ok for rank in ranks)
+    for name in list(runs)[1:]:
+        first, last = losses(tmp_path / name, "val_loss")[0], losses(tmp_path / name, "val_loss")[-1]
+        assert last < first < losses(tmp_path / name)[0] - 1
+
+
+def test_when_one_rank_fails_all_exit_with_its_error(tmp_path):
+    data = write_dataset(tmp_path / "data", numbered([[33]] * 12), vocab_size=999)
+    flip(shard := min(data.glob("shards/*")), 4100)
+    result = spawn("runner", *train_arguments(data, tmp_path / "run", "--nproc", 2)).refused(shard.name)
+    assert result.err.count("error:") == 1
+
+
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
+def test_when_one_process_is_killed_none_stays(story_data, tmp_path, victim):
+    process = start("runner", *train_arguments(story_data, tmp_path, "--nproc", 2, "--epochs", 99))
+    wait_for(lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size)
+    ranks = psutil.Process(process.pid).children()
+    (ranks[1] if victim == "rank" else process).kill()
+    finish(process).refused(*["Rank 1 was ended by SIGKILL"] * (victim == "rank"))
+    wait_for(lambda: not any(own.is_running() and own.status() != psutil.STATUS_ZOMBIE for own in ranks), 5)
+
+
+def test_an_epoch_from_s3_through_a_cache_a_quarter_of_its_size(s3, s3_server, tmp_path):
+    for output in (tmp_path / "data", f"{s3}/data"):
+        assert pack(STORIES, output, "--shard-size", "5kB").ok
+    sizes = Snapshot.open(tmp_path / "data").shards("train").size
+    bound, peak, done = int(sizes.sum()) // 4, [0], threading.Event()
+    flags = ("--shuffle-window", bound // 2, "--batch-size", 32, "--model", "tiny")
+
+    def watch():
+        while not done.wait(0.005):
+            peak.append(folder_size(tmp_path / "cache"))
+
+    s3_server.requests.clear()
+    threading.Thread(target=watch, daemon=True).start()
+    result = train(
+        f"{s3}/data", f"{s3}/run", *flags, "--nproc", 2, "--cache-dir", tmp_path / "cache", "--cache-size", bound
+    )
+    done.set()
+    assert result.ok
+    fetched = Counter(path for method, path, _ in s3_server.requests if method == "GET" and path.endswith(".tok"))
+    assert len(fetched) == len(sizes) <= fetched.total() <= len(sizes) * 1.1
+    assert bound / 2 < max(peak) <= bound
+    assert train(tmp_path / "data", tmp_path / "run", *flags).ok
+    remote = [json.loads(line)["loss"] for line in storage.read(f"{s3}/run/metrics.jsonl").splitlines()]
+    assert remote == pytest.approx(losses(tmp_path / "run"), rel=2e-3)

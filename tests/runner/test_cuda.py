@@ -1,0 +1,82 @@
+"""Each part of the CUDA path against the float32 reference on the CPU. `make test-gpu` runs these."""
+
+import pytest
+import torch
+
+from runner import feed
+from runner.data import Loader
+from runner.loss import MicroBatch, Scorer
+from runner.model import PRESETS, Decoder
+from runner.run import Run
+from runner.trainer import Trainer
+from runner.world import World
+from tests.support.commands import losses, runner
+from tests.support.models import CASES, gradients, micro_batch, small_model
+from tests.support.runs import train
+
+pytestmark = pytest.mark.gpu
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize(
+    ("bf16", "compiled", "recompute"),
+    [(False, False, False), (True, False, True), (True, True, False), (True, True, True)],
+)
+def test_loss_and_gradients(request, case, bf16, compiled, recompute):
+    batch, reference, model = micro_batch(request, *case, seq_len=256), small_model(), small_model().to(GPU)
+    expected = Scorer(reference)(batch)
+    model.recompute = recompute
+    flash = case == CASES[0]
+    found = Scorer(model, bf16, compiled)(feed.to_device(MicroBatch(*batch[:3]) if flash else batch, GPU))
+    assert found.item() == pytest.approx(expected.item(), rel=1e-2 if bf16 else 1e-4)
+    ours, theirs = gradients(model, found), gradients(reference, expected)
+    assert (ours - theirs).norm() / theirs.norm() < (0.06 if bf16 else 1e-3)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_step_neither_recompiles_nor_waits_for_the_device(story_data, tmp_path, masked):
+    assert train(story_data, tmp_path, "--steps", 1).ok
+    world, loader = World(0, 1, GPU, True, True), Loader(story_data, 128, 7, document_mask=masked)
+    trainer = Trainer(small_model(), Run(str(tmp_path)).existing_state().recipe, world, False)
+    batches = [feed.split(loader[step], 4, masked, world) for step in (0, 1, 2, len(loader) - 1)]
+    assert batches[0][0].inputs.is_pinned()
+    results = [trainer.step(number, batch, 1e-3, 0) for number, batch in enumerate(batches[:2])]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            results += [trainer.step(2 + number, batch, 1e-3, 0) for number, batch in enumerate(batches[2:])]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [result().targets for result in results] == [
+        sum(int((own.targets != -100).sum()) for own in batch) for batch in batches
+    ]
+
+
+def test_the_loss_never_holds_all_the_float32_logits():
+    tokens, vocab_size = torch.zeros(32, 1024, dtype=torch.int64, device=GPU), 50_257
+    scorer = Scorer(Decoder(PRESETS["tiny"].architecture, vocab_size).to(GPU), bf16=True, compiled=True)
+    for _ in range(2):
+        torch.cuda.reset_peak_memory_stats()
+        scorer(MicroBatch(tokens, tokens, tokens)).backward()
+    assert torch.cuda.max_memory_allocated() < 4 * tokens.numel() * vocab_size / 2
+
+
+@pytest.mark.parametrize(
+    "flags", [(), ("--document-mask", "--activation-checkpointing"), ("--nproc", 2, "--shard-optimizer")], ids=str
+)
+def test_a_run_follows_the_cpus_and_resumes(story_data, tmp_path, flags):
+    if "--nproc" in flags and torch.cuda.device_count() < 2:
+        pytest.skip("nccl needs two GPUs")
+    flags = ("--steps", 12, "--seq-len", 128, *flags)
+    assert train(story_data, tmp_path / "cpu", *flags).ok
+    for stop in (5, 12):
+        assert train(story_data, tmp_path / "gpu", *flags, "--device", "cuda", "--stop-after", stop).ok
+    for key in ("loss", "val_loss"):
+        assert losses(tmp_path / "gpu", key) == pytest.approx(losses(tmp_path / "cpu", key), rel=2e-2)
+    assert runner("sample", tmp_path / "gpu", "--prompt", "The", "--device", "cuda").ok.out.startswith("The")

@@ -1,0 +1,248 @@
+"""`runner train`, `eval`, `sample` and `batch` on one rank."""
+
+import io
+import json
+import math
+import re
+import shutil
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from examples import own_loop
+from formats import open_dataset
+from runner import cli
+from runner.data import Loader
+from runner.model import PRESETS, Decoder
+from runner.pretrained import open_pretrained
+from tests.support.commands import losses, metrics, pack, runner
+from tests.support.files import CHATML_FLAGS, ROOT, SAMPLE, SENTENCEPIECE, STORIES, put, stories
+from tests.support.runs import last_state, train, train_arguments
+
+
+@pytest.fixture(scope="module")
+def trained(story_data, tmp_path_factory):
+    run = tmp_path_factory.mktemp("trained")
+    assert train(story_data, run, "--steps", 150, "--eval-every", 50, "--keep-every", 100).ok
+    return run
+
+
+def test_the_loop_is_a_plain_adamw_loop_over_the_loader(story_data, tmp_path):
+    assert train(
+        story_data, tmp_path, "--steps", 6, "--warmup", 2, "--lr", "1e-2", "--seed", 5, "--micro-batch-size", 4
+    ).ok
+    torch.manual_seed(5)
+    loader = Loader(story_data, 32, 6, seed=5)
+    model = Decoder(PRESETS["tiny"].architecture, loader.vocab_size)
+    groups = [{"params": [own], "weight_decay": 0.1 * (own.dim() > 1)} for own in model.parameters()]
+    optimizer, expected = torch.optim.AdamW(groups, betas=(0.9, 0.95)), []
+    rates = [5e-3, 1e-2, *(1e-3 + 9e-3 * (1 + math.cos(math.pi * done / 4)) / 2 for done in range(1, 5))]
+    for step, rate in enumerate(rates):
+        batch = loader[step]
+        loss = F.cross_entropy(model(batch.inputs, batch.positions, None).flatten(0, 1), batch.targets.flatten())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    assert losses(tmp_path) == pytest.approx(expected, rel=1e-4)
+    assert losses(tmp_path, "lr") == pytest.approx(rates)
+
+
+def test_it_learns_and_keeps_a_record(trained):
+    lines = metrics(trained)
+    assert [line["step"] for line in lines] == list(range(1, 151))
+    assert [line["step"] for line in lines if "val_loss" in line] == [50, 100, 150]
+    assert lines[149]["val_loss"] < lines[49]["val_loss"] < lines[0]["loss"] / 2
+    assert {"grad_norm", "tokens_per_second", "data_wait"} < lines[0].keys()
+    paths = [own.get("d") for own in ElementTree.parse(trained / "loss.svg").iter() if own.get("fill") == "none"]
+    assert [path.count("L") for path in paths] == [150, 3]
+
+
+def test_epochs_see_each_target_once_and_end_in_validation(pair_data, tmp_path):
+    plan = train(pair_data, tmp_path, "--epochs", 2, "--seq-len", 64, "--schedule", "wsd", "--tensorboard").ok.out
+    (pairs,), steps, lines = open_dataset(pair_data).batches(), len(Loader(pair_data, 64, 6)), metrics(tmp_path)
+    assert [(line["step"], line["tokens"]) for line in lines if "val_loss" in line] == [
+        (steps * n, pairs.targets.sum() * n) for n in (1, 2)
+    ]
+    assert f"padding {1 - (len(pairs.tokens) - len(pairs)) / (steps * 6 * 64):.2%}" in plan
+    assert (lines[steps]["lr"], lines[-1]["lr"]) == pytest.approx((3e-3, 3e-4))
+    assert b"grad_norm" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
+
+
+def test_a_dry_run_prints_the_plan_of_the_real_one_and_writes_nothing(story_data, pair_data, tmp_path):
+    flags = ("--tokens", 1000, "--seq-len", 20, "--weights", "2,1")
+    plan = train([story_data, pair_data], tmp_path / "run", *flags, "--dry-run").ok.out
+    assert not (tmp_path / "run").exists()
+    overlong = sum(len(ids) > 21 for ids in open_dataset(pair_data))
+    for part in ("9 of 6 x 20", "epochs", "parameters", "memory", f"{overlong} documents longer than a row: dropped"):
+        assert part in plan
+    assert train([story_data, pair_data], tmp_path / "run", *flags).ok.out.startswith(plan)
+    assert [own["url"] for own in metrics(tmp_path / "run")[-1]["validation"]] == [str(story_data), str(pair_data)]
+
+
+def test_mistakes_are_refused_before_step_1(story_data, trained, tmp_path):
+    train(STORIES, tmp_path / "run").refused("raw JSONL", "tokenmill pack")
+    assert pack(put(tmp_path / "a.jsonl", stories(9)), other := tmp_path / "other", tokenizer=SENTENCEPIECE).ok
+    for data, flags in (
+        ([story_data, other], ()),
+        (story_data, ("--val-data", other)),
+        (other, ("--init-from", trained)),
+    ):
+        train(data, tmp_path / "run", *flags).refused("vocabularies", "disagree")
+    runner("eval", trained, other, "--split", "train").refused("disagree")
+    train(story_data, tmp_path / "run", "--model", "tinny").refused("Did you mean tiny")
+    train(story_data, tmp_path / "run", "--model", "nowhere:build").refused("cannot be imported")
+    train(story_data, tmp_path / "run", "--steps", 5, "--warmup", 5).refused("--warmup")
+    train(story_data, story_data).refused("is a dataset")
+    assert not (tmp_path / "run/run.json").exists()
+
+
+def test_after_a_failed_run_the_built_in_model_and_then_a_users_own_train_in_one_process(
+    story_data, pair_data, tmp_path, monkeypatch
+):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", screen := Terminal())
+    monkeypatch.setenv("TERM", "xterm")
+    codes = []
+    for name, flags in {
+        "failed": ("--lr", "1e30"),
+        "ours": (),
+        "own": ("--model", "examples.own_model:build", "--lr", 0.01),
+    }.items():
+        with pytest.raises(SystemExit) as stop:
+            cli.main(list(map(str, train_arguments([story_data, pair_data], tmp_path / name, "--steps", 30, *flags))))
+        codes.append(stop.value.code)
+        assert sys.stderr is screen
+    assert codes == [1, 0, 0]
+    assert (
+        screen.getvalue().count("\x1b[?25l") == screen.getvalue().count("\x1b[?25h") == 3
+    )  # The cursor is given back.
+    assert losses(tmp_path / "own")[-1] < losses(tmp_path / "own")[0] - 2
+    assert runner("sample", tmp_path / "own", "--prompt", "The", "--max-tokens", 40).ok.out.startswith("The")
+    runner("export", tmp_path / "own", "--output", tmp_path / "exported").refused("model of your own")
+
+
+def test_the_plain_loop_example(story_data):
+    history = own_loop.main(str(story_data))
+    assert history[-1] < history[0] / 2
+
+
+def test_eval_counts_every_target_once_and_agrees_with_training(trained, story_data):
+    model, total, count = open_pretrained(str(trained)).model(), 0.0, 0
+    for batch in Loader(story_data, 32, 16, split="val"):
+        total += F.cross_entropy(
+            model(batch.inputs, batch.positions, None).flatten(0, 1), batch.targets.flatten(), reduction="sum"
+        ).item()
+        count += int((batch.targets != -100).sum())
+    found = runner("eval", trained, story_data, "--json", "--micro-batch-size", 5).json
+    assert (found["tokens"], found["loss"]) == (count, pytest.approx(total / count, rel=1e-5))
+    assert found["perplexity"] == pytest.approx(math.exp(found["loss"]))
+    assert runner("eval", f"{trained}#100", story_data, "--json").json["loss"] == pytest.approx(
+        metrics(trained)[99]["val_loss"], rel=1e-5
+    )
+    assert runner("eval", trained, story_data, "--json", "--eval-tokens", 320).json["tokens"] in range(289, 321)
+    runner("eval", f"{trained}#7", story_data).refused("100, 150")
+
+
+def test_greedy_sampling_follows_the_models_own_logits(trained):
+    source = open_pretrained(str(trained))
+    model, ids = source.model(), source.tokenizer.encode("The shy otter").tolist()
+    for _ in range(8):
+        ids.append(int(model(torch.tensor([ids]), torch.arange(len(ids))[None], None)[0, -1].argmax()))
+    shown = runner("sample", trained, "--prompt", "The shy otter", "--temperature", 0, "--max-tokens", 8).ok.out
+    assert shown == source.tokenizer.decode(ids) + "\n"
+    assert " lived by the" in shown
+
+
+def test_a_step_leads_back_to_its_files_and_lines(trained, story_data):
+    rows, data = runner("batch", trained, "--step", 9).ok.out.split("\nrow ")[1:], open_dataset(story_data)
+    batch = Loader(story_data, 32, 6)[8]
+    for shown, inputs, targets in zip(rows, batch.inputs, batch.targets, strict=True):
+        text = data.decode([*inputs, targets[-1]])
+        assert f"{data.decode(inputs[:1])}[target|{data.decode(targets)}]" in shown
+        assert text in "".join(
+            stories()[int(line) - 1] + "<|endoftext|>" for line in re.findall(r"stories.jsonl, line (\d+)", shown)
+        )
+    runner("batch", trained, "--step", 0).refused("1 to 150")
+
+
+def test_from_pretraining_to_chat_with_a_tokenizer_that_has_no_template(trained, chat_data, tmp_path):
+    runner("sample", trained, "--chat", "--prompt", "Hi").refused("no chat template")
+    runner("eval", trained, chat_data).refused("--init-from")
+    assert train(chat_data, tmp_path / "start", "--init-from", trained, "--seq-len", 64, "--steps", 1, "--lr", 0).ok
+    old, grown = (last_state(run)["embedding.weight"] for run in (trained, tmp_path / "start"))
+    assert torch.equal(grown[:-2], old)
+    assert train(chat_data, tmp_path / "chat", "--init-from", trained, "--seq-len", 64, "--steps", 60, "--lr", 3e-3).ok
+    question = json.loads((SAMPLE / "chats.jsonl").read_text().splitlines()[0])["messages"][0]["content"]
+    assert re.fullmatch(
+        r"By the [a-z ]+\.\n",
+        runner("sample", tmp_path / "chat", "--chat", "--prompt", question, "--temperature", 0).ok.out,
+    )
+    assert "assistant\n[target|By the" in runner("batch", tmp_path / "chat", "--step", 1).ok.out
+
+
+def test_an_export_is_the_same_model_with_its_sentinels_and_lower_casing(tmp_path):
+    data, run, exported = tmp_path / "data", tmp_path / "run", tmp_path / "exported"
+    assert pack(put(tmp_path / "a.jsonl", stories(30)), data, "--lowercase", "--val-fraction", 0.2, *CHATML_FLAGS).ok
+    assert train(data, run, "--steps", 3, "--objective", "span", "--seq-len", 64).ok
+    assert runner("export", run, "--output", exported).ok
+    runner("export", run, "--output", exported).refused("--overwrite")
+    model = open_pretrained(str(exported))
+    assert model.tokenizer.engine.vocabulary[-5:] == ["<|im_end|>", "<span_sep>", "<span_0>", "<span_1>", "<span_2>"]
+    assert (model.vocab_size, model.tokenizer.decode(model.tokenizer.encode("The"))) == (
+        len(model.tokenizer.engine.vocabulary),
+        "the",
+    )
+    scores = runner("eval", exported, data, "--objective", "span", "--seq-len", 64, "--json").json
+    assert scores["loss"] == pytest.approx(metrics(run)[-1]["val_loss"], rel=1e-6)
+    assert runner("sample", run, "--prompt", "The OTTER").ok.out.startswith("the otter")
+    assert "<span_0>" in runner("batch", run, "--step", 1).ok.out
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "qwen2"}, "model_type"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"num_hidden_layers": 1}, "is extra"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
+        ({"intermediate_size": 8}, "do not fit"),
+    ],
+)
+def test_a_model_that_would_be_computed_wrongly_is_refused(trained, story_data, tmp_path, change, cause):
+    assert runner("export", trained, "--output", tmp_path).ok
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
+    train(story_data, tmp_path / "run", "--init-from", tmp_path, "--steps", 1).refused(cause)
+
+
+def test_the_golden_run_opens_and_resumes(tmp_path):
+    run, data = shutil.copytree(ROOT / "tests/golden/run", tmp_path / "run"), ROOT / "tests/golden/dataset"
+    recorded = losses(run)
+    flags = (
+        "--init-from",
+        "start",
+        "--seq-len",
+        8,
+        "--batch-size",
+        1,
+        "--steps",
+        6,
+        "--lr",
+        0.05,
+        "--objective",
+        "prefix",
+    )
+    assert train(data, run, *flags).ok
+    assert losses(run)[:3] == recorded
+    assert losses(run) == pytest.approx(json.loads((ROOT / "tests/golden/run-losses.json").read_text()), rel=1e-4)

@@ -1,0 +1,125 @@
+"""The bundled sample, and small files and datasets made on the spot."""
+
+import contextlib
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from formats import open_dataset, storage
+from formats.documents import Documents
+from formats.layout import Layout
+from formats.shard_writer import ShardWriter
+from formats.tokenizer import Tokenizer
+from pipelines.commit import commit
+from schemas.job import Job, Piece, Receipt, Recipe, Source, Tally, Task
+
+ROOT = Path(__file__).parent.parent.parent
+SAMPLE = ROOT / "examples" / "sample"
+STORIES, TOKENIZER, SENTENCEPIECE = SAMPLE / "stories.jsonl", SAMPLE / "tokenizer.json", SAMPLE / "sentencepiece.model"
+PEER_SAMPLES = ROOT.parent / "shared" / "samples"
+CHATML_FLAGS = ("--add-token", "<|im_start|>", "--add-token", "<|im_end|>")
+
+needs_peer_samples = pytest.mark.skipif(
+    not PEER_SAMPLES.is_dir(), reason="other tools' sample files are not beside the checkout"
+)
+
+
+def stories(count=1000):
+    return [json.loads(line)["text"] for line in STORIES.read_text().splitlines()[:count]]
+
+
+def jsonl(records):
+    records = [{"text": record} if isinstance(record, str) else record for record in records]
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+
+
+def put(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data if isinstance(data, bytes) else jsonl(data))
+    return path
+
+
+def library_encoder(path=TOKENIZER):
+    """The tokenizer library itself, in either of its APIs, with nothing of ours in between."""
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    if hasattr(tokenizer, "compile"):
+        compiled = tokenizer.compile()
+        options = {"add_special_tokens": False, "encode_special_tokens": True, "padding": None, "truncation": None}
+        return lambda text: compiled.encode(text, **options).ids
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def expected_ids(texts):
+    encode = library_encoder()
+    return [[*encode(text), 0] for text in texts]
+
+
+def documents_of(url, split="train"):
+    return [ids.tolist() for ids in open_dataset(url, split)]
+
+
+def numbered(lengths_by_shard):
+    """Shards of documents whose tokens count up from 1, so that each token says where it lies."""
+    shards, start = [], 1
+    for lengths in lengths_by_shard:
+        shards.append(Documents(np.arange(start, start + sum(lengths)), np.array(lengths)))
+        start += sum(lengths)
+    return shards
+
+
+def random_lengths(seed, shards, documents=12, longest=40):
+    rng = random.Random(seed)
+    return [[rng.randint(1, longest) for _ in range(rng.randint(1, documents))] for _ in range(shards)]
+
+
+def write_dataset(url, shards, val=(), vocab_size=2**20, kind="text", block_size=65536):
+    """A dataset with exactly these shards, made without Beam."""
+    layout, tokenizer = Layout(str(url)), Tokenizer.stand_in(vocab_size, 0).info
+    tasks, receipts = [], {}
+    for index, (split, documents) in enumerate([*(("train", own) for own in shards), *(("val", own) for own in val)]):
+        with storage.staging(layout.at("shards")) as path:
+            with open(path, "wb") as file:
+                writer = ShardWriter(file, tokenizer.token_width, tokenizer.fingerprint, block_size)
+                writer.add(documents, np.arange(len(documents)))
+                entry = writer.finish(split)
+            storage.publish(path, layout.shard(entry.hash))
+        source = Source(url=f"/part-{index}", name=f"part-{index}", size=1, stamp="", split=split)
+        tasks.append(Task(index=index, key=str(index), pieces=(Piece(source=source, size=1),)))
+        tally = Tally(lines=len(documents), documents=len(documents), tokens=len(documents.tokens))
+        receipts[index] = Receipt(key=str(index), job="", shards=(entry,), tallies=(tally,))
+    recipe = Recipe(command="import", kind=kind, task_size=1, shard_size=1)
+    limits = {"skip_errors": False, "max_rejected": 0, "max_record_size": 1, "overwrite": True, "accelerate": False}
+    job = Job(
+        name="",
+        output=layout.root,
+        recipe=recipe,
+        tokenizer=tokenizer,
+        plan="0" * 32,
+        tasks=len(tasks),
+        size=1,
+        **limits,
+    )
+    commit(job, tasks, receipts)
+    return url
+
+
+def flip(path, byte, bit=0):
+    data = bytearray(path.read_bytes())
+    data[byte] ^= 1 << bit
+    path.write_bytes(data)
+
+
+def folder_size(folder):
+    sizes = []
+    for path in [*folder.glob("*.part"), *folder.glob("*.tok")]:
+        with contextlib.suppress(FileNotFoundError):
+            sizes.append((path.name[:32], path.stat().st_size))
+    return sum(dict(sizes).values())

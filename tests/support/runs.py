@@ -1,0 +1,34 @@
+"""Short training runs."""
+
+import json
+
+import safetensors.torch
+import torch
+
+from tests.support.commands import runner
+
+SMALL = ("--seq-len", 32, "--batch-size", 6, "--device", "cpu")
+
+
+def train_arguments(data, output, *flags):
+    return ["train", *(data if isinstance(data, list) else [data]), "--output", output, *SMALL, *flags]
+
+
+def train(*arguments):
+    return runner(*train_arguments(*arguments))
+
+
+def saved_steps(run):
+    path = run / "run.json"
+    return [own["step"] for own in json.loads(path.read_text())["checkpoints"]] if path.exists() else []
+
+
+def last_state(run):
+    """The latest checkpoint's weights and optimizer state."""
+    files = sorted(run.glob(f"checkpoints/{saved_steps(run)[-1]:08}-*"))
+    return {name: value for path in files for name, value in safetensors.torch.load_file(path).items()}
+
+
+def same_bits(first, second):
+    a, b = last_state(first), last_state(second)
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
