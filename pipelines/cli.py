@@ -3,7 +3,7 @@
 import sys
 import time
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -21,6 +21,11 @@ Url = Annotated[
     str, typer.Argument(metavar="URL", help="The dataset's folder or URL. URL#ID names an earlier version.")
 ]
 _WRITING = ("val_fraction", "on_error", "max_rejected", "task_size", "shard_size", "overwrite")
+
+
+class _Invocation(NamedTuple):
+    beam_options: list[str]
+    own_process: bool
 
 
 class Target(StrEnum):
@@ -162,12 +167,12 @@ def gc(
     print(f"Removed {plural(len(files), 'file')}.")
 
 
-def _run_job(config: PackConfig | ImportConfig, beam_options: list[str], as_json: bool) -> None:
+def _run_job(config: PackConfig | ImportConfig, invocation: _Invocation, as_json: bool) -> None:
     from pipelines.inputs import some
     from pipelines.launch import launch
 
     started = time.monotonic()
-    launched = launch(config, beam_options)
+    launched = launch(config, invocation.beam_options, own_process=invocation.own_process)
     job, outcome = launched.job, launched.outcome
     if outcome is None:
         terminal.note(f"Job {job.name} was built and not waited for. Its commit writes {job.output}/manifest.json.")
@@ -190,6 +195,7 @@ def _run_job(config: PackConfig | ImportConfig, beam_options: list[str], as_json
 
 
 def main(arguments: list[str] | None = None) -> None:
+    own_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     at = arguments.index("--") if arguments[:1] in (["pack"], ["import"]) and "--" in arguments else len(arguments)
-    run_application(app, "tokenmill", arguments[:at], arguments[at + 1 :])
+    run_application(app, "tokenmill", arguments[:at], _Invocation(arguments[at + 1 :], own_process))

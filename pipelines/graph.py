@@ -11,6 +11,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.transforms.window import GlobalWindows
 
+from formats import terminal
 from pipelines import stages
 from pipelines.pool import available_cores, pools
 from pipelines.runners import RunnerChoice
@@ -96,6 +97,8 @@ def run(job: Job, slices: Sequence[tuple[int, int]], runner: RunnerChoice, wait:
     try:
         with _quiet() if runner.name != "dataflow" else contextlib.nullcontext():
             result = build(job, slices, runner).run()
+            if runner.name == "dataflow" and not runner.submits_only:
+                terminal.note(f"Dataflow job {result.job_id()} is running. Ctrl-C cancels it.")
             try:
                 if wait:
                     result.wait_until_finish()

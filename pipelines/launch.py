@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import logging
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +20,7 @@ from schemas.settings import checked
 
 # The input bytes that pay for starting a worker process.
 _BYTES_A_PROCESS = 8_000_000
+_CLOUD_CLIENTS = ("google.cloud", "google.api_core", "google.auth", "apitools", "boto3", "pymongo", "bson", "pandas")
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,10 @@ class Launched:
     passed_over: list[str]
 
 
-def launch(config: PackConfig | ImportConfig, beam_options: Sequence[str] = (), wait: bool = True) -> Launched:
+def launch(
+    config: PackConfig | ImportConfig, beam_options: Sequence[str] = (), wait: bool = True, own_process: bool = False
+) -> Launched:
+    """`own_process` says that this process does nothing else with Beam, which may then be loaded in part."""
     config = checked(config)
     command = "pack" if isinstance(config, PackConfig) else "import"
     require_extra("pack", f"`tokenmill {command}`", "apache_beam", "isal")
@@ -51,7 +57,7 @@ def launch(config: PackConfig | ImportConfig, beam_options: Sequence[str] = (), 
         preparing = pool.prepare(command, config, inputs.sources)
         if not worth:
             preparing.result()
-        with _no_collection():
+        with _quick_import(own_process and runner.pooled):
             from pipelines import graph  # Beam takes over a second to import, which the pool spends preparing.
         prepared = preparing.result()
         job = prepared.job
@@ -76,12 +82,21 @@ def launch(config: PackConfig | ImportConfig, beam_options: Sequence[str] = (), 
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """An import makes many objects and no garbage, and looking for some takes a fifth of its time."""
-    enabled = gc.isenabled()
+def _quick_import(local_only: bool) -> Iterator[None]:
+    """Beam loads the client of every cloud that is installed, which can double its start-up, and all our storage
+    goes through fsspec. An import also makes no garbage, and looking for some takes a fifth of its time."""
+    hidden = [name for name in _CLOUD_CLIENTS if name not in sys.modules] if local_only else []
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    collecting, silenced = gc.isenabled(), logging.root.manager.disable
     gc.disable()
+    logging.disable(logging.WARNING)  # It warns of each client that it lacks.
     try:
         yield
     finally:
-        if enabled:
+        logging.disable(silenced)
+        for name in hidden:
+            del sys.modules[name]
+        if local_only:
+            gc.freeze()
+        if collecting:
             gc.enable()

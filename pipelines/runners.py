@@ -48,7 +48,7 @@ def choose_runner(options: Sequence[str], output: str, inputs: Iterable[str]) ->
         raise SettingsError(
             f"The {name} runner needs {', '.join(missing)}. Give them after `--`; docs/deploy.md explains each."
         )
-    dry_run = "dry_run" in given or "template_location" in given
+    dry_run = "dry_run" in given
     if name not in ("local", "DirectRunner"):
         for url in (output, *inputs):
             if urls.with_credentials(url) != url:
@@ -60,4 +60,4 @@ def choose_runner(options: Sequence[str], output: str, inputs: Iterable[str]) ->
     own_workers = "direct_num_workers" in given or "direct_running_mode" in given
     # The last of two equal options wins, so the runner's full name follows the user's short one.
     final = (*options, *(f"--{key}={value}" for key, value in defaults.items()), "--no_save_main_session")
-    return RunnerChoice(name, final, name == "local" and not own_workers, dry_run)
+    return RunnerChoice(name, final, name == "local" and not own_workers, dry_run or "template_location" in given)

@@ -17,10 +17,9 @@ from schemas.errors import SettingsError
 from schemas.units import parse_count, parse_size
 
 _INT64 = 2**63 - 1
-_OR_TEXT = {"type": ["integer", "string"]}
-Size = Annotated[int, Meta(ge=1, le=_INT64, extra={"unit": "bytes"}, extra_json_schema=_OR_TEXT)]
-Positive = Annotated[int, Meta(ge=1, le=_INT64, extra_json_schema=_OR_TEXT)]
-Natural = Annotated[int, Meta(ge=0, le=_INT64, extra_json_schema=_OR_TEXT)]
+Size = Annotated[int, Meta(ge=1, le=_INT64, extra={"unit": "bytes"})]
+Positive = Annotated[int, Meta(ge=1, le=_INT64)]
+Natural = Annotated[int, Meta(ge=0, le=_INT64)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)

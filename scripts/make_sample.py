@@ -12,17 +12,35 @@ import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 FOLDER = Path(__file__).parent.parent / "examples" / "sample"
-ANIMALS = "otter heron badger vole wren toad hare marten newt finch stoat beetle".split()
-TEMPERS = "patient stubborn sleepy curious careful cheerful restless shy".split()
-PLACES = "the mill pond,the old weir,the barley field,the stone bridge,the grain loft,the reed bed,the orchard".split(
-    ","
-)
-THINGS = "a brass key,a sack of flour,a torn map,a wooden cog,a blue lantern,a coil of rope,a copper bell".split(",")
-TIMES = "At dawn,One wet morning,Before the harvest,Late in autumn,On market day,After the storm".split(",")
-TROUBLES = "the wheel stopped turning,the river rose,the gate was stuck,the fog came down,the millstone cracked".split(
-    ","
-)
-ENDINGS = "The wheel turned again.,They shared the bread.,Nobody was late for supper.,The water ran clear.".split(",")
+ANIMALS = ["otter", "heron", "badger", "vole", "wren", "toad", "hare", "marten", "newt", "finch", "stoat", "beetle"]
+TEMPERS = ["patient", "stubborn", "sleepy", "curious", "careful", "cheerful", "restless", "shy"]
+PLACES = [
+    "the mill pond",
+    "the old weir",
+    "the barley field",
+    "the stone bridge",
+    "the grain loft",
+    "the reed bed",
+    "the orchard",
+]
+THINGS = [
+    "a brass key",
+    "a sack of flour",
+    "a torn map",
+    "a wooden cog",
+    "a blue lantern",
+    "a coil of rope",
+    "a copper bell",
+]
+TIMES = ["At dawn", "One wet morning", "Before the harvest", "Late in autumn", "On market day", "After the storm"]
+TROUBLES = [
+    "the wheel stopped turning",
+    "the river rose",
+    "the gate was stuck",
+    "the fog came down",
+    "the millstone cracked",
+]
+ENDINGS = ["The wheel turned again.", "They shared the bread.", "Nobody was late for supper.", "The water ran clear."]
 
 
 def story(rng: random.Random) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Write the JSON Schemas in schemas/ from the types that the code itself uses. Run it with `make schemas`."""
+"""Write the JSON Schemas and the Flex Template's metadata from the code's own types. Run it with `make schemas`."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from schemas.pack import PackConfig
 from schemas.settings import Config, settings_of
 from schemas.train import TrainConfig
 
-FOLDER = Path(__file__).parent.parent / "schemas"
+ROOT = Path(__file__).parent.parent
 
 
 def generate() -> dict[str, str]:
@@ -21,12 +21,37 @@ def generate() -> dict[str, str]:
             own = schema["$defs"][kind.__name__]
             own["required"] = []
             for key, setting in settings_of(kind).items():
-                if setting.repeated:
-                    own["properties"][key]["type"] = ["array", "string"]
+                field = own["properties"][key]
+                typed = field.get("anyOf", [field])[0]
+                if setting.repeated or setting.scalar is int:  # As in `tokens: 10B`.
+                    typed["type"] = [typed["type"], "string"]
         files[f"{name}.schema.json"] = json.dumps(schema, indent=2) + "\n"
     return files
 
 
+def template_metadata() -> str:
+    parameters = [
+        {
+            "name": name,
+            "label": setting.extra.get("positional", setting.flag),
+            "helpText": setting.description.replace("Repeatable.", "").strip()
+            + " Separate several by spaces." * setting.repeated,
+            "isOptional": name not in ("inputs", "output", "tokenizer"),
+        }
+        for name, setting in settings_of(PackConfig).items()
+        if name != "workers"
+    ]
+    image = {
+        "name": "sdk_container_image",
+        "label": "Worker image",
+        "helpText": "This template's own image.",
+        "isOptional": False,
+    }
+    about = {"name": "Tokenmill pack", "description": "Tokenize JSONL or Parquet into a Tokenmill dataset."}
+    return json.dumps(about | {"parameters": [*parameters, image]}, indent=2) + "\n"
+
+
 if __name__ == "__main__":
     for file, text in generate().items():
-        (FOLDER / file).write_text(text)
+        (ROOT / "schemas" / file).write_text(text)
+    (ROOT / "deploy/dataflow/metadata.json").write_text(template_metadata())

@@ -54,7 +54,7 @@ def test_stopped_three_times_three_ranks_end_with_the_bits_of_an_unbroken_run(da
     assert train(data, run, *flags).ok
     assert same_bits(run, tmp_path / "unbroken")
     assert record(run) == record(tmp_path / "unbroken")
-    assert [line["step"] for line in metrics(run) if "val_loss" in line][0] < 20  # That was an epoch's end.
+    assert min(line["step"] for line in metrics(run) if "val_loss" in line) < 20  # That was an epoch's end.
 
 
 def test_another_world_size_and_micro_batch_see_the_same_batches(data, tmp_path):

@@ -88,7 +88,8 @@ def test_a_dry_run_prints_the_plan_of_the_real_one_and_writes_nothing(story_data
 
 def test_mistakes_are_refused_before_step_1(story_data, trained, tmp_path):
     train(STORIES, tmp_path / "run").refused("raw JSONL", "tokenmill pack")
-    assert pack(put(tmp_path / "a.jsonl", stories(9)), other := tmp_path / "other", tokenizer=SENTENCEPIECE).ok
+    other = tmp_path / "other"
+    assert pack(put(tmp_path / "a.jsonl", stories(9)), other, tokenizer=SENTENCEPIECE).ok
     for data, flags in (
         ([story_data, other], ()),
         (story_data, ("--val-data", other)),

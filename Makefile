@@ -1,0 +1,133 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SAMPLE := examples/sample
+
+INPUT ?= $(SAMPLE)/stories.jsonl
+OUTPUT ?= out/stories
+TOKENIZER ?= $(SAMPLE)/tokenizer.json
+RUNNER ?= local
+REGISTRY ?= $(if $(PROJECT),$(REGION)-docker.pkg.dev/$(PROJECT)/tokenmill,tokenmill)
+IMAGE ?= $(REGISTRY)/tokenmill-pack:latest
+FUZZ_SECONDS ?= 180
+
+quote = '$(subst ','\'',$(1))'
+option = $(if $($(2)),$(call quote,--$(1)=$($(2))))
+need = $(if $(strip $(foreach name,$(1),$(if $($(name)),,$(name)))),\
+	$(error `make $@` needs $(strip $(foreach name,$(1),$(if $($(name)),,$(name)=...)))))
+
+BEAM_dask = --runner=dask $(call option,dask_client_address,DASK_ADDRESS)
+BEAM_dataflow = --runner=dataflow $(call option,project,PROJECT) $(call option,region,REGION) \
+	$(call option,temp_location,TEMP_LOCATION) $(call option,sdk_container_image,IMAGE)
+NEEDS_dask = DASK_ADDRESS
+NEEDS_dataflow = PROJECT REGION
+
+.DEFAULT_GOAL := help
+.PHONY: help install demo pack test test-gpu test-compat test-peers test-install test-kills fuzz lint lint-workflows \
+	bench bench-gpu images dataflow-template dataflow-launch schemas sample constraints
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-19s%s\n", $$1, $$2}' Makefile
+
+install: .venv/ready ## Set up .venv, with the versions of constraints.txt
+
+demo: install ## Pack the sample, verify it, train on two CPU ranks and generate text
+	rm -rf out/demo
+	$(BIN)/tokenmill pack $(SAMPLE)/stories.jsonl --output out/demo/data --tokenizer $(SAMPLE)/tokenizer.json --val-fraction 0.05
+	$(BIN)/tokenmill verify out/demo/data
+	$(BIN)/runner train out/demo/data --output out/demo/run --nproc 2 --device cpu --seq-len 128 --batch-size 8 --epochs 4
+	$(BIN)/runner sample out/demo/run --prompt "The shy otter" --device cpu
+
+pack: install ## Pack INPUT into OUTPUT with TOKENIZER on RUNNER (local, dask, dataflow); also FLAGS and BEAM_OPTIONS
+	$(call need,$(NEEDS_$(RUNNER)))
+	set -f; $(BIN)/tokenmill pack $(INPUT) --output $(call quote,$(OUTPUT)) --tokenizer $(call quote,$(TOKENIZER)) $(FLAGS) \
+		-- $(or $(BEAM_$(RUNNER)),$(if $(filter-out local,$(RUNNER)),--runner=$(RUNNER))) $(BEAM_OPTIONS)
+
+test: install ## Run the tests. Those that need a GPU or the Hub skip without
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-gpu: install ## Hold the CUDA path against the float32 reference; fails without a GPU
+	$(BIN)/pytest -q -m gpu --require-gpu
+
+test-compat: .venv-compat/ready ## Compare with transformers, and run the tokenizer tests on tokenizers 0.23
+	.venv-compat/bin/pytest -q tests/compat/test_*.py tests/formats/test_tokenizer.py tests/formats/test_chat.py \
+		tests/pipelines/test_accelerator.py
+
+test-peers: install .venv-peers/ready ## Read our exports with megatron-core, modalities and datatrove
+	$(BIN)/pytest -q tests/peers/test_readers.py
+
+test-install: install ## Install a wheel and a git URL afresh, then pack and train outside the checkout
+	$(BIN)/pytest -q tests/peers/test_install.py
+
+test-kills: install ## Kill a pack at 20 random moments
+	$(BIN)/pytest -q tests/pipelines/test_crashes.py -k kills --kills 20
+
+fuzz: install ## Fuzz the shard reader and each importer for FUZZ_SECONDS
+	$(BIN)/pytest -q -rP -n auto tests/pipelines/test_fuzz.py --fuzz-seconds $(FUZZ_SECONDS)
+
+lint: install ## ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lint-workflows: ## actionlint, from the PATH or else installed with micromamba
+	@command -v actionlint >/dev/null || test -x .venv-tools/bin/actionlint || \
+		micromamba create -q -y -p "$(CURDIR)/.venv-tools" -c conda-forge actionlint
+	PATH="$$PATH:$(CURDIR)/.venv-tools/bin" actionlint -config-file .github/actionlint.yaml .github/workflows/*.yml
+
+bench: install $(foreach peer,compat gigatoken datatrove litdata,.venv-$(peer)/ready) ## Measure beside the peers, on CORPUS
+	$(call need,CORPUS)
+	$(BIN)/python -m benchmarks $(call quote,$(CORPUS)) $(FLAGS)
+
+bench-gpu: install .venv-compat/ready ## Measure training on a GPU beside transformers, on CORPUS
+	$(call need,CORPUS)
+	$(BIN)/python -m benchmarks $(call quote,$(CORPUS)) --only gpu $(FLAGS)
+
+images: ## Build the pack, train and test images
+	for name in pack train test; do \
+		docker build -f deploy/docker/$$name.Dockerfile -t $(call quote,$(REGISTRY))/tokenmill-$$name:latest . || exit; done
+
+dataflow-template: ## Build and push the pack image, and write the Flex Template to TEMPLATE (gs://...)
+	$(call need,PROJECT REGION TEMPLATE)
+	docker build -f deploy/docker/pack.Dockerfile -t $(call quote,$(IMAGE)) .
+	docker push $(call quote,$(IMAGE))
+	gcloud dataflow flex-template build $(call quote,$(TEMPLATE)) $(call option,project,PROJECT) \
+		$(call option,image,IMAGE) --sdk-language=PYTHON --metadata-file=deploy/dataflow/metadata.json
+
+dataflow-launch: ## Launch TEMPLATE on INPUT, OUTPUT and TOKENIZER; FLAGS go to gcloud
+	$(call need,PROJECT REGION TEMPLATE)
+	gcloud dataflow flex-template run tokenmill-$$(date +%Y%m%d-%H%M%S) $(call option,project,PROJECT) \
+		$(call option,region,REGION) $(call option,template-file-gcs-location,TEMPLATE) $(FLAGS) \
+		--parameters $(call quote,^|^inputs=$(INPUT)|output=$(OUTPUT)|tokenizer=$(TOKENIZER)|sdk_container_image=$(IMAGE))
+
+schemas: install ## Regenerate the JSON Schemas and the Flex Template's metadata
+	$(BIN)/python scripts/make_schemas.py
+
+sample: .venv-compat/ready ## Regenerate the sample and its tokenizers
+	.venv-compat/bin/python scripts/make_sample.py
+
+constraints: ## Write the versions now in .venv to constraints.txt
+	$(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9]*$$//' > constraints.txt
+
+# Other tools get environments of their own: transformers and datatrove need tokenizers 0.23, and litdata would
+# replace torch. `bare` packages are installed without their dependencies, of which only the readers' are needed.
+PACKAGES_compat = -e '.[all]' 'tokenizers<1' transformers==5.27.1 pytest hypothesis
+PACKAGES_gigatoken = gigatoken
+PACKAGES_datatrove = datatrove==0.10.1 'tokenizers<1' orjson regex fasteners
+PACKAGES_litdata = torch numpy lightning-utilities boto3 requests tifffile obstore
+BARE_litdata = litdata==0.2.76
+PACKAGES_peers = torch megatron-core==0.16.1 datatrove==0.10.1 'tokenizers<1' transformers==5.27.1 jq pydantic sentencepiece
+BARE_peers = modalities==0.5.0
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --upgrade pip
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-%/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -v '^tokenizers==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install -q -c $(@D)/constraints.txt $(PACKAGES_$*)
+	$(if $(BARE_$*),$(@D)/bin/pip install -q --no-deps $(BARE_$*))
+	touch $@

@@ -1,0 +1,62 @@
+"""python -m benchmarks CORPUS: print a Markdown table of medians and ratios, and draw a chart of them."""
+
+import argparse
+import html
+import tempfile
+from pathlib import Path
+
+from benchmarks import packing, running
+from benchmarks.measure import Bench, Finding
+
+CASES = {
+    case.__name__: case for case in (packing.code, packing.prose, packing.tokenizers, packing.codecs, packing.verify)
+}
+CASES |= {case.__name__: case for case in (running.loader, running.scale, running.start, running.cpu, running.gpu)}
+_PEERS = ("gigatoken", "datatrove", "litdata", "transformers")
+
+
+def chart(findings: list[Finding]) -> str:
+    """A pair of bars for each target that is set against another tool, each pair on its own scale."""
+    shown = [own for own in findings if own.beside.startswith(_PEERS) and own.bound and "reference" not in own.work]
+    parts = []
+    for number, own in enumerate(shown):
+        top, better = 24 + 72 * number, "higher" if own.at_least else "lower"
+        title = html.escape(own.work.replace("`", ""))
+        parts.append(f'<text x="12" y="{top}"><tspan font-weight="bold">{title}</tspan> ({better} is better)</text>')
+        bars = (
+            ("Tokenmill", own.ours, own.cells()[1], "#3572b0"),
+            (own.beside.partition(",")[0], own.theirs, own.cells()[3], "#aaa"),
+        )
+        for at, (name, value, label, colour) in enumerate(bars):
+            y, width = top + 8 + 20 * at, 460 * value / max(own.ours, own.theirs)
+            parts.append(f'<text x="104" y="{y + 13}" text-anchor="end">{name}</text>')
+            parts.append(f'<rect x="112" y="{y}" width="{width:.1f}" height="16" fill="{colour}"/>')
+            parts.append(f'<text x="{118 + width:.1f}" y="{y + 13}">{label}</text>')
+    size = f'viewBox="0 0 720 {72 * len(shown) + 8}" font-family="sans-serif" font-size="13" fill="#333"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}><rect width="100%" height="100%" fill="white"/>{"".join(parts)}</svg>\n'
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "corpus", type=Path, help="a folder with prose/ and code/, or one of JSONL files that serves as both"
+    )
+    parser.add_argument("--only", nargs="+", choices=CASES, default=[name for name in CASES if name != "gpu"])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    options = parser.parse_args()
+    corpus = options.corpus.absolute()
+    prose, code = (corpus / name if (corpus / name).is_dir() else corpus for name in ("prose", "code"))
+    if not (packing.files_of(prose) and packing.files_of(code)):
+        parser.error(f"{corpus} has no .jsonl files")
+    with tempfile.TemporaryDirectory(prefix="tokenmill-bench-") as scratch:
+        bench = Bench(prose, code, Path(scratch), options.repeats)
+        findings = [finding for name in options.only for finding in CASES[name](bench)]
+    header = ["Work", "Tokenmill", "Beside", "Its figure", "Ratio", "Target"]
+    for cells in (header, ["---"] * len(header), *(finding.cells() for finding in findings)):
+        print(f"| {' | '.join(cells)} |")
+    if options.chart:
+        options.chart.write_text(chart(findings))
+
+
+main()

@@ -1,0 +1,125 @@
+"""`tokenmill pack` and `verify`."""
+
+import gzip
+import json
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+
+from benchmarks.measure import GPT2, Bench, Command, Finding, hub_file, ours, peer, probe, run
+
+
+def pack(bench: Bench, source: Path, tokenizer: str | None = None, *flags: object) -> Command:
+    return ours("tokenmill", "pack", source, "--output", bench.out, "--tokenizer", tokenizer or hub_file(GPT2), *flags)
+
+
+def files_of(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.jsonl"))
+
+
+def tenth(bench: Bench) -> Path:
+    """A tenth of the code corpus's bytes: its largest record, then the others in a fixed stride."""
+    if not (folder := bench.scratch / "tenth").exists():
+        lines = [line for path in files_of(bench.code) for line in path.read_bytes().splitlines(keepends=True)]
+        chosen = [lines.pop(max(range(len(lines)), key=lambda at: len(lines[at])))]
+        room = (sum(map(len, lines)) + len(chosen[0])) // 10 - len(chosen[0])
+        for line in (line for start in range(10) for line in lines[start::10]):
+            if len(line) <= room:
+                chosen.append(line)
+                room -= len(line)
+        folder.mkdir()
+        (folder / "tenth.jsonl").write_bytes(b"".join(chosen))
+    return folder
+
+
+def code(bench: Bench) -> Iterator[Finding]:
+    found = bench.compare(
+        {
+            "ours": pack(bench, bench.code),
+            "gigatoken": peer("gigatoken", "pack_gigatoken", hub_file(GPT2), bench.code, bench.out),
+            "reference": pack(bench, bench.code, None, "--engine", "reference"),
+            "tenth": pack(bench, tenth(bench)),
+        }
+    )
+    for key, unit, bounds in (("seconds", "s", (1.0, 11)), ("megabytes", "MB", (0.5, 1.5))):
+        work = "pack code" + ", peak memory" * (unit == "MB")
+        yield Finding(work, "gigatoken", found["ours"][key], found["gigatoken"][key], unit, bounds[0])
+        yield Finding(work, "a tenth of it", found["ours"][key], found["tenth"][key], unit, bounds[1])
+    yield Finding(
+        "pack code, `--engine reference`",
+        "gigatoken",
+        found["reference"]["seconds"],
+        found["gigatoken"]["seconds"],
+        "s",
+        1.5,
+    )
+
+
+def prose(bench: Bench) -> Iterator[Finding]:
+    commands = {
+        "ours": pack(bench, bench.prose),
+        "datatrove": peer("datatrove", "pack_datatrove", hub_file(GPT2), bench.prose, bench.out),
+        "reference": pack(bench, bench.prose, None, "--engine", "reference"),
+    }
+    found = {name: own["seconds"] for name, own in bench.compare(commands).items()}
+    yield Finding("pack prose", "datatrove, 2 workers", found["ours"], found["datatrove"], "s", 1 / 15)
+    yield Finding(
+        "pack prose, `--engine reference`", "datatrove, 2 workers", found["reference"], found["datatrove"], "s"
+    )
+
+
+def tokenizers(bench: Bench) -> Iterator[Finding]:
+    files = {
+        "T5": hub_file("google-t5/t5-small", "spiece.model"),
+        "SmolLM2": hub_file("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    }
+    for name, path in files.items():
+        found = bench.compare(
+            {"ours": probe("tasks", path, bench.prose, bench.out), "library": probe("library", path, bench.prose)}
+        )
+        work = f"pack prose with {name}'s tokenizer, start-up aside"
+        yield Finding(work, "its library, from memory", found["ours"]["work"], found["library"]["work"], "s", 1.15)
+
+
+def codecs(bench: Bench) -> Iterator[Finding]:
+    folders = {name: bench.scratch / name for name in ("gzip", "zstd", "Parquet", "one gzip", "one gzip of a tenth")}
+    for folder in folders.values():
+        folder.mkdir()
+    with open(folders["one gzip"] / "all.jsonl.gz", "wb") as joined:
+        for path in files_of(bench.code):
+            data = path.read_bytes()
+            (folders["gzip"] / f"{path.name}.gz").write_bytes(member := gzip.compress(data, 6))
+            joined.write(member)
+            (folders["zstd"] / f"{path.name}.zst").write_bytes(pyarrow.Codec("zstd", 3).compress(data, asbytes=True))
+            table = pyarrow.Table.from_pylist(list(map(json.loads, data.splitlines())))
+            pyarrow.parquet.write_table(table, folders["Parquet"] / f"{path.stem}.parquet", row_group_size=1000)
+    (folders["one gzip of a tenth"] / "tenth.gz").write_bytes(gzip.compress(files_of(tenth(bench))[0].read_bytes(), 6))
+    found = bench.compare({name: pack(bench, folder) for name, folder in {"plain": bench.code, **folders}.items()})
+    for name in list(folders)[:4]:
+        yield Finding(
+            f"pack code as {name}", "plain JSONL", found[name]["seconds"], found["plain"]["seconds"], "s", 1.4
+        )
+    whole, part = (found[name]["megabytes"] for name in ("one gzip", "one gzip of a tenth"))
+    yield Finding("pack code as one gzip, peak memory", "one gzip of a tenth", whole, part, "MB", 1.5)
+    for folder in folders.values():
+        shutil.rmtree(folder)
+
+
+def verify(bench: Bench) -> Iterator[Finding]:
+    data = bench.scratch / "code"
+    run(ours("tokenmill", "pack", bench.code, "--output", data, "--tokenizer", hub_file(GPT2)))
+    hashing = [sys.executable, Path(__file__).parent / "peers/hash_files.py", data / "shards"]
+    found = bench.compare({"ours": ours("tokenmill", "verify", data), "hashing": hashing}, 3 * bench.repeats)
+    yield Finding(
+        "`tokenmill verify` on code",
+        "reading and hashing the files",
+        found["ours"]["seconds"],
+        found["hashing"]["seconds"],
+        "s",
+        1.5,
+    )
+    shutil.rmtree(data)

@@ -1,0 +1,99 @@
+"""The loader, training, and how long things take to start."""
+
+import json
+import statistics
+from collections.abc import Iterator
+
+import msgspec
+
+from benchmarks.measure import Bench, Finding, ours, peer, probe, run
+from formats import open_dataset
+from runner.model import PRESETS
+
+
+def loader(bench: Bench) -> Iterator[Finding]:
+    data, stream, chunks = bench.packed_prose(), bench.scratch / "tokens.bin", bench.scratch / "litdata"
+    stream.write_bytes(b"".join(documents.tokens.tobytes() for documents in open_dataset(data).batches()))
+    run(peer("litdata", "load_litdata", "write", stream, chunks))
+    commands = {
+        "ours": probe("loader", data),
+        "litdata": peer("litdata", "load_litdata", "read", chunks),
+        "numpy": probe("gather", stream),
+    }
+    found = bench.compare(commands)
+    own, theirs, unit = found["ours"], found["litdata"], "M tokens/s"
+    yield Finding("`Loader`, first epoch", "litdata", own["first"], theirs["first"], unit, 3, at_least=True)
+    yield Finding("`Loader`, second epoch", "litdata", own["second"], theirs["second"], unit)
+    yield Finding("`Loader`, second epoch", "a bare numpy gather", own["second"], found["numpy"]["rate"], unit)
+    yield Finding("`Loader`, five fields and `document_mask`", "litdata", own["masked"], theirs["first"], unit)
+
+
+def scale(bench: Bench) -> Iterator[Finding]:
+    run(probe("huge_dataset", huge := bench.scratch / "huge"))
+    commands = {"seek": probe("seek", huge), "plan": probe("plan", bench.out), "whole": probe("whole")}
+    found = bench.compare(commands)
+    yield Finding("first batch of 10 trillion tokens", "the limit", found["seek"]["first"], 1, "s", 1)
+    yield Finding("then a seek to its last step", "the limit", found["seek"]["last"], 1, "s", 1)
+    yield Finding("peak memory of both, torch included", "the limit", found["seek"]["megabytes"], 500, "MB", 1)
+    yield Finding("plan 200,000 tasks", "the limit", found["plan"]["plan"], 10, "s", 1)
+    yield Finding("commit their manifest", "the limit", found["plan"]["commit"], 10, "s", 1)
+    yield Finding("`whole` packing of a million examples", "the limit", found["whole"]["work"], 5, "s", 1)
+
+
+def start(bench: Bench) -> Iterator[Finding]:
+    commands = {f"`{name} --help`": ours(name, "--help") for name in ("tokenmill", "runner")}
+    commands["`tokenmill inspect`"] = ours("tokenmill", "inspect", bench.packed_prose())
+    for name, found in bench.compare(commands, 3 * bench.repeats).items():
+        yield Finding(name, "the limit", found["seconds"], 0.5, "s", 1)
+
+
+def _train(
+    bench: Bench, model: str, device: str, seq_len: int, rows: int, steps: int, *flags: object
+) -> dict[str, float]:
+    """The medians over the steps after the first third, which may compile."""
+    data = bench.packed_prose()
+    shape = json.dumps(msgspec.to_builtins(PRESETS[model].architecture) | {"vocab_size": open_dataset(data).vocab_size})
+    sizes = (
+        "--seq-len",
+        seq_len,
+        "--batch-size",
+        rows,
+        "--micro-batch-size",
+        rows,
+        "--steps",
+        steps,
+        "--device",
+        device,
+    )
+    runs: list[dict[str, float]] = []
+    for _ in range(bench.repeats):
+        theirs = bench.compare(
+            {"transformers": peer("compat", "train_transformers", shape, device, seq_len, rows, steps)}, 1
+        )
+        bench.compare(
+            {"ours": ours("runner", "train", data, "--output", bench.out, "--model", model, *sizes, *flags)}, 1
+        )
+        lines = list(map(json.loads, (bench.out / "metrics.jsonl").read_text().splitlines()))[steps // 3 : -1]
+        own = {key: statistics.median(line.get(key, 0) for line in lines) for key in ("tokens_per_second", "mfu")}
+        waiting = sum(line["data_wait"] for line in lines) / sum(line["seconds"] for line in lines)
+        runs.append(own | {"waiting": waiting, "theirs": theirs["transformers"]["rate"]})
+    return {key: statistics.median(own[key] for own in runs) for key in runs[0]}
+
+
+def cpu(bench: Bench) -> Iterator[Finding]:
+    for model, rows, steps in (("tiny", 8, 12), ("small", 4, 9)):
+        found, work = _train(bench, model, "cpu", 256, rows, steps), f"`runner train --model {model}` on the CPU"
+        yield Finding(work, "transformers", found["tokens_per_second"], found["theirs"], "tokens/s", 1.1, at_least=True)
+        yield Finding("its time waiting for data", "the limit", 100 * found["waiting"], 1, "%", 1)
+
+
+def gpu(bench: Bench) -> Iterator[Finding]:
+    plain, masked = (_train(bench, "125m", "cuda", 2048, 16, 60, *flags) for flags in ((), ("--document-mask",)))
+    speed = plain["tokens_per_second"]
+    yield Finding(
+        "`runner train --model 125m`, bf16", "transformers", speed, plain["theirs"], "tokens/s", 1.5, at_least=True
+    )
+    yield Finding("its MFU", "the target", 100 * plain["mfu"], 45, "%", 1, at_least=True)
+    yield Finding(
+        "with `--document-mask`", "without", masked["tokens_per_second"], speed, "tokens/s", 0.9, at_least=True
+    )

@@ -1,0 +1,35 @@
+"""The Flex Template's entry point: `tokenmill pack`, with its settings as `--name=value` among Beam's options.
+
+It submits the job and does not wait, and leaves the runner, project, region and job name as Dataflow set them.
+"""
+
+import shlex
+import sys
+from typing import Any
+
+from formats.terminal import note
+from pipelines.launch import launch
+from schemas.errors import TokenmillError
+from schemas.pack import PackConfig
+from schemas.settings import build, settings_of
+
+
+def main(arguments: list[str]) -> int:
+    settings, beam_options = settings_of(PackConfig), []
+    flags: dict[str, Any] = {}
+    for argument in arguments:
+        name, equals, value = argument.removeprefix("--").partition("=")
+        if not (equals and name in settings):
+            beam_options.append(argument)
+        elif value:
+            flags[name] = shlex.split(value) if settings[name].repeated else value
+    try:
+        launch(build(PackConfig, flags), beam_options, wait=False)
+    except TokenmillError as error:
+        note(f"error: {error}")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

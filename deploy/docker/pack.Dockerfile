@@ -1,0 +1,14 @@
+# The Dataflow worker and the Flex Template's launcher in one image. It also serves as a Dask worker. No torch.
+# The first image's tag must be the Beam version of constraints.txt.
+FROM apache/beam_python3.11_sdk:2.78.0 AS beam
+FROM gcr.io/dataflow-templates-base/python311-template-launcher-base:latest AS launcher
+
+FROM python:3.11-slim
+COPY --from=beam /opt/apache/beam /opt/apache/beam
+COPY --from=launcher /opt/google/dataflow/python_template_launcher /opt/google/dataflow/python_template_launcher
+COPY . /src
+RUN pip install --no-cache-dir -c /src/constraints.txt "/src[dataflow,dask,s3]"
+ENV FLEX_TEMPLATE_PYTHON_PY_FILE=/src/deploy/dataflow/launcher.py
+# Beam starts a process for each vCPU already.
+ENV TOKENIZERS_PARALLELISM=false RUN_PYTHON_SDK_IN_DEFAULT_ENVIRONMENT=1
+ENTRYPOINT ["/opt/apache/beam/boot"]

@@ -1,0 +1,25 @@
+"""Fresh installs of the committed tree, used from outside it. `make test-install` runs this."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.commands import metrics
+from tests.support.files import ROOT, STORIES, TOKENIZER
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_pack_and_train(way, tmp_path):
+    def run(command, *arguments):
+        subprocess.run([tmp_path / "venv/bin" / command, *arguments], cwd=tmp_path, check=True)
+
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    source = f"git+{ROOT.as_uri()}"
+    if way == "wheel":
+        run("pip", "wheel", "-q", "--no-deps", source)
+        source = next(tmp_path.glob("*.whl")).as_uri()
+    run("pip", "install", "-q", "-c", ROOT / "constraints.txt", f"tokenmill[all] @ {source}")
+    run("tokenmill", "pack", STORIES, "--output", "data", "--tokenizer", TOKENIZER)
+    run("runner", "train", "data", "--output", "run", "--steps", "3", "--nproc", "2", "--device", "cpu")
+    assert len(metrics(tmp_path / "run")) == 3
