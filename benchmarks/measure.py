@@ -107,7 +107,7 @@ def run(command: Command) -> Figures:
         family, turn = [root], 0
         while not done.wait(0.025):
             with contextlib.suppress(psutil.Error):
-                family = family if (turn := turn + 1) % 8 else [root, *root.children(recursive=True)]
+                family = family if (turn := turn + 1) % 20 else [root, *root.children(recursive=True)]
                 peak.append(sum(process.memory_info().rss for process in family))
 
     with tempfile.TemporaryFile() as errors:

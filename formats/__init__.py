@@ -1,6 +1,19 @@
 """Bytes at rest: the shard, the dataset, storage, the embedded tokenizer and other tools' formats."""
 
-from formats.dataset import Dataset, open_dataset
+from typing import TYPE_CHECKING, Any
+
 from schemas.errors import TokenmillError
 
+if TYPE_CHECKING:
+    from formats.dataset import Dataset, open_dataset
+
 __all__ = ["Dataset", "TokenmillError", "open_dataset"]
+
+
+def __getattr__(name: str) -> Any:
+    """numpy is imported on first use, so that `--help` does not wait for it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'formats' has no attribute {name!r}")
+    from formats import dataset
+
+    return getattr(dataset, name)

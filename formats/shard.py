@@ -33,6 +33,8 @@ class Shard:
         self.header = Header.decode(page, size, self.name)
         self.hash = page[-16:].hex()
         self.dtype = np.dtype(f"<u{self.header.width}")
+        self.has_targets = SectionType.TARGETS in self.header.sections
+        self.token_count, self._block_tokens = self.header.tokens, self.header.block_size // self.header.width
         self._body_end = self.header.sections[SectionType.CHECKSUMS].offset
         self._checked = bytearray(self.header.sections[SectionType.CHECKSUMS].size // 8)
 
@@ -40,7 +42,11 @@ class Shard:
         return self.header.documents
 
     def token_bytes(self, start: int, stop: int) -> memoryview:
-        width = self.header.width
+        """The loader's hot path: a row within one or two blocks that are checked already costs one slice."""
+        width, checked = self.header.width, self._checked
+        first, last = start // self._block_tokens, (stop - 1) // self._block_tokens
+        if 0 <= last - first < 2 and checked[first] and checked[last] and self._map is not None:
+            return self._map[HEADER_SIZE + start * width : HEADER_SIZE + stop * width]
         return self._read(SectionType.TOKENS, HEADER_SIZE + start * width, HEADER_SIZE + stop * width)
 
     def tokens(self, start: int, stop: int) -> Ids:

@@ -159,6 +159,15 @@ def _discard(path: str) -> None:
         os.unlink(path)
 
 
+def write_ahead(file: IO[bytes], start: int) -> None:
+    """Have the disk begin on a staged file's bytes from `start`, so that `publish` need not wait for them all.
+
+    Linux answers this advice by writing the pages out, and keeps those that are not yet on disk in its cache.
+    """
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+
+
 def publish(path: str, url: str) -> None:
     """Make a staged file appear at `url`, whole and durably."""
 

@@ -1,5 +1,7 @@
 """The `tokenmill` command. Each subcommand imports what it needs, so that none waits for another's libraries."""
 
+import gc
+import os
 import sys
 import time
 from enum import StrEnum
@@ -9,8 +11,6 @@ import typer
 
 from formats import terminal
 from formats.command import AsJson, application, configured, print_json, run_application
-from formats.dataset import Dataset, Snapshot
-from pipelines import report
 from schemas.errors import DamagedError, SettingsError
 from schemas.pack import ImportConfig, PackConfig
 from schemas.units import format_duration, format_size, plural
@@ -64,6 +64,9 @@ def check(config: PackConfig, as_json: AsJson = False) -> None:
 @app.command()
 def inspect(url: Url, as_json: AsJson = False) -> None:
     """Show a dataset's counts, sources, lengths and tokenizer."""
+    from formats.dataset import Snapshot
+    from pipelines import report
+
     snapshot = Snapshot.open(url)
     if as_json:
         print_json(report.facts(snapshot))
@@ -74,7 +77,9 @@ def inspect(url: Url, as_json: AsJson = False) -> None:
 @app.command()
 def verify(url: Url) -> None:
     """Read every byte of a dataset and check it."""
+    from formats.dataset import Snapshot
     from formats.verify import verify
+    from pipelines import report
 
     snapshot = Snapshot.open(url)
     totals = report.facts(snapshot)
@@ -93,6 +98,9 @@ def show(
     ids: Annotated[bool, typer.Option("--ids", help="Print the ids in place of the text.")] = False,
 ) -> None:
     """Decode a document, and name its source file and line."""
+    from formats.dataset import Dataset, Snapshot
+    from pipelines import report
+
     data = Dataset(Snapshot.open(url), split)
     if not 0 <= doc < len(data):
         raise SettingsError(f"--doc {doc} is out of range. Split {split!r} has documents 0 to {len(data) - 1}.")
@@ -121,14 +129,15 @@ def export(
     drop_masks: Annotated[bool, typer.Option("--drop-masks", help="Write the tokens without their loss mask.")] = False,
 ) -> None:
     """Write a dataset in another tool's format."""
+    from formats.dataset import Snapshot
     from formats.peers.export import export
 
     for written in export(Snapshot.open(url), to.value, output, overwrite, drop_masks):
         print(terminal.one_line(written))
 
 
-@app.command()
-def gc(
+@app.command("gc")
+def collect_garbage(
     url: Url,
     keep: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Keep the last N versions. Default: all.")
@@ -168,6 +177,8 @@ def gc(
 
 
 def _run_job(config: PackConfig | ImportConfig, invocation: _Invocation, as_json: bool) -> None:
+    from formats.dataset import Snapshot
+    from pipelines import report
     from pipelines.inputs import some
     from pipelines.launch import launch
 
@@ -195,7 +206,9 @@ def _run_job(config: PackConfig | ImportConfig, invocation: _Invocation, as_json
 
 
 def main(arguments: list[str] | None = None) -> None:
-    own_process = arguments is None
+    if own_process := arguments is None:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here multiplies matrices, and its threads spin.
+        gc.set_threshold(200_000)
     arguments = sys.argv[1:] if arguments is None else arguments
     at = arguments.index("--") if arguments[:1] in (["pack"], ["import"]) and "--" in arguments else len(arguments)
     run_application(app, "tokenmill", arguments[:at], _Invocation(arguments[at + 1 :], own_process))

@@ -84,11 +84,10 @@ def launch(
 @contextlib.contextmanager
 def _quick_import(local_only: bool) -> Iterator[None]:
     """Beam loads the client of every cloud that is installed, which can double its start-up, and all our storage
-    goes through fsspec. An import also makes no garbage, and looking for some takes a fifth of its time."""
+    goes through fsspec."""
     hidden = [name for name in _CLOUD_CLIENTS if name not in sys.modules] if local_only else []
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    collecting, silenced = gc.isenabled(), logging.root.manager.disable
-    gc.disable()
+    silenced = logging.root.manager.disable
     logging.disable(logging.WARNING)  # It warns of each client that it lacks.
     try:
         yield
@@ -97,6 +96,4 @@ def _quick_import(local_only: bool) -> Iterator[None]:
         for name in hidden:
             del sys.modules[name]
         if local_only:
-            gc.freeze()
-        if collecting:
-            gc.enable()
+            gc.freeze()  # The collector then passes over Beam's objects, at exit too.

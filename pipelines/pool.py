@@ -28,6 +28,8 @@ pools: dict[str, "Pool"] = {}
 
 # glibc then reuses freed buffers. Fresh ones cost a page fault for each 4 kB, a fifth of the CPU time.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+# Imports and vocabularies are many objects and no garbage, so the collector looks seldom.
+_WORKER = "import gc; gc.set_threshold(200_000); from pipelines.worker import main; main()"
 
 
 def available_cores() -> int:
@@ -41,7 +43,7 @@ class _Process:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "pipelines.worker"],
+                [sys.executable, "-P", "-c", _WORKER],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=_ALLOCATOR | dict(os.environ) | paths,

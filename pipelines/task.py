@@ -19,6 +19,8 @@ from pipelines.reading import check_unchanged, place, read_piece
 from schemas.errors import InputError, NotFoundError
 from schemas.job import Job, Receipt, ShardEntry, Tally, Task, dump, load
 
+_WRITE_AHEAD = 4 << 20
+
 
 class _Encoded(NamedTuple):
     piece: int
@@ -36,6 +38,7 @@ class _ShardSeries:
         self._job, self._split, self._layout = job, split, Layout(job.output)
         self._capacity = job.recipe.shard_size // job.tokenizer.token_width
         self._writer: ShardWriter | None = None
+        self._handed_over = 0
 
     def add(self, documents: Documents, lines: Int64) -> None:
         start = 0
@@ -47,6 +50,9 @@ class _ShardSeries:
                 continue
             stop = max(stop, start + 1)
             (self._writer or self._begin()).add(documents.slice(start, stop), lines[start:stop])
+            if self._file.tell() - self._handed_over > _WRITE_AHEAD and storage.is_local(self._job.output):
+                storage.write_ahead(self._file, self._handed_over)
+                self._handed_over = self._file.tell()
             start = stop
 
     def finish(self) -> None:
@@ -61,6 +67,7 @@ class _ShardSeries:
     def _begin(self) -> ShardWriter:
         self._path = self.cleanup.enter_context(storage.staging(self._layout.at("shards")))
         self._file = self.cleanup.enter_context(open(self._path, "wb"))  # noqa: SIM115
+        self._handed_over = 0
         self._writer = ShardWriter(self._file, self._job.tokenizer.token_width, self._job.tokenizer.fingerprint)
         return self._writer
 

@@ -65,7 +65,3 @@ def main() -> None:
             emit("error", [type(error).__name__, str(error)])
         except Exception:
             emit("crash", traceback.format_exc())
-
-
-if __name__ == "__main__":
-    main()

@@ -13,7 +13,7 @@ from formats.dataset import Snapshot
 from formats.documents import offsets_of
 from formats.tokenizer.tokenizer import check_compatible
 from runner import feed
-from runner.data.batch import Pick, assemble
+from runner.data.batch import assemble
 from runner.data.loader import rank_share
 from runner.data.objectives import IGNORE
 from runner.data.source import Source, attach_cache
@@ -61,7 +61,7 @@ def _score_source(scorer: Scorer, source: Source, most_tokens: int | None, size:
         if focus != shards[:1]:
             focus[:] = shards[:1]
             source.shards.focus(focus, [])
-        picks = [Pick(source, at, row - int(first_row[at]), 0, row) for at, row in zip(shards, rows, strict=True)]
+        picks = [(source, at, row - int(first_row[at]), 0, row) for at, row in zip(shards, rows, strict=True)]
         return feed.split(assemble(picks, len(picks), seq_len, source.pad), size, source.is_masked, world)
 
     sums = torch.zeros(2, dtype=torch.float64, device=world.device)

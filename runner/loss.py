@@ -56,8 +56,9 @@ class _HeadLoss(torch.autograd.Function):
         total, pieces = features.new_zeros((), dtype=torch.float32), []
         head_gradient = torch.zeros_like(head, dtype=torch.float32) if learning else total
         rows = max(CHUNK[device] // len(head) // 128, 1) * 128
+        logits = head.new_empty(min(rows, len(features)), len(head))  # One buffer: fresh memory costs page faults.
         for hidden, own in zip(features.to(dtype).split(rows), targets.split(rows), strict=True):
-            loss, gradient = chunk_loss(hidden @ head.T, own, vocab_size)
+            loss, gradient = chunk_loss(torch.mm(hidden, head.T, out=logits[: len(own)]), own, vocab_size)
             total += loss
             if learning:
                 counted = (own != IGNORE)[:, None]

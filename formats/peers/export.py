@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from formats import storage, terminal, urls
 from formats.dataset import Dataset, Snapshot
 from formats.documents import Documents
-from formats.header import SectionType
 from formats.peers import datatrove, llmc, megatron, modalities, parquet
 from formats.peers.arrays import Export
 from schemas.errors import SettingsError
@@ -65,7 +64,7 @@ def _has_masks(snapshot: Snapshot) -> bool:
         return snapshot.manifest.kind != "text"
     tables = map(snapshot.shards, snapshot.manifest.splits)
     return any(
-        SectionType.TARGETS in snapshot.open_shard(table, at).header.sections
+        snapshot.open_shard(table, at).has_targets
         for table in tables
         for at in range(len(table))
     )

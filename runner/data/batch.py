@@ -2,27 +2,21 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from operator import itemgetter
 
 import numpy as np
 import torch
 
 from formats.documents import Int64, Mask, offsets_of
-from formats.header import SectionType
-from formats.shard import Shard
 from runner.data.objectives import IGNORE
 from runner.data.shuffle import derive
 from runner.data.source import Source, document_lengths
+from schemas.errors import DamagedError
 
 
-class Pick(NamedTuple):
-    """A row to read. `key` and `position` seed its objective."""
-
-    source: Source
-    shard: int
-    row: int
-    key: int
-    position: int
+# A row to read: its source, shard and number there, then the key and the position that seed its objective.
+# A step has many, and a plain tuple costs a fifth of a named one.
+Pick = tuple[Source, int, int, int, int]
 
 
 class Batch:
@@ -64,34 +58,51 @@ class Batch:
 
 def assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
     """A batch of `rows` rows: the picks, then padding."""
-    inputs, targets = np.empty((rows, seq_len), np.int64), np.empty((rows, seq_len), np.int64)
-    lengths: list[list[int]] = [[] for _ in range(rows)]
+    both = np.empty((2, rows, seq_len), np.int64)
+    inputs, targets = both[0], both[1]
     prefix: Mask | None = None
-    for at, (source, index, number, key, position) in enumerate(picks):
-        plain = source.shards.read(index, _plain_row, source, number) if source.is_plain else None
-        if plain:
-            tokens, lengths[at] = plain
-            filled = len(tokens) - 1
-            inputs[at, :filled], targets[at, :filled] = tokens[:-1], tokens[1:]
-        else:
+    lengths = _fill_plain(picks, inputs, targets)
+    if lengths is None:
+        lengths = []
+        for at, (source, index, number, key, position) in enumerate(picks):
             seed = derive(key, position) if source.config.objective != "causal" else 0
             row = source.shards.read(index, source.row, index, number, seed)
-            filled, lengths[at] = len(row.inputs), row.lengths
+            filled = len(row.inputs)
             inputs[at, :filled], targets[at, :filled] = row.inputs, row.targets
+            lengths.append(row.lengths)
             if row.prefix is not None:
                 prefix = np.zeros((rows, seq_len), bool) if prefix is None else prefix
                 prefix[at, :filled] = row.prefix
-        if filled < seq_len:
+    lengths += [[]] * (rows - len(picks))
+    if sum(map(sum, lengths)) < rows * seq_len:
+        for at, filled in enumerate(map(sum, lengths)):
             inputs[at, filled:], targets[at, filled:] = pad, IGNORE
-    inputs[len(picks) :], targets[len(picks) :] = pad, IGNORE
     return Batch(inputs, targets, lengths, prefix)
 
 
-def _plain_row(shard: Shard, source: Source, number: int) -> tuple[Int64, list[int]] | None:
-    """The commonest row, causal concat with every token a target, straight from the map. None for any other."""
-    if SectionType.TARGETS in shard.header.sections:
+def _fill_plain(picks: Sequence[Pick], inputs: Int64, targets: Int64) -> list[list[int]] | None:
+    """The commonest batch, causal concat rows of plain text, in one gather from the maps. Returns the segments'
+    lengths, or None for any other batch: the general path gives the same rows, at a tenth of the speed."""
+    sources = set(map(itemgetter(0), picks))
+    if len({source.width for source in sources}) != 1 or not all(source.is_plain for source in sources):
         return None
-    start = number * source.config.seq_len
-    stop = min(start + source.config.seq_len, shard.header.tokens - 1)
-    lengths = document_lengths(shard, start, stop) if source.config.document_mask else [stop - start]
-    return shard.tokens(start, stop + 1), lengths  # type: ignore[return-value]
+    seq_len, width, views = inputs.shape[1], picks[0][0].width, []
+    lengths = [[seq_len]] * len(picks)
+    try:
+        for source, index, number, _, _ in picks:
+            shard, start = source.shards[index], number * seq_len
+            if shard.has_targets:
+                return None
+            if (count := shard.token_count - start) > seq_len:
+                views.append(shard.token_bytes(start, start + seq_len + 1))
+            else:
+                lengths[len(views)] = [count - 1]
+                views.append(memoryview(bytes(shard.token_bytes(start, start + count)).ljust((seq_len + 1) * width)))
+        if picks[0][0].config.document_mask:
+            places = ((source.shards[index], number * seq_len) for source, index, number, _, _ in picks)
+            lengths = [document_lengths(shard, start, start + own[0]) for (shard, start), own in zip(places, lengths, strict=True)]
+    except DamagedError:  # The general path fetches a cached copy again, or raises.
+        return None
+    tokens = np.frombuffer(b"".join(views), f"<u{width}").reshape(len(picks), seq_len + 1)
+    inputs[: len(picks)], targets[: len(picks)] = tokens[:, :-1], tokens[:, 1:]
+    return lengths

@@ -51,12 +51,13 @@ class Steps:
         self.epoch_steps = -(-self.epoch_rows // batch_size)
         self.horizon = [math.inf] * len(sources)  # No shard is fetched ahead for a position from here on.
         self._mixture = Mixture(self._checked(weights))
-        self._block: tuple[int, list[Pick]] = 0, []
+        self._laid_out = range(0)
+        self._columns: list[list[Any]] = []
         self._windows = {source: range(0) for source in sources if source.shards.is_remote}
 
     def reweight(self, step: int, weights: Sequence[float]) -> None:
         self._mixture.change(self._position(step), self._checked(weights))
-        self._block = 0, []
+        self._laid_out = range(0)
 
     def taken(self, steps: int) -> list[int]:
         """The rows that each dataset gives to the first `steps` steps."""
@@ -68,11 +69,11 @@ class Steps:
         position, stop = first + share.start, min(first + share.stop, self._position(step + 1))
         picks: list[Pick] = []
         while position < stop:
-            start, block = self._block
-            if not start <= position < start + len(block):
-                start, block = self._block = self._lay_out(position)
-            picks += block[position - start : stop - start]
-            position = start + len(block)
+            if position not in self._laid_out:
+                self._lay_out(position)
+            own = slice(position - self._laid_out.start, stop - self._laid_out.start)
+            picks += zip(*[column[own] for column in self._columns], strict=True)
+            position = self._laid_out.stop
         return picks
 
     def batch(self, step: int, share: range) -> Batch:
@@ -85,17 +86,19 @@ class Steps:
         epoch, within = divmod(step, self.epoch_steps)
         return epoch * self.epoch_rows + within * self.batch_size
 
-    def _lay_out(self, position: int) -> tuple[int, list[Pick]]:
+    def _lay_out(self, position: int) -> None:
+        """Find the rows of some thousand positions at once. Columns of numbers give the garbage collector no work."""
         start, numbers, positions = self._mixture.block(position)
         shards, rows = np.empty((2, len(numbers)), np.int64)
-        for number in np.unique(numbers).tolist():
+        for number in np.flatnonzero(np.bincount(numbers)).tolist():
             own = numbers == number
             shards[own], rows[own] = self.orders[number].locate(positions[own])
-        sources, keys = (map(column.__getitem__, numbers.tolist()) for column in (self.sources, self._keys))
-        return start, list(map(Pick, sources, shards.tolist(), rows.tolist(), keys, positions.tolist()))  # type: ignore[arg-type]
+        sources, keys = (list(map(column.__getitem__, numbers.tolist())) for column in (self.sources, self._keys))
+        self._columns = [sources, shards.tolist(), rows.tolist(), keys, positions.tolist()]
+        self._laid_out = range(start, start + len(numbers))
 
     def _look_ahead(self, picks: list[Pick]) -> None:
-        for source, position in {pick.source: pick.position for pick in reversed(picks)}.items():
+        for source, position in {source: position for source, *_, position in reversed(picks)}.items():
             if source in self._windows and position not in self._windows[source]:
                 number = self.sources.index(source)
                 now, self._windows[source] = self.orders[number].window(position)

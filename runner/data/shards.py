@@ -27,11 +27,16 @@ class Shards:
         # Each map holds a file descriptor, and other datasets need theirs.
         self._most_open = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 64) // 8, 4096)
 
+    def __getitem__(self, index: int) -> Shard:
+        try:
+            return self._open[index]
+        except KeyError:
+            return self._load(index)
+
     def read(self, index: int, work: Callable[..., T], *arguments: object) -> T:
         """`work(shard, *arguments)`. A cached copy that turns out to be damaged is fetched again, once."""
         try:
-            shard = self._open.get(index)
-            return work(self._load(index) if shard is None else shard, *arguments)
+            return work(self[index], *arguments)
         except DamagedError:
             if self.cache is None or not self.cache.path(self.table.name(index)).exists():
                 raise

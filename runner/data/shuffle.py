@@ -11,7 +11,7 @@ from formats.documents import Int64
 Keys = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_ROUNDS = 6
+_ROUNDS = 6  # Even, so that the grid ends the way up that it began.
 
 
 def keyed(key: int | Keys, values: int | Int64 | Keys) -> Keys:
@@ -37,18 +37,19 @@ def shuffled(key: int, count: int) -> Int64:
 def permuted(indices: Int64, sizes: Int64, keys: Keys) -> Int64:
     """Where each index goes under its key's permutation of `range(size)`, with no table: a Feistel network.
 
-    The network permutes a power of four. A value that lands beyond the size goes through again.
+    The network permutes a nearly square grid that covers the range. A value that lands beyond goes through again.
     """
-    halves = np.maximum((np.frexp(sizes - 1)[1] + 1) // 2, 2).astype(np.uint64)
-    round_keys = [keyed(keys, number) for number in range(_ROUNDS)]
+    widths = np.maximum(np.ceil(np.sqrt(sizes)), 3).astype(np.int64)
+    widths, heights = widths.astype(np.uint64), np.maximum(-(-sizes // widths), 3).astype(np.uint64)
     result = indices.astype(np.uint64)
     todo = np.arange(len(result))
     while len(todo):
-        bits = halves[todo]
-        mask = (np.uint64(1) << bits) - np.uint64(1)
-        left, right = result[todo] >> bits, result[todo] & mask
-        for own in round_keys:
-            left, right = right, left ^ (keyed(own[todo], right) & mask)
-        result[todo] = (left << bits) | right
+        width, height = widths[todo], heights[todo]
+        down, across = np.divmod(result[todo], width)
+        for number in range(_ROUNDS):
+            key = keyed(keys[todo], number)
+            down = (down + (keyed(key, across) >> np.uint64(1))) % height
+            down, across, height, width = across, down, width, height
+        result[todo] = down * width + across
         todo = todo[result[todo].astype(np.int64) >= sizes[todo]]
     return result.astype(np.int64)

@@ -32,7 +32,7 @@ class Source:
         manifest, length = snapshot.manifest, config.seq_len
         self.packing = config.packing or ("concat" if manifest.kind == "text" else "whole")
         self.overlong_rule = "split" if manifest.kind == "text" else config.overlong
-        self.pad = manifest.tokenizer.eos_id or 0
+        self.pad, self.width = manifest.tokenizer.eos_id or 0, manifest.tokenizer.token_width
         self.is_plain = (self.packing, config.objective) == ("concat", "causal")
         self.is_masked = not self.is_plain or config.document_mask
         self._span = SpanCorruption(config.noise_density, config.mean_span, first_sentinel)
