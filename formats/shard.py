@@ -2,8 +2,9 @@
 
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -34,24 +35,45 @@ class Shard:
         self.hash = page[-16:].hex()
         self.dtype = np.dtype(f"<u{self.header.width}")
         self.has_targets = SectionType.TARGETS in self.header.sections
-        self.token_count, self._block_tokens = self.header.tokens, self.header.block_size // self.header.width
+        width, self._token_count = self.header.width, self.header.tokens
+        self._block_tokens = self.header.block_size // width
+        mapped = memoryview(b"") if self._map is None else self._map[HEADER_SIZE:][: self._token_count * width]
+        self._mapped_tokens = mapped.cast("H") if width == 2 else mapped.cast("I")
         self._body_end = self.header.sections[SectionType.CHECKSUMS].offset
         self._checked = bytearray(self.header.sections[SectionType.CHECKSUMS].size // 8)
 
     def __len__(self) -> int:
         return self.header.documents
 
-    def token_bytes(self, start: int, stop: int) -> memoryview:
-        """The loader's hot path: a row within one or two blocks that are checked already costs one slice."""
-        width, checked = self.header.width, self._checked
-        first, last = start // self._block_tokens, (stop - 1) // self._block_tokens
-        if 0 <= last - first < 2 and checked[first] and checked[last] and self._map is not None:
-            return self._map[HEADER_SIZE + start * width : HEADER_SIZE + stop * width]
-        return self._read(SectionType.TOKENS, HEADER_SIZE + start * width, HEADER_SIZE + stop * width)
-
     def tokens(self, start: int, stop: int) -> Ids:
         """A read-only view of the tokens from `start` to `stop`."""
-        return np.frombuffer(self.token_bytes(start, stop), self.dtype)
+        width = self.header.width
+        return np.frombuffer(self._section(SectionType.TOKENS, start * width, stop * width), self.dtype)
+
+    @staticmethod
+    def gather(shards: Sequence["Shard"], starts: Sequence[int], count: int) -> tuple[Ids, dict[int, int]]:
+        """A row of `count` tokens from each of some shards of one width, and the true lengths of rows that ran out.
+
+        This is the loader's hot path: a row in mapped blocks that are checked already costs one slice.
+        """
+        rows: list[Any] = []
+        short, last = {}, count - 1
+        for shard, start in zip(shards, starts, strict=True):
+            size, checked = shard._block_tokens, shard._checked
+            if (
+                start + last < shard._token_count
+                and last < size
+                and checked[start // size]
+                and checked[(start + last) // size]
+            ):
+                rows.append(shard._mapped_tokens[start : start + count])
+                continue
+            row = shard.tokens(start, min(start + count, shard._token_count))
+            if len(row) < count:
+                short[len(rows)] = len(row)
+                row = np.pad(row, (0, count - len(row)))
+            rows.append(row)
+        return np.frombuffer(b"".join(rows), shards[0].dtype).reshape(-1, count), short
 
     def flags(self, kind: SectionType, start: int, stop: int) -> Mask | None:
         """The target or prefix flags of these tokens, where the shard has them."""

@@ -34,7 +34,7 @@ def trace(run: Run, step: int, as_ids: bool) -> Iterator[str]:
     for number, pick in enumerate(steps.picks(step - 1, range(recipe.batch_size))):
         source, shard, row, _, _ = pick
         yield "\n" + terminal.styled(f"row {number}: {terminal.one_line(source.snapshot.layout.root)}", "heading")
-        first = int(source.shards.table.documents[: shard].sum())
+        first = int(source.shards.table.documents[:shard].sum())
         for document in source.shards.read(shard, _documents, source.ranges(shard, row)):
             origin = datasets[source].origin(first + document)
             yield f"  document {first + document}: {terminal.one_line(origin.file)}, line {origin.line}"

@@ -63,8 +63,4 @@ def _has_masks(snapshot: Snapshot) -> bool:
     if snapshot.manifest.kind != "text" or snapshot.manifest.settings.get("command") == "pack":
         return snapshot.manifest.kind != "text"
     tables = map(snapshot.shards, snapshot.manifest.splits)
-    return any(
-        snapshot.open_shard(table, at).has_targets
-        for table in tables
-        for at in range(len(table))
-    )
+    return any(snapshot.open_shard(table, at).has_targets for table in tables for at in range(len(table)))

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from operator import itemgetter
+from operator import attrgetter
 
 import numpy as np
 import torch
 
 from formats.documents import Int64, Mask, offsets_of
+from formats.shard import Shard
 from runner.data.objectives import IGNORE
 from runner.data.shuffle import derive
 from runner.data.source import Source, document_lengths
 from schemas.errors import DamagedError
-
 
 # A row to read: its source, shard and number there, then the key and the position that seed its objective.
 # A step has many, and a plain tuple costs a fifth of a named one.
@@ -83,26 +83,22 @@ def assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
 def _fill_plain(picks: Sequence[Pick], inputs: Int64, targets: Int64) -> list[list[int]] | None:
     """The commonest batch, causal concat rows of plain text, in one gather from the maps. Returns the segments'
     lengths, or None for any other batch: the general path gives the same rows, at a tenth of the speed."""
-    sources = set(map(itemgetter(0), picks))
+    sources = {pick[0] for pick in picks}
     if len({source.width for source in sources}) != 1 or not all(source.is_plain for source in sources):
         return None
-    seq_len, width, views = inputs.shape[1], picks[0][0].width, []
-    lengths = [[seq_len]] * len(picks)
+    seq_len = inputs.shape[1]
     try:
-        for source, index, number, _, _ in picks:
-            shard, start = source.shards[index], number * seq_len
-            if shard.has_targets:
-                return None
-            if (count := shard.token_count - start) > seq_len:
-                views.append(shard.token_bytes(start, start + seq_len + 1))
-            else:
-                lengths[len(views)] = [count - 1]
-                views.append(memoryview(bytes(shard.token_bytes(start, start + count)).ljust((seq_len + 1) * width)))
+        shards, starts = [pick[0].shards.open[pick[1]] for pick in picks], [pick[2] * seq_len for pick in picks]
+        if any(map(attrgetter("has_targets"), shards)):
+            return None
+        tokens, short = Shard.gather(shards, starts, seq_len + 1)
+        lengths = [[seq_len]] * len(picks)
+        for at, count in short.items():
+            lengths[at] = [count - 1]
         if picks[0][0].config.document_mask:
-            places = ((source.shards[index], number * seq_len) for source, index, number, _, _ in picks)
-            lengths = [document_lengths(shard, start, start + own[0]) for (shard, start), own in zip(places, lengths, strict=True)]
+            places = zip(shards, starts, lengths, strict=True)
+            lengths = [document_lengths(shard, start, start + own[0]) for shard, start, own in places]
     except DamagedError:  # The general path fetches a cached copy again, or raises.
         return None
-    tokens = np.frombuffer(b"".join(views), f"<u{width}").reshape(len(picks), seq_len + 1)
     inputs[: len(picks)], targets[: len(picks)] = tokens[:, :-1], tokens[:, 1:]
     return lengths

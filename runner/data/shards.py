@@ -16,6 +16,20 @@ from schemas.errors import DamagedError, NotFoundError
 T = TypeVar("T")
 
 
+class _OpenShards(dict[int, Shard]):
+    """Opens a shard when it is first asked for, and lets go of the oldest: each map holds a file descriptor."""
+
+    def __init__(self, load: Callable[[int], Shard]) -> None:
+        self._load = load
+        self._most = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 64) // 8, 4096)
+
+    def __missing__(self, index: int) -> Shard:
+        if len(self) >= self._most:
+            del self[next(iter(self))]
+        self[index] = self._load(index)
+        return self[index]
+
+
 class Shards:
     """With no `cache`, a remote shard is read by ranges, which suits a look at a few rows."""
 
@@ -23,31 +37,25 @@ class Shards:
         self.snapshot, self.table = snapshot, snapshot.shards(split)
         self.is_remote = not storage.is_local(snapshot.layout.root)
         self.cache: Cache | None = None
-        self._open: dict[int, Shard] = {}
-        # Each map holds a file descriptor, and other datasets need theirs.
-        self._most_open = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 64) // 8, 4096)
-
-    def __getitem__(self, index: int) -> Shard:
-        try:
-            return self._open[index]
-        except KeyError:
-            return self._load(index)
+        self.open = _OpenShards(self._load)
 
     def read(self, index: int, work: Callable[..., T], *arguments: object) -> T:
         """`work(shard, *arguments)`. A cached copy that turns out to be damaged is fetched again, once."""
         try:
-            return work(self[index], *arguments)
+            return work(self.open[index], *arguments)
         except DamagedError:
             if self.cache is None or not self.cache.path(self.table.name(index)).exists():
                 raise
             self.cache.discard(self.table.name(index))
-        return work(self._load(index), *arguments)
+        self.open.pop(index, None)
+        return work(self.open[index], *arguments)
 
     def focus(self, now: Iterable[int], ahead: Iterable[int]) -> None:
         """Let go of other shards, whose disk space a map would hold, and have these fetched."""
         if self.cache:
             now, ahead = list(now), list(ahead)
-            self._open = {index: self._open[index] for index in (*now, *ahead) if index in self._open}
+            for index in self.open.keys() - {*now, *ahead}:
+                del self.open[index]
             self.cache.want(self, list(map(self._wanted, now)), list(map(self._wanted, ahead)))
 
     def _wanted(self, index: int) -> Wanted:
@@ -58,12 +66,7 @@ class Shards:
         self.snapshot.open_shard(self.table, index, path).verify(self.snapshot.manifest.tokenizer.vocab_size)
 
     def _load(self, index: int) -> Shard:
-        if len(self._open) >= self._most_open:
-            del self._open[next(iter(self._open))]
-        self._open[index] = (
-            self._from_cache(self.cache, index) if self.cache else self.snapshot.open_shard(self.table, index)
-        )
-        return self._open[index]
+        return self._from_cache(self.cache, index) if self.cache else self.snapshot.open_shard(self.table, index)
 
     def _from_cache(self, cache: Cache, index: int) -> Shard:
         wanted = self._wanted(index)

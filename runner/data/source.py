@@ -126,7 +126,7 @@ def _flags(shard: Shard, kind: SectionType, ranges: list[tuple[int, int]]) -> Ma
 
 def document_lengths(shard: Shard, start: int, stop: int) -> list[int]:
     """How the index divides a stretch of tokens."""
-    first, last = shard.offsets.searchsorted((start + 1, stop)).tolist()
+    first, last = shard.offsets.searchsorted(start + 1), shard.offsets.searchsorted(stop)
     edges = [start, *shard.offsets[first:last].tolist(), stop]
     return [b - a for a, b in pairwise(edges)]
 
