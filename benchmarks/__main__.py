@@ -33,7 +33,8 @@ def chart(findings: list[Finding]) -> str:
             parts.append(f'<rect x="112" y="{y}" width="{width:.1f}" height="16" fill="{colour}"/>')
             parts.append(f'<text x="{118 + width:.1f}" y="{y + 13}">{label}</text>')
     size = f'viewBox="0 0 720 {72 * len(shown) + 8}" font-family="sans-serif" font-size="13" fill="#333"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}><rect width="100%" height="100%" fill="white"/>{"".join(parts)}</svg>\n'
+    parts.insert(0, '<rect width="100%" height="100%" fill="white"/>')
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(parts)}</svg>\n'
 
 
 def main() -> None:

@@ -74,6 +74,7 @@ class ModelFiles:
     def _unreachable(self, error: Exception) -> StorageError:
         cause = urls.redact(str(error)).strip().partition("\n")[0][:200].rstrip(".")
         return StorageError(
-            f"No {self._purpose} at {self}: it is not a local path, and the Hugging Face Hub did not give it ({cause}). "
+            f"No {self._purpose} at {self}: it is not a local path, and the Hugging Face Hub did not give it "
+            f"({cause}). "
             "Check the name and the network; a gated model needs `hf auth login`."
         )

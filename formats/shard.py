@@ -11,6 +11,7 @@ import xxhash
 
 from formats import storage
 from formats.documents import Documents, Ids, Int64, Mask
+from formats.faults import reporting
 from formats.header import HEADER_SIZE, Header, SectionType, damaged
 
 _SCAN_BYTES = 8 << 20
@@ -25,7 +26,7 @@ class Shard:
         self._map: memoryview | None = None
         self._recent: dict[int, tuple[int, memoryview]] = {}
         if storage.is_local(url):
-            with storage.reporting("read", url), open(url, "rb") as file:
+            with reporting("read", url), open(url, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 self._map = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"")
         assert size is not None

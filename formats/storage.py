@@ -6,7 +6,6 @@ file system where that would expand a glob or a `::` in a name, or could not fsy
 """
 
 import contextlib
-import errno
 import functools
 import io
 import os
@@ -22,14 +21,14 @@ from itertools import islice
 from typing import IO, Any, NamedTuple, TypeVar
 
 from formats import urls
-from schemas.errors import NotFoundError, StorageError, TokenmillError, require_extra
+from formats.faults import attempt, explain, reporting
+from schemas.errors import NotFoundError, StorageError, require_extra
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 PARTIAL_PREFIX = ".partial-"
 UNKNOWN_STAMP = "unknown-"
-RETRY_DELAYS = (0.1, 0.5, 2.0, 5.0)
 _EXTRAS = {"s3": ("s3", "s3fs"), "s3a": ("s3", "s3fs"), "gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs")}
 _READ_AHEAD = 8 << 20
 _staged: set[str] = set()
@@ -61,7 +60,7 @@ def stat(url: str) -> FileInfo | None:
         return _remote_info(url, _filesystem(url).info(urls.with_credentials(url)))
 
     try:
-        return _attempt("read", url, look)
+        return attempt("read", url, look)
     except NotFoundError:
         return None
 
@@ -72,13 +71,13 @@ def walk(folder: str, enter: re.Pattern[str] | None = None) -> list[FileInfo]:
     On a disk, `enter` spares the walk each of the folder's own subfolders whose name it does not match.
     """
     if is_local(folder):
-        return _attempt("list", folder, lambda: list(_walk_local(folder, (), enter))) if os.path.isdir(folder) else []
+        return attempt("list", folder, lambda: list(_walk_local(folder, (), enter))) if os.path.isdir(folder) else []
     if urls.is_http(folder):
         return []
     system = _filesystem(folder)
     root = system._strip_protocol(folder).rstrip("/")
     try:
-        found = _attempt("list", folder, lambda: system.find(urls.with_credentials(folder), detail=True))
+        found = attempt("list", folder, lambda: system.find(urls.with_credentials(folder), detail=True))
     except NotFoundError:
         return []
     return [
@@ -103,20 +102,20 @@ def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
             with open(url, "rb") as file:
                 file.seek(start)
                 return file.read(-1 if stop is None else stop - start)
-        if urls.is_http(url):
+        if _streams(url):
             with _http_stream(url, start, stop) as stream:
                 return b"".join(_chunks(stream, None if stop is None else stop - start))
         bounds = {"start": start, "end": stop} if start or stop else {}
         return bytes(_filesystem(url).cat_file(urls.with_credentials(url), **bounds))
 
-    return b"" if stop is not None and stop <= start else _attempt("read", url, fetch)
+    return b"" if stop is not None and stop <= start else attempt("read", url, fetch)
 
 
 @contextlib.contextmanager
 def reader(url: str, size: int, buffered: bool = True) -> Iterator[IO[bytes]]:
     """A seekable stream over a file of known size. A remote one takes up where a dropped connection left it."""
     if is_local(url):
-        with _attempt("read", url, lambda: open(url, "rb")) as file:
+        with attempt("read", url, lambda: open(url, "rb")) as file:
             yield file
     else:
         with io.BufferedReader(_RemoteFile(url, size), _READ_AHEAD if buffered else 1) as file:
@@ -127,7 +126,7 @@ def download(url: str, path: str, size: int | None = None) -> None:
     """Copy a file to a local path, or its first `size` bytes where the caller knows how many it must have."""
     if size is None:
         if (info := stat(url)) is None:
-            raise _explain("read", url, FileNotFoundError())
+            raise explain("read", url, FileNotFoundError())
         size = info.size
     with reader(url, size) as source, reporting("write", path), open(path, "wb") as target:
         shutil.copyfileobj(source, target, _READ_AHEAD)
@@ -182,7 +181,7 @@ def publish(path: str, url: str) -> None:
 
     if urls.is_http(url):
         raise StorageError(f"Cannot write {url}: HTTP is read-only. Give a local path, s3:// or gs://.")
-    _attempt("write", url, put)
+    attempt("write", url, put)
 
 
 @contextlib.contextmanager
@@ -202,7 +201,7 @@ def write(url: str, data: bytes) -> None:
 def delete(url: str) -> None:
     """Remove a file. One that is gone already is no fault."""
     with contextlib.suppress(NotFoundError):
-        _attempt("delete", url, lambda: os.unlink(url) if is_local(url) else _filesystem(url).rm_file(url))
+        attempt("delete", url, lambda: os.unlink(url) if is_local(url) else _filesystem(url).rm_file(url))
 
 
 def in_parallel(work: Callable[[T], U], items: Iterable[T], near: str, threads: int = 32) -> Iterator[U]:
@@ -214,56 +213,6 @@ def in_parallel(work: Callable[[T], U], items: Iterable[T], near: str, threads: 
     with ThreadPoolExecutor(threads) as pool:
         while chunk := list(islice(rest, threads * 16)):
             yield from pool.map(work, chunk)
-
-
-@contextlib.contextmanager
-def reporting(action: str, url: str) -> Iterator[None]:
-    """Turn an OSError in the block into this project's own error."""
-    try:
-        yield
-    except OSError as error:
-        raise _explain(action, url, error) from None
-
-
-def _attempt(action: str, url: str, work: Callable[[], T]) -> T:
-    delays = iter(() if is_local(url) else RETRY_DELAYS)
-    while True:
-        try:
-            return work()
-        except TokenmillError:
-            raise
-        except Exception as error:  # Each store's client has errors of its own.
-            delay = next(delays, None)
-            if delay is None or not _may_pass(error):
-                raise _explain(action, url, error) from None
-        time.sleep(delay)
-
-
-def _status(error: Exception) -> int:
-    code = getattr(error, "status", None) or getattr(error, "code", None)
-    return code if isinstance(code, int) else 0
-
-
-def _may_pass(error: Exception) -> bool:
-    if 400 <= _status(error) < 500:
-        return _status(error) in (408, 429)
-    final = FileNotFoundError | PermissionError | IsADirectoryError | NotImplementedError | ImportError
-    return not isinstance(error, final) and "Credentials" not in type(error).__name__
-
-
-def _explain(action: str, url: str, error: Exception) -> StorageError:
-    if isinstance(error, FileNotFoundError | NotADirectoryError) or _status(error) == 404:
-        return NotFoundError(f"Cannot {action} {url}: no such file, folder or bucket. Check the location.")
-    cause = urls.redact(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        remedy = "Free some space and run the same command again: finished work is kept."
-    elif isinstance(error, PermissionError) or _status(error) in (401, 403) or "Credentials" in type(error).__name__:
-        remedy = "Check the permissions and your credentials."
-    elif is_local(url):
-        remedy = "Check the path."
-    else:
-        remedy = "Check the store and the network, then run the same command again."
-    return StorageError(f"Cannot {action} {url}: {cause}. {remedy}")
 
 
 def _filesystem(url: str) -> Any:
@@ -327,19 +276,30 @@ def _chunks(stream: Any, count: int | None) -> Iterator[bytes]:
         yield chunk
 
 
+def _streams(url: str) -> bool:
+    """The Hub's files are read by plain HTTP too, since its own file system lists a file's folder to open it."""
+    return urls.is_http(url) or url.startswith("hf://datasets/")
+
+
 def _http_stream(url: str, start: int, stop: int | None) -> Any:
     """The response's body from `start`, also from a server that ignores ranges."""
     import aiohttp
     from fsspec.asyn import sync
     from fsspec.implementations.http import HTTPStreamFile
 
-    system = _filesystem(url)
-    headers = {"Accept-Encoding": "identity"}
+    address, headers = urls.with_credentials(url), {"Accept-Encoding": "identity"}
+    if not urls.is_http(url):
+        from huggingface_hub import hf_hub_url, utils
+
+        found = _filesystem(url).resolve_path(url.removeprefix("hf://"))
+        address = hf_hub_url(found.repo_id, found.path_in_repo, repo_type=found.repo_type, revision=found.revision)
+        headers |= utils.build_hf_headers()  # type: ignore[attr-defined]
+    system = _filesystem(address)
     if start or stop:
         headers["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
     stream = HTTPStreamFile(
         system,
-        urls.with_credentials(url),
+        address,
         loop=system.loop,
         session=sync(system.loop, system.set_session),
         headers=headers,
@@ -383,13 +343,14 @@ class _RemoteFile(io.RawIOBase):
         count = min(len(buffer), self._size - self._position)
         if count <= 0:
             return 0
-        if urls.is_http(self._url):
-            data = _attempt("read", self._url, functools.partial(self._continue, count))
+        if _streams(self._url):
+            data = attempt("read", self._url, functools.partial(self._continue, count))
         else:
             data = read(self._url, self._position, self._position + count)
         if len(data) != count:
             raise StorageError(
-                f"{self._url} is shorter than the {self._size:,} bytes expected: it was cut or has changed. Check it, then run again."
+                f"{self._url} is shorter than the {self._size:,} bytes expected: it was cut or has changed. "
+                "Check it, then run the command again."
             )
         buffer[:count] = data
         self._position += count

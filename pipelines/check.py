@@ -22,6 +22,7 @@ from schemas.job import Source
 from schemas.pack import PackConfig
 from schemas.units import format_duration, format_size, plural
 
+_ASCII = list(map(chr, range(128)))
 _START_UP = 2.0  # Seconds, about, for Beam and the tokenizer to load.
 _READ_RATE = 500e6  # Characters a second, about, that one core reads and parses.
 
@@ -62,7 +63,7 @@ def check(config: PackConfig) -> dict[str, Any]:
         "example": example,
         "unknown_rate": found.unknown_rate,
         "lost_share": found.lost_share,
-        "dropped_characters": "".join(sorted(fidelity.measure(tokenizer, [f"a{chr(at)}a" for at in range(128)]).lost)),
+        "dropped_characters": "".join(own for own in _ASCII if own in fidelity.measure(tokenizer, [f"a{own}a"]).lost),
         "bytes_per_token": found.bytes / max(found.tokens, 1),
         "projected": {
             "documents": round(sample.records),

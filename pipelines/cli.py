@@ -161,7 +161,8 @@ def collect_garbage(
     for file in garbage.files:
         print(f"{format_size(file.size):>10}  {terminal.one_line(file.url)}")
     print(
-        f"{plural(len(garbage.files), 'file')} to remove, {format_size(sum(file.size for file in garbage.files))}. Versions: "
+        f"{plural(len(garbage.files), 'file')} to remove, {format_size(sum(file.size for file in garbage.files))}. "
+        "Versions: "
         f"{len(garbage.kept)} kept, {len(garbage.retired)} retired. Unfinished jobs spared: {garbage.jobs_spared}.",
         flush=True,
     )

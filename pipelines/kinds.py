@@ -13,7 +13,7 @@ from schemas.job import Recipe
 
 Encode = Callable[[Sequence[str]], list[Ids]]
 
-DEFAULT_ROLES = {"human": "user", "gpt": "assistant"}
+DEFAULT_ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("system", "user", "assistant", "tool")}
 CHAT_FIELDS = ("messages", "conversations")
 
 
@@ -136,7 +136,9 @@ class Chat(_Encoding):
             content = "".join(part["text"] for part in content)
         if not isinstance(role, str) or not isinstance(content, str):
             raise BadRecord(f"its turn {number} lacks a role and a content (or from and value) that are text")
-        return {**turn, "role": self._roles.get(role, role), "content": content}
+        # "Assistant" taken for another role would silently take no loss.
+        role = self._roles.get(role) or self._roles.get(role.strip().lower(), role)
+        return {**turn, "role": role, "content": content}
 
     def texts(self, value: tuple[list[Message], Any]) -> list[str]:
         return [message["content"] for message in value[0]]

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 
 from formats import storage
+from formats.faults import reporting
 from formats.peers import read_documents
 from pipelines import jsonl, parquet
 from pipelines.batch import BATCH_BYTES, Batch, RecordParser
@@ -23,7 +24,7 @@ def read_piece(
     if piece.layout is not None:
         yield from _token_batches(piece, max_record)
         return
-    with storage.reader(source.url, source.size) as file, storage.reporting("read", source.url):
+    with storage.reader(source.url, source.size) as file, reporting("read", source.url):
         if piece.start:
             reader = parquet if is_parquet(source) else jsonl
         else:

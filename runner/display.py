@@ -110,7 +110,8 @@ def progress(total: int) -> Iterator[Callable[[dict[str, Any], bool], None]]:
                 terminal.note(status)
             for own in line.get("validation", ()):
                 terminal.note(
-                    f"step {line['step']:,}  validation loss {own['loss']:.4f}  perplexity {own['perplexity']:,.1f}  {own['url']}"
+                    f"step {line['step']:,}  validation loss {own['loss']:.4f}  perplexity {own['perplexity']:,.1f}  "
+                    f"{own['url']}"
                 )
 
         yield show

@@ -49,7 +49,7 @@ def score(
 
 @torch.no_grad()
 def _score_source(scorer: Scorer, source: Source, most_tokens: int | None, size: int, world: World) -> torch.Tensor:
-    """This rank's summed loss and targets. A limit takes rows at even distances, in order, so one shard is open at a time."""
+    """This rank's summed loss and targets. A limit takes evenly spaced rows, in order: one shard at a time."""
     first_row, seq_len = offsets_of(source.rows), source.config.seq_len
     total = int(first_row[-1])
     count = min(total, -(-most_tokens // seq_len)) if most_tokens else total
@@ -94,12 +94,14 @@ def evaluate(config: EvalConfig) -> dict[str, Any] | None:
         sources = [Source(snapshot, config.split, rows, sentinel) for snapshot in snapshots]
         if sources[0].extra_ids and sentinel + sources[0].extra_ids > trained.vocab_size:
             raise RunError(
-                f"{trained.name} lacks the sentinels for span rows of {rows.seq_len}. Use the objective and length of its run."
+                f"{trained.name} lacks the sentinels for span rows of {rows.seq_len}. "
+                "Use the objective and length of its run."
             )
         for source in sources:
             if source.overlong and source.overlong_rule != "split":
                 world.warn(
-                    f"{source.overlong:,} examples of {source.snapshot.layout.root} are longer than a row: {source.overlong_rule}. Raise --seq-len to count them whole."
+                    f"{source.overlong:,} examples of {source.snapshot.layout.root} are longer than a row: "
+                    f"{source.overlong_rule}. Raise --seq-len to count them whole."
                 )
         if cache := attach_cache([], 0, config.cache_dir, config.cache_size, sources):
             stack.callback(cache.close)

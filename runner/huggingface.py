@@ -110,7 +110,8 @@ def read_weights(files: ModelFiles, shape: Architecture) -> Tensors:
         spare.remove("lm_head.weight")
     if odd := sorted(spare | (expected - theirs.keys())):
         raise RunError(
-            f"The weights of {files} do not match its config: {odd[0]} is {'extra' if odd[0] in spare else 'missing'}. Give a plain Llama."
+            f"The weights of {files} do not match its config: "
+            f"{odd[0]} is {'extra' if odd[0] in spare else 'missing'}. Give a plain Llama."
         )
     return {ours: torch.cat([theirs.pop(name) for name in own]).float() for ours, own in names.items()}
 

@@ -28,7 +28,7 @@ class MicroBatch(NamedTuple):
 
 
 def _chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """The summed loss, and its gradient at the logits of rows that have a target. Columns past the vocabulary are padding."""
+    """The summed loss, and its gradient in the rows that have a target. Columns past `vocab_size` are padding."""
     scores, labels = logits.float(), targets.clamp(min=0)[:, None]
     if not torch.compiler.is_compiling():  # In place, since each pass over the logits is a trip to memory.
         scores[:, vocab_size:] = -torch.inf

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from formats import storage
+from formats.faults import reporting
 from runner.plot import loss_plot
 from runner.run import Run
 from schemas.errors import NotFoundError, StorageError, require_extra
@@ -59,12 +60,12 @@ class Metrics:
         if not storage.is_local(self._run.url):
             for path in filter(Path.is_file, self._folder.rglob("*")):
                 storage.publish(str(path), self._run.at(str(path.relative_to(self._folder))))
-        with storage.reporting("read", str(self._path)), open(self._path, "rb") as file:
+        with reporting("read", str(self._path)), open(self._path, "rb") as file:
             plot = loss_plot(map(_parsed, file))
         storage.write(self._run.at("loss.svg"), plot.encode())
 
     def _append(self, sync: bool = False) -> None:
-        with storage.reporting("write", str(self._path)), open(self._path, "ab") as file:
+        with reporting("write", str(self._path)), open(self._path, "ab") as file:
             file.truncate(self._size)  # An earlier try may have left half a line.
             file.write(self._unwritten)
             file.flush()

@@ -127,7 +127,8 @@ def export_run(location: str, output: str, overwrite: bool = False) -> list[str]
     assert source.state
     if source.architecture is None:
         raise RunError(
-            f"{source.name} is a model of your own, which `transformers` lacks. Its weights are in its checkpoints folder."
+            f"{source.name} is a model of your own, which `transformers` lacks. "
+            "Its weights are in its checkpoints folder."
         )
     if not overwrite and storage.stat(urls.join(folder, "config.json")):
         raise SettingsError(f"{folder} holds a model already. Give another --output, or replace it with --overwrite.")

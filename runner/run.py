@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor
 
 from formats import storage, urls
+from formats.faults import reporting
 from formats.layout import Layout
 from formats.tokenizer import Tokenizer
 from schemas.errors import DamagedError, NotFoundError, RunError, StorageError
@@ -129,7 +130,7 @@ def write_tensors(url: str, tensors: Tensors) -> str:
 @contextlib.contextmanager
 def local_copy(url: str) -> Iterator[str]:
     if storage.is_local(url):
-        with storage.reporting("read", url):
+        with reporting("read", url):
             yield url
     else:
         with storage.staging(url) as path:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from formats import storage
+from formats.faults import reporting
 from formats.layout import Layout
 from runner import display, feed
 from runner.data.batch import assemble
@@ -58,7 +59,8 @@ def train(config: TrainConfig) -> dict[str, Any] | None:
             return None
         if not world.all_have(repr((recipe, state.checkpoints))):
             raise RunError(
-                "The ranks see different data, settings or checkpoints. Give all the same command, and an --output that all can read."
+                "The ranks see different data, settings or checkpoints. "
+                "Give all the same command, and an --output that all can read."
             )
         result = _Loop(config, run, plan, model, micro, world, stack).run()
         return result if world.leads else None
@@ -220,7 +222,7 @@ class _Loop:
 def _lock(run: Run, stack: contextlib.ExitStack) -> None:
     """On a disk, refuse a second job on the same run. Object stores offer no such lock."""
     if storage.is_local(run.url):
-        with storage.reporting("write to", run.url):
+        with reporting("write to", run.url):
             os.makedirs(run.url, exist_ok=True)
             file = stack.enter_context(open(run.at(".lock"), "ab"))  # noqa: SIM115
         try:

@@ -61,7 +61,8 @@ def local_world(config: MachineConfig, rank: int = 0, size: int = 1) -> World:
     index = int(os.environ.get("LOCAL_RANK", 0))
     if cuda and index >= torch.cuda.device_count():
         raise RunError(
-            f"Rank {rank} needs GPU {index}, and torch finds {torch.cuda.device_count()}. Lower --nproc, or give --device cpu."
+            f"Rank {rank} needs GPU {index}, and torch finds {torch.cuda.device_count()}. "
+            "Lower --nproc, or give --device cpu."
         )
     has_bf16 = cuda and torch.cuda.get_device_capability(index)[0] >= 8
     bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)

@@ -165,7 +165,8 @@ def _read_yaml(document: bytes, source: str) -> list[tuple[str, Any, int]]:
         if isinstance(node, yaml.SequenceNode) and depth == 0:
             return [plain(item, 1) for item in node.value]
         raise SettingsError(
-            f"{source}, line {node.start_mark.line + 1}: settings do not nest. Write each as `key: value` at the margin."
+            f"{source}, line {node.start_mark.line + 1}: settings do not nest. Write each as `key: "
+            "value` at the margin."
         )
 
     try:

@@ -30,7 +30,8 @@ def transformers_files(tokenizer: Tokenizer) -> dict[str, bytes]:
             for text, ids in zip(PROBES, engine.encode(PROBES), strict=True)
         ):
             warn(
-                "The exported tokenizer.json splits some text differently from the SentencePiece model that it is made of."
+                "The exported tokenizer.json splits some text differently from the SentencePiece model that it is "
+                "made of."
             )
     own = {"bos_token": info.bos_id, "eos_token": info.eos_id, "unk_token": info.unk_id}
     named = {key: engine.vocabulary[at] for key, at in own.items() if at is not None}

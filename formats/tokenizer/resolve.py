@@ -1,4 +1,4 @@
-"""From what a user names (a file, a folder or a Hub id) to a `Tokenizer` with its BOS, EOS and chat template settled."""
+"""From a file, a folder or a Hub id to a `Tokenizer` with its BOS, EOS and chat template settled."""
 
 from collections.abc import Sequence
 from typing import Any

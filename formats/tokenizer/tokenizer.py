@@ -20,7 +20,8 @@ PROBES = (
     "The quick brown fox's 12,345.6 jumps... don't THEY?",
     "  two spaces\tand a tab\n\nline\r\nend  ",
     "def f(x):\n    return {x: [1, 2]}  # <ok>",
-    "na\u00efve Stra\u00dfe \u041f\u0440\u0438\u0432\u0435\u0442 \u4f60\u597d \u0645\u0631\u062d\u0628\u0627 \U0001f600",
+    "na\u00efve Stra\u00dfe \u041f\u0440\u0438\u0432\u0435\u0442 \u4f60\u597d "
+    "\u0645\u0631\u062d\u0628\u0627 \U0001f600",
     "a<|endoftext|>b </s> <s> [SEP] <|im_end|>",
 )
 NO_HASH = "0" * 32
@@ -116,7 +117,8 @@ def check_compatible(tokenizers: Mapping[str, Tokenizer], warn: Callable[[str], 
     for (one, first), (other, second) in combinations(distinct.values(), 2):
         if reason := _disagreement(first, second):
             raise TokenizerError(
-                f"The vocabularies of {one} and {other} disagree: {reason}. Pack the data with one and the same tokenizer."
+                f"The vocabularies of {one} and {other} disagree: {reason}. "
+                "Pack the data with one and the same tokenizer."
             )
     if len(tokenizers) > 1 and (bare := [owner for owner, tokenizer in tokenizers.items() if not tokenizer.files]):
         warn(f"{bare[0]} has no tokenizer, so only the vocabulary's size and EOS were compared.")

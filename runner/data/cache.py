@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from formats import storage
+from formats.faults import reporting
 from schemas.errors import DamagedError, TokenmillError
 
 DEFAULT_SIZE = 32_000_000_000
@@ -155,7 +156,7 @@ class Cache:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        with storage.reporting("use the cache in", str(self.folder)):
+        with reporting("use the cache in", str(self.folder)):
             self.folder.mkdir(parents=True, exist_ok=True)
             with open(self.folder / ".lock", "ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""The order of one dataset's rows: each epoch permutes the shards, then shuffles the rows within each window of them."""
+"""The order of one dataset's rows: each epoch permutes the shards, then shuffles the rows of each window of them."""
 
 from functools import lru_cache
 from itertools import pairwise

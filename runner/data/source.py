@@ -87,7 +87,8 @@ class Source:
     def _check_span(self) -> None:
         if self.snapshot.manifest.kind != "text":
             raise SettingsError(
-                f"--objective span hides parts of text, and {self.snapshot.layout.root} holds examples. Use causal or prefix."
+                f"--objective span hides parts of text, and {self.snapshot.layout.root} holds examples. "
+                "Use causal or prefix."
             )
         if self.config.document_mask and self.packing == "concat":
             raise SettingsError(

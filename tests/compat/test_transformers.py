@@ -29,7 +29,7 @@ CHATS = [
     [{"role": "user", "content": "Say: the same"}, {"role": "assistant", "content": "Say: the same"}],
     [
         {"role": "system", "content": "Be brief. {{ x }}"},
-        {"role": "user", "content": " 你好 😀\n\n12345"},
+        {"role": "user", "content": " 你好 😀\n\nSay 12345"},
         {"role": "assistant", "content": "def f():\n    return 1"},
         {"role": "user", "content": "assistant"},
         {"role": "assistant", "content": "Done."},
@@ -116,6 +116,15 @@ def test_chats_get_the_ids_of_apply_chat_template(hub, tmp_path):
         assert document.tokens.tolist() == theirs.apply_chat_template(chat)["input_ids"]
         answers = "".join(turn["content"] + "<|im_end|>" for turn in chat if turn["role"] == "assistant")
         assert theirs.decode(document.tokens[document.targets]) == answers
+
+
+@pytest.mark.hub
+def test_where_a_transformers_class_replaces_the_files_pre_tokenizer_the_file_wins(hub):
+    """`GPT2Tokenizer` drops the splitting of digits that SmolLM2's tokenizer.json has, and that it was trained with."""
+    chat = [{"role": "user", "content": "a\n\n12345"}, {"role": "assistant", "content": "b  6"}]
+    path, ours = hub(SMOL), resolve_tokenizer(SMOL)
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=path, chat_template=ours.chat_template)
+    assert ChatTemplate(ours).encode(chat)[0].tolist() == theirs.apply_chat_template(chat)["input_ids"]
 
 
 @pytest.mark.hub

@@ -11,7 +11,8 @@ from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.accelerator import Accelerator, try_accelerator
 from tests.support.files import SENTENCEPIECE, TOKENIZER, put, stories
 
-LLAMA3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
+LLAMA3_SPLIT += r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 FRAGMENTS = [
     *[
         "a",

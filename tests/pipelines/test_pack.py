@@ -98,7 +98,7 @@ def test_pairs(tmp_path):
 def test_chat_in_each_spelling(tmp_path):
     records = [
         {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]},
-        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Ho"}]},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "GPT ", "value": "Ho"}]},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, {"role": "bot", "content": "Ho"}]},
     ]
     path, flags = put(tmp_path / "a.jsonl", records), ("--kind", "chat", *CHATML_FLAGS)

@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from formats import open_dataset, storage, urls
+from formats import faults, open_dataset, storage, urls
 from tests.support.commands import pack, pack_arguments, spawn, tokenmill
 from tests.support.files import documents_of, expected_ids, jsonl, put, stories
 
@@ -18,7 +18,7 @@ NAMES = ["a b.jsonl", "sub/b.json.gz", "sub/c.parquet"]
 
 @pytest.fixture(autouse=True)
 def _quick_retries(monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_DELAYS", (0.01,) * 4)
+    monkeypatch.setattr(faults, "RETRY_DELAYS", (0.01,) * 4)
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +110,9 @@ def test_the_hub_serves_inputs_and_datasets(corpus, fake_hub, tmp_path):
         "tokenmill", *pack_arguments("hf://datasets/org/name/in", tmp_path / "out", *FLAGS), env=fake_hub.env
     )
     assert packed.json["id"] == corpus[2]["id"]
+    fake_hub.requests.clear()
     assert spawn("tokenmill", "verify", "hf://datasets/org/name/out", env=fake_hub.env).ok
+    assert [path for _, path, _ in fake_hub.requests if "/tree/" in path] == []
 
 
 def test_locations_that_cannot_be_used(corpus, s3, tmp_path):
