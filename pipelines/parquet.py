@@ -33,18 +33,24 @@ def _footer(source: Source) -> Iterator[Any]:
         yield table
 
 
-def _stored_size(group: Any) -> int:
-    return sum(group.column(at).total_compressed_size for at in range(group.num_columns))
+def _groups(table: Any, source: Source) -> list[tuple[int, int, int]]:
+    """Each row group's rows, its bytes once decompressed, and its share of the file's bytes.
+
+    The share is not read from the columns' own metadata, since pyarrow aborts the process where that is damaged.
+    """
+    groups = [table.metadata.row_group(at) for at in range(table.num_row_groups)]
+    sizes = [max(group.total_byte_size, 1) for group in groups]
+    total = sum(sizes)
+    return [(group.num_rows, size, source.size * size // total) for group, size in zip(groups, sizes, strict=True)]
 
 
 def cut(source: Source, task_size: int) -> list[Piece]:
     """Runs of row groups, each of about `task_size` bytes once decompressed."""
     pieces, start, stored, size = [], 0, 0, 0
     with _footer(source) as table:
-        for at in range(count := table.num_row_groups):
-            group = table.metadata.row_group(at)
-            stored, size = stored + _stored_size(group), size + group.total_byte_size
-            if size >= task_size or at == count - 1:
+        for at, (_, own_size, own_stored) in enumerate(groups := _groups(table, source)):
+            stored, size = stored + own_stored, size + own_size
+            if size >= task_size or at == len(groups) - 1:
                 pieces.append(Piece(source=source, size=stored, start=start, stop=at + 1))
                 start, stored, size = at + 1, 0, 0
     return pieces or [Piece(source=source, size=source.size)]
@@ -52,7 +58,7 @@ def cut(source: Source, task_size: int) -> list[Piece]:
 
 def rows_before(piece: Piece) -> int:
     with _footer(piece.source) as table:
-        return sum(table.metadata.row_group(at).num_rows for at in range(piece.start))
+        return sum(rows for rows, _, _ in _groups(table, piece.source)[: piece.start])
 
 
 def metadata(source: Source) -> dict[bytes, bytes]:
@@ -81,10 +87,8 @@ def read(file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, b
         found = _paths(table.schema_arrow)
         columns = [path for path in parser.paths if any(f"{name}.".startswith(f"{path}.") for name in found)]
         line = 0
-        for at in range(piece.start, table.num_row_groups if piece.stop is None else piece.stop):
-            group = table.metadata.row_group(at)
-            count = max(1, min(batch_bytes * group.num_rows // max(group.total_byte_size, 1), 4096))
-            stored_a_row = _stored_size(group) / max(group.num_rows, 1)
+        for at, (total, size, stored) in list(enumerate(_groups(table, piece.source)))[piece.start : piece.stop]:
+            count, first = max(1, min(batch_bytes * total // size, 4096)), line
             # With none of the columns there, one is read all the same, so that each row is counted as a reject.
             for rows in table.iter_batches(count, [at], columns or found[:1], use_threads=False):
                 for part in _parts(rows, batch_bytes):
@@ -94,9 +98,11 @@ def read(file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, b
                             f"{part.nbytes:,} bytes, which is over the limit. Raise --max-record-size."
                         )
                     batch = _parsed(part, line, parser, found)
-                    batch.stored = round(stored_a_row * part.num_rows)
+                    batch.stored = stored * part.num_rows // max(total, 1)
                     line += part.num_rows
                     yield batch
+            if line - first != total:
+                raise OSError(f"row group {at} gave {line - first:,} of its {total:,} rows")
 
 
 def _parts(rows: Any, batch_bytes: int) -> Iterator[Any]:

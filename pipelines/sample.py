@@ -72,7 +72,7 @@ def draw_sample(sources: Sequence[Source], kind: Text | Pairs | Chat, max_record
 
     def look(spot: tuple[int, int]) -> tuple[Piece, Batch]:
         source, start = sources[spot[0]], spot[1]
-        stop = min(start + window, source.size) if spot[0] in plain else None
+        stop = source.size if spot[0] in plain else None
         piece = Piece(source=source, size=source.size, start=start, stop=stop)
         return piece, _first_records(piece, kind, max_record, window)
 
@@ -88,11 +88,10 @@ def draw_sample(sources: Sequence[Source], kind: Text | Pairs | Chat, max_record
             weighed += weight
             sample.characters += weight * sum(len(text) for own in texts for text in own) / batch.stored
             sample.records += weight * len(batch.values) / batch.stored
-        excerpts = [[text[:_EXCERPT] for text in own] for own in texts]
-        size = sum(len(text) for own in excerpts for text in own)
-        stride = max(1, -(-size * len(weights) // budget))
+        stretches = [(text, at) for own in texts for text in own for at in range(0, len(text), _EXCERPT)]
+        stride = max(1, -(-sum(len(text) for own in texts for text in own) * len(weights) // budget))
         sample.values += batch.values[:1]
-        sample.texts += [text for own in excerpts[::stride] for text in own if text]
+        sample.texts += [text[at : at + _EXCERPT] for text, at in stretches[::stride]]
     sample.characters *= total / max(weighed, 1)
     sample.records *= total / max(weighed, 1)
     return sample

@@ -1,6 +1,8 @@
 """`--nproc N`: start the ranks on this machine, pass signals on, and end them all when one fails. It needs no torch."""
 
 import contextlib
+import gc
+import importlib
 import os
 import signal
 import socket
@@ -77,6 +79,11 @@ def run_on_ranks(config: TrainConfig | EvalConfig) -> Any:
 
 
 def _work(config: MachineConfig) -> Any:
+    if "torch" not in sys.modules:  # Importing it makes no garbage, and looking for some takes a good part of the time.
+        gc.disable()
+        importlib.import_module("torch._dynamo" if isinstance(config, TrainConfig) else "torch")
+        gc.freeze()
+        gc.enable()
     from runner.evaluate import evaluate
     from runner.train import train
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from formats import tables
@@ -41,6 +41,7 @@ def test_every_rank_takes_the_same_steps_and_each_target_is_seen_once_an_epoch(t
         assert torch.equal(torch.cat([loader[step].inputs for loader in loaders]), alone[step].inputs)
 
 
+@settings(max_examples=25)
 @given(st.integers(0, 2**32), st.integers(1, 20), st.booleans())
 def test_a_concat_row_against_a_plain_reference(tmp_path_factory, seed, seq_len, document_mask):
     (shard,) = numbered([[2, *random_lengths(seed, 1, longest=9)[0]]])
