@@ -4,22 +4,26 @@ import contextlib
 import gc
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from formats import terminal, urls
+from formats import storage, terminal, urls
+from formats.layout import Layout
 from pipelines import importing
 from pipelines.inputs import find_sources
 from pipelines.pool import Pool, available_cores, pools
 from pipelines.runners import choose_runner
-from pipelines.stages import collect
+from pipelines.stages import collect, read_plan
 from schemas.errors import SettingsError, TokenmillError, require_extra
-from schemas.job import Job, Outcome
+from schemas.job import Job, Outcome, Task, load
 from schemas.pack import ImportConfig, PackConfig
 from schemas.settings import checked
 
 # The input bytes that pay for starting a worker process.
 _BYTES_A_PROCESS = 8_000_000
+_WATCH_INTERVAL = 5.0  # Seconds.
 _CLOUD_CLIENTS = ("google.cloud", "google.api_core", "google.auth", "apitools", "boto3", "pymongo", "bson", "pandas")
 
 
@@ -67,18 +71,48 @@ def launch(
         if not runner.pooled:
             terminal.note(f"Submitting {job.tasks:,} tasks to the {runner.name} runner.")
         with terminal.byte_progress("Packing" if command == "pack" else "Importing", job.size) as pool.advance:
-            if runner.pooled:
-                pools[job.name] = pool
-            try:
+            with _pooled(job, pool) if runner.pooled else _watching(job, pool.advance):
                 graph.run(job, prepared.slices, runner, waits)
-            finally:
-                pools.pop(job.name, None)
     outcome = collect(job) if waits else None
     if waits and outcome is None:
         raise TokenmillError(
             f"The {runner.name} runner ended without a commit. See its logs, then run the command again."
         )
     return Launched(job, outcome, inputs.passed_over)
+
+
+@contextlib.contextmanager
+def _pooled(job: Job, pool: Pool) -> Iterator[None]:
+    pools[job.name] = pool
+    try:
+        yield
+    finally:
+        del pools[job.name]
+
+
+@contextlib.contextmanager
+def _watching(job: Job, advance: Callable[[int], None]) -> Iterator[None]:
+    """Follow a job that runs elsewhere by the receipts that appear, listing them a tenth of the time at most."""
+    over, layout = threading.Event(), Layout(job.output)
+
+    def watch() -> None:
+        pause, sizes = _WATCH_INTERVAL, None
+        while not over.wait(pause):
+            started = time.monotonic()
+            with contextlib.suppress(TokenmillError):  # Progress is never worth a failed job.
+                if sizes is None:
+                    tasks = (load(line, Task) for line in read_plan(job.output, job.name))
+                    sizes = {layout.receipt(task.key): task.size for task in tasks}
+                advance(sum(sizes.pop(file.url, 0) for file in storage.walk(layout.at("receipts"))))
+            pause = max(_WATCH_INTERVAL, 10 * (time.monotonic() - started))
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join(2)
 
 
 @contextlib.contextmanager

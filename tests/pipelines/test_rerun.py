@@ -6,14 +6,14 @@ import shutil
 import pytest
 
 from formats import open_dataset
-from pipelines import stages
+from pipelines import launch, stages
 from pipelines.inputs import find_sources
 from pipelines.plan import plan_tasks
 from pipelines.prepare import prepare
 from schemas.errors import InputError
 from schemas.job import Recipe, Source, Task, dump, load
 from schemas.pack import PackConfig
-from tests.support.commands import pack, tokenmill
+from tests.support.commands import pack, tokenmill, wait_for
 from tests.support.files import SENTENCEPIECE, TOKENIZER, documents_of, expected_ids, put, stories
 
 SMALL_TASKS = ("--task-size", "20kB")
@@ -100,6 +100,16 @@ def test_a_task_or_a_commit_that_comes_late_changes_nothing(corpus, tmp_path):
     stages.do_task(job, tasks[0], 1)
     stages.finish(job, receipts)
     assert open_dataset(tmp_path / "out").id == newer
+
+
+def test_a_job_on_another_runner_is_followed_by_its_receipts(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "_WATCH_INTERVAL", 0.01)
+    (job, tasks), heard = begun(corpus, tmp_path / "out"), []
+    with launch._watching(job, heard.append):
+        for task in tasks[:2]:
+            stages.do_task(job, task, 1)
+        wait_for(lambda: sum(heard) > tasks[0].size)
+    assert sum(heard) == tasks[0].size + tasks[1].size
 
 
 def test_gc_leaves_what_a_fresh_pack_has_and_shows_first(corpus, tmp_path):
