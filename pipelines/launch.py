@@ -70,9 +70,11 @@ def launch(
         waits = wait and not runner.submits_only
         if not runner.pooled:
             terminal.note(f"Submitting {job.tasks:,} tasks to the {runner.name} runner.")
-        with terminal.byte_progress("Packing" if command == "pack" else "Importing", job.size) as pool.advance:
-            with _pooled(job, pool) if runner.pooled else _watching(job, pool.advance):
-                graph.run(job, prepared.slices, runner, waits)
+        with (
+            terminal.byte_progress("Packing" if command == "pack" else "Importing", job.size) as pool.advance,
+            _pooled(job, pool) if runner.pooled else _watching(job, pool.advance),
+        ):
+            graph.run(job, prepared.slices, runner, waits)
     outcome = collect(job) if waits else None
     if waits and outcome is None:
         raise TokenmillError(
