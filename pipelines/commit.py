@@ -80,6 +80,7 @@ def commit(job: Job, tasks: Sequence[Task], receipts: Mapping[int, Receipt]) -> 
     records = Records(read=read, kept=total.documents, empty=total.empty, rejected=total.rejected)
     _check_counts(job, records, "train" in shards, _rejects(layout, with_rejects[:1]))
     _check_present(layout, shards)
+    # Once more, since another job may have committed while this one ran.
     current = check_replaces(layout, job.recipe, job.tokenizer, sources, job.overwrite)
     source_columns = {name: [getattr(tally, name) for tally in tallies] for name in ("lines", "documents", "tokens")}
     source_names = tables.encode_names([source.name for source in sources])

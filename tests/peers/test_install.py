@@ -15,6 +15,7 @@ def test_pack_and_train(way, tmp_path):
         subprocess.run([tmp_path / "venv/bin" / command, *arguments], cwd=tmp_path, check=True)
 
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    run("pip", "install", "-q", "--upgrade", "pip")  # pip 23 refuses a named requirement whose URL has no host.
     source = f"git+{ROOT.as_uri()}"
     if way == "wheel":
         run("pip", "wheel", "-q", "--no-deps", source)
