@@ -15,6 +15,15 @@ def hash_bytes(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
+def hash_file(url: str, size: int) -> str:
+    """`hash_bytes` of a file, without holding it in memory."""
+    digest = xxhash.xxh3_128()
+    with storage.reader(url, size) as file:
+        while chunk := file.read(1 << 22):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
 def hash_json(document: Any) -> str:
     """The hash of a document's canonical JSON: keys sorted, no spaces, ASCII."""
     return hash_bytes(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())

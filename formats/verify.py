@@ -6,11 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 
-import xxhash
-
 from formats import storage
 from formats.dataset import Snapshot
-from formats.layout import damaged_file
+from formats.layout import damaged_file, hash_file
 from formats.tables import LocationTable, ShardTable
 from schemas.errors import DatasetError
 
@@ -46,11 +44,8 @@ def verify(snapshot: Snapshot, advance: Callable[[int], None] = lambda size: Non
 
 
 def _check_file(url: str, expected: str) -> None:
-    found, digest = storage.stat(url), xxhash.xxh3_128()
+    found = storage.stat(url)
     if found is None:
         raise damaged_file(url, "it is missing")
-    with storage.reader(url, found.size) as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    if digest.hexdigest() != expected:
+    if hash_file(url, found.size) != expected:
         raise damaged_file(url, "it fails its checksum")

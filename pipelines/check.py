@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from formats import storage, terminal
+from formats.machine import available_cores
 from formats.sniff import COMPRESSED, Content, sniff
 from formats.tokenizer import Tokenizer
 from pipelines import fidelity, jsonl, parquet
@@ -14,7 +15,6 @@ from pipelines.batch import BadRecord, Batch, field_paths
 from pipelines.decompress import Decompressed
 from pipelines.inputs import find_sources
 from pipelines.kinds import Chat, Pairs, Text, text_kind
-from pipelines.pool import available_cores
 from pipelines.prepare import accelerator_for, pack_recipe, pack_tokenizer
 from pipelines.sample import Sample, draw_sample
 from schemas.errors import InputError, require_extra

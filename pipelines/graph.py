@@ -12,8 +12,9 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.transforms.window import GlobalWindows
 
 from formats import terminal
+from formats.machine import available_cores
 from pipelines import stages
-from pipelines.pool import available_cores, pools
+from pipelines.pool import pools
 from pipelines.runners import RunnerChoice
 from schemas import errors
 from schemas.job import Job, Task, dump, load
@@ -115,8 +116,7 @@ def run(job: Job, slices: Sequence[tuple[int, int]], runner: RunnerChoice, wait:
         if str(error).startswith("KeyboardInterrupt"):  # The local runner wraps even that.
             raise KeyboardInterrupt from None
         if carried := _CARRIED.search(str(error)):
-            kind = getattr(errors, carried[1], errors.TokenmillError)
-            raise kind(load(bytes.fromhex(carried[2]), str)) from None
+            raise errors.rebuilt(carried[1], load(bytes.fromhex(carried[2]), str)) from None
         if runner.name == "local":
             raise
         raise errors.TokenmillError(

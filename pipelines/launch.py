@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 from formats import storage, terminal, urls
 from formats.layout import Layout
+from formats.machine import available_cores
 from pipelines import importing
 from pipelines.inputs import find_sources
-from pipelines.pool import Pool, available_cores, pools
+from pipelines.pool import Pool, pools
 from pipelines.runners import choose_runner
 from pipelines.stages import collect, read_plan
 from schemas.errors import SettingsError, TokenmillError, require_extra

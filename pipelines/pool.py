@@ -32,10 +32,6 @@ _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_":
 _WORKER = "import gc; gc.set_threshold(200_000); from pipelines.worker import main; main()"
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class _Process:
     def __init__(self) -> None:
         paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
@@ -65,7 +61,7 @@ class _Process:
             if event == "result":
                 return value
             if event == "error":
-                raise getattr(errors, value[0], errors.TokenmillError)(value[1])
+                raise errors.rebuilt(*value)
             if event == "crash":
                 raise RuntimeError(f"A worker failed:\n{value}")
             emit(event, value)

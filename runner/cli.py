@@ -8,18 +8,13 @@ import typer
 
 from formats import terminal, urls
 from formats.command import AsJson, application, configured, print_json, run_application
-from runner.launch import run_on_ranks
-from schemas.errors import require_extra
+from runner.launch import require_torch, run_on_ranks
 from schemas.settings import build
 from schemas.train import EvalConfig, MachineConfig, TrainConfig
 
 app = application("Train, evaluate and sample language models on Tokenmill datasets.")
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL. RUN#STEP names a checkpoint.")]
-
-
-def _require_torch() -> None:
-    require_extra("train", "The runner", "torch", "safetensors")
 
 
 @app.command()
@@ -76,7 +71,7 @@ def sample(
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="auto is CUDA where there is a GPU.")] = "auto",
 ) -> None:
     """Generate text."""
-    _require_torch()
+    require_torch()
     from runner.pretrained import open_pretrained
     from runner.sample import sample
     from runner.world import local_world
@@ -96,7 +91,7 @@ def batch(
     ids: Annotated[bool, typer.Option("--ids", help="Print the ids in place of the text.")] = False,
 ) -> None:
     """Show a step's rows as text, with each document's source file and line."""
-    _require_torch()
+    require_torch()
     from runner.run import parse_run
     from runner.trace import trace
 
@@ -111,7 +106,7 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is there.")] = False,
 ) -> None:
     """Write a run's model and tokenizer for `transformers`."""
-    _require_torch()
+    require_torch()
     from runner.pretrained import export_run
 
     for written in export_run(run, output, overwrite):

@@ -17,6 +17,7 @@ from typing import Any
 
 import msgspec
 
+from formats.machine import available_cores
 from schemas import errors
 from schemas.job import dump, load
 from schemas.train import EvalConfig, MachineConfig, TrainConfig
@@ -41,9 +42,13 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
+def require_torch() -> None:
+    errors.require_extra("train", "The runner", "torch", "safetensors")
+
+
 def run_on_ranks(config: TrainConfig | EvalConfig) -> Any:
     """Train or evaluate, and return rank 0's result. Under `torchrun` this process is one rank already."""
-    errors.require_extra("train", "The runner", "torch", "safetensors")
+    require_torch()
     if "WORLD_SIZE" in os.environ and config.nproc not in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
         raise errors.SettingsError("torchrun has started the ranks already. Leave out --nproc.")
     if config.nproc == 1 or "WORLD_SIZE" in os.environ or getattr(config, "dry_run", False):
@@ -69,8 +74,7 @@ def run_on_ranks(config: TrainConfig | EvalConfig) -> Any:
         if not any(codes):
             return load(Path(folder, "result").read_bytes(), object)
         for report in sorted(Path(folder).glob("error-*")):
-            kind, message = load(report.read_bytes(), tuple[str, str])
-            raise getattr(errors, kind, errors.RunError)(message)
+            raise errors.rebuilt(*load(report.read_bytes(), tuple[str, str]))
         code, failed = min((code, number) for number, code in enumerate(codes) if code)
         cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"failed with status {code}"
         raise errors.RunError(
@@ -94,7 +98,7 @@ def _work(config: MachineConfig) -> Any:
 
 
 def _start(config: MachineConfig, rank: int, folder: str) -> subprocess.Popen[bytes]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = available_cores()
     defaults = {"OMP_NUM_THREADS": str(max(cores // config.nproc, 1)), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(config.nproc)}
     place |= {RENDEZVOUS: os.path.join(folder, "store"), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

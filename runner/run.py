@@ -2,18 +2,18 @@
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 
 import msgspec
 import safetensors
 import safetensors.torch
-import xxhash
 from torch import Tensor
 
 from formats import storage, urls
 from formats.faults import reporting
-from formats.layout import Layout
+from formats.layout import Layout, hash_file
 from formats.tokenizer import Tokenizer
 from schemas.errors import DamagedError, NotFoundError, RunError, StorageError
 from schemas.job import dump, load
@@ -78,7 +78,7 @@ class Run:
         """`part` is model or optimizer."""
         url = self._file(checkpoint.step, part)
         with contextlib.suppress(NotFoundError), local_copy(url) as path:
-            if _hash_file(path) == getattr(checkpoint, part):
+            if hash_file(path, os.path.getsize(path)) == getattr(checkpoint, part):
                 return safetensors.torch.load_file(path)
         raise DamagedError(
             f"{url} is missing or fails its checksum. Restore it, or name another checkpoint as RUN#STEP."
@@ -122,7 +122,7 @@ def write_tensors(url: str, tensors: Tensors) -> str:
             safetensors.torch.save_file(tensors, path, {"format": "pt"})
         except safetensors.SafetensorError as error:
             raise StorageError(f"Cannot write {url}: {error}. Free some space, or check the permissions.") from None
-        digest = _hash_file(path)
+        digest = hash_file(path, os.path.getsize(path))
         storage.publish(path, url)
     return digest
 
@@ -136,11 +136,3 @@ def local_copy(url: str) -> Iterator[str]:
         with storage.staging(url) as path:
             storage.download(url, path)
             yield path
-
-
-def _hash_file(path: str) -> str:
-    digest = xxhash.xxh3_128()
-    with open(path, "rb") as file:
-        while chunk := file.read(1 << 22):
-            digest.update(chunk)
-    return digest.hexdigest()

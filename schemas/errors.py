@@ -39,6 +39,12 @@ class RunError(TokenmillError):
     """A training run cannot start or go on."""
 
 
+def rebuilt(kind: str, message: str) -> TokenmillError:
+    """An error that another process sent as its class's name and its message."""
+    error: TokenmillError = globals().get(kind, TokenmillError)(message)
+    return error
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Refuse, with the command that mends it, when an optional dependency is not installed."""
     for module in modules:
