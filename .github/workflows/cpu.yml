@@ -13,6 +13,8 @@ jobs:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0  # A test runs the release's own code.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
