@@ -8,7 +8,8 @@ TOKENIZER ?= $(SAMPLE)/tokenizer.json
 RUNNER ?= local
 REGISTRY ?= $(if $(PROJECT),$(REGION)-docker.pkg.dev/$(PROJECT)/tokenmill,tokenmill)
 # A hash of what the images install, so that one tag never stands for two versions of the code.
-IMAGE_SOURCES := schemas formats pipelines runner deploy/configs deploy/dataflow deploy/docker pyproject.toml constraints.txt
+IMAGE_SOURCES := tokenmill.py schemas formats pipelines runner deploy/configs deploy/dataflow deploy/docker \
+	pyproject.toml constraints.txt
 TAG ?= $(shell find $(IMAGE_SOURCES) -type f ! -path '*/__pycache__/*' -exec cksum {} + | LC_ALL=C sort | git hash-object --stdin | cut -c 1-12)
 IMAGE ?= $(REGISTRY)/tokenmill-pack:$(TAG)
 # Dataflow's workers are x86-64, whatever machine builds the image.
@@ -58,8 +59,7 @@ test-gpu: install ## Hold the CUDA path against the float32 reference; fails wit
 	$(BIN)/pytest -q -m gpu --require-gpu
 
 test-compat: .venv-compat/ready ## Compare with transformers, and run the tokenizer tests on tokenizers 0.23
-	.venv-compat/bin/pytest -q tests/compat/test_*.py tests/formats/test_tokenizer.py tests/formats/test_chat.py \
-		tests/pipelines/test_accelerator.py
+	.venv-compat/bin/pytest -q tests/compat/test_*.py tests/formats/tokenizer tests/pipelines/encode/test_accelerator.py
 
 test-peers: install .venv-peers/ready ## Read our exports with megatron-core, modalities and datatrove
 	$(BIN)/pytest -q tests/peers/test_readers.py
@@ -68,10 +68,10 @@ test-install: install ## Install a wheel and a git URL afresh, then pack and tra
 	$(BIN)/pytest -q tests/peers/test_install.py
 
 test-kills: install ## Kill a pack at 20 random moments
-	$(BIN)/pytest -q tests/pipelines/test_crashes.py -k kills --kills 20
+	$(BIN)/pytest -q tests/pipelines/execute/test_crashes.py -k kills --kills 20
 
 fuzz: install ## Fuzz the shard reader and each importer for FUZZ_SECONDS
-	$(BIN)/pytest -q -rP -n auto tests/pipelines/test_fuzz.py --fuzz-seconds $(FUZZ_SECONDS)
+	$(BIN)/pytest -q -rP -n auto tests/pipelines/read/test_fuzz.py --fuzz-seconds $(FUZZ_SECONDS)
 
 lint: install ## ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -40,9 +40,8 @@ def library(tokenizer: str, folder: str) -> dict[str, float]:
 
 def tasks(tokenizer: str, folder: str, output: str) -> dict[str, float]:
     """A pack's whole graph, commit included, once the workers have started and loaded the tokenizer."""
-    from pipelines import graph
-    from pipelines.launch import launch
-    from schemas.pack import PackConfig
+    import tokenmill
+    from pipelines.execute import graph
 
     real, figures = graph.run, {}
 
@@ -51,28 +50,25 @@ def tasks(tokenizer: str, folder: str, output: str) -> dict[str, float]:
         figures["work"] = timed(lambda: real(*arguments))
 
     graph.run = run  # type: ignore[assignment]
-    launch(
-        PackConfig(
-            inputs=(folder,),
-            output=output,
-            tokenizer=tokenizer,
-            eos=None if tokenizer.endswith(".model") else "<|im_end|>",
-        )
+    tokenmill.pack(
+        folder, output=output, tokenizer=tokenizer, eos=None if tokenizer.endswith(".model") else "<|im_end|>"
     )
     return figures
 
 
 def loader(url: str) -> dict[str, float]:
+    import torch  # noqa: F401  (A caller has it already, so its import is not the loader's time.)
+
     from runner.data import Loader
 
-    def rate(own: Loader, epoch: int, fields: tuple[str, ...]) -> float:
+    def rate(batches: Loader, epoch: int, fields: tuple[str, ...]) -> float:
         def read() -> None:
-            for step in range(epoch * len(own), (epoch + 1) * len(own)):
-                batch = own[step]
+            for step in range(epoch * len(batches), (epoch + 1) * len(batches)):
+                batch = batches[step]
                 for field in fields:
                     getattr(batch, field)
 
-        return len(own) * ROWS * SEQ_LEN / timed(read) / 1e6
+        return len(batches) * ROWS * SEQ_LEN / timed(read) / 1e6
 
     plain, two = Loader(url, SEQ_LEN, ROWS), ("inputs", "targets")
     figures = {"first": rate(plain, 0, two), "second": rate(plain, 1, two)}
@@ -95,48 +91,48 @@ def gather(path: str) -> dict[str, float]:
 
 def _commit_copies(output: str, count: int, entry: Any, tokenizer: Any) -> dict[str, float]:
     """Plan a task for each of `count` files that need not exist, and commit with one shard as the work of each."""
-    from formats import storage
-    from formats.layout import Layout
-    from pipelines import stages
-    from pipelines.plan import plan_tasks
-    from schemas.job import Job, Receipt, Recipe, Source, Tally, dump
+    from formats.dataset.layout import shard_path
+    from pipelines.job.files import write_plan
+    from pipelines.job.packing.plan import plan_tasks
+    from pipelines.job.packing.prepare import PACK_STAGES
+    from pipelines.job.worker import Worker
+    from schemas.job import Job
+    from schemas.sources import Source
+    from schemas.stages import DatasetRecipe, EncodeReceipt, PackSettings, Tally
+    from schemas.stored import dump
 
-    recipe = Recipe(command="pack", kind="text", task_size=64_000_000, shard_size=128_000_000)
-    sources = [
-        Source(url=f"/corpus/{at:07}.json.gz", name=f"{at:07}.json.gz", size=50_000_000, stamp="1")
-        for at in range(count)
-    ]
-    limits: dict[str, Any] = {
-        "skip_errors": False,
-        "max_rejected": 0,
-        "max_record_size": 1,
-        "overwrite": False,
-        "accelerate": False,
-    }
-    job = Job(
-        name="job", output=output, recipe=recipe, tokenizer=tokenizer, plan="0" * 32, tasks=count, size=1, **limits
+    recipe = DatasetRecipe(command="pack", kind="text", task_size=64_000_000, shard_size=128_000_000)
+    names = [f"{number:07}.json.gz" for number in range(count)]
+    sources = [Source(url=f"/corpus/{name}", name=name, size=50_000_000, stamp="1") for name in names]
+    settings = PackSettings(
+        recipe=recipe,
+        tokenizer=tokenizer,
+        skip_errors=False,
+        max_rejected=0,
+        max_record_size=1,
+        overwrite=False,
+        accelerate=False,
     )
-
-    def plan_and_store() -> None:
-        storage.write(Layout(output).job("job", "tasks"), b"\n".join(map(dump, plan_tasks(sources, recipe, ""))))
-
+    job = Job(name="job", output=output, stages=PACK_STAGES, plan="0" * 32, settings=settings)
     tally = Tally(lines=entry.documents, documents=entry.documents, tokens=entry.tokens)
-    receipt = dump(Receipt(key="", job="job", shards=(entry,), tallies=(tally,)))
+    files = {shard_path(entry.hash): entry.size}
+    receipt = dump(EncodeReceipt(key="", job="job", files=files, shards=(entry,), tallies=(tally,)))
+    worker = Worker(job)
     return {
-        "plan": timed(plan_and_store),
-        "commit": timed(lambda: stages.finish(job, ((at, receipt) for at in range(count)))),
+        "plan": timed(lambda: write_plan(job, 0, plan_tasks(sources, recipe, ""))),
+        "commit": timed(lambda: worker.commit((0, index, receipt) for index in range(count))),
     }
 
 
 def _one_shard(output: str, tokens: int) -> tuple[Any, Any]:
     from formats import storage
+    from formats.dataset.layout import Layout
     from formats.documents import Documents
-    from formats.layout import Layout
-    from formats.shard_writer import ShardWriter
+    from formats.shard.writer import ShardWriter
     from formats.tokenizer import Tokenizer
 
     tokenizer, layout, count = Tokenizer.stand_in(50_257, 0).info, Layout(output), tokens // 1000
-    with storage.staging(layout.at("shards")) as path:
+    with storage.staging(layout.url("shards")) as path:
         with open(path, "wb") as file:
             writer = ShardWriter(file, 2, tokenizer.fingerprint)
             writer.add(Documents(np.ones(tokens, np.uint16), np.full(count, 1000)), np.arange(count))
@@ -155,19 +151,22 @@ def huge_dataset(output: str) -> dict[str, float]:
 
 
 def seek(url: str) -> dict[str, float]:
+    import torch  # noqa: F401  (A caller has it already, so its import is not the loader's time.)
+
     from runner.data import Loader
 
     started = time.perf_counter()
-    own = Loader(url, SEQ_LEN, ROWS)
-    own[0]
-    figures = {"first": time.perf_counter() - started, "last": timed(lambda: own[len(own) - 1])}
+    batches = Loader(url, SEQ_LEN, ROWS)
+    batches[0]
+    figures = {"first": time.perf_counter() - started, "last": timed(lambda: batches[len(batches) - 1])}
     time.sleep(0.1)  # For the memory to be seen.
     return figures
 
 
 def whole() -> dict[str, float]:
     from formats.documents import offsets_of
-    from runner.data.packing import Geometry, pack_whole
+    from runner.data.objectives import Geometry
+    from runner.data.packing import pack_whole
 
     offsets = offsets_of(np.random.default_rng(0).lognormal(5, 0.7, 1_000_000).astype(np.int64) + 2)
     return {
@@ -178,12 +177,12 @@ def whole() -> dict[str, float]:
 def record(folder: str, steps: str) -> dict[str, float]:
     """What 5,000 steps spend on their metrics once a run has `steps`, five checkpoints included."""
     from formats import storage
-    from runner.metrics import Metrics
-    from runner.run import Run
+    from runner.train.folder import Run
+    from runner.train.metrics import Metrics
 
     done, run = int(steps), Run(folder)
     lines = [{"step": step, "loss": 1 / step} for step in range(1, done + 5001)]
-    storage.write(run.at("metrics.jsonl"), "".join(json.dumps(line) + "\n" for line in lines[:done]).encode())
+    storage.write(run.file("metrics.jsonl"), "".join(json.dumps(line) + "\n" for line in lines[:done]).encode())
     with contextlib.ExitStack() as stack:
         metrics = Metrics(run, done, False, stack)
         started = time.perf_counter()

@@ -8,7 +8,7 @@ import msgspec
 
 from benchmarks.measure import Bench, Finding, ours, peer, probe, run
 from formats import open_dataset
-from runner.model import PRESETS
+from runner.models.presets import PRESETS
 
 
 def loader(bench: Bench) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ __all__ = ["Dataset", "TokenmillError", "open_dataset"]
 
 
 def __getattr__(name: str) -> Any:
-    """numpy is imported on first use, so that `--help` does not wait for it."""
+    """Import a dataset's reader on first use, so that `--help` does not wait for numpy."""
     if name not in __all__:
         raise AttributeError(f"module 'formats' has no attribute {name!r}")
     from formats import dataset

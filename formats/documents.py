@@ -15,7 +15,7 @@ Mask = NDArray[np.bool_]
 
 
 def offsets_of(lengths: Ids | Sequence[int]) -> Int64:
-    """Where each of consecutive runs starts, and where the last one ends."""
+    """Compute where each of consecutive runs starts, and where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
@@ -44,7 +44,7 @@ class Documents:
 
     @classmethod
     def paired(cls, inputs: "Documents", targets: "Documents") -> "Documents":
-        """Each input followed by its target. The input is the prefix, and the target takes the loss."""
+        """Follow each input with its target. The input is the prefix, and the target takes the loss."""
         runs = np.stack([inputs.lengths, targets.lengths], axis=1).ravel()
         is_target = np.repeat(np.tile([False, True], len(inputs)), runs)
         tokens = np.empty(len(is_target), np.result_type(inputs.tokens, targets.tokens))
@@ -65,7 +65,7 @@ class Documents:
         return np.zeros(len(self.tokens), bool) if self.prefix is None else self.prefix
 
     def unpaired(self) -> tuple["Documents", "Documents"]:
-        """The inverse of `paired`."""
+        """Part the inputs from the targets again."""
         is_target = self.target_flags()
         targets = np.add.reduceat(is_target, self.offsets[:-1], dtype=np.int64)
         return Documents(self.tokens[~is_target], self.lengths - targets), Documents(self.tokens[is_target], targets)

@@ -4,7 +4,7 @@ import re
 import struct
 from enum import Enum
 
-from formats.header import MAGIC as SHARD_MAGIC
+from formats.shard.header import MAGIC as SHARD_MAGIC
 
 HEAD_SIZE = 4096
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
@@ -62,7 +62,7 @@ _TOKEN_SUFFIXES = {".pbin": Content.MODALITIES, ".ds": Content.DATATROVE, ".bin"
 
 
 def sniff(head: bytes, name: str = "") -> Content:
-    """Bare tokens have no magic and can start with any, so `name` speaks for binary data that is named as such."""
+    """Tell a file's content. Bare tokens can start with any magic, so for binary data the `name` has a say."""
     if not head:
         return Content.EMPTY
     if len(head) >= 8 and struct.unpack_from("<ii", head) in LLMC_VERSIONS:

@@ -1,1 +1,1 @@
-"""Raw files to a dataset: planning, reading, one task, the Beam graph, and the `tokenmill` command."""
+"""Raw files to a dataset: reading, encoding, jobs of stages, their execution, and the `tokenmill` command."""

@@ -1,1 +1,1 @@
-"""A dataset to a model: order, rows, the model, the loop, checkpoints, and the `runner` command."""
+"""A dataset to a model: rows, models, training, evaluation, and the `runner` command."""

@@ -11,6 +11,10 @@ class SettingsError(TokenmillError):
     """A flag, a config file or a combination of settings is wrong."""
 
 
+class UnknownKeywordError(SettingsError, TypeError):
+    """A function of the library got a keyword that is none of its command's flags."""
+
+
 class InputError(TokenmillError):
     """A raw file, or another tool's token file, cannot be read as asked."""
 
@@ -39,9 +43,13 @@ class RunError(TokenmillError):
     """A training run cannot start or go on."""
 
 
-def rebuilt(kind: str, message: str) -> TokenmillError:
-    """An error that another process sent as its class's name and its message."""
-    error: TokenmillError = globals().get(kind, TokenmillError)(message)
+class PeerLostError(RunError):
+    """A rank ends because another has failed: the echo of a failure, not its cause."""
+
+
+def rebuilt(class_name: str, message: str) -> TokenmillError:
+    """Make again an error that another process sent as its class's name and its message."""
+    error: TokenmillError = globals().get(class_name, TokenmillError)(message)
     return error
 
 

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta
+
+from schemas.stored import Frozen
 
 FORMAT_VERSION = 1
 
@@ -12,10 +13,6 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Kind = Literal["text", "chat", "pairs"]
 TokenizerFile = Literal["tokenizer.json", "tokenizer.model", "chat_template.jinja"]
-
-
-class Frozen(msgspec.Struct, frozen=True, kw_only=True):
-    """Base of the JSON documents. A reader ignores keys that it does not know."""
 
 
 class TokenizerInfo(Frozen, frozen=True, kw_only=True):

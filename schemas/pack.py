@@ -63,6 +63,10 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
             raise SettingsError(f"--input-field and --target-field both name {self.input_field!r}. Change one.")
 
 
+# The settings of `pack` that `check` has no use for.
+WRITING_SETTINGS = ("val_fraction", "on_error", "max_rejected", "task_size", "shard_size", "overwrite")
+
+
 class ImportConfig(JobConfig, frozen=True, kw_only=True):
     """Settings of `tokenmill import`."""
 

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from schemas.manifest import Count, Frozen, Hash, TokenizerInfo
+from schemas.manifest import Count, Hash, TokenizerInfo
+from schemas.stored import Frozen
 from schemas.train import RowConfig
 
 RUN_VERSION = 1
@@ -38,7 +39,7 @@ class Architecture(Frozen, frozen=True, kw_only=True):
     context: Count = 0
 
 
-class Recipe(Frozen, frozen=True, kw_only=True):
+class RunRecipe(Frozen, frozen=True, kw_only=True):
     """The settings that a resumed run must repeat. `data` holds dataset ids."""
 
     data: tuple[Hash, ...]
@@ -60,7 +61,7 @@ class Recipe(Frozen, frozen=True, kw_only=True):
     clip: float
 
 
-class Weights(Frozen, frozen=True, kw_only=True):
+class Weighting(Frozen, frozen=True, kw_only=True):
     """The mixture's weights once `step` steps are done. None of them means by size."""
 
     step: Count
@@ -85,18 +86,18 @@ class Checkpoint(Frozen, frozen=True, kw_only=True):
 
 
 class RunState(Frozen, frozen=True, kw_only=True):
-    """`architecture` is None for a user's own model. The span objective's ids start at `first_sentinel`."""
+    """`architecture` is None for a user's model. The span objective's ids start at `first_sentinel`."""
 
     format: Literal["tokenmill-run"] = "tokenmill-run"
     version: int = RUN_VERSION
     order_version: int = ORDER_VERSION
-    recipe: Recipe
+    recipe: RunRecipe
     locations: tuple[str, ...]
     validation: tuple[str, ...]
     architecture: Architecture | None
     vocab_size: Dimension
     first_sentinel: Count
     tokenizer: TokenizerInfo
-    mixture: tuple[Weights, ...]
+    mixture: tuple[Weighting, ...]
     extension: Extension | None = None
     checkpoints: tuple[Checkpoint, ...] = ()

@@ -1,18 +1,19 @@
-"""Turn flags and YAML into a typed config.
+"""Turn flags, keywords and YAML into a typed config.
 
-Both arrive as text and take the same road, so `lr: 3e-4` is a number and `text_field: no` is a word:
+All take the same road, so `lr: 3e-4` is a number and `text_field: no` is a word:
 the field's type decides, where YAML's own rules would guess.
 """
 
 import difflib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
 
+from schemas.config_file import read_entries
 from schemas.errors import SettingsError
 from schemas.units import parse_count, parse_size
 
@@ -33,7 +34,7 @@ C = TypeVar("C", bound=Config)
 
 
 def about(description: str, **extra: Any) -> Meta:
-    """A field's line of help. `flag` renames its flag; `positional` makes it the command's arguments."""
+    """Give a field its line of help. `flag` renames its flag; `positional` makes it the command's arguments."""
     return Meta(description=description, extra=extra)
 
 
@@ -56,7 +57,8 @@ class Setting:
 
     def convert(self, value: Any) -> Any:
         if self.repeated and value is not None:
-            items = value if isinstance(value, list | tuple) else [value]
+            is_several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+            items = value if is_several else [value]
             if self.scalar is float:
                 items = [part for item in items for part in str(item).split(",")]
             value = [self._parse(item) for item in items]
@@ -67,6 +69,10 @@ class Setting:
     def _parse(self, value: Any) -> Any:
         if hasattr(value, "__fspath__"):
             return value.__fspath__()
+        if hasattr(value, "tolist"):  # A numpy scalar.
+            value = value.tolist()
+        if self.scalar is int and isinstance(value, float) and value.is_integer():  # As in `tokens=1e9`.
+            return int(value)
         if not isinstance(value, str):
             return value
         if self.choices and value.lower() not in self.choices:
@@ -87,45 +93,52 @@ class Setting:
 
 
 def settings_of(config: type[Config]) -> dict[str, Setting]:
-    settings = {}
-    for field in msgspec.structs.fields(config):
-        kind, repeated, description = field.type, False, ""
-        extra: dict[str, Any] = {}
-        while (origin := get_origin(kind)) not in (None, Literal):
-            if origin is Annotated:
-                for meta in get_args(kind)[1:]:
-                    description = description or meta.description or ""
-                    extra.update(meta.extra or {})
-            repeated = repeated or origin is tuple
-            kind = get_args(kind)[0]
-        choices = get_args(kind)
-        default = None if field.required else field.default
-        settings[field.name] = Setting(
-            field.name, field.type, default, str if choices else kind, repeated, choices, description, extra
-        )
-    return settings
+    return {field.name: _setting(field) for field in msgspec.structs.fields(config)}
+
+
+def _setting(field: msgspec.structs.FieldInfo) -> Setting:
+    """Unwrap a field's annotation down to its scalar type or its choices."""
+    inner, repeated, description = field.type, False, ""
+    extra: dict[str, Any] = {}
+    while (origin := get_origin(inner)) not in (None, Literal):
+        if origin is Annotated:
+            for meta in get_args(inner)[1:]:
+                description = description or meta.description or ""
+                extra.update(meta.extra or {})
+        repeated = repeated or origin is tuple
+        inner = get_args(inner)[0]
+    choices = get_args(inner)
+    scalar = str if choices else inner
+    default = None if field.required else field.default
+    return Setting(field.name, field.type, default, scalar, repeated, choices, description, extra)
+
+
+def field_named(key: str, settings: Mapping[str, Setting]) -> str | None:
+    """Find the field that a key means. The key may be the field's name or its flag, with dashes or underscores."""
+    name = key.lstrip("-").replace("-", "_")
+    by_flag = {setting.flag[2:].replace("-", "_"): setting.name for setting in settings.values()}
+    return name if name in settings else by_flag.get(name)
+
+
+def hint_for(key: str, settings: Mapping[str, Setting]) -> str:
+    """Say what an unknown key may have meant."""
+    near = difflib.get_close_matches(key.lstrip("-").replace("-", "_").lower(), settings, n=1, cutoff=0.5)
+    return f"Did you mean {near[0]!r}?" if near else f"The keys are: {', '.join(settings)}."
+
+
+class _Given(NamedTuple):
+    value: Any
+    place: str
 
 
 def build(config: type[C], flags: Mapping[str, Any], document: bytes = b"", source: str = "") -> C:
-    """The config that a YAML `document` and `flags` describe together. Flags win."""
+    """Make the config that a YAML `document` and `flags` describe together. Flags win."""
     settings = settings_of(config)
-    spellings = {setting.flag[2:].replace("-", "_"): name for name, setting in settings.items()}
-    given: dict[str, tuple[Any, str]] = {}
-    for key, value, line in _read_yaml(document, source) if document else []:
-        name = key.lstrip("-").replace("-", "_")
-        name = spellings.get(name, name)
-        if name not in settings:
-            near = difflib.get_close_matches(name.lower(), settings, n=1, cutoff=0.5)
-            hint = f"Did you mean {near[0]!r}?" if near else f"The keys are: {', '.join(settings)}."
-            raise SettingsError(f"{source}, line {line}: unknown key {key!r}. {hint}")
-        if name in given:
-            raise SettingsError(f"{source}, line {line}: {key!r} is set twice. Keep one.")
-        given[name] = value, f"{source}, line {line}: {key}"
-    given = {name: entry for name, entry in given.items() if entry[0] is not None}
+    in_file = _given_in_file(document, source, settings) if document else {}
     # Of settings that exclude each other, a flag displaces the file's choice too.
     displaced = {settings[name].extra.get("one_of") for name in flags} - {None}
-    given = {name: entry for name, entry in given.items() if settings[name].extra.get("one_of") not in displaced}
-    given |= {name: (value, settings[name].flag) for name, value in flags.items()}
+    given = {name: entry for name, entry in in_file.items() if settings[name].extra.get("one_of") not in displaced}
+    given |= {name: _Given(value, settings[name].flag) for name, value in flags.items()}
 
     values = {}
     for name, (value, place) in given.items():
@@ -142,45 +155,24 @@ def build(config: type[C], flags: Mapping[str, Any], document: bytes = b"", sour
     return config(**values)
 
 
-def checked(config: C) -> C:
-    """A config made in Python, held to the rules that flags and files are held to."""
-    return build(type(config), msgspec.structs.asdict(config))
+def _given_in_file(document: bytes, source: str, settings: Mapping[str, Setting]) -> dict[str, _Given]:
+    given = {}
+    for key, value, line in read_entries(document, source):
+        name = field_named(key, settings)
+        if name is None:
+            raise SettingsError(f"{source}, line {line}: unknown key {key!r}. {hint_for(key, settings)}")
+        if name in given:
+            raise SettingsError(f"{source}, line {line}: {key!r} is set twice. Keep one.")
+        given[name] = _Given(value, f"{source}, line {line}: {key}")
+    return {name: entry for name, entry in given.items() if entry.value is not None}
 
 
 def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
-    """The settings that differ, side by side; empty when none does."""
+    """Put the settings that differ side by side. The text is empty when none does."""
     keys = [key for key in {**saved, **current} if saved.get(key) != current.get(key)]
+    if not keys:
+        return ""
     rows = [("setting", "saved", "current")] + [(key, str(saved.get(key)), str(current.get(key))) for key in keys]
-    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-    return "\n".join(f"  {a:<{first}}  {b:<{second}}  {c}" for a, b, c in rows) if keys else ""
-
-
-def _read_yaml(document: bytes, source: str) -> list[tuple[str, Any, int]]:
-    """Each top-level key with its value, as text or a list of texts, and its line."""
-    import yaml
-
-    def plain(node: Any, depth: int = 0) -> str | list[Any] | None:
-        if isinstance(node, yaml.ScalarNode):
-            return None if not node.style and node.value in ("", "~", "null", "Null", "NULL") else str(node.value)
-        if isinstance(node, yaml.SequenceNode) and depth == 0:
-            return [plain(item, 1) for item in node.value]
-        raise SettingsError(
-            f"{source}, line {node.start_mark.line + 1}: settings do not nest. Write each as `key: "
-            "value` at the margin."
-        )
-
-    try:
-        root = yaml.compose(document, Loader=yaml.BaseLoader)
-    except yaml.reader.ReaderError as error:
-        raise SettingsError(f"{source} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = " ".join(part for part in (error.context, error.problem) if part)
-        raise SettingsError(f"{source}, line {line}: not valid YAML: {problem}. Mend that line.") from None
-    except RecursionError:
-        raise SettingsError(f"{source} nests too deeply. Write each setting as `key: value`.") from None
-    if root is None:
-        return []
-    if not isinstance(root, yaml.MappingNode):
-        raise SettingsError(f"{source} does not hold `key: value` lines. Write one setting a line, as in `seed: 1`.")
-    return [(str(plain(key, 1)), plain(value), key.start_mark.line + 1) for key, value in root.value]
+    key_width = max(len(row[0]) for row in rows)
+    saved_width = max(len(row[1]) for row in rows)
+    return "\n".join(f"  {key:<{key_width}}  {old:<{saved_width}}  {new}" for key, old, new in rows)

@@ -9,7 +9,7 @@ from schemas.settings import Config, Natural, Positive, Share, Size, about
 
 DEFAULT_WINDOW = 4_000_000_000
 
-Objective = Literal["causal", "prefix", "span"]
+ObjectiveName = Literal["causal", "prefix", "span"]
 Packing = Literal["concat", "whole"]
 Overlong = Literal["drop", "truncate"]
 NotNegative = Annotated[float, Meta(ge=0)]
@@ -20,7 +20,7 @@ class RowConfig(Config, frozen=True, kw_only=True):
     """How documents become rows."""
 
     seq_len: Positive
-    objective: Objective = "causal"
+    objective: ObjectiveName = "causal"
     packing: Packing | None = None
     document_mask: bool = False
     overlong: Overlong = "drop"
@@ -72,7 +72,7 @@ class TrainConfig(MachineConfig, frozen=True, kw_only=True):
     beta2: Annotated[BelowOne, about("AdamW's second moment.")] = 0.95
     clip: Annotated[NotNegative, about("The gradient norm's ceiling; 0 for none.")] = 1.0
 
-    objective: Annotated[Objective, about("What the model predicts.")] = "causal"
+    objective: Annotated[ObjectiveName, about("What the model predicts.")] = "causal"
     packing: Annotated[Packing | None, about("Default: concat for text, whole for chat and pairs.")] = None
     document_mask: Annotated[bool, about("Keep attention inside each document of a concat row.")] = False
     overlong: Annotated[Overlong, about("What whole packing does with a chat or pair longer than a row.")] = "drop"
@@ -115,7 +115,24 @@ class EvalConfig(MachineConfig, frozen=True, kw_only=True):
     data: Annotated[tuple[str, ...], about("The datasets to evaluate on.", positional="DATA")]
     split: Annotated[str, about("train or val.")] = "val"
     seq_len: Annotated[Positive | None, about("Tokens in a row. Default: the run's, or 1024.")] = None
-    objective: Annotated[Objective | None, about("Default: the run's, or causal.")] = None
+    objective: Annotated[ObjectiveName | None, about("Default: the run's, or causal.")] = None
     packing: Annotated[Packing | None, about("Default: the run's, or by the dataset's kind.")] = None
     document_mask: Annotated[bool | None, about("Keep attention inside each document. Default: the run's.")] = None
     eval_tokens: Annotated[Positive | None, about("Evaluate about this many tokens a dataset. Default: all.")] = None
+
+
+class SampleConfig(Config, frozen=True, kw_only=True):
+    """Settings of `runner sample`."""
+
+    model: Annotated[str, about("RUN, RUN#STEP, a Hub id or a model's folder.", positional="MODEL")]
+    prompt: Annotated[str, about("The text to continue.")] = ""
+    chat: Annotated[bool, about("Take the prompt as a user's turn, and give the answer.")] = False
+    max_tokens: Annotated[Positive, about("The most tokens to generate.")] = 100
+    temperature: Annotated[NotNegative, about("0 always takes the likeliest token.")] = 0.8
+    top_k: Annotated[Positive, about("Choose among this many tokens.")] = 50
+    seed: Annotated[int, Meta(ge=0), about("Seeds the choices.")] = 0
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("auto is CUDA where there is a GPU.")] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.seed >= 2**64:
+            raise SettingsError(f"--seed cannot be {self.seed}. Give one below 2^64.")

@@ -20,12 +20,12 @@ def _parse(text: str, units: dict[str, int], expected: str) -> Decimal:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `64MB` (powers of 1000), `256MiB` (powers of 1024) or a bare number."""
+    """Read the bytes in `64MB` (powers of 1000), `256MiB` (powers of 1024) or a bare number."""
     return int(_parse(text, _SIZE_UNITS, "a size such as 4096, 64MB or 2GiB"))
 
 
 def parse_count(text: str) -> int:
-    """The whole number in `2000`, `2e3`, `2k` or `1.5B`."""
+    """Read the whole number in `2000`, `2e3`, `2k` or `1.5B`."""
     expected = "a whole number such as 2000, 2e3 or 10M"
     value = _parse(text, _COUNT_UNITS, expected)
     if value != int(value):
@@ -52,3 +52,9 @@ def format_duration(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: list[str], limit: int = 5) -> str:
+    """List the first few names, and count the rest."""
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

@@ -1,7 +1,7 @@
 """The Flex Template's entry point: `tokenmill pack`, with its settings as `--name=value` among Beam's options.
 
 It submits the job and does not wait, and leaves the runner, project, region and job name as Dataflow set them.
-The workers run the launcher's own image, unless `sdk_container_image` names another.
+The workers run the launcher's image, unless `sdk_container_image` names another.
 """
 
 import os
@@ -9,8 +9,9 @@ import shlex
 import sys
 from typing import Any
 
-from formats.terminal import note
-from pipelines.launch import launch
+from formats.console.progress import ConsoleReporter
+from formats.console.terminal import note
+from pipelines.api import run_job
 from schemas.errors import TokenmillError
 from schemas.pack import PackConfig
 from schemas.settings import build, settings_of
@@ -19,8 +20,8 @@ from schemas.settings import build, settings_of
 def main(arguments: list[str]) -> int:
     settings = settings_of(PackConfig)
     beam_options: list[str] = []
-    if own_image := os.environ.get("TOKENMILL_IMAGE"):
-        beam_options.append(f"--sdk_container_image={own_image}")  # Of two equal options, the later one wins.
+    if launcher_image := os.environ.get("TOKENMILL_IMAGE"):
+        beam_options.append(f"--sdk_container_image={launcher_image}")  # Of two equal options, the later one wins.
     flags: dict[str, Any] = {}
     for argument in arguments:
         name, equals, value = argument.removeprefix("--").partition("=")
@@ -29,7 +30,8 @@ def main(arguments: list[str]) -> int:
         elif value:
             flags[name] = shlex.split(value) if settings[name].repeated else value
     try:
-        launch(build(PackConfig, flags), beam_options, wait=False)
+        with ConsoleReporter() as reporter:
+            run_job(build(PackConfig, flags), beam_options, reporter, wait=False)
     except TokenmillError as error:
         note(f"error: {error}")
         return 1

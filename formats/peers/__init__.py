@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from formats.documents import Documents
 from formats.peers import datatrove, llmc, megatron, modalities
-from schemas.job import Piece
+from schemas.sources import Piece
 
 _READERS = {"megatron": megatron.read, "modalities": modalities.read, "datatrove": datatrove.read, "llmc": llmc.read}
 
 
 def read_documents(piece: Piece, max_record: int) -> Iterator[Documents]:
-    """A piece's documents, empty ones included, with ids that are not yet checked against a vocabulary."""
-    assert piece.layout is not None
-    return _READERS[piece.layout["format"]](piece, piece.layout, max_record)
+    """Read a piece's documents, empty ones included, with ids that are not yet checked against a vocabulary."""
+    assert piece.token_file is not None
+    return _READERS[piece.token_file["format"]](piece, piece.token_file, max_record)

@@ -10,10 +10,8 @@ import numpy as np
 from formats import storage
 from formats.documents import Documents, Ids, Int64
 from schemas.errors import InputError
-from schemas.job import Piece, Source
 from schemas.manifest import Kind, TokenizerInfo
-
-Layout = dict[str, Any]
+from schemas.sources import Piece, Source, TokenFile
 
 INDEX_ENTRIES = 1 << 16  # Read at a time.
 BATCH_TOKENS = 1 << 21
@@ -53,23 +51,25 @@ def read_array(url: str, dtype: Any, offset: int, count: int) -> Ids:
 
 
 def even_edges(total: int, size: int, task_size: int) -> list[tuple[int, int]]:
-    """`total` units that take `size` bytes, in equal runs of about `task_size` bytes at most."""
+    """Cut `total` units that take `size` bytes into equal runs of about `task_size` bytes at most."""
     count = max(1, min(total, -(-size // task_size)))
-    return list(pairwise(total * at // count for at in range(count + 1)))
+    return list(pairwise(total * number // count for number in range(count + 1)))
 
 
-def even_pieces(source: Source, total: int, task_size: int, layout: Layout) -> list[Piece]:
+def even_pieces(source: Source, total: int, task_size: int, token_file: TokenFile) -> list[Piece]:
     edges = even_edges(total, source.size, task_size)
-    return [Piece(source=source, size=source.size // len(edges), start=a, stop=b, layout=layout) for a, b in edges]
+    size = source.size // len(edges)
+    return [Piece(source=source, size=size, start=start, stop=stop, token_file=token_file) for start, stop in edges]
 
 
 def index_runs(piece: Piece) -> Iterator[tuple[int, int]]:
     assert piece.stop is not None
-    return ((at, min(at + INDEX_ENTRIES, piece.stop)) for at in range(piece.start, piece.stop, INDEX_ENTRIES))
+    for start in range(piece.start, piece.stop, INDEX_ENTRIES):
+        yield start, min(start + INDEX_ENTRIES, piece.stop)
 
 
 def batch_edges(offsets: Int64, url: str, most_tokens: int) -> Iterator[tuple[int, int]]:
-    """Runs of documents, each small enough to hold at once."""
+    """Yield runs of documents, each small enough to hold at once."""
     if len(offsets) > 1 and (longest := int(np.diff(offsets).max())) > most_tokens:
         raise too_long(url, longest)
     start = 0
@@ -86,6 +86,6 @@ def too_long(url: str, tokens: int) -> InputError:
 
 
 def read_run(url: str, dtype: Any, base: int, offsets: Int64) -> Documents:
-    """The documents between these token offsets, in a file whose tokens start at byte `base`."""
+    """Read the documents between these token offsets, in a file whose tokens start at byte `base`."""
     first, last = int(offsets[0]), int(offsets[-1])
     return Documents(read_array(url, dtype, base + first * np.dtype(dtype).itemsize, last - first), np.diff(offsets))

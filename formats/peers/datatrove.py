@@ -10,8 +10,8 @@ import numpy as np
 from formats import storage
 from formats.documents import Documents
 from formats.peers import arrays
-from formats.peers.arrays import Export, Layout, fault, read_array
-from schemas.job import Piece, Source
+from formats.peers.arrays import Export, fault, read_array
+from schemas.sources import Piece, Source, TokenFile
 
 COMPANIONS = (".index", ".loss", ".metadata")
 
@@ -35,21 +35,21 @@ def cut(source: Source, task_size: int) -> list[Piece]:
     loss = storage.stat(source.url + ".loss")
     if loss and loss.size != tokens:
         raise fault(loss.url, f"it has {loss.size:,} flags for {tokens:,} tokens")
-    layout = {"format": "datatrove", "width": width, "index": index.stamp, "loss": loss.stamp if loss else None}
-    return arrays.even_pieces(source, index.size // 8, task_size, layout)
+    token_file = {"format": "datatrove", "width": width, "index": index.stamp, "loss": loss.stamp if loss else None}
+    return arrays.even_pieces(source, index.size // 8, task_size, token_file)
 
 
-def read(piece: Piece, layout: Layout, max_record: int) -> Iterator[Documents]:
-    url, width = piece.source.url, layout["width"]
+def read(piece: Piece, token_file: TokenFile, max_record: int) -> Iterator[Documents]:
+    url, width = piece.source.url, token_file["width"]
     for start, stop in arrays.index_runs(piece):
         ends = read_array(url + ".index", "<i8", 8 * max(start - 1, 0), stop - max(start - 1, 0))
         offsets = np.concatenate([np.zeros(0 if start else 1, np.int64), ends])
         if offsets[0] < 0 or offsets[-1] > piece.source.size // width or (offsets[1:] < offsets[:-1]).any():
             raise fault(url + ".index", f"its offsets are out of order after document {start:,}")
-        for a, b in arrays.batch_edges(offsets, url, max_record // width):
-            documents = arrays.read_run(url, f"<u{width}", 0, offsets[a : b + 1])
-            if layout["loss"] is not None:
-                flags = read_array(url + ".loss", "u1", int(offsets[a]), len(documents.tokens))
+        for first, last in arrays.batch_edges(offsets, url, max_record // width):
+            documents = arrays.read_run(url, f"<u{width}", 0, offsets[first : last + 1])
+            if token_file["loss"] is not None:
+                flags = read_array(url + ".loss", "u1", int(offsets[first]), len(documents.tokens))
                 if (flags > 1).any():
                     raise fault(url + ".loss", "it holds a flag that is neither 0 nor 1")
                 documents = replace(documents, targets=flags.view(bool))

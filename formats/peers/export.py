@@ -1,66 +1,75 @@
-"""Write a dataset in another tool's format: each split streams into its own files, which appear whole."""
+"""Write a dataset in another tool's format: each split streams into files of its name, which appear whole."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from formats import storage, terminal, urls
+from formats import storage
 from formats.dataset import Dataset, Snapshot
 from formats.documents import Documents
 from formats.peers import datatrove, llmc, megatron, modalities, parquet
 from formats.peers.arrays import Export
+from formats.storage import urls
 from schemas.errors import SettingsError
+from schemas.manifest import Kind
+from schemas.reporter import Progress, Reporter
 
-_FORMATS = {module.__name__.rpartition(".")[2]: module for module in (megatron, modalities, datatrove, llmc, parquet)}
+_FORMATS = {"megatron": megatron, "modalities": modalities, "datatrove": datatrove, "llmc": llmc, "parquet": parquet}
 
 
 def export(
-    snapshot: Snapshot, target: str, output: str, overwrite: bool = False, drop_masks: bool = False
+    snapshot: Snapshot, target: str, output: str, overwrite: bool, drop_masks: bool, reporter: Reporter
 ) -> list[str]:
-    """The files written."""
-    manifest, module, folder = snapshot.manifest, _FORMATS[target], urls.normalize(output)
-    holds_masks = target in ("datatrove", "parquet") or (target, manifest.kind) == ("megatron", "pairs")
+    """Write every split in the format `target`, and return the files."""
+    if target not in _FORMATS:
+        raise SettingsError(f"--to cannot be {target!r}. Choose one of: {', '.join(_FORMATS)}.")
+    manifest, folder = snapshot.manifest, urls.normalize(output)
     masked = not drop_masks and _has_masks(snapshot)
+    _check_what_is_lost(target, manifest.kind, masked, reporter)
+    total = sum(split.tokens for split in manifest.splits.values()) * manifest.tokenizer.token_width
+    progress = Progress(reporter, "Exporting", total)
+
+    def batches(split: str) -> Iterator[Documents]:
+        for documents in Dataset(snapshot, split).batches():
+            yield documents
+            progress.advance(documents.tokens.nbytes)
+
+    splits = [
+        Export(urls.join(folder, name), batches(name), manifest.tokenizer, manifest.kind, split.documents, masked)
+        for name, split in manifest.splits.items()
+    ]
+    _clear_earlier_export(target, folder, splits, overwrite)
+    return [url for split in splits for url in _FORMATS[target].write(split)]
+
+
+def _check_what_is_lost(target: str, kind: Kind, masked: bool, reporter: Reporter) -> None:
+    holds_masks = target in ("datatrove", "parquet") or (target, kind) == ("megatron", "pairs")
     if masked and not holds_masks:
         raise SettingsError(
             f"The {target} format cannot hold this dataset's loss mask, so every token would take loss. "
             "Export to datatrove or parquet, which keep the mask, or accept that with --drop-masks."
         )
-    if masked and target == "datatrove" and manifest.kind != "text":
-        terminal.warn("datatrove keeps the loss mask, but cannot hold which tokens are the prefix.")
+    if masked and target == "datatrove" and kind != "text":
+        reporter.warn("datatrove keeps the loss mask, but cannot hold which tokens are the prefix.")
     if target == "llmc":
-        terminal.warn("llm.c files cannot hold an index of documents: each now starts with the delimiter token.")
+        reporter.warn("llm.c files cannot hold an index of documents: each now starts with the delimiter token.")
 
-    def batches(split: str, advance: Callable[[int], None]) -> Iterator[Documents]:
-        for documents in Dataset(snapshot, split).batches():
-            yield documents
-            advance(documents.tokens.nbytes)
 
-    total = sum(split.tokens for split in manifest.splits.values()) * manifest.tokenizer.token_width
-    with terminal.byte_progress("Exporting", total) as advance:
-        exports = [
-            Export(
-                urls.join(folder, name),
-                batches(name, advance),
-                manifest.tokenizer,
-                manifest.kind,
-                split.documents,
-                masked,
-            )
-            for name, split in manifest.splits.items()
-        ]
-        existing = [url for own in exports for url in module.files(own) if storage.stat(url)]
-        if existing and not overwrite:
-            raise SettingsError(f"{existing[0]} exists already. Give another --output, or replace it with --overwrite.")
-        if existing and target == "llmc":
-            numbered = re.compile("|".join(re.escape(own.stem) + r"_\d{6}\.bin" for own in exports))
-            existing = [file.url for file in storage.walk(folder) if numbered.fullmatch(file.url)]
-        for url in existing:  # First, so that an old index never lies beside new tokens.
-            storage.delete(url)
-        return [url for own in exports for url in module.write(own)]
+def _clear_earlier_export(target: str, folder: str, splits: list[Export], overwrite: bool) -> None:
+    """Remove an earlier export first, so that an old index never lies beside new tokens."""
+    existing = [url for split in splits for url in _FORMATS[target].files(split) if storage.stat(url)]
+    if existing and not overwrite:
+        raise SettingsError(f"{existing[0]} exists already. Give another --output, or replace it with --overwrite.")
+    if existing and target == "llmc":
+        numbered = re.compile("|".join(re.escape(split.stem) + r"_\d{6}\.bin" for split in splits))
+        existing = [file.url for file in storage.walk(folder) if numbered.fullmatch(file.url)]
+    for url in existing:
+        storage.delete(url)
 
 
 def _has_masks(snapshot: Snapshot) -> bool:
-    if snapshot.manifest.kind != "text" or snapshot.manifest.settings.get("command") == "pack":
-        return snapshot.manifest.kind != "text"
+    if snapshot.manifest.kind != "text":
+        return True
+    if snapshot.manifest.settings.get("command") == "pack":
+        return False
     tables = map(snapshot.shards, snapshot.manifest.splits)
-    return any(snapshot.open_shard(table, at).has_targets for table in tables for at in range(len(table)))
+    return any(snapshot.open_shard(table, index).has_targets for table in tables for index in range(len(table)))

@@ -9,11 +9,11 @@ import numpy as np
 from formats import storage
 from formats.documents import Documents, Ids
 from formats.peers import arrays
-from formats.peers.arrays import BATCH_TOKENS, Export, Layout, fault, read_array
+from formats.peers.arrays import BATCH_TOKENS, Export, fault, read_array
 from formats.sniff import LLMC_VERSIONS
 from schemas.errors import SettingsError
-from schemas.job import Piece, Source
 from schemas.manifest import TokenizerInfo
+from schemas.sources import Piece, Source, TokenFile
 
 FILE_TOKENS = 10**8
 _HEADER_SIZE = 1024
@@ -38,18 +38,18 @@ def cut(source: Source, task_size: int, tokenizer: TokenizerInfo) -> list[Piece]
     )
 
 
-def read(piece: Piece, layout: Layout, max_record: int) -> Iterator[Documents]:
-    """The documents that start in the piece: at a delimiter, or at the file's start. The tokens keep their order."""
-    url, width = piece.source.url, layout["width"]
+def read(piece: Piece, token_file: TokenFile, max_record: int) -> Iterator[Documents]:
+    """Read the documents that start in the piece, at a delimiter or the file's start. Tokens keep their order."""
+    url, width = piece.source.url, token_file["width"]
     total, stop = (piece.source.size - _HEADER_SIZE) // width, piece.stop or 0
     held: list[Ids] = []  # A document whose end is not read yet.
-    at = piece.start
-    while at < (total if held else stop):
-        count = min(BATCH_TOKENS, stop - at) if at < stop else min(1 << 16, total - at)
-        tokens = read_array(url, f"<u{width}", _HEADER_SIZE + at * width, count)
-        is_start = tokens == layout["delimiter"]
-        is_start[0] |= at == 0
-        starts = np.flatnonzero(is_start)[: 1 if at >= stop else None]
+    position = piece.start
+    while position < (total if held else stop):
+        count = min(BATCH_TOKENS, stop - position) if position < stop else min(1 << 16, total - position)
+        tokens = read_array(url, f"<u{width}", _HEADER_SIZE + position * width, count)
+        is_start = tokens == token_file["delimiter"]
+        is_start[0] |= position == 0
+        starts = np.flatnonzero(is_start)[: 1 if position >= stop else None]
         if held:
             held.append(tokens[: starts[0] if len(starts) else None])
             if (length := sum(map(len, held))) * width > max_record:
@@ -59,8 +59,8 @@ def read(piece: Piece, layout: Layout, max_record: int) -> Iterator[Documents]:
                 yield Documents.of([np.concatenate(held)], tokens.dtype)
             if len(starts) > 1:
                 yield Documents(tokens[starts[0] : starts[-1]], np.diff(starts))
-            held = [tokens[starts[-1] :]] if at < stop else []
-        at += count
+            held = [tokens[starts[-1] :]] if position < stop else []
+        position += count
     if held:
         yield Documents.of([np.concatenate(held)], held[0].dtype)
 
@@ -92,7 +92,7 @@ def write(export: Export) -> list[str]:
 
 
 def _delimiter_first(documents: Documents, token: int) -> Ids:
-    """Each document with the delimiter at its start and not at its end."""
+    """Give each document the delimiter at its start, and none at its end."""
     tokens, starts, lasts = documents.tokens, documents.offsets[:-1], documents.offsets[1:] - 1
     closing = lasts[(tokens[lasts] == token) & (documents.lengths > 1)]
     opening = starts[tokens[starts] != token]

@@ -12,10 +12,10 @@ import numpy as np
 from formats import storage
 from formats.documents import Documents, Int64, offsets_of
 from formats.peers import arrays
-from formats.peers.arrays import INDEX_ENTRIES, Export, Layout, fault, read_array
+from formats.peers.arrays import INDEX_ENTRIES, Export, fault, read_array
 from formats.sniff import MEGATRON_MAGIC
 from schemas.errors import InputError, SettingsError
-from schemas.job import Piece, Source
+from schemas.sources import Piece, Source, TokenFile
 
 INPUTS, TARGETS = "_inputs_document", "_targets_document"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -46,8 +46,8 @@ def _open(source: Source) -> _Side:
     if index.size not in (size, size + sequences) or not boundaries:
         raise fault(index.url, f"it has {index.size:,} bytes where its counts need {size:,}")
     if index.size > size and any(
-        read_array(index.url, "i1", size + at, min(INDEX_ENTRIES, sequences - at)).any()
-        for at in range(0, sequences, INDEX_ENTRIES)
+        read_array(index.url, "i1", size + position, min(INDEX_ENTRIES, sequences - position)).any()
+        for position in range(0, sequences, INDEX_ENTRIES)
     ):
         raise InputError(
             f"{index.url} is multimodal, and a Tokenmill dataset holds text alone. Import a text-only one."
@@ -55,17 +55,20 @@ def _open(source: Source) -> _Side:
     side = _Side(
         source.url, source.size, index.url, _DTYPES[code], sequences, boundaries - 1, source.stamp + index.stamp
     )
-    first, last = (read_array(index.url, "<i8", at, 1)[0] for at in (size - 8 * boundaries, size - 8))
+    first, last = (read_array(index.url, "<i8", position, 1)[0] for position in (size - 8 * boundaries, size - 8))
     if (first, last) != (0, sequences):
         raise fault(index.url, f"its documents cover sequences {first:,} to {last:,}, of {sequences:,}")
-    start, end = (int(_sequence_offsets(side, at, at)[0]) * np.dtype(side.dtype).itemsize for at in (0, sequences))
+    start, end = (
+        int(_sequence_offsets(side, position, position)[0]) * np.dtype(side.dtype).itemsize
+        for position in (0, sequences)
+    )
     if (start, end) != (0, source.size):
         raise fault(source.url, f"it has {source.size:,} bytes, but its index covers bytes {start:,} to {end:,}")
     return side
 
 
 def _sequence_offsets(side: _Side, start: int, stop: int) -> Int64:
-    """The token offsets of sequences `start` to `stop`, both included, checked against the sequence before them."""
+    """Read the token offsets of sequences `start` to `stop`, both included, and check them against the one before."""
     if not side.sequences:
         return np.zeros(1, np.int64)
     first, width = max(start - 1, 0), np.dtype(side.dtype).itemsize
@@ -99,14 +102,15 @@ def cut(source: Source, task_size: int, targets: Source | None = None) -> list[P
     )
 
 
-def read(piece: Piece, layout: Layout, max_record: int) -> Iterator[Documents]:
-    sides = [_Side(*side) for side in layout["sides"]]
+def read(piece: Piece, token_file: TokenFile, max_record: int) -> Iterator[Documents]:
+    sides = [_Side(*side) for side in token_file["sides"]]
     for start, stop in arrays.index_runs(piece):
         offsets = [_document_offsets(side, start, stop) for side in sides]
         most = max_record // np.dtype(sides[0].dtype).itemsize
-        for a, b in arrays.batch_edges(np.sum(offsets, axis=0), piece.source.url, most):
+        for first, last in arrays.batch_edges(np.sum(offsets, axis=0), piece.source.url, most):
             runs = [
-                arrays.read_run(s.tokens_url, s.dtype, 0, own[a : b + 1]) for s, own in zip(sides, offsets, strict=True)
+                arrays.read_run(side.tokens_url, side.dtype, 0, side_offsets[first : last + 1])
+                for side, side_offsets in zip(sides, offsets, strict=True)
             ]
             yield Documents.paired(*runs) if len(runs) == 2 else runs[0]
 
@@ -119,7 +123,8 @@ def files(export: Export) -> list[str]:
 def write(export: Export) -> list[str]:
     if export.tokenizer.vocab_size > 2**31:
         raise SettingsError("Megatron's widest token is a signed 32-bit integer, too narrow here. Export to parquet.")
-    code, written = 8 if export.tokenizer.vocab_size < 65500 else 4, files(export)
+    code = 8 if export.tokenizer.vocab_size < 65500 else 4
+    written = files(export)
     with contextlib.ExitStack() as stack:
         pairs = zip(written[::2], written[1::2], strict=True)
         sides = [stack.enter_context(_side_writer(tokens, index, code, export.documents)) for tokens, index in pairs]
@@ -147,5 +152,5 @@ def _side_writer(tokens_url: str, index_url: str, code: int, count: int) -> Iter
         yield add
         starts.seek(0)
         shutil.copyfileobj(starts, index)
-        for at in range(0, count + 1, INDEX_ENTRIES):
-            index.write(np.arange(at, min(at + INDEX_ENTRIES, count + 1), dtype="<i8").data)
+        for position in range(0, count + 1, INDEX_ENTRIES):
+            index.write(np.arange(position, min(position + INDEX_ENTRIES, count + 1), dtype="<i8").data)

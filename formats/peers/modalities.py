@@ -9,7 +9,6 @@ import re
 import shutil
 import struct
 import tempfile
-import warnings
 import zlib
 from collections.abc import Iterator
 from typing import NoReturn
@@ -19,9 +18,9 @@ import numpy as np
 from formats import storage
 from formats.documents import Documents, Int64, offsets_of
 from formats.peers import arrays
-from formats.peers.arrays import Export, Layout, fault
+from formats.peers.arrays import Export, fault
 from schemas.errors import InputError
-from schemas.job import Piece, Source
+from schemas.sources import Piece, Source, TokenFile
 
 # Today's header, then those before April and February 2024.
 _HEADERS = (struct.Struct("<QI"), struct.Struct(">QI"), struct.Struct(">Q"))
@@ -41,7 +40,7 @@ class _NoGlobals(pickle.Unpickler):
 
 
 def _header(source: Source) -> tuple[int, int, str]:
-    """The header's size, the tokens' size in bytes, and their dtype."""
+    """Read the header's size, the tokens' size in bytes, and their dtype."""
     head = storage.read(source.url, 0, 12).ljust(12, b"\xff")
     for header in _HEADERS:
         size, width, *_ = (*header.unpack_from(head), 4)
@@ -57,7 +56,7 @@ def _header(source: Source) -> tuple[int, int, str]:
 
 def _entries(url: str, data: bytes) -> Int64:
     if not _PLAIN_PICKLE.fullmatch(data):
-        with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(ValueError, DeprecationWarning):  # It decodes any string that it meets.
             if any(op.name in ("GLOBAL", "STACK_GLOBAL", "INST") for op, _, _ in pickletools.genops(data)):
                 raise InputError(
                     f"The index of {url} is a pickle that names a global, and could run code. Do not load this file."
@@ -73,7 +72,7 @@ def _entries(url: str, data: bytes) -> Int64:
 
 
 def cut(source: Source, task_size: int) -> list[Piece]:
-    """A pickle cannot be read in parts, so the index is read here once and each piece carries its own lengths."""
+    """Plan the pieces. A pickle cannot be read in parts, so each piece carries its share of the index."""
     base, size, dtype = _header(source)
     width = np.dtype(dtype).itemsize
     starts, lengths = _entries(source.url, storage.read(source.url, base + size)).T
@@ -91,18 +90,20 @@ def cut(source: Source, task_size: int) -> list[Piece]:
     pieces = []
     for start, stop in arrays.even_edges(len(starts), source.size, task_size):
         packed = base64.b64encode(zlib.compress((lengths[start:stop] // width).astype("<i8").tobytes(), 1)).decode()
-        layout = {"format": "modalities", "dtype": dtype, "base": base + int(offsets[start]), "lengths": packed}
+        token_file = {"format": "modalities", "dtype": dtype, "base": base + int(offsets[start]), "lengths": packed}
         pieces.append(
-            Piece(source=source, size=int(offsets[stop] - offsets[start]), start=start, stop=stop, layout=layout)
+            Piece(
+                source=source, size=int(offsets[stop] - offsets[start]), start=start, stop=stop, token_file=token_file
+            )
         )
     return pieces
 
 
-def read(piece: Piece, layout: Layout, max_record: int) -> Iterator[Documents]:
-    url, dtype = piece.source.url, np.dtype(layout["dtype"])
-    offsets = offsets_of(np.frombuffer(zlib.decompress(base64.b64decode(layout["lengths"])), "<i8"))
+def read(piece: Piece, token_file: TokenFile, max_record: int) -> Iterator[Documents]:
+    url, dtype = piece.source.url, np.dtype(token_file["dtype"])
+    offsets = offsets_of(np.frombuffer(zlib.decompress(base64.b64decode(token_file["lengths"])), "<i8"))
     for start, stop in arrays.batch_edges(offsets, url, max_record // dtype.itemsize):
-        yield arrays.read_run(url, dtype, layout["base"], offsets[start : stop + 1])
+        yield arrays.read_run(url, dtype, token_file["base"], offsets[start : stop + 1])
 
 
 def files(export: Export) -> list[str]:

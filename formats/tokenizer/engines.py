@@ -5,7 +5,6 @@ holds `</s>` as a piece and matches it all the same. So the encoder knows each s
 that no text can guess. A chat template's own markers are replaced by their aliases, and get their ids.
 """
 
-import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -28,22 +27,22 @@ def alias(token_id: int) -> str:
 
 
 class Engine(Protocol):
-    """`vocabulary[id]` is None where no token has the id. `added` tokens are special, and follow the file's own."""
+    """`vocabulary[id]` is None where no token has the id. `added` tokens are special, and follow those of the file."""
 
     vocabulary: list[str | None]
     specials: dict[str, int]
     unk_id: int | None
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
-        """Each text's ids, with nothing added."""
+        """Give each text's ids, with nothing added."""
 
     def encode_marked(self, text: str) -> Ids:
-        """The ids of a text in which `alias(id)` stands for a special token."""
+        """Encode a text in which `alias(id)` stands for a special token."""
 
     def decode(self, ids: list[int]) -> str: ...
 
     def frame(self) -> tuple[int | None, int | None]:
-        """The BOS and EOS that the tokenizer's own file asks for."""
+        """Give the BOS and EOS that the tokenizer's file asks for."""
 
 
 def is_fast_api() -> bool:
@@ -53,10 +52,9 @@ def is_fast_api() -> bool:
 
 
 def use_one_thread() -> None:
-    """Stop `tokenizers` from starting threads, in a process whose cores are in use already."""
+    """Stop `tokenizers` 1.0 from starting threads, in a worker process. 0.23 heeds TOKENIZERS_PARALLELISM instead."""
     import tokenizers
 
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if is_fast_api():
         tokenizers.set_max_threads(1)
 
@@ -68,14 +66,14 @@ class HuggingFace:
         spec = msgspec.json.decode(data)
         model = spec["model"] | ({"dropout": None} if "dropout" in spec["model"] else {})
         pieces = model["vocab"]
-        ids = pieces if isinstance(pieces, dict) else {piece: at for at, (piece, _) in enumerate(pieces)}
+        ids = pieces if isinstance(pieces, dict) else {piece: token_id for token_id, (piece, _) in enumerate(pieces)}
         entries = list(spec.get("added_tokens") or [])
         size = max(max(ids.values()), *(entry["id"] for entry in entries), 0) + 1
         if size > 16 * (len(ids) + len(entries)) + (1 << 20):
             raise ValueError(f"it gives a token the id {size - 1}")
         self.vocabulary: list[str | None] = [None] * size
-        for token, at in (*ids.items(), *((entry["content"], entry["id"]) for entry in entries)):
-            self.vocabulary[at] = token
+        for token, token_id in (*ids.items(), *((entry["content"], entry["id"]) for entry in entries)):
+            self.vocabulary[token_id] = token
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
         for token in added:
             if token not in self.vocabulary:
@@ -109,14 +107,16 @@ class HuggingFace:
 
     def frame(self) -> tuple[int | None, int | None]:
         bare, framed = self.encode([_FRAMED])[0].tolist(), self._encoder.encode(_FRAMED).ids
-        at = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
-        return framed[0] if at else None, framed[-1] if at + len(bare) < len(framed) else None
+        start = next((start for start in range(len(framed)) if framed[start : start + len(bare)] == bare), 0)
+        bos = framed[0] if start else None
+        eos = framed[-1] if start + len(bare) < len(framed) else None
+        return bos, eos
 
     @cached_property
     def _encoder(self) -> Any:
         import tokenizers
 
-        names = {token: alias(at) for token, at in self.specials.items()}
+        names = {token: alias(token_id) for token, token_id in self.specials.items()}
         entries = [
             entry | {"content": names.get(entry["content"], entry["content"])} for entry in self.spec["added_tokens"]
         ]
@@ -126,7 +126,7 @@ class HuggingFace:
 
 
 def _renamed(model: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """The model with these tokens renamed, and without the merges that would build or use them."""
+    """Rename these tokens in a model, and leave out the merges that would build or use them."""
     changed = dict(model)
     if isinstance(model["vocab"], dict):
         changed["vocab"] = vocab = dict(model["vocab"])
@@ -156,8 +156,12 @@ class SentencePiece:
         self._lowercase, self._size = lowercase, model.get_piece_size()
         self.vocabulary: list[str | None] = list(model.id_to_piece(list(range(self._size))))
         self.vocabulary += [token for token in added if token not in self.vocabulary]
-        reserved = [at for at in range(self._size) if model.is_control(at) or model.is_unknown(at)]
-        self.specials = {str(self.vocabulary[at]): at for at in (*reserved, *map(self.vocabulary.index, added))}
+        reserved = [
+            token_id for token_id in range(self._size) if model.is_control(token_id) or model.is_unknown(token_id)
+        ]
+        self.specials = {
+            str(self.vocabulary[token_id]): token_id for token_id in (*reserved, *map(self.vocabulary.index, added))
+        }
         self.unk_id: int | None = model.unk_id()
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
@@ -166,7 +170,7 @@ class SentencePiece:
 
     def encode_marked(self, text: str) -> Ids:
         parts = _ALIAS.split(text)
-        runs = [np.array([int(part)]) if at % 2 else self.encode([part])[0] for at, part in enumerate(parts)]
+        runs = [np.array([int(part)]) if index % 2 else self.encode([part])[0] for index, part in enumerate(parts)]
         return Documents.of(runs).tokens
 
     def decode(self, ids: list[int]) -> str:
@@ -175,7 +179,7 @@ class SentencePiece:
             run = list(group)
             if is_special:
                 text += "".join(str(self.vocabulary[token]) for token in run)
-            else:  # The library takes a run's first space for its own dummy prefix.
+            else:  # The library takes a run's first space for its dummy prefix.
                 spaced = bool(text) and str(self.vocabulary[run[0]]).startswith("\u2581")
                 text += " " * spaced + self._model.decode(run)
         return text

@@ -3,9 +3,9 @@
 import base64
 import json
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from formats.terminal import warn
 from formats.tokenizer.engines import HuggingFace
 from formats.tokenizer.tokenizer import PROBES, Tokenizer
 
@@ -13,13 +13,13 @@ _SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL = 1, 2, 3
 
 
-class _Piece(NamedTuple):
+class _VocabularyEntry(NamedTuple):
     text: str
     score: float
     type: int
 
 
-def transformers_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+def transformers_files(tokenizer: Tokenizer, warn: Callable[[str], None]) -> dict[str, bytes]:
     info = tokenizer.info
     engine = tokenizer.engine
     if not isinstance(engine, HuggingFace):
@@ -33,8 +33,8 @@ def transformers_files(tokenizer: Tokenizer) -> dict[str, bytes]:
                 "The exported tokenizer.json splits some text differently from the SentencePiece model that it is "
                 "made of."
             )
-    own = {"bos_token": info.bos_id, "eos_token": info.eos_id, "unk_token": info.unk_id}
-    named = {key: engine.vocabulary[at] for key, at in own.items() if at is not None}
+    special_ids = {"bos_token": info.bos_id, "eos_token": info.eos_id, "unk_token": info.unk_id}
+    named = {key: engine.vocabulary[token_id] for key, token_id in special_ids.items() if token_id is not None}
     config = named | {key: token for key, token in info.template_tokens.items() if token in engine.specials}
     processor = None
     if info.bos_id is not None:  # A prompt gets the BOS that documents had, and no EOS.
@@ -65,22 +65,25 @@ def _fields(message: bytes) -> list[tuple[int, Any]]:
     ]
 
 
+def _as_float(bits: int) -> float:
+    return float(struct.unpack("<f", struct.pack("<I", bits))[0])
+
+
 def _from_sentencepiece(data: bytes) -> dict[str, Any]:
-    # Fields are read by their numbers in sentencepiece_model.proto: its own generated module needs a newer
+    # Fields are read by their numbers in sentencepiece_model.proto: its generated module needs a newer
     # protobuf than Beam allows.
     top = _fields(data)
     trainer, rules = (dict(_fields(dict(top).get(number, b""))) for number in (2, 3))
     entries = (dict(_fields(value)) for number, value in top if number == 1)
     pieces = [
-        _Piece(own[1].decode(), struct.unpack("<f", struct.pack("<I", own.get(2, 0)))[0], own.get(3, _NORMAL))
-        for own in entries
+        _VocabularyEntry(entry[1].decode(), _as_float(entry.get(2, 0)), entry.get(3, _NORMAL)) for entry in entries
     ]
     is_bpe, unknown, byte_fallback = trainer.get(3) == 2, trainer.get(40, 0), bool(trainer.get(35))
     charsmap, dummy_prefix, squeezes_spaces = rules.get(2), rules.get(3, True), rules.get(4, True)
 
     model: dict[str, Any] = {"byte_fallback": byte_fallback}
     if is_bpe:
-        vocab = {piece.text: at for at, piece in enumerate(pieces)}
+        vocab = {piece.text: token_id for token_id, piece in enumerate(pieces)}
         by_rank = [piece.text for piece in sorted(pieces, key=lambda piece: -piece.score) if piece.type == _NORMAL]
         halves = ((text[:cut], text[cut:]) for text in by_rank for cut in range(1, len(text)))
         merges = [pair for pair in halves if pair[0] in vocab and pair[1] in vocab]
@@ -101,10 +104,10 @@ def _from_sentencepiece(data: bytes) -> dict[str, Any]:
         steps.append({"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
-    reserved = [(at, piece) for at, piece in enumerate(pieces) if piece.type in (_CONTROL, _UNKNOWN)]
+    reserved = [(token_id, piece) for token_id, piece in enumerate(pieces) if piece.type in (_CONTROL, _UNKNOWN)]
     return {
         "version": "1.0",
-        "added_tokens": [{"id": at, "content": piece.text, **flags} for at, piece in reserved],
+        "added_tokens": [{"id": token_id, "content": piece.text, **flags} for token_id, piece in reserved],
         "normalizer": {"type": "Sequence", "normalizers": [*steps, replace({"String": " "}, _SPACE)]},
         "pre_tokenizer": None,
         "post_processor": None,

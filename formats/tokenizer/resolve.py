@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from formats import urls
-from formats.model_files import ModelFiles
 from formats.sniff import Content, sniff
-from formats.tokenizer.chat import CHATML, CHATML_MARKERS
+from formats.storage import urls
+from formats.storage.model_files import ModelFiles
+from formats.tokenizer.chat import CHATML, CHATML_FLAGS, CHATML_MARKERS
 from formats.tokenizer.engines import Engine
 from formats.tokenizer.tokenizer import PROBES, Tokenizer, make_engine
 from schemas.errors import TokenizerError, TokenmillError
@@ -40,17 +40,17 @@ def resolve_tokenizer(
     chat_template: str | None = None,
     needs_eos: bool = True,
 ) -> Tokenizer:
-    """`bos` and `eos` are a token, "none", or None for the tokenizer's own choice."""
-    source = ModelFiles(spec, "tokenizer") if isinstance(spec, str) else spec
-    names = [source.file] if source.file else MAIN_FILES
-    name, data = next(((name, data) for name in names if (data := source.read(name)) is not None), ("", b""))
+    """Load a tokenizer. `bos` and `eos` are a token, "none", or None to leave the choice to its files."""
+    folder = ModelFiles(spec, "tokenizer") if isinstance(spec, str) else spec
+    names = [folder.file] if folder.file else MAIN_FILES
+    name, data = next(((name, data) for name in names if (data := folder.read(name)) is not None), ("", b""))
     if not name:
-        raise TokenizerError(f"{source} has none of {', '.join(MAIN_FILES)}. Name the tokenizer's file itself.")
+        raise TokenizerError(f"{folder} has none of {', '.join(MAIN_FILES)}. Name the tokenizer's file itself.")
     data = data.removeprefix(b"\xef\xbb\xbf")
     content = sniff(data[:4096])
     files: dict[TokenizerFile, bytes] = {"tokenizer.json" if content is Content.JSONL else "tokenizer.model": data}
     # The configs in a folder describe its standard tokenizer, not any file that lies beside them.
-    config = _config(source) if name in MAIN_FILES else {}
+    config = _config(folder) if name in MAIN_FILES else {}
     added = tuple(dict.fromkeys(add_tokens))
     if "" in added:
         raise TokenizerError("--add-token cannot be empty. Give the token's text, such as '<|im_start|>'.")
@@ -59,35 +59,36 @@ def resolve_tokenizer(
         if added := tuple(token for token in added if token not in engine.specials):
             engine = make_engine(files, added, lowercase)
         engine.encode(PROBES)
-        own_bos, own_eos = engine.frame()
+        framing_bos, framing_eos = engine.frame()
     except TokenmillError:
         raise
     except Exception as error:  # Both libraries raise bare Exceptions.
         cause = f"{type(error).__name__}: {str(error)[:200]}" if "tokenizer.json" in files else f"it is {content.value}"
         raise TokenizerError(
-            f"{source} is not a usable tokenizer ({cause}). Give a tokenizer.json, a SentencePiece .model, "
+            f"{folder} is not a usable tokenizer ({cause}). Give a tokenizer.json, a SentencePiece .model, "
             "a folder with one of them, or a Hub id."
         ) from None
 
     named = {key: text for key, value in config.items() if key.endswith("_token") and (text := _token_text(value))}
-    eos_id = (
-        _chosen(engine, "--eos", eos) if eos is not None else _default_eos(engine, named, own_eos, source, name, added)
-    )
+    if eos is None:
+        eos_id = _default_eos(engine, named, framing_eos, folder, name, added)
+    else:
+        eos_id = _chosen(engine, "--eos", eos)
     if eos_id is None and eos is None and needs_eos:
         raise TokenizerError(
-            f"{source} does not say which token ends a document. {_listing(engine)} Choose one with --eos TOKEN, "
+            f"{folder} does not say which token ends a document. {_listing(engine)} Choose one with --eos TOKEN, "
             "add one with --add-token TOKEN --eos TOKEN, or do without: --eos none."
         )
-    if template := _template(chat_template, source, name, config, engine):
+    if template := _template(chat_template, folder, name, config, engine):
         files["chat_template.jinja"] = template.encode()
-    bos_id = own_bos if bos is None else _chosen(engine, "--bos", bos)
+    bos_id = framing_bos if bos is None else _chosen(engine, "--bos", bos)
     options = {"added_tokens": added, "lowercase": lowercase, "template_tokens": dict(sorted(named.items()))}
     return Tokenizer.create(files, engine, bos_id=bos_id, eos_id=eos_id, **options)
 
 
-def _config(source: ModelFiles) -> dict[str, Any]:
-    config = source.json("tokenizer_config.json")
-    return config if config.get("eos_token") else source.json("special_tokens_map.json") | config
+def _config(folder: ModelFiles) -> dict[str, Any]:
+    config = folder.json("tokenizer_config.json")
+    return config if config.get("eos_token") else folder.json("special_tokens_map.json") | config
 
 
 def _token_text(value: Any) -> str | None:
@@ -110,33 +111,35 @@ def _chosen(engine: Engine, flag: str, token: str) -> int | None:
 
 
 def _default_eos(
-    engine: Engine, named: dict[str, str], own: int | None, source: ModelFiles, name: str, added: Sequence[str]
+    engine: Engine, named: dict[str, str], framing: int | None, folder: ModelFiles, name: str, added: Sequence[str]
 ) -> int | None:
     if "eos_token" in named and named["eos_token"] in engine.vocabulary:
         return engine.vocabulary.index(named["eos_token"])
-    if own is not None:
-        return own
-    declared = source.json("config.json").get("eos_token_id") if name in MAIN_FILES else None
+    if framing is not None:
+        return framing
+    declared = folder.json("config.json").get("eos_token_id") if name in MAIN_FILES else None
     if isinstance(declared, int) and declared in engine.specials.values():
         return declared
-    candidates = [at for token, at in engine.specials.items() if token.lower() in _END_TOKENS and token not in added]
+    candidates = [
+        token_id for token, token_id in engine.specials.items() if token.lower() in _END_TOKENS and token not in added
+    ]
     return candidates[0] if len(candidates) == 1 else None
 
 
-def _template(asked: str | None, source: ModelFiles, name: str, config: dict[str, Any], engine: Engine) -> str | None:
+def _template(asked: str | None, folder: ModelFiles, name: str, config: dict[str, Any], engine: Engine) -> str | None:
     has_markers = all(marker in engine.specials for marker in CHATML_MARKERS)
     if asked == "chatml":
         if not has_markers:
-            flags = " ".join(f"--add-token '{marker}'" for marker in CHATML_MARKERS)
-            raise TokenizerError(f"ChatML's role markers are not special tokens of {source}. Add them: {flags}")
+            raise TokenizerError(f"ChatML's role markers are not special tokens of {folder}. Add them: {CHATML_FLAGS}")
         return CHATML
     if asked is not None:
-        folder = ModelFiles(urls.parent(urls.normalize(asked)), "chat template")
-        text = folder.text(urls.base_name(asked))
+        text = ModelFiles(urls.parent(urls.normalize(asked)), "chat template").text(urls.base_name(asked))
         if text is None:
             raise TokenizerError(f"--chat-template {asked} does not exist. Give a Jinja file, or the word chatml.")
         return text
-    own = (source.text("chat_template.jinja") if name in MAIN_FILES else None) or config.get("chat_template")
-    if isinstance(own, list):
-        own = next((entry.get("template") for entry in own if entry.get("name") == "default"), None)
-    return own if isinstance(own, str) else CHATML if has_markers else None
+    bundled = (folder.text("chat_template.jinja") if name in MAIN_FILES else None) or config.get("chat_template")
+    if isinstance(bundled, list):
+        bundled = next((entry.get("template") for entry in bundled if entry.get("name") == "default"), None)
+    if isinstance(bundled, str):
+        return bundled
+    return CHATML if has_markers else None

@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from formats import storage, terminal
+from formats import storage
 from formats.documents import Ids
-from formats.layout import Layout, hash_bytes, hash_json, read_checked
+from formats.hashes import hash_bytes, hash_json, read_checked
+from formats.storage import urls
 from formats.tokenizer.engines import Engine, HuggingFace, SentencePiece
 from schemas.errors import TokenizerError
 from schemas.manifest import TokenizerFile, TokenizerInfo
@@ -25,6 +26,11 @@ PROBES = (
     "a<|endoftext|>b </s> <s> [SEP] <|im_end|>",
 )
 NO_HASH = "0" * 32
+
+
+def stored_paths(info: TokenizerInfo) -> dict[TokenizerFile, str]:
+    """Name the place of each of a tokenizer's files, below a dataset's or a run's folder."""
+    return {name: f"tokenizers/{info.fingerprint}/{name}" for name in info.files}
 
 
 class Tokenizer:
@@ -43,21 +49,22 @@ class Tokenizer:
 
     @classmethod
     def stand_in(cls, vocab_size: int, eos_id: int | None) -> "Tokenizer":
-        """For tokens whose tokenizer is not at hand. It neither encodes nor decodes."""
-        return cls(
-            _fingerprinted(TokenizerInfo(fingerprint=NO_HASH, files={}, vocab_size=vocab_size, eos_id=eos_id), []), {}
-        )
+        """Stand in for a tokenizer that is not at hand. The result neither encodes nor decodes."""
+        info = TokenizerInfo(fingerprint=NO_HASH, files={}, vocab_size=vocab_size, eos_id=eos_id)
+        return cls(_fingerprinted(info, []), {})
 
     @classmethod
-    def load(cls, layout: Layout, info: TokenizerInfo) -> "Tokenizer":
-        files = {
-            name: read_checked(layout.tokenizer(info.fingerprint, name), hashed) for name, hashed in info.files.items()
-        }
-        return cls(info, files)
+    def load(cls, folder: str, info: TokenizerInfo) -> "Tokenizer":
+        paths = stored_paths(info)
+        return cls(info, {name: read_checked(urls.join(folder, paths[name]), info.files[name]) for name in paths})
 
-    def save(self, layout: Layout) -> None:
-        for name, data in self.files.items():
-            storage.write(layout.tokenizer(self.info.fingerprint, name), data)
+    def stored_files(self) -> dict[str, bytes]:
+        """Map each file's place below a folder to its content."""
+        return {path: self.files[name] for name, path in stored_paths(self.info).items()}
+
+    def save(self, folder: str) -> None:
+        for path, content in self.stored_files().items():
+            storage.write(urls.join(folder, path), content)
 
     @cached_property
     def engine(self) -> Engine:
@@ -74,17 +81,16 @@ class Tokenizer:
         return None if data is None else data.decode()
 
     def encode(self, text: str) -> Ids:
-        """The ids of plain text, with no BOS or EOS."""
+        """Encode plain text, with no BOS or EOS."""
         return self.engine.encode([text])[0]
 
     def decode(self, ids: Any) -> str:
         known = self.engine.vocabulary
-        return self.engine.decode(
-            [at for at in np.asarray(ids).tolist() if 0 <= at < len(known) and known[at] is not None]
-        )
+        in_range = [token for token in np.asarray(ids).tolist() if 0 <= token < len(known)]
+        return self.engine.decode([token for token in in_range if known[token] is not None])
 
     def is_encoded_by(self, encode: Callable[[Sequence[str]], list[Ids]]) -> bool:
-        """Whether an encoder gives the probes the ids that went into the fingerprint."""
+        """Tell whether an encoder gives the probes the ids that went into the fingerprint."""
         return _fingerprinted(self.info, [ids.tolist() for ids in encode(PROBES)]) == self.info
 
     def check_fingerprint(self) -> None:
@@ -95,7 +101,7 @@ class Tokenizer:
             )
 
     def changed(self, add: Iterable[str] = (), files: Mapping[TokenizerFile, bytes] | None = None) -> "Tokenizer":
-        """A copy with more special tokens, or with another chat template."""
+        """Make a copy with more special tokens, or with another chat template."""
         add = list(add)
         if not self.files:
             return Tokenizer.stand_in(self.info.vocab_size + len(add), self.info.eos_id)
@@ -111,7 +117,7 @@ def make_engine(files: Mapping[TokenizerFile, bytes], added: Sequence[str], lowe
     return SentencePiece(files["tokenizer.model"], added, lowercase)
 
 
-def check_compatible(tokenizers: Mapping[str, Tokenizer], warn: Callable[[str], None] = terminal.warn) -> None:
+def check_compatible(tokenizers: Mapping[str, Tokenizer], warn: Callable[[str], None]) -> None:
     """Refuse unless all of them go together. The keys say whose they are."""
     distinct = {tokenizer.info.fingerprint: (owner, tokenizer) for owner, tokenizer in tokenizers.items()}
     for (one, first), (other, second) in combinations(distinct.values(), 2):
@@ -125,7 +131,7 @@ def check_compatible(tokenizers: Mapping[str, Tokenizer], warn: Callable[[str], 
 
 
 def _disagreement(first: Tokenizer, second: Tokenizer) -> str | None:
-    """Why two tokenizers do not go together, or None where one's vocabulary equals or extends the other's.
+    """Say why two tokenizers do not go together, or return None where one's vocabulary equals or extends the other's.
 
     Where either has no files, only the size and EOS can be compared.
     """
@@ -134,9 +140,9 @@ def _disagreement(first: Tokenizer, second: Tokenizer) -> str | None:
         if (a.vocab_size, a.eos_id) == (b.vocab_size, b.eos_id):
             return None
         return f"one has {a.vocab_size:,} tokens and EOS {a.eos_id}, the other {b.vocab_size:,} and EOS {b.eos_id}"
-    for at, (left, right) in enumerate(zip(first.engine.vocabulary, second.engine.vocabulary, strict=False)):
+    for token, (left, right) in enumerate(zip(first.engine.vocabulary, second.engine.vocabulary, strict=False)):
         if left != right:
-            return f"id {at} is {left!r} in one and {right!r} in the other"
+            return f"id {token} is {left!r} in one and {right!r} in the other"
     return None
 
 

@@ -1,4 +1,7 @@
-"""Batches from datasets, for any training loop. Which rows make up a step is a pure function of seed and position."""
+"""Batches from datasets, for any training loop. Which rows make up a step is a pure function of seed and position.
+
+The package imports without torch, which only a batch's tensors need.
+"""
 
 from runner.data.batch import Batch
 from runner.data.loader import Loader

@@ -3,20 +3,29 @@
 from collections.abc import Sequence
 from functools import cached_property
 from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from formats.documents import Int64, Mask, offsets_of
-from formats.shard import Shard
+from formats.shard.reader import Shard
 from runner.data.objectives import IGNORE
+from runner.data.rows import RowSet, document_lengths
 from runner.data.shuffle import derive
-from runner.data.source import Source, document_lengths
 from schemas.errors import DamagedError
 
-# A row to read: its source, shard and number there, then the key and the position that seed its objective.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A row to read: its set, shard and number there, then the key and the position that seed its objective.
 # A step has many, and a plain tuple costs a fifth of a named one.
-Pick = tuple[Source, int, int, int, int]
+Pick = tuple[RowSet, int, int, int, int]
+
+
+def _tensor(array: Any) -> "Tensor":
+    import torch
+
+    return torch.from_numpy(array)
 
 
 class Batch:
@@ -27,7 +36,7 @@ class Batch:
     """
 
     def __init__(self, inputs: Int64, targets: Int64, lengths: list[list[int]], prefix: Mask | None) -> None:
-        self.inputs, self.targets = torch.from_numpy(inputs), torch.from_numpy(targets)
+        self.inputs, self.targets = _tensor(inputs), _tensor(targets)
         self._lengths, self._prefix, self._shape = lengths, prefix, inputs.shape
 
     @cached_property
@@ -38,67 +47,77 @@ class Batch:
         return np.array(lengths, np.int64), np.array(numbers, np.int64)
 
     @cached_property
-    def segments(self) -> torch.Tensor:
+    def segments(self) -> "Tensor":
         lengths, numbers = self._runs
-        return torch.from_numpy(np.repeat(numbers, lengths).reshape(self._shape))
+        return _tensor(np.repeat(numbers, lengths).reshape(self._shape))
 
     @cached_property
-    def positions(self) -> torch.Tensor:
+    def positions(self) -> "Tensor":
         lengths, numbers = self._runs
         positions = np.arange(lengths.sum())
         positions -= np.repeat(offsets_of(lengths)[:-1], lengths)
         if lengths[numbers == 0].any():
             positions *= np.repeat(numbers > 0, lengths)
-        return torch.from_numpy(positions.reshape(self._shape))
+        return _tensor(positions.reshape(self._shape))
 
     @cached_property
-    def prefix(self) -> torch.Tensor:
-        return torch.from_numpy(np.zeros(self._shape, bool) if self._prefix is None else self._prefix)
+    def prefix(self) -> "Tensor":
+        return _tensor(np.zeros(self._shape, bool) if self._prefix is None else self._prefix)
 
 
 def assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
-    """A batch of `rows` rows: the picks, then padding."""
+    """Make a batch of `rows` rows: the picks, then padding."""
     both = np.empty((2, rows, seq_len), np.int64)
     inputs, targets = both[0], both[1]
-    prefix: Mask | None = None
-    lengths = _fill_plain(picks, inputs, targets)
+    lengths, prefix = _fill_plain(picks, inputs, targets), None
     if lengths is None:
-        lengths = []
-        for at, (source, index, number, key, position) in enumerate(picks):
-            seed = derive(key, position) if source.config.objective != "causal" else 0
-            row = source.shards.read(index, source.row, index, number, seed)
-            filled = len(row.inputs)
-            inputs[at, :filled], targets[at, :filled] = row.inputs, row.targets
-            lengths.append(row.lengths)
-            if row.prefix is not None:
-                prefix = np.zeros((rows, seq_len), bool) if prefix is None else prefix
-                prefix[at, :filled] = row.prefix
+        lengths, prefix = _fill_any(picks, inputs, targets)
     lengths += [[]] * (rows - len(picks))
     if sum(map(sum, lengths)) < rows * seq_len:
-        for at, filled in enumerate(map(sum, lengths)):
-            inputs[at, filled:], targets[at, filled:] = pad, IGNORE
+        for place, filled in enumerate(map(sum, lengths)):
+            inputs[place, filled:], targets[place, filled:] = pad, IGNORE
     return Batch(inputs, targets, lengths, prefix)
 
 
+def _fill_any(picks: Sequence[Pick], inputs: Int64, targets: Int64) -> tuple[list[list[int]], Mask | None]:
+    """Fill in rows one by one. Return their segments' lengths, and the prefix flags if any row has them."""
+    lengths = []
+    prefix: Mask | None = None
+    for place, (row_set, index, number, key, position) in enumerate(picks):
+        seed = 0 if row_set.objective.is_causal else derive(key, position)
+        row = row_set.shards.read(index, row_set.row, index, number, seed)
+        filled = len(row.inputs)
+        inputs[place, :filled], targets[place, :filled] = row.inputs, row.targets
+        lengths.append(row.lengths)
+        if row.prefix is not None:
+            if prefix is None:
+                prefix = np.zeros(inputs.shape, bool)
+            prefix[place, :filled] = row.prefix
+    return lengths, prefix
+
+
 def _fill_plain(picks: Sequence[Pick], inputs: Int64, targets: Int64) -> list[list[int]] | None:
-    """The commonest batch, causal concat rows of plain text, in one gather from the maps. Returns the segments'
-    lengths, or None for any other batch: the general path gives the same rows, at a tenth of the speed."""
-    sources = {pick[0] for pick in picks}
-    if len({source.width for source in sources}) != 1 or not all(source.is_plain for source in sources):
+    """Fill in the commonest batch, causal concat rows of plain text, in one gather from the maps.
+
+    Return the segments' lengths, or None for any other batch. `_fill_any` gives the same rows at a tenth of the speed.
+    """
+    row_sets = {pick[0] for pick in picks}
+    if len({row_set.width for row_set in row_sets}) != 1 or not all(row_set.is_plain for row_set in row_sets):
         return None
     seq_len = inputs.shape[1]
     try:
-        shards, starts = [pick[0].shards.open[pick[1]] for pick in picks], [pick[2] * seq_len for pick in picks]
+        shards = [pick[0].shards.open[pick[1]] for pick in picks]
         if any(map(attrgetter("has_targets"), shards)):
             return None
+        starts = [pick[2] * seq_len for pick in picks]
         tokens, short = Shard.gather(shards, starts, seq_len + 1)
         lengths = [[seq_len]] * len(picks)
-        for at, count in short.items():
-            lengths[at] = [count - 1]
+        for place, count in short.items():
+            lengths[place] = [count - 1]
         if picks[0][0].config.document_mask:
-            places = zip(shards, starts, lengths, strict=True)
-            lengths = [document_lengths(shard, start, start + own[0]) for shard, start, own in places]
-    except DamagedError:  # The general path fetches a cached copy again, or raises.
+            stretches = zip(shards, starts, lengths, strict=True)
+            lengths = [document_lengths(shard, start, start + filled) for shard, start, (filled,) in stretches]
+    except DamagedError:  # `_fill_any` fetches a cached copy again, or raises.
         return None
     inputs[: len(picks)], targets[: len(picks)] = tokens[:, :-1], tokens[:, 1:]
     return lengths

@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from formats import storage
-from formats.faults import reporting
+from formats.storage.faults import reporting
 from schemas.errors import DamagedError, TokenmillError
 
 DEFAULT_SIZE = 32_000_000_000
-_OWN_FILE = re.compile(r"([0-9a-f]{32})\.(?:tok|claim|(\d+)\.part)")
+_CACHE_FILE = re.compile(r"([0-9a-f]{32})\.(?:tok|claim|(\d+)\.part)")
 _FETCHERS = 3
 
 
@@ -53,18 +53,19 @@ class Cache:
     def want(self, reader: object, now: Sequence[Wanted], ahead: Sequence[Wanted]) -> None:
         """Say which shards a reader uses now and next. They are fetched in the background, in that order."""
         self._wanted[reader] = now, ahead
-        groups = [[shard for own in self._wanted.values() for shard in own[at]] for at in (0, 1)]
+        in_use = [shard for shards, _ in self._wanted.values() for shard in shards]
+        needed_next = [shard for _, shards in self._wanted.values() for shard in shards]
         with self._locked():
             if self._claim is None:
                 self._claim = open(self.folder / f"{uuid.uuid4().hex}.claim", "w")  # noqa: SIM115
                 fcntl.flock(self._claim, fcntl.LOCK_EX)
                 weakref.finalize(self, self._claim.close)
             self._claim.seek(0)
-            self._claim.write("\n".join(" ".join(shard.name for shard in group) for group in groups))
+            self._claim.write("\n".join(" ".join(shard.name for shard in group) for group in (in_use, needed_next)))
             self._claim.truncate()
             self._claim.flush()
         self._superseded.set()
-        self._superseded, queue = threading.Event(), iter([*groups[0], *groups[1]])
+        self._superseded, queue = threading.Event(), iter([*in_use, *needed_next])
         fresh = [
             threading.Thread(target=self._fetch_ahead, args=(queue, self._superseded), daemon=True)
             for _ in range(_FETCHERS)
@@ -135,7 +136,7 @@ class Cache:
         used, shards = 0, []
         claims: dict[str, int] = {}
         for path in self.folder.iterdir():
-            if not (match := _OWN_FILE.fullmatch(path.name)):
+            if not (match := _CACHE_FILE.fullmatch(path.name)):
                 continue
             if path.suffix == ".tok":
                 shards.append((match[1], path.stat()))

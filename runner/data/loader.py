@@ -1,26 +1,21 @@
 """`Loader`: a step's number in, this rank's rows out. It holds no state that a resumed run would need."""
 
-import math
 import operator
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, SupportsIndex
 
-import numpy as np
-
 from formats.dataset import Snapshot
+from formats.keywords import Location
 from formats.tokenizer.tokenizer import check_compatible
-from runner.data.batch import Batch, Pick, assemble
-from runner.data.mixture import Mixture
-from runner.data.order import Order
-from runner.data.shuffle import derive
-from runner.data.source import Source, attach_cache
-from schemas.errors import SettingsError
+from runner.data.batch import Batch
+from runner.data.rows import RowSet
+from runner.data.shards import attach_cache
+from runner.data.steps import Steps, rank_share
+from schemas.errors import SettingsError, require_extra
 from schemas.settings import Config, Natural, Positive, Size, build
-from schemas.train import DEFAULT_WINDOW, Objective, Overlong, Packing, RowConfig
-
-Location = str | os.PathLike[str]
+from schemas.train import DEFAULT_WINDOW, ObjectiveName, Overlong, Packing, RowConfig
 
 
 class _Settings(Config, frozen=True, kw_only=True):
@@ -30,96 +25,6 @@ class _Settings(Config, frozen=True, kw_only=True):
     world_size: Positive
     shuffle_window: Size
     cache_size: Size | None
-
-
-def rank_share(count: int, rank: int, world_size: int) -> range:
-    """This rank's part of `count` rows. The first ranks get one more where they do not divide."""
-    return range(-(-count * rank // world_size), -(-count * (rank + 1) // world_size))
-
-
-class Steps:
-    """The rows of each global step: the mixture chooses a dataset, and that dataset's order a row."""
-
-    def __init__(
-        self, sources: Sequence[Source], batch_size: int, seed: int, window: int, weights: Sequence[float]
-    ) -> None:
-        self.sources, self.batch_size = list(sources), batch_size
-        self._keys = [derive(seed, number) for number in range(len(sources))]
-        pairs = zip(sources, self._keys, strict=True)
-        self.orders = [Order(source.rows, source.shards.table.size, window, derive(key, 0)) for source, key in pairs]
-        self.epoch_rows = sum(order.total for order in self.orders)
-        self.epoch_steps = -(-self.epoch_rows // batch_size)
-        self.horizon = [math.inf] * len(sources)  # No shard is fetched ahead for a position from here on.
-        self._mixture = Mixture(self._checked(weights))
-        self._laid_out = range(0)
-        self._columns: list[list[Any]] = []
-        self._windows = {source: range(0) for source in sources if source.shards.is_remote}
-
-    def reweight(self, step: int, weights: Sequence[float]) -> None:
-        self._mixture.change(self._position(step), self._checked(weights))
-        self._laid_out = range(0)
-
-    def taken(self, steps: int) -> list[int]:
-        """The rows that each dataset gives to the first `steps` steps."""
-        return self._mixture.taken(self._position(steps))
-
-    def picks(self, step: int, share: range) -> list[Pick]:
-        """Those rows of a step. An epoch's last step has fewer than a batch."""
-        first = self._position(step)
-        position, stop = first + share.start, min(first + share.stop, self._position(step + 1))
-        picks: list[Pick] = []
-        while position < stop:
-            if position not in self._laid_out:
-                self._lay_out(position)
-            own = slice(position - self._laid_out.start, stop - self._laid_out.start)
-            picks += zip(*[column[own] for column in self._columns], strict=True)
-            position = self._laid_out.stop
-        return picks
-
-    def batch(self, step: int, share: range) -> Batch:
-        picks = self.picks(step, share)
-        if self._windows:
-            self._look_ahead(picks)
-        return assemble(picks, len(share), self.sources[0].config.seq_len, self.sources[0].pad)
-
-    def _position(self, step: int) -> int:
-        epoch, within = divmod(step, self.epoch_steps)
-        return epoch * self.epoch_rows + within * self.batch_size
-
-    def _lay_out(self, position: int) -> None:
-        """Find the rows of some thousand positions at once. Columns of numbers give the garbage collector no work."""
-        start, numbers, positions = self._mixture.block(position)
-        shards, rows = np.empty((2, len(numbers)), np.int64)
-        for number in np.flatnonzero(np.bincount(numbers)).tolist():
-            own = numbers == number
-            shards[own], rows[own] = self.orders[number].locate(positions[own])
-        sources, keys = (list(map(column.__getitem__, numbers.tolist())) for column in (self.sources, self._keys))
-        self._columns = [sources, shards.tolist(), rows.tolist(), keys, positions.tolist()]
-        self._laid_out = range(start, start + len(numbers))
-
-    def _look_ahead(self, picks: list[Pick]) -> None:
-        for source, position in {source: position for source, *_, position in reversed(picks)}.items():
-            if source in self._windows and position not in self._windows[source]:
-                number = self.sources.index(source)
-                now, self._windows[source] = self.orders[number].window(position)
-                following = self._windows[source].stop
-                source.shards.focus(
-                    now, self.orders[number].window(following)[0] if following < self.horizon[number] else []
-                )
-
-    def _checked(self, weights: Sequence[float]) -> list[float]:
-        if not len(weights):
-            return [order.total for order in self.orders]
-        if (
-            len(weights) != len(self.sources)
-            or not all(0 <= weight < math.inf for weight in weights)
-            or not any(weights)
-        ):
-            raise SettingsError(
-                f"--weights cannot be {list(weights)} for {len(self.sources)} datasets. "
-                "Give one for each, none negative and not all 0."
-            )
-        return list(map(float, weights))
 
 
 class Loader:
@@ -137,7 +42,7 @@ class Loader:
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
-        objective: Objective = "causal",
+        objective: ObjectiveName = "causal",
         packing: Packing | None = None,
         *,
         split: str = "train",
@@ -151,27 +56,28 @@ class Loader:
         mean_span: float = 3.0,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "url")}
-        given = {name: value.item() if isinstance(value, np.generic) else value for name, value in arguments.items()}
-        given["shuffle_window"] = DEFAULT_WINDOW if shuffle_window is None else given["shuffle_window"]
-        rows = build(RowConfig, {name: given[name] for name in RowConfig.__struct_fields__})
+        given = arguments | {"shuffle_window": DEFAULT_WINDOW if shuffle_window is None else shuffle_window}
+        config = build(RowConfig, {name: given[name] for name in RowConfig.__struct_fields__})
         settings = build(_Settings, {name: given[name] for name in _Settings.__struct_fields__})
         if rank >= world_size:
             raise SettingsError(f"rank {rank} is not below world_size {world_size}. Ranks count from 0.")
+        require_extra("train", "`Loader`", "torch")
         snapshots = list(map(Snapshot.open, [url] if isinstance(url, str | os.PathLike) else url))
         if not snapshots:
             raise SettingsError("The list of datasets is empty. Give at least one.")
+        self.warnings: list[str] = []
         if len(snapshots) > 1:
-            check_compatible({snapshot.layout.root: snapshot.tokenizer for snapshot in snapshots})
-        base = max(snapshot.manifest.tokenizer.vocab_size for snapshot in snapshots)
-        sources = [Source(snapshot, split, rows, base) for snapshot in snapshots]
-        self.vocab_size = base + sources[0].extra_ids
-        self._steps = Steps(
-            sources, settings.batch_size, settings.seed, settings.shuffle_window, () if weights is None else weights
-        )
+            tokenizers = {snapshot.layout.root: snapshot.tokenizer for snapshot in snapshots}
+            check_compatible(tokenizers, self.warnings.append)
+        stored_vocab_size = max(snapshot.manifest.tokenizer.vocab_size for snapshot in snapshots)
+        row_sets = [RowSet(snapshot, split, config, stored_vocab_size) for snapshot in snapshots]
+        self.vocab_size = stored_vocab_size + row_sets[0].objective.extra_ids()
+        window = settings.shuffle_window
+        self._steps = Steps(row_sets, settings.batch_size, settings.seed, window, () if weights is None else weights)
         self._share = rank_share(settings.batch_size, settings.rank, settings.world_size)
         folder = None if cache_dir is None else os.fspath(cache_dir)
-        self._cache = attach_cache(sources, settings.shuffle_window, folder, settings.cache_size)
-        self._again = partial(Loader, [snapshot.url for snapshot in snapshots], **arguments)
+        self._cache = attach_cache([row_set.shards for row_set in row_sets], (), window, folder, settings.cache_size)
+        self._again = partial(Loader, [snapshot.url_with_credentials for snapshot in snapshots], **arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._again, ()
@@ -185,7 +91,7 @@ class Loader:
         return self._steps.batch(number, self._share)
 
     def __iter__(self) -> Iterator[Batch]:
-        """The first epoch."""
+        """Give the first epoch."""
         return map(self.__getitem__, range(len(self)))
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """Which dataset each global position draws from.
 
-Row k of a dataset of weight w is due at time (k + 1/2) / w, and rows are taken as they fall due.
+Row k of a dataset of weight w is due dataset time (k + 1/2) / w, and rows are taken as they fall due.
 So every stretch keeps the proportions to within about a row, and any position is reached without a replay.
 """
 
@@ -17,10 +17,10 @@ _BLOCK = 4096
 
 
 class Block(NamedTuple):
-    """From global position `start` on: each position's dataset, and that dataset's own position."""
+    """From global position `start` on: each position's dataset, and the position within it."""
 
     start: int
-    sources: Int64
+    datasets: Int64
     positions: Int64
 
 
@@ -37,26 +37,25 @@ class Mixture:
     def change(self, position: int, weights: Sequence[float]) -> None:
         """Use other weights from `position` on. Each dataset goes on from where it was."""
         taken = self.taken(position)
-        self._phases = [
-            *(phase for phase in self._phases if phase.start < position),
-            _Phase(position, _whole(weights), taken),
-        ]
+        earlier = [phase for phase in self._phases if phase.start < position]
+        self._phases = [*earlier, _Phase(position, _whole(weights), taken)]
 
     def taken(self, position: int) -> list[int]:
-        """How many rows each dataset has given before `position`."""
+        """Count the rows that each dataset has given before `position`."""
         phase, start, _ = self._place(position)
-        before = self.block(position).sources[: position - start]
+        before = self.block(position).datasets[: position - start]
         counts = zip(phase.taken, _due(phase.weights, start - phase.start), strict=True)
-        return [earlier + due + int((before == source).sum()) for source, (earlier, due) in enumerate(counts)]
+        return [earlier + due + int((before == dataset).sum()) for dataset, (earlier, due) in enumerate(counts)]
 
     def block(self, position: int) -> Block:
-        """A run of positions that holds this one."""
+        """Lay out a run of positions that holds this one."""
         phase, start, stop = self._place(position)
-        first, last = (_due(phase.weights, at - phase.start) for at in (start, start + _BLOCK))
-        rows = np.concatenate([np.arange(a, b) for a, b in zip(first, last, strict=True)])
-        sources = np.repeat(np.arange(len(first)), np.subtract(last, first))
-        order = np.argsort((rows + 0.5) / np.array(phase.weights, float)[sources], kind="stable")[: stop - start]
-        return Block(start, sources[order], (rows + np.array(phase.taken)[sources])[order])
+        first = _due(phase.weights, start - phase.start)
+        last = _due(phase.weights, start - phase.start + _BLOCK)
+        rows = np.concatenate(list(map(np.arange, first, last)))
+        datasets = np.repeat(np.arange(len(first)), np.subtract(last, first))
+        order = np.argsort((rows + 0.5) / np.array(phase.weights, float)[datasets], kind="stable")[: stop - start]
+        return Block(start, datasets[order], (rows + np.array(phase.taken)[datasets])[order])
 
     def _place(self, position: int) -> tuple[_Phase, int, int]:
         phase = next(phase for phase in reversed(self._phases) if phase.start <= position)
@@ -65,20 +64,20 @@ class Mixture:
 
 
 def _whole(weights: Sequence[float]) -> list[int]:
-    """Row counts stay exact, so that an epoch weighted by size has each row once."""
+    """Make weights whole numbers. Row counts stay exact, so that an epoch weighted by size has each row once."""
     if all(isinstance(weight, int) for weight in weights):
         return list(map(int, weights))
     return [max(round(weight / max(weights) * 2**32), int(weight > 0)) for weight in weights]
 
 
 def _due(weights: list[int], count: int) -> list[int]:
-    """How many of the first `count` rows are each dataset's: an estimate from below, then the last few one by one."""
+    """Share the first `count` rows out among the datasets: an estimate from below, then the last few one by one."""
     total, early = sum(weights), max(count - len(weights), 0)
     taken = [(2 * early * weight + total - 1) // (2 * total) for weight in weights]
-    waiting = [(Fraction(2 * taken[at] + 1, weight), at) for at, weight in enumerate(weights) if weight]
+    waiting = [(Fraction(2 * taken[dataset] + 1, weight), dataset) for dataset, weight in enumerate(weights) if weight]
     heapq.heapify(waiting)
     for _ in range(count - sum(taken)):
-        at = waiting[0][1]
-        taken[at] += 1
-        heapq.heapreplace(waiting, (Fraction(2 * taken[at] + 1, weights[at]), at))
+        dataset = waiting[0][1]
+        taken[dataset] += 1
+        heapq.heapreplace(waiting, (Fraction(2 * taken[dataset] + 1, weights[dataset]), dataset))
     return taken

@@ -11,7 +11,7 @@ from runner.data.shuffle import derive, keyed, permuted, shuffled
 
 
 def greedy_edges(sizes: Int64, capacity: int) -> Int64:
-    """Where consecutive items are cut into runs that each fit `capacity`. An item larger than that is alone."""
+    """Cut consecutive items into runs that each fit `capacity`. An item larger than that is alone."""
     offsets = offsets_of(sizes)
     reach = np.searchsorted(offsets, offsets + min(capacity, int(offsets[-1])), "right") - 1
     edges = [0]
@@ -44,10 +44,12 @@ class Order:
         return _Epoch(derive(key, 1), shards, first_row, first_shard, first_row[first_shard])
 
     def locate(self, positions: Int64) -> tuple[Int64, Int64]:
-        """The shard of each of some rising positions, and the row within it."""
+        """Find the shard of each of some rising positions, and the row within it."""
         numbers, within = np.divmod(positions, self.total)
         cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(positions)]
-        epochs = [(self._epoch(int(numbers[a])), slice(a, b)) for a, b in pairwise(cuts) if a < b]
+        epochs = [
+            (self._epoch(int(numbers[start])), slice(start, stop)) for start, stop in pairwise(cuts) if start < stop
+        ]
         starts, sizes, keys = np.empty_like(within), np.empty_like(within), np.empty(len(within), np.uint64)
         for epoch, part in epochs:
             windows = np.searchsorted(epoch.window_row, within[part], "right") - 1
@@ -62,9 +64,9 @@ class Order:
         return shards, rows
 
     def window(self, position: int) -> tuple[list[int], range]:
-        """The shards of the window that holds a position, and all the positions that it holds."""
+        """Give the shards of the window that holds a position, and all the positions that it holds."""
         number, within = divmod(position, self.total)
         epoch = self._epoch(number)
-        at = int(np.searchsorted(epoch.window_row, within, "right")) - 1
-        start, stop = (number * self.total + int(row) for row in epoch.window_row[at : at + 2])
-        return epoch.shards[epoch.first_shard[at] : epoch.first_shard[at + 1]].tolist(), range(start, stop)
+        window = int(np.searchsorted(epoch.window_row, within, "right")) - 1
+        start, stop = (number * self.total + int(row) for row in epoch.window_row[window : window + 2])
+        return epoch.shards[epoch.first_shard[window] : epoch.first_shard[window + 1]].tolist(), range(start, stop)

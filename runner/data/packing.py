@@ -1,27 +1,14 @@
 """`whole` packing: fit a shard's documents into rows without cutting any that fits, from its index alone."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from formats.documents import Int64, offsets_of
+from runner.data.objectives import Geometry
 from runner.data.order import greedy_edges
 from runner.data.shuffle import shuffled
-
-
-class Geometry(NamedTuple):
-    """A row takes `stride` new tokens, and reads `overlap` more for its last target. `slots` is a length's cost."""
-
-    seq_len: int
-    stride: int
-    overlap: int
-    slots: Callable[[Int64], Int64]
-
-    def pieces(self, lengths: Int64) -> Int64:
-        """How many rows it takes to cover each run of tokens."""
-        return -(-(lengths - self.overlap) // self.stride)
 
 
 class Packed(NamedTuple):
@@ -34,7 +21,7 @@ class Packed(NamedTuple):
 
 
 def pack_whole(offsets: Int64, geometry: Geometry, overlong: str) -> Packed:
-    """`overlong` is split, drop or truncate."""
+    """Pack a shard's documents. `overlong` is split, drop or truncate."""
     pieces = geometry.pieces(np.diff(offsets))
     too_long = pieces > 1
     if overlong != "split":
@@ -48,7 +35,7 @@ def pack_whole(offsets: Int64, geometry: Geometry, overlong: str) -> Packed:
 
 
 def assign_rows(sizes: Int64, capacity: int) -> Int64:
-    """The row of each item: by best fit, longest first, or in order where that happens to take fewer rows."""
+    """Choose the row of each item: by best fit, longest first, or in order where that happens to take fewer rows."""
     # Equal sizes are taken in a fixed shuffle, so that neighbours in the file do not always share a row.
     mixed = shuffled(0, len(sizes))
     order = mixed[np.argsort(-sizes[mixed], kind="stable")]
@@ -56,15 +43,15 @@ def assign_rows(sizes: Int64, capacity: int) -> Int64:
     open_rows: dict[int, list[int]] = {}
     chosen, count = [], 0
     for size in sizes[order].tolist():
-        at = bisect_left(rooms, size)
-        if at == len(rooms):
+        best = bisect_left(rooms, size)
+        if best == len(rooms):
             row, room = count, capacity
             count += 1
         else:
-            room = rooms[at]
+            room = rooms[best]
             row = open_rows[room].pop()
             if not open_rows[room]:
-                del rooms[at], open_rows[room]
+                del rooms[best], open_rows[room]
         chosen.append(row)
         if room := room - size:
             if room not in open_rows:

@@ -1,17 +1,19 @@
 """The open shards of one split: mapped where they lie if that is a disk, else mapped from the cache."""
 
+import contextlib
 import resource
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
 from formats import storage
 from formats.dataset import Snapshot
-from formats.header import damaged
-from formats.shard import Shard
-from runner.data.cache import Cache, Wanted
-from schemas.errors import DamagedError, NotFoundError
+from formats.shard.header import damaged
+from formats.shard.reader import Shard
+from runner.data.cache import DEFAULT_SIZE, Cache, Wanted, default_folder
+from schemas.errors import DamagedError, NotFoundError, SettingsError
+from schemas.units import format_size
 
 T = TypeVar("T")
 
@@ -40,7 +42,7 @@ class Shards:
         self.open = _OpenShards(self._load)
 
     def read(self, index: int, work: Callable[..., T], *arguments: object) -> T:
-        """`work(shard, *arguments)`. A cached copy that turns out to be damaged is fetched again, once."""
+        """Call `work(shard, *arguments)`. A cached copy that turns out to be damaged is fetched again, once."""
         try:
             return work(self.open[index], *arguments)
         except DamagedError:
@@ -83,3 +85,40 @@ class Shards:
                 if path.exists():  # Otherwise another job evicted it this very moment.
                     raise
             time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def cached(
+    shuffled: Sequence[Shards], in_turn: Sequence[Shards], window: int, folder: str | None, size: int | None
+) -> Iterator[None]:
+    """Attach a cache for the block."""
+    cache = attach_cache(shuffled, in_turn, window, folder, size)
+    with contextlib.closing(cache) if cache else contextlib.nullcontext():
+        yield
+
+
+def attach_cache(
+    shuffled: Sequence[Shards], in_turn: Sequence[Shards], window: int, folder: str | None, size: int | None
+) -> Cache | None:
+    """Give the remote splits one cache, after checking that it holds two windows of each that is `shuffled`.
+
+    Of those that are read `in_turn`, as in validation, one shard at a time must fit.
+    """
+    remote = [shards for shards in (*shuffled, *in_turn) if shards.is_remote]
+    if not remote:
+        return None
+    largest = max(int(shards.table.size.max()) for shards in remote)
+    windowed = [shards.table.size for shards in shuffled if shards.is_remote]
+    two_windows = sum(min(int(sizes.sum()), 2 * max(window, int(sizes.max()))) for sizes in windowed)
+    need = max(two_windows, largest)
+    if size is not None and size < need:
+        smaller = size // (2 * max(len(windowed), 1))
+        option = f", or lower --shuffle-window to {smaller} (which changes the order)" if smaller >= largest else ""
+        raise SettingsError(
+            f"A cache of {format_size(size)} cannot hold two shuffle windows of each remote dataset. "
+            f"Raise --cache-size to {need} ({format_size(need)}){option}."
+        )
+    cache = Cache(folder or default_folder(), size or max(need, DEFAULT_SIZE))
+    for shards in remote:
+        shards.cache = cache
+    return cache

@@ -1,6 +1,6 @@
 """Randomness by integer arithmetic alone, so that an order never changes with numpy's version.
 
-Any change here changes every run's data, and needs a new `ORDER_VERSION`.
+Any change here changes every run's data, and needs a new entry in `steps.ORDERS`.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ _ROUNDS = 6  # Even, so that the grid ends the way up that it began.
 
 
 def keyed(key: int | Keys, values: int | Int64 | Keys) -> Keys:
-    """A well-mixed key for each value: SplitMix64's output at that place in the key's stream."""
+    """Give a well-mixed key for each value: SplitMix64's output at that place in the key's stream."""
     mixed: Keys = np.atleast_1d(np.asarray(values).astype(np.uint64)) * _GOLDEN + np.asarray(key, np.uint64) + _GOLDEN
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -23,7 +23,7 @@ def keyed(key: int | Keys, values: int | Int64 | Keys) -> Keys:
 
 
 def derive(*parts: int) -> int:
-    """One key from several numbers. They are mixed in turn, not added, so no two epochs or seeds coincide."""
+    """Make one key from several numbers. They are mixed in turn, not added, so no two epochs or seeds coincide."""
     key = 0
     for part in parts:
         key = int(keyed(key, part)[0])
@@ -35,7 +35,7 @@ def shuffled(key: int, count: int) -> Int64:
 
 
 def permuted(indices: Int64, sizes: Int64, keys: Keys) -> Int64:
-    """Where each index goes under its key's permutation of `range(size)`, with no table: a Feistel network.
+    """Send each index through its key's permutation of `range(size)`, with no table: a Feistel network.
 
     The network permutes a nearly square grid that covers the range. A value that lands beyond goes through again.
     """

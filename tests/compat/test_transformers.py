@@ -9,7 +9,7 @@ import transformers
 from formats import open_dataset
 from formats.tokenizer.chat import ChatTemplate
 from formats.tokenizer.resolve import resolve_tokenizer
-from runner.pretrained import open_pretrained
+from runner.train.pretrained import open_pretrained
 from tests.support.commands import losses, pack, runner
 from tests.support.files import (
     CHATML_FLAGS,
@@ -42,7 +42,7 @@ def assert_same_logits(ours, theirs, length=96):
     inputs = torch.randint(source.vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
     reference = transformers.AutoModelForCausalLM.from_pretrained(theirs, dtype=torch.float32)
     with torch.no_grad():
-        found = source.model()(inputs, torch.arange(length).expand(2, -1), None)
+        found = source.model().network(inputs, torch.arange(length).expand(2, -1), None)
         torch.testing.assert_close(found, reference(inputs).logits, atol=1e-3, rtol=0)
 
 

@@ -14,12 +14,15 @@ import pytest
 import typer
 
 from deploy.dataflow import launcher
-from formats import open_dataset, urls
-from pipelines import cli, prepare
-from pipelines.runners import choose_runner
-from pipelines.sample import Sample
-from schemas.job import Source
+from formats import open_dataset
+from formats.storage import urls
+from pipelines import cli
+from pipelines.encode.sample import Sample
+from pipelines.execute.runners import choose_runner
+from pipelines.job.packing import prepare
+from pipelines.job.worker import Worker
 from schemas.pack import PackConfig
+from schemas.sources import Source
 from scripts.make_schemas import template_metadata
 from tests.support.commands import pack
 from tests.support.files import ROOT, STORIES, TOKENIZER, put
@@ -45,7 +48,7 @@ def no_network(monkeypatch):
 
 @pytest.mark.usefixtures("no_network")
 def test_the_dataflow_request_for_200_000_files_is_small(tmp_path, monkeypatch):
-    from pipelines import graph
+    from pipelines.execute import graph
 
     monkeypatch.setattr(prepare, "draw_sample", lambda *arguments, **options: Sample())  # The files do not exist.
     sources = [
@@ -53,9 +56,11 @@ def test_the_dataflow_request_for_200_000_files_is_small(tmp_path, monkeypatch):
         for at in range(200_000)
     ]
     monkeypatch.setattr("formats.storage.in_parallel", lambda work, items, near: map(work, items))
-    prepared = prepare.prepare(PackConfig(inputs=("",), output=str(tmp_path), tokenizer=str(TOKENIZER)), sources, print)
-    job = graph.build(prepared.job, prepared.slices, choose_runner(DATAFLOW, str(tmp_path), [])).run().job
-    assert prepared.job.tasks == 200_000
+    config = PackConfig(inputs=("",), output=str(tmp_path), tokenizer=str(TOKENIZER))
+    planned = prepare.prepare_pack(config, sources, print)
+    _, slices = Worker.start(planned)
+    job = graph.build(planned.job, slices, choose_runner(DATAFLOW, str(tmp_path), []), None).run().job
+    assert len(planned.tasks) == 200_000
     assert job.proto_pipeline.ByteSize() + len(job.json()) < 1_000_000
     assert "images/pack:1" in str(job.proto_pipeline.components.environments)
     assert {"Tokenize", "Commit"} < {own.unique_name for own in job.proto_pipeline.components.transforms.values()}
@@ -131,7 +136,9 @@ def test_images_are_for_x86_and_their_tag_follows_the_code(tmp_path):
     put(tmp_path / "README.md", b"")
     assert images() == first
     put(tmp_path / "runner/train.py", b"two")
-    assert images() != first
+    second = images()
+    put(tmp_path / "tokenmill.py", b"")
+    assert len({first, second, images()}) == 3
 
 
 def test_a_templates_workers_run_its_own_image_unless_another_is_named(monkeypatch):
@@ -140,7 +147,7 @@ def test_a_templates_workers_run_its_own_image_unless_another_is_named(monkeypat
     assert "sdk_container_image" not in make("dataflow-launch", *TEMPLATE).stdout
     assert "|sdk_container_image=other:2'" in make("dataflow-launch", *TEMPLATE, "IMAGE=other:2").stdout
     launched = []
-    monkeypatch.setattr(launcher, "launch", lambda config, options, wait: launched.append(options))
+    monkeypatch.setattr(launcher, "run_job", lambda config, options, reporter, wait: launched.append(options))
     monkeypatch.setenv("TOKENMILL_IMAGE", "own:1")
     for named in ([], ["--sdk_container_image=other:2"]):
         assert launcher.main(["--inputs=a", "--output=b", "--tokenizer=c", *named]) == 0

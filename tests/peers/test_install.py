@@ -5,8 +5,18 @@ import sys
 
 import pytest
 
-from tests.support.commands import metrics
+from formats import open_dataset
+from tests.support.commands import losses, metrics
 from tests.support.files import ROOT, STORIES, TOKENIZER
+
+SCRIPT = """
+import sys
+import tokenmill
+
+assert "site-packages" in tokenmill.__file__
+data = tokenmill.pack(sys.argv[1], output="library-data", tokenizer=sys.argv[2])
+tokenmill.train(data.url, output="library-run", steps=3, nproc=2, device="cpu")
+"""
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
@@ -24,3 +34,7 @@ def test_pack_and_train(way, tmp_path):
     run("tokenmill", "pack", STORIES, "--output", "data", "--tokenizer", TOKENIZER)
     run("runner", "train", "data", "--output", "run", "--steps", "3", "--nproc", "2", "--device", "cpu")
     assert len(metrics(tmp_path / "run")) == 3
+    (tmp_path / "script.py").write_text(SCRIPT)
+    run("python", "script.py", STORIES, TOKENIZER)
+    assert open_dataset(tmp_path / "library-data").id == open_dataset(tmp_path / "data").id
+    assert losses(tmp_path / "library-run") == losses(tmp_path / "run")

@@ -1,4 +1,4 @@
-"""Run the two commands as a user does: in this process for speed, or in a process of their own."""
+"""Run the two commands as a user does: in this process for speed, or in a fresh interpreter."""
 
 import contextlib
 import importlib
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from formats import storage
 from tests.support.files import ROOT, TOKENIZER
 
-_MODULES = {"tokenmill": "pipelines", "runner": "runner"}
+MODULES = {"tokenmill": "pipelines", "runner": "runner"}
 
 
 @dataclass
@@ -43,7 +43,7 @@ def _in_process(command, arguments):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
-            importlib.import_module(f"{_MODULES[command]}.cli").main(list(map(str, arguments)))
+            importlib.import_module(f"{MODULES[command]}.cli").main(list(map(str, arguments)))
         except SystemExit as stop:
             return Result(stop.code, out.getvalue(), err.getvalue())
     raise AssertionError("a command always exits")
@@ -68,7 +68,7 @@ def pack(*arguments, **options):
 
 def start(command, *arguments, env=None, **options):
     return subprocess.Popen(
-        [sys.executable, "-m", _MODULES[command], *map(str, arguments)],
+        [sys.executable, "-m", MODULES[command], *map(str, arguments)],
         **{"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
         | options,
         env=os.environ | (env or {}),

@@ -9,7 +9,7 @@ import time
 import torch.distributed as dist
 from torch import nn
 
-import runner.world
+from runner.train.ranks import world
 from schemas.errors import RunError
 
 MODEL = "tests.support.faulty_model:build"
@@ -31,6 +31,8 @@ class Faulty(nn.Module):
         self.passes += 1
         if self.fault == "error" and self.passes == 3:
             raise RunError("The model broke.")
+        if self.fault == "bug" and self.passes == 3:
+            raise ZeroDivisionError
         if not self.training:
             self.validation_passes += 1
             if self.fault == "signal in validation" and self.validation_passes == 2:
@@ -46,7 +48,7 @@ class Faulty(nn.Module):
 def build(vocab_size, seq_len):
     if os.environ.get("HANG_ON_LEAVING"):  # As nccl can, while another rank is inside a collective.
         dist.destroy_process_group = lambda: _hang("destroy")
-        runner.world._abort_process_group = lambda: _hang("abort")
-        runner.world._ABORT_SECONDS = 0.1
+        world._abort_process_group = lambda: _hang("abort")
+        world._ABORT_SECONDS = 0.1
         atexit.register(_hang, "exit")
     return Faulty(vocab_size)

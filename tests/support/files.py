@@ -3,18 +3,22 @@
 import contextlib
 import json
 import random
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from formats import open_dataset, storage
+from formats.dataset.layout import Layout
 from formats.documents import Documents
-from formats.layout import Layout
-from formats.shard_writer import ShardWriter
+from formats.shard.writer import ShardWriter
 from formats.tokenizer import Tokenizer
-from pipelines.commit import commit
-from schemas.job import Job, Piece, Receipt, Recipe, Source, Tally, Task
+from pipelines.job.packing.commit import COMMIT
+from pipelines.job.stage import FinishedStage, TaskContext
+from schemas.job import Job
+from schemas.sources import Piece, Source
+from schemas.stages import DatasetRecipe, EncodeReceipt, EncodeTask, PackSettings, Tally
 
 ROOT = Path(__file__).parent.parent.parent
 SAMPLE = ROOT / "examples" / "sample"
@@ -83,31 +87,25 @@ def random_lengths(seed, shards, documents=12, longest=40):
 def write_dataset(url, shards, val=(), vocab_size=2**20, kind="text", block_size=65536):
     """A dataset with exactly these shards, made without Beam."""
     layout, tokenizer = Layout(str(url)), Tokenizer.stand_in(vocab_size, 0).info
-    tasks, receipts = [], {}
-    for index, (split, documents) in enumerate([*(("train", own) for own in shards), *(("val", own) for own in val)]):
-        with storage.staging(layout.at("shards")) as path:
+    written = FinishedStage([], [])
+    for split, documents in [*zip(repeat("train"), shards), *zip(repeat("val"), val)]:
+        with storage.staging(layout.url("shards")) as path:
             with open(path, "wb") as file:
                 writer = ShardWriter(file, tokenizer.token_width, tokenizer.fingerprint, block_size)
                 writer.add(documents, np.arange(len(documents)))
                 entry = writer.finish(split)
             storage.publish(path, layout.shard(entry.hash))
+        index = len(written.tasks)
         source = Source(url=f"/part-{index}", name=f"part-{index}", size=1, stamp="", split=split)
-        tasks.append(Task(index=index, key=str(index), pieces=(Piece(source=source, size=1),)))
+        written.tasks.append(EncodeTask(index=index, key=str(index), pieces=(Piece(source=source, size=1),)))
         tally = Tally(lines=len(documents), documents=len(documents), tokens=len(documents.tokens))
-        receipts[index] = Receipt(key=str(index), job="", shards=(entry,), tallies=(tally,))
-    recipe = Recipe(command="import", kind=kind, task_size=1, shard_size=1)
+        written.receipts.append(EncodeReceipt(key=str(index), job="", shards=(entry,), tallies=(tally,)))
+    recipe = DatasetRecipe(command="import", kind=kind, task_size=1, shard_size=1)
     limits = {"skip_errors": False, "max_rejected": 0, "max_record_size": 1, "overwrite": True, "accelerate": False}
-    job = Job(
-        name="",
-        output=layout.root,
-        recipe=recipe,
-        tokenizer=tokenizer,
-        plan="0" * 32,
-        tasks=len(tasks),
-        size=1,
-        **limits,
-    )
-    commit(job, tasks, receipts)
+    settings = PackSettings(recipe=recipe, tokenizer=tokenizer, **limits)
+    job = Job(name="", output=layout.root, stages=(), plan="0" * 32, settings=settings)
+    (task,) = COMMIT.plan(job, [written])
+    COMMIT.run(task, TaskContext(job, None, 1, print))
     return url
 
 

@@ -3,8 +3,8 @@
 import torch
 
 from runner.data import Loader
-from runner.loss import MicroBatch
-from runner.model import Decoder
+from runner.models.decoder import Decoder
+from runner.models.model import MicroBatch
 from schemas.run import Architecture
 
 CASES = [

@@ -1,12 +1,14 @@
 """Short training runs."""
 
 import json
+import os
 import sys
 
 import safetensors.torch
 import torch
 
 from tests.support.commands import runner
+from tests.support.forks import fork
 
 SMALL = ("--seq-len", 32, "--batch-size", 6, "--device", "cpu")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
@@ -19,6 +21,15 @@ def train_arguments(data, output, *flags):
 
 def train(*arguments):
     return runner(*train_arguments(*arguments))
+
+
+def start_training(*arguments, **options):
+    """Train in forked processes. The options are those of `Forked`."""
+    return fork("runner", *train_arguments(*arguments), **options)
+
+
+def train_forked(*arguments, **options):
+    return start_training(*arguments, **options).finish()
 
 
 def saved_steps(run):
@@ -35,3 +46,11 @@ def last_state(run):
 def same_bits(first, second):
     a, b = last_state(first), last_state(second)
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def run_in_turn(commands, folder):
+    """As one rank, run a command that fails and then others. Each must release its process group."""
+    for number, arguments in enumerate(commands):
+        os.environ["TOKENMILL_RENDEZVOUS"] = f"{folder}/store-{number}"
+        result = runner(*arguments)
+        assert (result.code, torch.distributed.is_initialized()) == (number == 0, False), result.err

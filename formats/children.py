@@ -1,0 +1,146 @@
+"""Child processes that speak JSON over private pipes, and never outlive their parent: pool workers and ranks.
+
+A child is a fresh interpreter that imports one module of ours. It never runs the caller's `__main__` again, so a
+script needs no guard, and no thread's state is forked.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+import msgspec
+
+from schemas import errors
+
+RESULT = "result"
+
+
+class ChildFailedError(Exception):
+    """A child died, or met a fault that is no `TokenmillError`. `trace` is that fault's traceback."""
+
+    def __init__(self, what_happened: str, trace: str = "") -> None:
+        super().__init__(what_happened)
+        self.trace = trace
+
+
+def _encoded(message: tuple[Any, ...]) -> bytes:
+    """Encode with the standard library, which keeps NaN and paths that are not UTF-8."""
+    return json.dumps(msgspec.to_builtins(message)).encode()
+
+
+class Child:
+    """The parent's side. A message is a name and its arguments."""
+
+    def __init__(self, code: str, env: Mapping[str, str], **popen_options: Any) -> None:
+        """Start Python on some `code`, which makes a `Parent`. It can import all that this process can."""
+        child_requests, self._requests = Pipe(duplex=False)
+        self._answers, child_answers = Pipe(duplex=False)
+        with child_requests, child_answers:
+            descriptors = child_requests.fileno(), child_answers.fileno()
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env={**env, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                **popen_options,
+            )
+
+    def send(self, name: str, *arguments: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `receive` tells how it ended.
+            self._requests.send_bytes(_encoded((name, *arguments)))
+
+    def receive(self) -> tuple[str, list[Any]]:
+        """Wait for an event or a `RESULT`. An error that the child met is raised here."""
+        if self.process.poll() is not None and not self._answers.poll():  # A process that it forked holds the pipe.
+            raise self._ended()
+        try:
+            name, *arguments = json.loads(self._answers.recv_bytes())
+        except (EOFError, OSError):
+            raise self._ended() from None
+        if name == "error":
+            raise errors.rebuilt(*arguments)
+        if name == "crash":
+            raise ChildFailedError("failed", *arguments)
+        return name, arguments
+
+    def hang_up(self) -> None:
+        """Make the child end, whatever it is doing."""
+        self._requests.close()
+
+    def reap(self, grace: float) -> None:
+        """Wait for the child to end, and kill it after `grace` seconds."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(grace)
+        self.process.kill()
+        self.process.wait()
+
+    def close(self) -> None:
+        self._requests.close()
+        self._answers.close()
+
+    @staticmethod
+    def with_news(children: Collection["Child"], timeout: float) -> list["Child"]:
+        """Wait up to `timeout` seconds, and return those for which `receive` will not block."""
+        readable = wait([child._answers for child in children], timeout)
+        return [child for child in children if child._answers in readable or child.process.poll() is not None]
+
+    def _ended(self) -> ChildFailedError:
+        status = self.process.wait()
+        if status < 0:
+            return ChildFailedError(f"was ended by {signal.Signals(-status).name}")
+        return ChildFailedError(f"ended with status {status}")
+
+
+class Parent:
+    """The child's side. When the parent hangs up or ends, even by `kill -9`, this process cleans up and exits."""
+
+    def __init__(self, clean_up: Callable[[], None]) -> None:
+        descriptors = [int(argument) for argument in sys.argv[1:]]
+        del sys.argv[1:]
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self._incoming = Connection(descriptors[0], writable=False)
+        self._answers = Connection(descriptors[1], readable=False)
+        self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._clean_up = clean_up
+        self._sending = threading.Lock()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def receive(self) -> tuple[str, list[Any]]:
+        name, *arguments = json.loads(self._requests.get())
+        return name, arguments
+
+    def send(self, name: str, *arguments: Any) -> None:
+        try:
+            with self._sending:
+                self._answers.send_bytes(_encoded((name, *arguments)))
+        except BrokenPipeError:
+            self._leave()
+
+    def answer(self, work: Callable[[], Any]) -> None:
+        """Do some work, and send its result or its error."""
+        try:
+            self.send(RESULT, work())
+        except errors.TokenmillError as error:
+            self.send("error", type(error).__name__, str(error))
+        except Exception:
+            self.send("crash", traceback.format_exc())
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._requests.put(self._incoming.recv_bytes())
+        self._leave()
+
+    def _leave(self) -> None:
+        self._clean_up()
+        os._exit(1)

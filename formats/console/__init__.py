@@ -1,0 +1,1 @@
+"""What both commands need to read flags and print safely. Nothing else in `formats` prints."""

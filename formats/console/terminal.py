@@ -1,0 +1,48 @@
+"""Show users' text on a terminal as text: escapes and markup in it are displayed, never obeyed."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+
+from formats.text import bracketed, one_line, visible
+from schemas.results import Passage
+
+_STYLES = {"heading": "1", "target": "32", "prefix": "36", "plain": "2"}
+
+
+def has_colour() -> bool:
+    return not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
+
+
+def styled(text: str, style: str) -> str:
+    """Make a text safe, and colour it where standard output shows colour."""
+    return f"\x1b[{_STYLES[style]}m{visible(text)}\x1b[0m" if has_colour() else visible(text)
+
+
+def roles_text(passages: Iterable[Passage]) -> str:
+    """Join passages with the targets and the prefix marked: by colour, or without it by labelled brackets."""
+    if not has_colour():
+        return bracketed(passages)
+    return "".join(styled(passage.text, passage.role) for passage in passages)
+
+
+def roles_legend() -> str:
+    if not has_colour():
+        return "[target|takes loss] [prefix|attends both ways]"
+    return " ".join([styled("takes loss", "target"), styled("prefix", "prefix"), styled("neither", "plain")])
+
+
+def table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> str:
+    """Align safe text in columns. Those in `right` are flush right."""
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        return cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+
+    lines = ("  ".join(padded(column, cell) for column, cell in enumerate(row)) for row in cells)
+    return "\n".join("  " + line.rstrip() for line in lines)
+
+
+def note(message: str) -> None:
+    print(visible(message), file=sys.stderr, flush=True)

@@ -1,0 +1,60 @@
+"""Where each file of a dataset lies."""
+
+from formats import storage
+from formats.hashes import hash_bytes
+from formats.storage import urls
+
+FOLDERS = ("manifests", "tables", "shards", "tokenizers", "receipts", "rejects", "jobs")
+
+
+def shard_path(name: str) -> str:
+    return f"shards/{name}.tok"
+
+
+def rejects_path(key: str) -> str:
+    """Name the list of a task's rejects. It lies beside the task's receipt, and lasts as long."""
+    return f"receipts/{key}.rejects"
+
+
+def work_path(key: str, name: str) -> str:
+    """Name a file that a task writes for later stages alone. gc removes it once no unfinished job needs it."""
+    return f"jobs/{key}.work_{name}"
+
+
+class Layout:
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def url(self, path: str) -> str:
+        return urls.join(self.root, path)
+
+    def manifest(self, version: str | None = None) -> str:
+        return self.url(f"manifests/{version}.json" if version else "manifest.json")
+
+    def table(self, name: str) -> str:
+        return self.url(f"tables/{name}")
+
+    def shard(self, name: str) -> str:
+        return self.url(shard_path(name))
+
+    def rejects(self, name: str) -> str:
+        return self.url(f"rejects/{name}")
+
+    def receipt(self, key: str) -> str:
+        return self.url(f"receipts/{key}.json")
+
+    def job(self, name: str) -> str:
+        return self.url(f"jobs/{name}.json")
+
+    def job_plan(self, name: str, stage: int) -> str:
+        """Locate the tasks of a job's stage, by its number from 0."""
+        return self.url(f"jobs/{name}.tasks{stage or ''}")
+
+    def job_done(self, name: str) -> str:
+        """Locate the receipt of a job's last stage."""
+        return self.url(f"jobs/{name}.done")
+
+    def put_table(self, data: bytes) -> str:
+        name = hash_bytes(data)
+        storage.write(self.table(name), data)
+        return name

@@ -1,0 +1,181 @@
+"""Open a dataset: one committed version, and one split of it as a sequence of documents."""
+
+import operator
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, SupportsIndex, TypeVar
+
+import numpy as np
+
+from formats.dataset.absence import explain_absence
+from formats.dataset.layout import Layout
+from formats.dataset.manifest import parse_location, read_manifest
+from formats.dataset.tables import ShardTable, SourceTable
+from formats.documents import Documents, Ids, Int64, offsets_of
+from formats.hashes import damaged_file, read_checked
+from formats.shard.header import damaged
+from formats.shard.reader import Shard
+from formats.storage import urls
+from formats.tokenizer import Tokenizer
+from schemas.errors import DatasetError, NotFoundError
+from schemas.manifest import Manifest
+
+T = TypeVar("T")
+
+_OPEN_SHARDS = 128
+
+
+class Origin(NamedTuple):
+    """Where a document came from. `line` counts from 1; in Parquet and token files it is the row."""
+
+    file: str
+    line: int
+
+
+class Snapshot:
+    """One version of a dataset, with all its splits."""
+
+    def __init__(self, layout: Layout, manifest: Manifest) -> None:
+        self.layout, self.manifest = layout, manifest
+
+    @classmethod
+    def open(cls, location: str | os.PathLike[str]) -> "Snapshot":
+        root, version = parse_location(location)
+        layout = Layout(root)
+        manifest = read_manifest(layout, version)
+        if manifest is None:
+            raise explain_absence(layout, version)
+        return cls(layout, manifest)
+
+    @property
+    def url(self) -> str:
+        """The location that opens this very version, whatever is appended later."""
+        return f"{self.layout.root}#{self.manifest.id}"
+
+    @property
+    def url_with_credentials(self) -> str:
+        """The same for another process, which does not know the password or signature that it was opened with."""
+        return f"{urls.with_credentials(self.layout.root)}#{self.manifest.id}"
+
+    @cached_property
+    def sources(self) -> SourceTable:
+        return self.table(self.manifest.sources, SourceTable.decode)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.layout.root, self.manifest.tokenizer)
+
+    def table(self, name: str, decode: Callable[[bytes], T]) -> T:
+        url = self.layout.table(name)
+        try:
+            return decode(read_checked(url, name))
+        except ValueError as error:
+            raise damaged_file(url, str(error)) from None
+
+    def shards(self, split: str) -> ShardTable:
+        counts = self.manifest.splits.get(split)
+        if counts is None:
+            remedy = "Pack it with --val-fraction or --val, or choose" if split == "val" else "Choose"
+            raise DatasetError(
+                f"{self.layout.root} has no split {split!r}. {remedy}: {', '.join(self.manifest.splits)}."
+            )
+        table = self.table(counts.table, ShardTable.decode)
+        totals = (len(table), table.documents.sum(), table.tokens.sum())
+        if totals != (counts.shards, counts.documents, counts.tokens) or not table.documents.all():
+            raise damaged_file(self.layout.table(counts.table), "its counts differ from the manifest's")
+        return table
+
+    def open_shard(self, table: ShardTable, index: int, copy: str | None = None) -> Shard:
+        """Open the shard, or a local `copy` of it, once it is known to be the one that the manifest names."""
+        name = table.name(index)
+        url = self.layout.shard(name)
+        try:
+            shard = Shard(copy or url, int(table.size[index]), url)
+        except NotFoundError:
+            raise damaged(url, "it is missing") from None
+        header, tokenizer = shard.header, self.manifest.tokenizer
+        found = (shard.hash, header.documents, header.tokens, header.fingerprint, header.width)
+        if found != (name, table.documents[index], table.tokens[index], tokenizer.fingerprint, tokenizer.token_width):
+            raise damaged(url, "it is not the shard that the manifest names; another has taken its place")
+        return shard
+
+
+class Dataset:
+    """The documents of one split. `data[i]` is a read-only numpy array of ids."""
+
+    def __init__(self, snapshot: Snapshot, split: str) -> None:
+        self._snapshot, self.split = snapshot, split
+        self._table = table = snapshot.shards(split)
+        self._first: Int64 = offsets_of(table.documents)
+        self._shard = lru_cache(_OPEN_SHARDS)(lambda index: snapshot.open_shard(table, index))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_dataset, (self._snapshot.url_with_credentials, self.split)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self._snapshot.url} {self.split}: {len(self):,} documents, {self.num_tokens:,} tokens>"
+
+    def __len__(self) -> int:
+        return int(self._first[-1])
+
+    def __getitem__(self, index: SupportsIndex) -> Ids:
+        number, local = self._locate(index)
+        shard = self._shard(number)
+        return shard.tokens(int(shard.offsets[local]), int(shard.offsets[local + 1]))
+
+    def __iter__(self) -> Iterator[Ids]:
+        for documents in self.batches():
+            yield from documents.split()
+
+    @property
+    def id(self) -> str:
+        return self._snapshot.manifest.id
+
+    @property
+    def num_tokens(self) -> int:
+        return self._snapshot.manifest.splits[self.split].tokens
+
+    @property
+    def vocab_size(self) -> int:
+        return self._snapshot.manifest.tokenizer.vocab_size
+
+    def decode(self, ids: Any) -> str:
+        """Give the text of some ids, special tokens included, by the dataset's tokenizer."""
+        return self._snapshot.tokenizer.decode(ids)
+
+    def document(self, index: SupportsIndex) -> Documents:
+        """Give one document: its `tokens`, and its `targets` and `prefix` flags (None for plain text)."""
+        number, local = self._locate(index)
+        return self._shard(number).documents(local, local + 1)
+
+    def origin(self, index: SupportsIndex) -> Origin:
+        number, local = self._locate(index)
+        line = int(self._table.first_line[number]) + self._shard(number).line(local)
+        sources = self._snapshot.sources
+        if line >= sources.first_line[-1]:
+            raise damaged(self._shard(number).name, "it names a line that no source has")
+        source = int(np.searchsorted(sources.first_line, line, "right")) - 1
+        return Origin(sources.name[source], line - int(sources.first_line[source]) + 1)
+
+    def batches(self, tokens: int = 1 << 22) -> Iterator[Documents]:
+        """Yield the documents in order, about `tokens` at a time, as flat `tokens` with their `lengths` and flags."""
+        for number in range(len(self._table)):
+            shard, start = self._snapshot.open_shard(self._table, number), 0
+            while start < len(shard):
+                stop = min(int(np.searchsorted(shard.offsets, shard.offsets[start] + max(tokens, 1))), len(shard))
+                yield shard.documents(start, stop)
+                start = stop
+
+    def _locate(self, index: SupportsIndex) -> tuple[int, int]:
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"document {position} is out of range: split {self.split!r} has {len(self):,}")
+        position %= len(self)
+        number = int(self._first.searchsorted(position, "right")) - 1
+        return number, position - int(self._first[number])
+
+
+def open_dataset(url: str | os.PathLike[str], split: str = "train") -> Dataset:
+    """Open a split of the dataset at a path or URL. `URL#ID` opens an earlier version."""
+    return Dataset(Snapshot.open(url), split)

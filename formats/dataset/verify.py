@@ -1,0 +1,51 @@
+"""Read every byte that a manifest names."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+
+from formats import storage
+from formats.dataset.open import Snapshot
+from formats.dataset.tables import LocationTable, ShardTable
+from formats.hashes import damaged_file, hash_file
+from schemas.errors import DatasetError
+
+
+def verify(snapshot: Snapshot, advance: Callable[[int], None] = lambda size: None) -> list[str]:
+    """Return a message for each fault found. `advance` hears of the shard bytes done."""
+    manifest, faults = snapshot.manifest, []
+
+    def attempt(check: Callable[[], object]) -> None:
+        try:
+            check()
+        except DatasetError as error:
+            faults.append(str(error))
+
+    def shard(table: ShardTable, index: int) -> None:
+        snapshot.open_shard(table, index).verify(manifest.tokenizer.vocab_size, advance)
+
+    def checks() -> Iterator[Callable[[], object]]:
+        yield lambda: snapshot.sources
+        yield lambda: snapshot.tokenizer
+        yield lambda: snapshot.table(manifest.provenance.locations, LocationTable.decode)
+        if manifest.rejects:
+            yield partial(_check_file, snapshot.layout.rejects(manifest.rejects), manifest.rejects)
+        for split in manifest.splits:
+            table = snapshot.shards(split)
+            yield from (partial(shard, table, index) for index in range(len(table)))
+
+    pending = checks()
+    with ThreadPoolExecutor(os.cpu_count() if storage.is_local(snapshot.layout.root) else 16) as pool:
+        while chunk := list(islice(pending, 1024)):
+            list(pool.map(attempt, chunk))
+    return sorted(faults)
+
+
+def _check_file(url: str, expected: str) -> None:
+    found = storage.stat(url)
+    if found is None:
+        raise damaged_file(url, "it is missing")
+    if hash_file(url, found.size) != expected:
+        raise damaged_file(url, "it fails its checksum")

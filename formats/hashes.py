@@ -1,0 +1,43 @@
+"""The hash that names files and keys, and the reading of a file that is named by it."""
+
+import json
+from typing import Any
+
+import xxhash
+
+from formats import storage
+from schemas.errors import DamagedError, NotFoundError
+
+
+def hash_bytes(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def hash_file(url: str, size: int) -> str:
+    """Hash a file without holding it in memory."""
+    digest = xxhash.xxh3_128()
+    with storage.reader(url, size) as file:
+        while chunk := file.read(1 << 22):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def hash_json(document: Any) -> str:
+    """Hash a document's canonical JSON: keys sorted, no spaces, ASCII."""
+    return hash_bytes(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())
+
+
+def read_checked(url: str, expected: str) -> bytes:
+    try:
+        data = storage.read(url)
+    except NotFoundError:
+        raise damaged_file(url, "it is missing") from None
+    if hash_bytes(data) != expected:
+        raise damaged_file(url, "it fails its checksum")
+    return data
+
+
+def damaged_file(url: str, fault: str) -> DamagedError:
+    return DamagedError(
+        f"{url} cannot be used: {fault}. Restore it from a copy, or run the command that wrote it again."
+    )

@@ -1,0 +1,48 @@
+"""A command's flags as a function's keywords."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+from formats import storage
+from formats.storage import urls
+from schemas.errors import UnknownKeywordError
+from schemas.settings import C, Config, build, field_named, hint_for, settings_of
+
+Location = str | os.PathLike[str]
+Locations = Location | Iterable[Location] | None  # None leaves them to a config file.
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def configure(config_type: type[C], keywords: Mapping[str, Any], omit: Collection[str] = (), **fixed: Any) -> C:
+    """Make a config from keywords, of which `config` names a YAML file. A keyword that is None counts as not given."""
+    settings = {name: setting for name, setting in settings_of(config_type).items() if name not in {*omit, *fixed}}
+    flags = {}
+    for keyword, value in keywords.items():
+        name = field_named(keyword, settings)
+        if name is None and keyword != "config":
+            raise UnknownKeywordError(f"Unknown keyword {keyword!r}. {hint_for(keyword, settings)}")
+        if name is not None and value is not None:
+            flags[name] = value
+    if not (file := keywords.get("config")):
+        return build(config_type, flags | fixed)
+    return build(config_type, flags | fixed, storage.read(urls.normalize(file)), os.fspath(file))
+
+
+def takes_settings(config_type: type[Config], omit: Collection[str] = ()) -> Callable[[F], F]:
+    """Spell out a function's `**settings` in its signature, for `help` and for completion in a notebook."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+        *named, _ = signature.parameters.values()
+        defaults = {name: setting.default for name, setting in settings_of(config_type).items()} | {"config": None}
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in defaults.items()
+            if name not in omit and name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=[*named, *keywords])  # type: ignore[attr-defined]
+        return function
+
+    return decorate

@@ -1,0 +1,159 @@
+"""Read a shard. Each block is checked when it is first touched, so opening is free and no damaged byte is returned."""
+
+import mmap
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from formats import storage
+from formats.documents import Documents, Ids, Int64, Mask
+from formats.shard.header import HEADER_SIZE, Header, SectionType, damaged
+from formats.storage.faults import reporting
+
+_SCAN_BYTES = 8 << 20
+
+
+class Shard:
+    """A local shard is memory-mapped. A remote one is read by ranges, each checked as it arrives."""
+
+    def __init__(self, url: str, size: int | None = None, name: str | None = None) -> None:
+        """`size` is needed for a remote shard. `name` is what errors call it."""
+        self.url, self.name = url, name or url
+        self._map: memoryview | None = None
+        self._recent: dict[int, tuple[int, memoryview]] = {}
+        if storage.is_local(url):
+            with reporting("read", url), open(url, "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                self._map = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"")
+        assert size is not None
+        self.size = size
+        page = bytes(self._map[:HEADER_SIZE]) if self._map is not None else storage.read(url, 0, HEADER_SIZE)
+        self.header = Header.decode(page, size, self.name)
+        self.hash = page[-16:].hex()
+        self.dtype = np.dtype(f"<u{self.header.width}")
+        self.has_targets = SectionType.TARGETS in self.header.sections
+        width, self._token_count = self.header.width, self.header.tokens
+        self._block_tokens = self.header.block_size // width
+        mapped = memoryview(b"") if self._map is None else self._map[HEADER_SIZE:][: self._token_count * width]
+        self._mapped_tokens = mapped.cast("H") if width == 2 else mapped.cast("I")
+        self._body_end = self.header.sections[SectionType.CHECKSUMS].offset
+        self._checked = bytearray(self.header.sections[SectionType.CHECKSUMS].size // 8)
+
+    def __len__(self) -> int:
+        return self.header.documents
+
+    def tokens(self, start: int, stop: int) -> Ids:
+        """Give a read-only view of the tokens from `start` to `stop`."""
+        width = self.header.width
+        return np.frombuffer(self._section(SectionType.TOKENS, start * width, stop * width), self.dtype)
+
+    @staticmethod
+    def gather(shards: Sequence["Shard"], starts: Sequence[int], count: int) -> tuple[Ids, dict[int, int]]:
+        """Read a row of `count` tokens from each of some shards of one width, with the lengths of those that ran out.
+
+        This is the loader's hot path: a row in mapped blocks that are checked already costs one slice.
+        """
+        rows: list[Any] = []
+        short, last = {}, count - 1
+        for shard, start in zip(shards, starts, strict=True):
+            size, checked = shard._block_tokens, shard._checked
+            if (
+                start + last < shard._token_count
+                and last < size
+                and checked[start // size]
+                and checked[(start + last) // size]
+            ):
+                rows.append(shard._mapped_tokens[start : start + count])
+                continue
+            row = shard.tokens(start, min(start + count, shard._token_count))
+            if len(row) < count:
+                short[len(rows)] = len(row)
+                row = np.pad(row, (0, count - len(row)))
+            rows.append(row)
+        return np.frombuffer(b"".join(rows), shards[0].dtype).reshape(-1, count), short
+
+    def flags(self, section: SectionType, start: int, stop: int) -> Mask | None:
+        """Read the target or prefix flags of these tokens, where the shard has them."""
+        if section not in self.header.sections:
+            return None
+        packed = np.frombuffer(self._section(section, start // 8, -(-stop // 8)), np.uint8)
+        return np.unpackbits(packed, bitorder="little")[start % 8 : start % 8 + stop - start].view(bool)
+
+    @cached_property
+    def offsets(self) -> Int64:
+        """Where each document starts, and where the last one ends."""
+        offsets = np.frombuffer(self._section(SectionType.OFFSETS, 0, 8 * (len(self) + 1)), "<i8")
+        if offsets[0] != 0 or offsets[-1] != self.header.tokens or (offsets[1:] <= offsets[:-1]).any():
+            raise damaged(self.name, "its index does not divide its tokens into documents")
+        return offsets
+
+    def line(self, document: int) -> int:
+        """Give the document's line among those that its task read, from 0."""
+        return int.from_bytes(self._section(SectionType.LINES, 8 * document, 8 * document + 8), "little")
+
+    def documents(self, start: int, stop: int) -> Documents:
+        offsets = self.offsets[start : stop + 1]
+        first, last = int(offsets[0]), int(offsets[-1])
+        targets = self.flags(SectionType.TARGETS, first, last)
+        prefix = self.flags(SectionType.PREFIX, first, last)
+        return Documents(self.tokens(first, last), np.diff(offsets), targets, prefix)
+
+    def verify(self, vocab_size: int, advance: Callable[[int], None] = lambda size: None) -> None:
+        """Check every byte, the index, and each id against the vocabulary. `advance` hears of the bytes done."""
+        tokens_end = HEADER_SIZE + self.header.tokens * self.header.width
+        for start in range(HEADER_SIZE, self._body_end, _SCAN_BYTES):
+            data = self._read(0, start, min(start + _SCAN_BYTES, self._body_end))
+            if start < tokens_end:
+                highest = np.frombuffer(data[: tokens_end - start], self.dtype).max()
+                if highest >= vocab_size:
+                    raise damaged(self.name, f"it holds id {highest}, beyond its vocabulary of {vocab_size:,}")
+            advance(len(data))
+        _ = self.offsets
+        advance(self.size - (self._body_end - HEADER_SIZE))
+
+    @cached_property
+    def _checksums(self) -> memoryview:
+        table = self._fetch(self._body_end, self.size)
+        if xxhash.xxh3_128_digest(table) != self.header.checksums_hash:
+            raise damaged(self.name, "its table of checksums fails its checksum")
+        return np.frombuffer(table, "<u8").astype(np.uint64, copy=False).data
+
+    def _section(self, section: SectionType, start: int, stop: int) -> memoryview:
+        offset = self.header.sections[section].offset
+        return self._read(section, offset + start, offset + stop)
+
+    def _fetch(self, start: int, stop: int) -> memoryview:
+        if self._map is not None:
+            return self._map[start:stop]
+        data = storage.read(self.url, start, stop)
+        if len(data) != stop - start:
+            raise damaged(self.name, "it is shorter than its header says")
+        return memoryview(data)
+
+    def _read(self, section: int, start: int, stop: int) -> memoryview:
+        size = self.header.block_size
+        first, last = (start - HEADER_SIZE) // size, (stop - HEADER_SIZE + size - 1) // size
+        if self._map is not None:
+            while (first := self._checked.find(0, first, last)) >= 0:
+                offset = HEADER_SIZE + first * size
+                self._check(first, self._map[offset : min(offset + size, self._body_end)])
+                self._checked[first] = 1
+            return self._map[start:stop]
+        # Each section keeps its last range, so that reading documents in turn fetches a block once.
+        offset, data = self._recent.get(section, (0, memoryview(b"")))
+        if not offset <= start <= stop <= offset + len(data):
+            offset = HEADER_SIZE + first * size
+            data = self._fetch(offset, min(HEADER_SIZE + last * size, self._body_end))
+            for block in range(first, last):
+                self._check(block, data[(block - first) * size :][:size])
+            self._recent[section] = offset, data
+        return data[start - offset : stop - offset]
+
+    def _check(self, block: int, data: memoryview) -> None:
+        if xxhash.xxh3_64_intdigest(data) != self._checksums[block]:
+            offset = HEADER_SIZE + block * self.header.block_size
+            raise damaged(self.name, f"the block at byte {offset:,} fails its checksum")

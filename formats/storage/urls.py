@@ -1,0 +1,98 @@
+"""Locations: local paths and URLs, and keeping the credentials in a URL out of all that is written."""
+
+import os
+import re
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_SECRET_QUERY = re.compile(r"[?&][\w.-]*(sig|token|key|credential|secret|password|auth)[\w.-]*=", re.IGNORECASE)
+
+# For a URL without its credentials: the URL with its user and password, and its signed query.
+Credentials = dict[str, tuple[str, str]]
+
+# In memory alone. A job hands them to its workers on this machine, and no further.
+_credentials: Credentials = {}
+
+
+def scheme(url: str) -> str:
+    """Give the lower-case scheme, or an empty string for a local path."""
+    match = _SCHEME.match(url)
+    return match[1].lower() if match else ""
+
+
+def is_local(url: str) -> bool:
+    return not scheme(url)
+
+
+def is_http(url: str) -> bool:
+    return scheme(url) in ("http", "https")
+
+
+def normalize(location: str | os.PathLike[str]) -> str:
+    """Give an absolute path, or a URL with no credentials and no trailing slash: safe to print and to store."""
+    url = os.fspath(location)
+    if scheme(url) in ("file", "local"):
+        url = url.split("://", 1)[1]
+    if is_local(url):
+        return os.path.abspath(os.path.expanduser(url))
+    public, credentials = _without_credentials(url)
+    remember(credentials)
+    return public
+
+
+def holds_credentials(location: str) -> bool:
+    """Tell whether a location, as the user gave it, has a password or a signature."""
+    return not is_local(location) and bool(_without_credentials(location)[1])
+
+
+def with_credentials(url: str) -> str:
+    """Give the URL to request: `url` with what `normalize` took from it, or from a folder above it."""
+    public = _path(url)
+    while public:
+        if public in _credentials:
+            private, signed_query = _credentials[public]
+            return private + url.removeprefix(public) + signed_query
+        public = public.rpartition("/")[0]
+    return url
+
+
+def known_credentials() -> Credentials:
+    return dict(_credentials)
+
+
+def remember(credentials: Credentials) -> None:
+    _credentials.update(credentials)
+
+
+def _without_credentials(url: str) -> tuple[str, Credentials]:
+    query = url.removeprefix(_path(url))
+    prefix, rest = _path(url).split("://", 1)
+    private = f"{prefix}://{rest.rstrip('/')}"
+    user_part = r"://[^/]*@" if is_http(url) else r"://[^/]*:[^/]*@"  # Elsewhere a bare name may be a container's.
+    public = re.sub(user_part, "://", private, count=1)
+    if _SECRET_QUERY.search(query):
+        return public, {public: (private, query)}
+    credentials = {} if public == private else {public: (private, "")}
+    return public + query, credentials
+
+
+def redact(text: str) -> str:
+    """Take the credentials of any URL out of another library's message."""
+    text = re.sub(r"://[^/\s]*@", "://", text)
+    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", text)
+
+
+def join(root: str, name: str) -> str:
+    path = _path(root)
+    return f"{path.rstrip('/')}/{name}{root.removeprefix(path)}"
+
+
+def parent(url: str) -> str:
+    return _path(url).rpartition("/")[0] or "/"
+
+
+def base_name(url: str) -> str:
+    return _path(url).rpartition("/")[2]
+
+
+def _path(url: str) -> str:
+    return url.partition("?")[0] if is_http(url) else url

@@ -1,0 +1,108 @@
+"""Plain HTTP, which can be read, and neither listed nor written."""
+
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from formats.storage import urls
+from formats.storage.remote_file import RemoteFile
+from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, FileInfo
+from schemas.errors import StorageError
+
+# From a location to the address to request, and the headers to send with it.
+Resolver = Callable[[str], tuple[str, dict[str, str]]]
+
+
+def _directly(url: str) -> tuple[str, dict[str, str]]:
+    return urls.with_credentials(url), {}
+
+
+def stat(url: str) -> FileInfo:
+    with _body(url, 0, None, _directly) as body:
+        headers = body.r.headers
+        size = int(headers.get("Content-Length") or sum(map(len, _chunks(body, None))))
+    # With neither header nothing shows that the file is unchanged, so it never counts as such.
+    stamp = headers.get("ETag") or headers.get("Last-Modified") or UNKNOWN_STAMP + uuid.uuid4().hex
+    return FileInfo(url, size, stamp, 0.0)
+
+
+def walk(folder: str, enter: re.Pattern[str] | None) -> list[FileInfo]:
+    return []
+
+
+def read(url: str, start: int, stop: int | None, resolve: Resolver = _directly) -> bytes:
+    with _body(url, start, stop, resolve) as body:
+        return b"".join(_chunks(body, None if stop is None else stop - start))
+
+
+def open_file(url: str, size: int, buffered: bool, resolve: Resolver = _directly) -> IO[bytes]:
+    return _StreamedFile(url, size, resolve).as_stream(buffered)
+
+
+def put(path: str, url: str) -> None:
+    raise _read_only(url)
+
+
+def delete(url: str) -> None:
+    raise _read_only(url)
+
+
+def _read_only(url: str) -> StorageError:
+    return StorageError(f"Cannot write {url}: HTTP is read-only. Give a local path, s3:// or gs://.")
+
+
+class _StreamedFile(RemoteFile):
+    """Reads on in one response until a seek or a fault."""
+
+    def __init__(self, url: str, size: int, resolve: Resolver) -> None:
+        super().__init__(url, size)
+        self._resolve = resolve
+        self._body: Any = None
+
+    def fetch(self, count: int) -> bytes:
+        try:
+            self._body = self._body or _body(self.url, self.position, None, self._resolve)
+            return b"".join(_chunks(self._body, count))
+        except Exception:
+            self.hang_up()
+            raise
+
+    def hang_up(self) -> None:
+        if self._body is not None:
+            self._body.close()
+            self._body = None
+
+
+def _body(url: str, start: int, stop: int | None, resolve: Resolver) -> Any:
+    """Open the response's body at `start`, also from a server that ignores ranges."""
+    import aiohttp
+    import fsspec
+    from fsspec.asyn import sync
+    from fsspec.implementations.http import HTTPStreamFile
+
+    address, headers = resolve(url)
+    headers = {"Accept-Encoding": "identity"} | headers
+    if start or stop:
+        headers["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
+    system = fsspec.filesystem("http", client_kwargs={"trust_env": True})
+    body = HTTPStreamFile(
+        system,
+        address,
+        loop=system.loop,
+        session=sync(system.loop, system.set_session),
+        headers=headers,
+        auto_decompress=False,
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=120),
+    )
+    if body.r.status != 206:
+        for _ in _chunks(body, start):
+            pass
+    return body
+
+
+def _chunks(body: Any, count: int | None) -> Iterator[bytes]:
+    """Read `count` bytes, or with None all the rest."""
+    while count != 0 and (chunk := body.read(min(count or READ_AHEAD, READ_AHEAD))):
+        count = None if count is None else count - len(chunk)
+        yield chunk

@@ -1,0 +1,182 @@
+"""The subcommands. Each imports the library when it runs, so that `--help` does not wait for it."""
+
+import contextlib
+import sys
+import time
+from enum import StrEnum
+from typing import Annotated, NamedTuple
+
+import typer
+
+from formats.console import terminal
+from formats.console.command import AsJson, Keywords, application, print_json, run_application, with_flags
+from formats.console.progress import ConsoleReporter
+from formats.keywords import configure
+from formats.text import one_line
+from pipelines.cli import display, startup
+from schemas.pack import WRITING_SETTINGS, ImportConfig, PackConfig
+from schemas.results import Submission
+from schemas.units import plural
+
+app = application("Turn raw text into a checksummed token dataset, and look after it.")
+
+Url = Annotated[
+    str, typer.Argument(metavar="URL", help="The dataset's folder or URL. URL#ID names an earlier version.")
+]
+
+
+class _Invocation(NamedTuple):
+    beam_options: list[str]
+    has_the_process: bool
+
+
+class Target(StrEnum):
+    megatron = "megatron"
+    modalities = "modalities"
+    datatrove = "datatrove"
+    llmc = "llmc"
+    parquet = "parquet"
+
+
+@app.command()
+@with_flags(PackConfig)
+def pack(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
+    """Tokenize JSONL or Parquet into a dataset.
+
+    A rerun resumes, and appends new files. Options after `--` go to Beam.
+    """
+    _run_job(configure(PackConfig, flags), context.obj, as_json)
+
+
+@app.command()
+@with_flags(PackConfig, omit=(*WRITING_SETTINGS, "output"))
+def check(flags: Keywords, as_json: AsJson = False) -> None:
+    """Show, from a sample, what a pack would make of the inputs."""
+    from pipelines import api
+
+    result = api.check(**flags)
+    if as_json:
+        print_json(result)
+    else:
+        print(display.checked(result))
+
+
+@app.command()
+def inspect(url: Url, as_json: AsJson = False) -> None:
+    """Show a dataset's counts, sources, lengths and tokenizer."""
+    from pipelines import api
+
+    result = api.inspect(url, details=not as_json)
+    if as_json:
+        print_json(result)
+    else:
+        print(display.inspected(result))
+
+
+@app.command()
+def verify(url: Url) -> None:
+    """Read every byte of a dataset and check it."""
+    from pipelines import api
+
+    with ConsoleReporter() as reporter:
+        result = api.verify(url, reporter=reporter)
+    print(f"OK: {plural(result.shards, 'shard')}, {result.tokens:,} tokens, id {result.id}")
+
+
+@app.command()
+def show(
+    url: Url,
+    doc: Annotated[int, typer.Option(metavar="N", help="The document's number, from 0.")] = 0,
+    split: Annotated[str, typer.Option(help="train or val.")] = "train",
+    ids: Annotated[bool, typer.Option("--ids", help="Print the ids in place of the text.")] = False,
+) -> None:
+    """Decode a document, and name its source file and line."""
+    from pipelines import api
+
+    result = api.show(url, doc=doc, split=split, ids=ids)
+    heading = f"{split} document {doc}: {one_line(result.file)}, line {result.line}, {len(result.ids):,} tokens"
+    print(heading, file=sys.stderr if ids else sys.stdout)
+    print(display.document(result))
+
+
+@app.command("import")
+@with_flags(ImportConfig)
+def import_(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
+    """Convert another tool's token files into a dataset.
+
+    It reads Megatron, Modalities, datatrove and llm.c files, and Parquet or JSONL that holds ids.
+    """
+    _run_job(configure(ImportConfig, flags), context.obj, as_json)
+
+
+@app.command()
+def export(
+    url: Url,
+    to: Annotated[Target, typer.Option(help="The format to write.")],
+    output: Annotated[str, typer.Option(metavar="DIR", help="The folder or URL for the files.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export there.")] = False,
+    drop_masks: Annotated[bool, typer.Option("--drop-masks", help="Write the tokens without their loss mask.")] = False,
+) -> None:
+    """Write a dataset in another tool's format."""
+    from pipelines import api
+
+    with ConsoleReporter() as reporter:
+        result = api.export(
+            url, to=to.value, output=output, overwrite=overwrite, drop_masks=drop_masks, reporter=reporter
+        )
+    for file in result.files:
+        print(one_line(file))
+
+
+@app.command("gc")
+def collect_garbage(
+    url: Url,
+    keep: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Keep the last N versions. Default: all.")
+    ] = None,
+    grace: Annotated[
+        float, typer.Option(metavar="HOURS", min=0, help="Spare an unfinished job until it has been idle this long.")
+    ] = 24.0,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be removed.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first, as it does on a terminal.")] = False,
+) -> None:
+    """Remove the files that no kept version names."""
+    from pipelines import api
+
+    asks = not (yes or dry_run) and sys.stdin.isatty()
+    result = api.gc(url, keep=keep, grace=grace, dry_run=dry_run or asks)
+    print(display.garbage(result), flush=True)
+    if dry_run or not result.files:
+        return
+    if asks:
+        typer.confirm("Remove them?", abort=True, err=True)
+        result = api.gc(url, keep=keep, grace=grace, only=result.files)  # A job may have started meanwhile.
+    print(f"Removed {plural(len(result.files), 'file')}.")
+
+
+def _run_job(config: PackConfig | ImportConfig, invocation: _Invocation, as_json: bool) -> None:
+    from pipelines import api
+
+    importing_beam = startup.without_cloud_clients if invocation.has_the_process else contextlib.nullcontext
+    started = time.monotonic()
+    with ConsoleReporter() as reporter:
+        result = api.run_job(config, invocation.beam_options, reporter, importing_beam=importing_beam)
+    if isinstance(result, Submission):
+        terminal.note(f"Job {result.job} was built and not waited for. Its commit writes {result.url}/manifest.json.")
+    elif as_json:
+        print_json(result)
+    else:
+        print(display.packed(result, time.monotonic() - started))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command. Given no `arguments`, it takes the process's, and the process to be its alone."""
+    has_the_process = arguments is None
+    if has_the_process:
+        startup.tune_process()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    beam_options: list[str] = []
+    if arguments[:1] in (["pack"], ["import"]) and "--" in arguments:
+        separator = arguments.index("--")
+        arguments, beam_options = arguments[:separator], arguments[separator + 1 :]
+    run_application(app, "tokenmill", arguments, _Invocation(beam_options, has_the_process))

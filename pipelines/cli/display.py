@@ -1,0 +1,136 @@
+"""The results of the `tokenmill` command as text."""
+
+import shlex
+
+from formats.console import terminal
+from formats.console.terminal import styled, table
+from formats.storage import urls
+from formats.text import one_line, visible
+from schemas.manifest import TokenizerInfo
+from schemas.results import CheckResult, DatasetSummary, GcResult, InspectResult, PackResult, ShowResult
+from schemas.units import format_duration, format_size, plural, some
+
+TableRows = list[tuple[str, str]]
+
+
+def packed(result: PackResult, seconds: float) -> str:
+    tasks = result.tasks
+    rate = "" if tasks.reused else f", {result.input_bytes / seconds / 1e6:,.1f} MB/s"
+    rows = _overview(result)
+    rows.append(("tasks", f"{tasks.run:,} run, {tasks.reused:,} reused, in {format_duration(seconds)}{rate}"))
+    if result.passed_over:
+        rows.append(("passed over", f"{plural(result.passed_over, 'file')}: {some(result.passed_over_files)}"))
+    rows.append(("next", f"runner train {shlex.quote(result.url)} --output RUN"))
+    return table(rows)
+
+
+def checked(result: CheckResult) -> str:
+    projected, example = result.projected, result.example
+    rows = [
+        ("inputs", f"{plural(result.files, 'file')}, {format_size(result.bytes)}"),
+        ("sampled", plural(result.sampled_records, "record")),
+        ("fields", ", ".join(result.fields)),
+        ("before", example.before),
+        ("after", example.after),
+    ]
+    if example.document is not None:
+        rows.append(("document", example.document))
+    rows += [
+        ("unknown tokens", f"{result.unknown_rate:.3%}"),
+        ("text lost", f"{result.lost_share:.3%}"),
+        ("ASCII it cannot keep", result.dropped_characters or "none"),
+        ("bytes a token", f"{result.bytes_per_token:.2f}"),
+        ("projected tokens", f"{projected.tokens:,} in {plural(projected.documents, 'document')}"),
+        ("projected storage", format_size(projected.bytes)),
+        ("projected time", f"{format_duration(projected.seconds)} on {plural(projected.cores, 'core')}"),
+    ]
+    return "\n\n".join([table(rows), *(visible(f"warning: {warning}") for warning in result.warnings)])
+
+
+def inspected(result: InspectResult) -> str:
+    splits = [
+        (name, f"{split.documents:,}", f"{split.tokens:,}", f"{split.shards:,}")
+        for name, split in result.splits.items()
+    ]
+    sections = {
+        "Dataset": table([*_overview(result), ("kind", result.kind)]),
+        "Splits": table([("split", "documents", "tokens", "shards"), *splits], right=(1, 2, 3)),
+        "Sources": _sources(result),
+        "Document lengths, in tokens": _histogram(result.lengths),
+        "Tokenizer": _tokenizer(result.tokenizer),
+    }
+    if result.rejects:
+        rejects = [(f"{reject.file}, line {reject.line}", reject.reason) for reject in result.first_rejects]
+        sections["First rejects"] = table(rejects)
+    return "\n\n".join(f"{styled(title, 'heading')}\n{body}" for title, body in sections.items())
+
+
+def document(result: ShowResult) -> str:
+    if result.text is None:
+        return " ".join(map(str, result.ids))
+    if not result.passages:
+        return visible(result.text)
+    return f"{terminal.roles_legend()}\n{terminal.roles_text(result.passages)}"
+
+
+def garbage(result: GcResult) -> str:
+    lines = [f"{format_size(size):>10}  {one_line(url)}" for url, size in result.files.items()]
+    lines.append(
+        f"{plural(len(result.files), 'file')} to remove, {format_size(sum(result.files.values()))}. Versions: "
+        f"{len(result.kept)} kept, {len(result.retired)} retired. Unfinished jobs spared: {result.jobs_spared}."
+    )
+    return "\n".join(lines)
+
+
+def _overview(summary: DatasetSummary) -> TableRows:
+    records = summary.records
+    fates = f"{records.kept:,} kept, {records.empty:,} empty, {records.rejected:,} rejected"
+    by_split = ", ".join(f"{name} {split.tokens:,}" for name, split in summary.splits.items())
+    rows = [
+        ("dataset", summary.url),
+        ("id", summary.id),
+        ("records", f"{records.read:,} read: {fates}"),
+        ("tokens", f"{summary.tokens:,} ({by_split})"),
+        ("shards", f"{summary.shards:,}, {format_size(summary.bytes)}"),
+    ]
+    if summary.unknown_tokens:
+        share = summary.unknown_tokens / summary.tokens
+        rows.append(("unknown", f"{plural(summary.unknown_tokens, 'token')} ({share:.3%})"))
+    if summary.repaired_records:
+        rows.append(("repaired", f"{plural(summary.repaired_records, 'record')} with U+FFFD for a lone surrogate"))
+    if summary.rejects:
+        rows.append(("rejects", f"one JSON line each in {urls.join(summary.url, summary.rejects)}"))
+    return rows
+
+
+def _sources(result: InspectResult) -> str:
+    entries = [(source.name, source.documents, source.tokens) for source in result.sources]
+    if result.other_sources:
+        other_documents = result.documents - sum(source.documents for source in result.sources)
+        other_tokens = result.tokens - sum(source.tokens for source in result.sources)
+        entries.append((f"{result.other_sources:,} more", other_documents, other_tokens))
+    rows = [(name, f"{count:,}", f"{tokens:,}", f"{tokens / result.tokens:.1%}") for name, count, tokens in entries]
+    return table([("source", "documents", "tokens", "share"), *rows], right=(1, 2, 3))
+
+
+def _histogram(counts: list[int]) -> str:
+    first = next((power for power, count in enumerate(counts) if count), 0)
+    most = max([1, *counts])
+    rows = [
+        (f"{2**power:,} to {2 ** (power + 1) - 1:,}", f"{count:,}", "#" * -(-40 * count // most))
+        for power, count in enumerate(counts[first:], first)
+    ]
+    return table(rows, right=(0, 1))
+
+
+def _tokenizer(info: TokenizerInfo) -> str:
+    rows = [
+        ("files", ", ".join(info.files) or "none: only its size and EOS are known"),
+        ("vocabulary", f"{info.vocab_size:,} tokens, {info.token_width} bytes each"),
+        ("ids", f"BOS {info.bos_id}, EOS {info.eos_id}, unknown {info.unk_id}".replace("None", "none")),
+    ]
+    if info.added_tokens:
+        rows.append(("added", " ".join(info.added_tokens)))
+    if info.lowercase:
+        rows.append(("lowercase", "yes"))
+    return table([*rows, ("fingerprint", info.fingerprint)])

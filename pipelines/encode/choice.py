@@ -1,0 +1,61 @@
+"""From `pack`'s settings to its recipe, its tokenizer and its encoder, by the table of kinds."""
+
+from collections.abc import Callable
+
+from formats.tokenizer import Tokenizer
+from formats.tokenizer.engines import HuggingFace, is_fast_api
+from formats.tokenizer.resolve import resolve_tokenizer
+from pipelines.encode.accelerator import Accelerator, try_accelerator
+from pipelines.encode.chat import ChatEncoder
+from pipelines.encode.encoder import TokenizingEncoder
+from pipelines.encode.pairs import PairEncoder
+from pipelines.encode.text import TextEncoder
+from schemas.manifest import Kind
+from schemas.pack import PackConfig
+from schemas.stages import DatasetRecipe
+
+ENCODERS: dict[Kind, type[TokenizingEncoder]] = {"text": TextEncoder, "pairs": PairEncoder, "chat": ChatEncoder}
+
+# Below this many input bytes, loading a second encoder takes longer than it saves.
+_ACCELERATE_FROM = 16_000_000
+
+
+def choose_recipe(config: PackConfig) -> DatasetRecipe:
+    return DatasetRecipe(
+        command="pack",
+        kind=config.kind,
+        task_size=config.task_size,
+        shard_size=config.shard_size,
+        val_fraction=config.val_fraction,
+        **ENCODERS[config.kind].recipe_settings(config),
+    )
+
+
+def choose_tokenizer(config: PackConfig, warn: Callable[[str], None]) -> Tokenizer:
+    options = {name: getattr(config, name) for name in ("bos", "eos", "add_tokens", "lowercase", "chat_template")}
+    tokenizer = resolve_tokenizer(config.tokenizer, needs_eos=not ENCODERS[config.kind].uses_template, **options)
+    if _is_on_slow_library(tokenizer):
+        warn(
+            "The installed tokenizers is older than 1.0 and encodes about 40 times slower, with the same ids, wherever "
+            "gigatoken cannot stand in for it. For the fast path: pip install --upgrade tokenizers"
+        )
+    return tokenizer
+
+
+def choose_accelerator(config: PackConfig, tokenizer: Tokenizer, sample: list[str], size: int) -> Accelerator | None:
+    """Give the accelerator where it is allowed, pays for `size` bytes of input, and agrees on the sample."""
+    if config.engine == "reference" or ENCODERS[config.kind].uses_template:
+        return None
+    if size < _ACCELERATE_FROM and not _is_on_slow_library(tokenizer):
+        return None
+    return try_accelerator(tokenizer, sample)
+
+
+def make_encoder(
+    recipe: DatasetRecipe, tokenizer: Tokenizer, accelerator: Accelerator | None = None
+) -> TokenizingEncoder:
+    return ENCODERS[recipe.kind](recipe, tokenizer, (accelerator or tokenizer.engine).encode)
+
+
+def _is_on_slow_library(tokenizer: Tokenizer) -> bool:
+    return isinstance(tokenizer.engine, HuggingFace) and not is_fast_api()

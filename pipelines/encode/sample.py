@@ -1,0 +1,133 @@
+"""A quick look at a corpus of any size: records from spots that are spread evenly over its bytes."""
+
+import contextlib
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, compress
+from typing import Any, NamedTuple
+
+from formats import storage
+from formats.sniff import HEAD_SIZE, Content, sniff
+from pipelines.encode.encoder import TokenizingEncoder
+from pipelines.read.pieces import place, read_piece
+from pipelines.read.records import RecordBatch
+from schemas.errors import InputError
+from schemas.sources import Piece, Source
+
+_EXCERPT = 4096  # Characters of one text.
+
+
+@dataclass
+class Sample:
+    """`texts` are excerpts. `characters` and `records` are estimates for the whole corpus."""
+
+    values: list[Any] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)
+    read: int = 0
+    rejects: list[tuple[Piece, int, str]] = field(default_factory=list)
+    characters: float = 0.0
+    records: float = 0.0
+
+    def first_reject(self) -> str:
+        """Describe the first reject. Its line is counted out only where that is quick."""
+        piece, line, reason = min(self.rejects, key=lambda reject: reject[0].start)
+        near = f"{piece.source.url}, soon after byte {piece.start:,}"
+        return f"{place(piece, line) if piece.start < 1 << 26 else near}: {reason}"
+
+    def refuse_if_all_bad(self) -> None:
+        if self.rejects and len(self.rejects) == self.read:
+            raise InputError(
+                f"All {self.read:,} sampled records are rejected, far past the ceiling of --max-rejected. "
+                f"The first: {self.first_reject()}."
+            )
+
+
+class _Spot(NamedTuple):
+    """A place to look at: a source by its number, and a byte in it."""
+
+    source: int
+    start: int
+
+
+def draw_sample(sources: Sequence[Source], encoder: TokenizingEncoder, max_record: int, thorough: bool) -> Sample:
+    """Draw a sample. A `thorough` one takes seconds and supports projections; the other takes a tenth of a second."""
+    count, window, most_characters = (32, 2 << 20, 2_000_000) if thorough else (16, 128 << 10, 250_000)
+    spread = _spread(sources, count, window)
+    seekable = _seekable(sources, sorted({spot.source for spot in spread if spot.start}))
+    weights: Counter[_Spot] = Counter()
+    for spot, weight in sorted(spread.items()):
+        weights[spot if spot.source in seekable else _Spot(spot.source, 0)] += weight
+
+    def look(spot: _Spot) -> tuple[Piece, RecordBatch]:
+        source = sources[spot.source]
+        stop = source.size if spot.source in seekable else None
+        piece = Piece(source=source, size=source.size, start=spot.start, stop=stop)
+        return piece, _first_records(piece, encoder, max_record, window)
+
+    sample, weighed = Sample(), 0
+    looks = storage.in_parallel(look, weights, sources[0].url)
+    for weight, (piece, batch) in zip(weights.values(), looks, strict=True):
+        if piece.source not in sample.sources[-1:]:
+            sample.sources.append(piece.source)
+        sample.read += len(batch.values) + len(batch.rejects) + batch.tally.empty
+        sample.rejects += [(piece, *reject) for reject in batch.rejects]
+        sample.values += batch.values[:1]
+        texts = [text for value in batch.values for text in encoder.texts(value)]
+        characters = sum(map(len, texts))
+        sample.texts += _excerpts(texts, stride=max(1, -(-characters * len(weights) // most_characters)))
+        if batch.stored and batch.tally.lines:
+            weighed += weight
+            sample.characters += weight * characters / batch.stored
+            sample.records += weight * len(batch.values) / batch.stored
+    scale = sum(source.size for source in sources) / max(weighed, 1)
+    sample.characters *= scale
+    sample.records *= scale
+    return sample
+
+
+def _spread(sources: Sequence[Source], count: int, window: int) -> Counter[_Spot]:
+    """Spread `count` looks evenly over the corpus's bytes, and count those that fall into each window."""
+    edges = [0, *accumulate(source.size for source in sources)]
+    total = edges[-1]
+    if total < len(sources) * (64 << 10):  # Small files give little at each look.
+        count *= 8
+    spots: Counter[_Spot] = Counter()
+    for look in range(count if total else 0):
+        position = total * (2 * look + 1) // (2 * count)
+        number = bisect_right(edges, position) - 1
+        spots[_Spot(number, (position - edges[number]) // window * window)] += 1
+    # A small corpus is looked at in full, and a large one at least at its start.
+    for number in range(len(sources) if len(sources) <= count else 1):
+        spots.setdefault(_Spot(number, 0), 0)
+    return spots
+
+
+def _seekable(sources: Sequence[Source], numbers: list[int]) -> set[int]:
+    """Find which of these sources can be read from any byte: those that are plain JSONL."""
+
+    def is_plain(number: int) -> bool:
+        return sniff(storage.read(sources[number].url, 0, HEAD_SIZE), sources[number].name) is Content.JSONL
+
+    return set(compress(numbers, storage.in_parallel(is_plain, numbers, sources[0].url)))
+
+
+def _excerpts(texts: list[str], stride: int) -> list[str]:
+    stretches = [(text, start) for text in texts for start in range(0, len(text), _EXCERPT)]
+    return [text[start : start + _EXCERPT] for text, start in stretches[::stride]]
+
+
+def _first_records(piece: Piece, encoder: TokenizingEncoder, max_record: int, window: int) -> RecordBatch:
+    merged = RecordBatch()
+    with contextlib.closing(read_piece(piece, encoder, max_record, 64 << 10)) as batches:
+        for batch in batches:
+            merged.values += batch.values
+            merged.rejects += batch.rejects
+            merged.tally.add(batch.tally)
+            merged.size += batch.size
+            merged.stored += batch.stored
+            if merged.size >= window:
+                break
+    return merged

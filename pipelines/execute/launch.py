@@ -1,0 +1,70 @@
+"""Run a job of any stages from start to end."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from pipelines.execute import beam_logs
+from pipelines.execute.pool import Pool
+from pipelines.execute.runners import RunnerChoice
+from pipelines.execute.watch import watching
+from pipelines.job.files import collect
+from schemas.errors import TokenmillError
+from schemas.job import Job, Receipt
+from schemas.reporter import Reporter
+
+# The input bytes that pay for starting a worker process.
+_BYTES_A_PROCESS = 8_000_000
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    """`preparer` is the import path of a function that takes `arguments` and then `warn`, and gives a `PlannedJob`.
+
+    It may run in another process, so the arguments travel as JSON, and come back by its annotations.
+    """
+
+    preparer: str
+    arguments: Sequence[Any]
+    input_bytes: int
+    cores: int
+
+
+def launch(
+    request: JobRequest,
+    runner: RunnerChoice,
+    reporter: Reporter,
+    importing_beam: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+) -> tuple[Job, Receipt | None]:
+    """Return the job and its last stage's receipt, which is None where the runner does not wait.
+
+    A command, which has its process to itself, can make Beam load faster for a pooled job within `importing_beam`.
+    """
+    processes = min(request.cores, request.input_bytes // _BYTES_A_PROCESS) if runner.pooled else 0
+    # Dataflow tells why a worker failed only through Beam's log.
+    on_beam_warning = reporter.note if runner.name == "dataflow" else None
+    with contextlib.closing(Pool(request.cores, processes, reporter)) as pool, beam_logs.contained(on_beam_warning):
+        preparing = pool.prepare(request.preparer, request.arguments)
+        if not processes:
+            preparing.result()
+        with importing_beam() if runner.pooled else contextlib.nullcontext():
+            from pipelines.execute import graph  # Beam takes over a second to import, which the pool spends preparing.
+        job, slices = preparing.result()
+        if runner.has_user_options:
+            graph.check_options(runner)
+        if runner.pooled:
+            graph.run(job, slices, runner, pool, reporter)
+        else:
+            reporter.note(f"Submitting the job to the {runner.name} runner.")
+            with watching(job, reporter) if runner.waits else contextlib.nullcontext():
+                graph.run(job, slices, runner, None, reporter)
+    if not runner.waits:
+        return job, None
+    receipt = collect(job)
+    if receipt is None:
+        raise TokenmillError(
+            f"The {runner.name} runner ended without a commit. See its logs, then run the command again."
+        )
+    return job, receipt

@@ -1,0 +1,64 @@
+"""What the local pool asks of a worker, and the process in which one answers."""
+
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from formats import storage
+from formats.children import Parent
+from formats.storage import urls
+from formats.tokenizer.engines import use_one_thread
+from pipelines.job.worker import Worker
+from schemas.job import Job
+
+# Takes "warn" with a message, or "advance" with a number of bytes.
+Emit = Callable[[str, Any], None]
+
+
+class Requests:
+    """Each method is a request. Its arguments and its result are as JSON has them."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._worker: Worker | None = None
+
+    def prepare(self, preparer: str, arguments: list[Any]) -> Any:
+        """Plan a job with the function at an import path, and store it. Return it and the slices of its first plan."""
+        plan_job = pkgutil.resolve_name(preparer)
+        parameters = inspect.signature(plan_job, eval_str=True).parameters.values()
+        typed = map(msgspec.convert, arguments, [parameter.annotation for parameter in parameters])
+        self._worker, slices = Worker.start(plan_job(*typed, partial(self._emit, "warn")))
+        return msgspec.to_builtins([self._worker.job, slices])
+
+    def warm(self, job: Any) -> None:
+        """Load the first stage's tools, ahead of its tasks."""
+        self._worker_for(job).tools(0)
+
+    def do_task(self, job: Any, stage: int, task: str, threads: int) -> str:
+        _, _, receipt = self._worker_for(job).do_task(stage, task.encode(), threads, partial(self._emit, "advance"))
+        return receipt.decode()
+
+    def _worker_for(self, job: Any) -> Worker:
+        if self._worker is None:
+            self._worker = Worker(msgspec.convert(job, Job))
+        return self._worker
+
+
+def main() -> None:
+    os.dup2(2, 1)  # What a library prints must not get into the command's result.
+    # Without awkward, gigatoken returns numpy arrays, which saves half a second of imports.
+    sys.modules["awkward"] = None  # type: ignore[assignment]
+    parent = Parent(clean_up=storage.discard_staged)
+    use_one_thread()
+    _, (credentials,) = parent.receive()
+    urls.remember(credentials)
+    requests = Requests(parent.send)
+    while True:
+        name, arguments = parent.receive()
+        parent.answer(partial(getattr(requests, name), *arguments))

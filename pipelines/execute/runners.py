@@ -1,0 +1,96 @@
+"""Choose a Beam runner from the options after `--`, and name all that it lacks before anything is submitted."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from formats.storage import urls
+from schemas.errors import SettingsError, require_extra
+
+_CLASSES = {
+    "local": "FnApiRunner",  # DirectRunner would first try to download Prism.
+    "dask": "apache_beam.runners.dask.dask_runner.DaskRunner",
+    "dataflow": "DataflowRunner",
+}
+_NAMES = {alias.lower(): name for name, full in _CLASSES.items() for alias in (name, f"{name}runner", full)}
+_NEEDED = {"dask": ("dask_client_address",), "dataflow": ("project", "region", "temp_location", "sdk_container_image")}
+
+
+@dataclass(frozen=True)
+class RunnerChoice:
+    """`pooled` runs the tasks in this machine's pool. Unless it `waits`, a job is only built or submitted."""
+
+    name: str
+    options: tuple[str, ...]
+    has_user_options: bool
+    pooled: bool
+    waits: bool
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self.name in ("local", "DirectRunner")
+
+
+def choose_runner(options: Sequence[str], output: str, inputs: Iterable[str], wait: bool = True) -> RunnerChoice:
+    """Choose the runner for a job. `output` and `inputs` are as the user gave them."""
+    given = _parsed(options)
+    asked = given.get("runner", "local")
+    name = _NAMES.get(asked.lower(), asked)
+    added = {"runner": _CLASSES.get(name, asked)} | _defaults(name, given, urls.normalize(output))
+    if missing := [f"--{key}" for key in _NEEDED.get(name, ()) if not (given | added).get(key)]:
+        raise SettingsError(
+            f"The {name} runner needs {', '.join(missing)}. Give them after `--`; docs/deploy.md explains each."
+        )
+    uses_beams_workers = "direct_num_workers" in given or "direct_running_mode" in given
+    choice = RunnerChoice(
+        name=name,
+        # The last of two equal options wins, so the runner's full name follows the user's short one.
+        options=(*options, *(f"--{key}={value}" for key, value in added.items()), "--no_save_main_session"),
+        has_user_options=bool(options),
+        pooled=name == "local" and not uses_beams_workers,
+        waits=wait and not given.keys() & {"dry_run", "template_location"},
+    )
+    if not choice.is_on_this_machine:
+        for location in (output, *inputs):
+            _check_reachable(location, needs_cloud=name == "dataflow" and "dry_run" not in given)
+    return choice
+
+
+def _parsed(options: Sequence[str]) -> dict[str, str]:
+    given = {}
+    for option, following in zip(options, [*options[1:], "--"], strict=False):
+        if option.startswith("--"):
+            key, equals, value = option[2:].partition("=")
+            if not equals:
+                value = "true" if following.startswith("--") else following
+            given[key] = value
+    return given
+
+
+def _defaults(name: str, given: dict[str, str], output: str) -> dict[str, str]:
+    """Check that a runner is installed, and choose those of its options that the user left open."""
+    defaults = {}
+    if name == "dask":
+        require_extra("dask", "The Dask runner", "distributed")
+        if not given.keys() & {"dask_partition_size", "dask_npartitions"}:
+            defaults["dask_partition_size"] = "1"
+    if name == "dataflow":
+        require_extra("dataflow", "Dataflow", "google.cloud.storage", "gcsfs")
+        if "temp_location" not in given and urls.scheme(output) == "gs":
+            defaults["temp_location"] = _staging_location(output)
+        if "sdk_location" not in given:
+            defaults["sdk_location"] = "container"
+    return defaults
+
+
+def _check_reachable(location: str, needs_cloud: bool) -> None:
+    url = urls.normalize(location)
+    if urls.holds_credentials(location):
+        raise SettingsError(f"{url} holds credentials, and a job carries none. Give the workers their own.")
+    if needs_cloud and urls.is_local(url):
+        raise SettingsError(f"Dataflow's workers cannot reach {url}. Give gs:// locations for INPUT and --output.")
+
+
+def _staging_location(output: str) -> str:
+    """Name a folder for Dataflow's files, in the output's bucket: beside the dataset, or in it where it is the root."""
+    is_bucket = "/" not in output.partition("://")[2]
+    return urls.join(output, "dataflow-staging") if is_bucket else f"{output}-staging"

@@ -1,0 +1,80 @@
+"""A job's files under `jobs/`: the job itself, each stage's plan, and the last stage's receipt."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from formats import storage
+from formats.dataset.layout import Layout
+from formats.peers.arrays import even_edges
+from formats.tokenizer.tokenizer import stored_paths
+from pipelines.job.stage import stages_of
+from schemas.errors import DatasetError, NotFoundError
+from schemas.job import Job, Receipt, Task
+from schemas.manifest import TokenizerInfo
+from schemas.stored import dump, for_version, load
+
+# The graph holds a plan as this many byte ranges at most, so a job request stays small at any size.
+_MOST_SLICES = 2048
+
+
+class PlanSlice(NamedTuple):
+    """Some whole lines of a stage's stored plan. `stage_size` is the bytes that all the stage's tasks read."""
+
+    start: int
+    stop: int
+    stage_size: int
+
+
+def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
+    """Keep what gc needs of a job. Version 1 has no `version` key and names no stages, so it is never run."""
+    tokenizer = msgspec.convert(document["tokenizer"], TokenizerInfo)
+    return document | {"stages": [], "files": list(stored_paths(tokenizer).values())}
+
+
+# For each version, what brings its JSON to today's shape.
+READERS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1, 2: dict}
+
+
+def write_job(job: Job) -> None:
+    storage.write(Layout(job.output).job(job.name), dump(job))
+
+
+def read_job(layout: Layout, name: str) -> Job:
+    """Read a stored job. Raises ValueError or KeyError where it is damaged."""
+    url = layout.job(name)
+    document = load(storage.read(url), dict[str, Any])
+    read = for_version(READERS, document.get("version", 1), f"{url} has format", DatasetError)
+    return msgspec.convert(read(document), Job)
+
+
+def write_plan(job: Job, stage: int, tasks: Sequence[Task]) -> list[PlanSlice]:
+    """Store a stage's tasks, a line each, and return the slices by which workers find them."""
+    lines = [dump(task) + b"\n" for task in tasks]
+    storage.write(Layout(job.output).job_plan(job.name, stage), b"".join(lines))
+    stage_size = sum(task.size for task in tasks)
+    slices, start = [], 0
+    for first, last in even_edges(len(lines), _MOST_SLICES, 1):
+        stop = start + sum(map(len, lines[first:last]))
+        slices.append(PlanSlice(start, stop, stage_size))
+        start = stop
+    return slices
+
+
+def read_plan(job: Job, stage: int, start: int = 0, stop: int | None = None) -> list[bytes]:
+    """Read a stage's tasks, or those in a slice, still encoded."""
+    return storage.read(Layout(job.output).job_plan(job.name, stage), start, stop).splitlines()
+
+
+def collect(job: Job) -> Receipt | None:
+    """Return the last stage's receipt, if the job got that far. The job's files are then of no use, and are removed."""
+    layout, stages = Layout(job.output), stages_of(job)
+    try:
+        receipt: Receipt = load(storage.read(layout.job_done(job.name)), stages[-1].receipt_type)
+    except NotFoundError:
+        return None
+    plans = [layout.job_plan(job.name, stage) for stage in range(len(stages) - 1)]
+    for url in (*plans, layout.job(job.name), layout.job_done(job.name)):
+        storage.delete(url)
+    return receipt

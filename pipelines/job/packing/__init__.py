@@ -1,0 +1,1 @@
+"""The stages of `pack` and `import`: encode, then commit."""

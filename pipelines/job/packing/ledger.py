@@ -1,0 +1,43 @@
+"""Add up the receipts of a job's tasks: by source, by split and in all."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from pipelines.job.packing.rejects import TaskWithRejects
+from schemas.manifest import Records
+from schemas.sources import Source
+from schemas.stages import EncodeReceipt, EncodeTask, ShardEntry, Tally
+
+# A shard, and how many lines of all the sources come before its task.
+PlacedShard = tuple[ShardEntry, int]
+
+
+@dataclass
+class Ledger:
+    """`tallies[i]` is what `sources[i]` held, and `shards` are by split."""
+
+    sources: list[Source] = field(default_factory=list)
+    tallies: list[Tally] = field(default_factory=list)
+    shards: dict[str, list[PlacedShard]] = field(default_factory=lambda: defaultdict(list))
+    with_rejects: list[TaskWithRejects] = field(default_factory=list)
+    total: Tally = field(default_factory=Tally)
+
+    def add(self, task: EncodeTask, receipt: EncodeReceipt) -> None:
+        """Enter a task. Tasks come in the order of the plan."""
+        for shard in receipt.shards:
+            self.shards[shard.split].append((shard, self.total.lines))
+        rejected_before, first_lines = self.total.rejected, []
+        for piece, tally in zip(task.pieces, receipt.tallies, strict=True):
+            if not piece.start:
+                self.sources.append(piece.source)
+                self.tallies.append(Tally())
+            first_lines.append(self.tallies[-1].lines)
+            self.tallies[-1].add(tally)
+            self.total.add(tally)
+        if self.total.rejected > rejected_before:
+            self.with_rejects.append(TaskWithRejects(task, first_lines))
+
+    @property
+    def records(self) -> Records:
+        kept, empty, rejected = self.total.documents, self.total.empty, self.total.rejected
+        return Records(read=kept + empty + rejected, kept=kept, empty=empty, rejected=rejected)

@@ -1,0 +1,66 @@
+"""Cut sources into tasks. The plan depends on the sources and the settings, never on the workers."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import xxhash
+
+from formats import storage
+from formats.hashes import hash_bytes, hash_json
+from pipelines.read.pieces import cut_records
+from schemas.sources import Piece, Source
+from schemas.stages import DatasetRecipe, EncodeTask
+from schemas.stored import dump
+
+_SMALL_SHARE = 16  # A file below this fraction of a task shares one with its neighbours.
+_MOST_FILES = 4096  # A group has about this many files at most, since each costs a request.
+
+Cutter = Callable[[Source, int], list[Piece]]
+
+
+def plan_tasks(
+    sources: Sequence[Source], recipe: DatasetRecipe, fingerprint: str, cut: Cutter = cut_records
+) -> list[EncodeTask]:
+    """Plan the tasks that cover the sources in order."""
+    remote = next((source.url for source in sources if not storage.is_local(source.url)), "")
+    pieces = storage.in_parallel(lambda source: cut(source, recipe.task_size), sources, remote)
+    salt = hash_json([msgspec.to_builtins(recipe), fingerprint])
+    tasks = []
+    for index, group in enumerate(_groups(pieces, recipe.task_size)):
+        key = hash_bytes(dump([salt, list(map(_identity, group))]))
+        size = sum(piece.size for piece in group)
+        tasks.append(
+            EncodeTask(index=index, key=key, size=size, oversized=size > recipe.task_size, pieces=tuple(group))
+        )
+    return tasks
+
+
+def _identity(piece: Piece) -> tuple[Any, ...]:
+    """List what of a piece decides its output. Its source's name can change with other INPUTs, and no shard has it."""
+    source = piece.source
+    return source.url, source.size, source.stamp, source.split, piece.start, piece.stop, piece.token_file
+
+
+def _groups(pieces_by_source: Iterable[list[Piece]], task_size: int) -> Iterator[list[Piece]]:
+    """Group the small files. A hash of its name decides whether one ends its group, so a new file moves no edge."""
+    group: list[Piece] = []
+    group_weight = 0
+    for pieces in pieces_by_source:
+        source = pieces[0].source
+        is_small = len(pieces) == 1 and pieces[0].size * _SMALL_SHARE < task_size
+        if group and (not is_small or group[0].source.split != source.split):
+            yield group
+            group, group_weight = [], 0
+        if not is_small:
+            yield from ([piece] for piece in pieces)
+            continue
+        file_weight = max(pieces[0].size, task_size // _MOST_FILES)
+        group.append(pieces[0])
+        group_weight += file_weight
+        ends_group = xxhash.xxh3_64_intdigest(source.name.encode()) % task_size < file_weight
+        if ends_group or group_weight >= 3 * task_size:
+            yield group
+            group, group_weight = [], 0
+    if group:
+        yield group

@@ -1,0 +1,102 @@
+"""All that comes before a job's first stage: settle the tokenizer, check a sample and plan the tasks."""
+
+import secrets
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from formats.dataset.layout import Layout
+from formats.hashes import hash_bytes
+from formats.peers import read_documents
+from formats.storage import urls
+from formats.tokenizer import Tokenizer
+from formats.tokenizer.resolve import resolve_tokenizer
+from formats.tokenizer.tokenizer import stored_paths
+from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
+from pipelines.encode.fidelity import loss_warning
+from pipelines.encode.sample import draw_sample
+from pipelines.job.packing.plan import plan_tasks
+from pipelines.job.packing.replacing import check_replaces
+from pipelines.job.stage import PlannedJob
+from pipelines.read.token_files import TokenSources
+from schemas.job import Job
+from schemas.pack import ImportConfig, JobConfig, PackConfig
+from schemas.sources import Piece, Source
+from schemas.stages import DatasetRecipe, EncodeTask, PackSettings
+
+PACK_STAGES = ("pipelines.job.packing.encode:ENCODE", "pipelines.job.packing.commit:COMMIT")
+IMPORT_STAGES = ("pipelines.job.packing.encode:CONVERT", "pipelines.job.packing.commit:COMMIT")
+
+Warn = Callable[[str], None]
+
+
+def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> PlannedJob:
+    tokenizer, recipe = choose_tokenizer(config, warn), choose_recipe(config)
+    check_replaces(Layout(urls.normalize(config.output)), recipe, tokenizer.info, sources, config.overwrite)
+    sample = draw_sample(sources, make_encoder(recipe, tokenizer), config.max_record_size, thorough=False)
+    if config.on_error == "skip" and config.max_rejected < 0.5:
+        sample.refuse_if_all_bad()
+    if warning := loss_warning(tokenizer, sample.texts):
+        warn(warning)
+    accelerator = choose_accelerator(config, tokenizer, sample.texts, sum(source.size for source in sources))
+    tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint)
+    job = _new_job(config, PACK_STAGES, recipe, tokenizer, tasks, accelerate=accelerator is not None)
+    return PlannedJob(job, tasks, tokenizer.stored_files(), make_encoder(recipe, tokenizer, accelerator))
+
+
+def prepare_import(config: ImportConfig, sources: list[Source], warn: Warn) -> PlannedJob:
+    tokenizer = _import_tokenizer(config)
+    found = TokenSources(sources, tokenizer.info)
+    shared = {name: getattr(config, name) for name in ("task_size", "shard_size", "val_fraction", "append_eos")}
+    recipe = DatasetRecipe(command="import", kind=found.kind(), fields=(config.ids_field,), **shared)
+    check_replaces(Layout(urls.normalize(config.output)), recipe, tokenizer.info, found.sources, config.overwrite)
+    tasks = plan_tasks(found.sources, recipe, tokenizer.info.fingerprint, found.cut)
+    if not config.append_eos:
+        _warn_if_open_ended(tasks[0].pieces[0], tokenizer.info.eos_id, config.max_record_size, warn)
+    job = _new_job(config, IMPORT_STAGES, recipe, tokenizer, tasks, accelerate=False)
+    return PlannedJob(job, tasks, tokenizer.stored_files())
+
+
+def _new_job(
+    config: JobConfig,
+    stages: tuple[str, ...],
+    recipe: DatasetRecipe,
+    tokenizer: Tokenizer,
+    tasks: Sequence[EncodeTask],
+    accelerate: bool,
+) -> Job:
+    settings = PackSettings(
+        recipe=recipe,
+        tokenizer=tokenizer.info,
+        skip_errors=config.on_error == "skip",
+        max_rejected=config.max_rejected,
+        max_record_size=config.max_record_size,
+        overwrite=config.overwrite,
+        accelerate=accelerate,
+    )
+    return Job(
+        name=secrets.token_hex(16),
+        output=urls.normalize(config.output),
+        stages=stages,
+        plan=hash_bytes("".join(task.key for task in tasks).encode()),
+        files=tuple(stored_paths(tokenizer.info).values()),
+        settings=msgspec.to_builtins(settings),
+    )
+
+
+def _import_tokenizer(config: ImportConfig) -> Tokenizer:
+    if config.tokenizer is not None:
+        return resolve_tokenizer(config.tokenizer, eos=config.eos)
+    assert config.vocab_size is not None
+    return Tokenizer.stand_in(config.vocab_size, config.eos_id)
+
+
+def _warn_if_open_ended(piece: Piece, eos: int | None, max_record: int, warn: Warn) -> None:
+    """Warn where a token file's first documents lack EOS, since a model that sees none never learns to stop."""
+    if eos is None or piece.token_file is None or piece.token_file["format"] == "llmc":
+        return
+    documents = next(read_documents(piece, max_record), None)
+    if documents is None or not len(documents.tokens):
+        return
+    if eos not in documents.tokens[documents.offsets[1:] - 1]:
+        warn(f"The first documents of {piece.source.name} do not end in EOS (id {eos}). --append-eos adds it.")

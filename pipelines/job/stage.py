@@ -1,0 +1,62 @@
+"""What a stage is: a function from the earlier stages' receipts to its tasks, and one from a task to a receipt."""
+
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from schemas.job import Job, Receipt, Task
+
+T = TypeVar("T", bound=Task)
+R = TypeVar("R", bound=Receipt)
+
+
+@dataclass(frozen=True)
+class TaskContext:
+    """What a task has to work with. `tools` is what its stage loaded, and `advance` hears of the bytes done."""
+
+    job: Job
+    tools: Any
+    threads: int
+    advance: Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class FinishedStage(Generic[T, R]):
+    """A stage's tasks in order, and the receipt of each."""
+
+    tasks: list[T]
+    receipts: list[R]
+
+
+@dataclass(frozen=True)
+class Stage(Generic[T, R]):
+    """One step of a job. Any of its functions may run twice, or late, and must then do no harm.
+
+    The first stage has no `plan`: its tasks are planned from the inputs before the job starts. The last stage commits:
+    it has one task, which runs where it was planned and is never stored.
+    """
+
+    name: str
+    activity: str  # What progress calls it, such as "Packing".
+    task_type: type[T]
+    receipt_type: type[R]
+    plan: Callable[[Job, Sequence[FinishedStage[Any, Any]]], Iterable[T]] | None
+    run: Callable[[T, TaskContext], R]
+    # Makes what the stage's tasks share within a process. It is not called while every task can be reused.
+    load: Callable[[Job], Any] = lambda job: None
+    # May refuse an earlier job's receipt, although its key fits and its files are there.
+    accepts: Callable[[Job, T, R], bool] = lambda job, task, receipt: True
+
+
+class PlannedJob(NamedTuple):
+    """A job that is ready to start: its first stage's tasks, the content of its `files`, and that stage's tools."""
+
+    job: Job
+    tasks: Sequence[Task]
+    contents: Mapping[str, bytes]
+    tools: Any = None
+
+
+def stages_of(job: Job) -> list[Stage[Any, Any]]:
+    return [pkgutil.resolve_name(path) for path in job.stages]

@@ -1,0 +1,163 @@
+"""From the INPUTs that a user names to a list of sources: each file once, in a stable order."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from formats import storage
+from formats.dataset.layout import FOLDERS
+from formats.sniff import COMPRESSED, HEAD_SIZE, Content, sniff
+from formats.storage import FileInfo, urls
+from schemas.errors import InputError
+from schemas.sources import Source
+from schemas.units import some
+
+_CODEC = r"(gz|gzip|zst|zstd|bz2|xz)"
+_DATA_NAME = re.compile(rf"\.(jsonl|json|ndjson|jl|parquet|pq)(\.{_CODEC})?$|(^|/)[^./]+\.{_CODEC}$", re.IGNORECASE)
+_HIDDEN = re.compile(r"(^|/)[._]")
+_NOT_DATA = re.compile(
+    rf"(^|/)({'|'.join(FOLDERS)})/[0-9a-f]{{32}}"  # The files of a Tokenmill dataset, such as the output's.
+    r"|(^|/)(manifest|dataset_infos?|dataset_dict|state|metadata|croissant|tokenizer|tokenizer_config)\.json$"
+    r"|\.(md|py|ipynb|ya?ml|crc|lock|incomplete|crdownload|part|tmp|bak)$|~$",
+    re.IGNORECASE,
+)
+_HELD_OUT = re.compile(r"(^|[^a-z])(validation|valid|val|test)([^a-z]|$)", re.IGNORECASE)
+
+
+FileFilter = Callable[[FileInfo, str], bool]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    sources: list[Source]
+    passed_over: list[str]
+    warnings: list[str]
+
+
+class _Match(NamedTuple):
+    split: str
+    file: FileInfo
+    name: str
+
+    def is_better_than(self, other: "_Match") -> bool:
+        """Choose between two ways to one file within a split: the longer name, and then the earlier URL."""
+        return self.split == other.split and (len(self.name), other.file.url) > (len(other.name), self.file.url)
+
+
+def holds_records(file: FileInfo, name: str) -> bool:
+    """Tell whether a file found in a folder is one to pack: by its name, or failing that by its first bytes."""
+    if _DATA_NAME.search(name):
+        return True
+    content = sniff(storage.read(file.url, 0, HEAD_SIZE), name)
+    return content in (Content.JSONL, Content.PARQUET) or content in COMPRESSED
+
+
+def find_sources(inputs: Iterable[str], val: Iterable[str], wanted: FileFilter = holds_records) -> Inputs:
+    """Expand the INPUTs into sources. A file that both `inputs` and `val` match goes to validation alone."""
+    chosen: dict[str, _Match] = {}  # By the file's real place, whatever links lead to it.
+    passed: dict[str, str] = {}
+    for split, patterns in (("val", val), ("train", inputs)):
+        for pattern in patterns:
+            for file, name in _expand(pattern, wanted, passed):
+                match, place = _Match(split, file, name), file.target or file.url
+                if place not in chosen or match.is_better_than(chosen[place]):
+                    chosen[place] = match
+    matches = sorted(chosen.values(), key=lambda match: (match.split, os.fsencode(match.file.url)))
+    names = _distinct([(match.file.url, match.name) for match in matches])
+    sources = [
+        Source(url=file.url, name=_printable(name), size=file.size, stamp=file.stamp, split=split)
+        for (split, file, _), name in zip(matches, names, strict=True)
+    ]
+    if not any(source.split == "train" for source in sources):
+        raise InputError("--val matches every input file, which leaves nothing to train on. Narrow --val.")
+    for source in sources:
+        passed.pop(source.url, None)
+    passed_over = sorted(map(_printable, passed.values()))
+    return Inputs(sources, passed_over, list(_warnings(sources, passed_over)))
+
+
+def _warnings(sources: list[Source], passed_over: list[str]) -> Iterator[str]:
+    if empty := [source.name for source in sources if not source.size]:
+        yield f"Empty, so they add nothing: {some(empty)}. Check that they were downloaded whole."
+    train = [source.name for source in sources if source.split == "train"]
+    if len(train) > 1 and (held_out := [name for name in train if _HELD_OUT.search(name)]):
+        yield (
+            f"Named like validation or test data, yet they would be trained on: {some(held_out)}. "
+            "Give them to --val, or narrow INPUT."
+        )
+    if unread := [name for name in passed_over if _DATA_NAME.search(name) and not _NOT_DATA.search(name)]:
+        yield f"Passed over, though named like data: {some(unread)}. Name them as INPUT to read them."
+
+
+def _expand(pattern: str, wanted: FileFilter, passed: dict[str, str]) -> list[tuple[FileInfo, str]]:
+    """List the files of one INPUT with their relative names. A path that exists is never read as a glob."""
+    location = urls.normalize(pattern)
+    info = storage.stat(location)
+    if info and not info.is_folder:
+        return [(info, urls.base_name(location))]
+    root, glob = location, ""
+    while info is None and not urls.is_http(root) and re.search(r"[*?\[]", root.split("://")[-1]):
+        root, glob = urls.parent(root), f"{urls.base_name(root)}/{glob}".rstrip("/")
+        info = storage.stat(root)
+    if info is None:
+        raise InputError(f"No file matches {location}. Check the path; quote a glob, and write ** to cross folders.")
+    files = _matching(root, glob)
+    asks_for_hidden = _HIDDEN.search(glob)  # What the glob itself spells out, such as a leading underscore, is wanted.
+
+    def is_data(entry: tuple[FileInfo, str]) -> bool:
+        file, name = entry
+        is_hidden = _HIDDEN.search(name) and not asks_for_hidden
+        return not is_hidden and not _NOT_DATA.search(name) and wanted(file, name)
+
+    kept = []
+    for (file, name), verdict in zip(files, storage.in_parallel(is_data, files, root), strict=True):
+        if verdict:
+            kept.append((file, name))
+        else:
+            passed[file.url] = name
+    if not kept:
+        others = f" Passed over, as not data: {some(sorted(name for _, name in files))}." if files else ""
+        raise InputError(f"No file to read matches {location}.{others} Check the path, or name a file itself.")
+    return kept
+
+
+def _matching(root: str, glob: str) -> list[tuple[FileInfo, str]]:
+    """List the files below a folder that a glob matches, or with no glob all of them."""
+    first_part = glob.partition("/")[0]
+    subfolders = storage.glob_pattern(first_part) if glob and "**" not in first_part else None
+    files = [(file, file.url[len(root.rstrip("/")) + 1 :]) for file in storage.walk(root, subfolders)]
+    if not glob:
+        return files
+    matcher = storage.glob_pattern(glob)
+    return [(file, name) for file, name in files if any(map(matcher.match, _with_folders(name)))]
+
+
+def _with_folders(name: str) -> Iterable[str]:
+    """Yield the path and each folder above it: a glob that matches a folder takes all that is in it."""
+    while name:
+        yield name
+        name = name.rpartition("/")[0]
+
+
+def _distinct(files: list[tuple[str, str]]) -> list[str]:
+    """Put as many folders in front of equal names as it takes to tell them apart."""
+    names = [name for _, name in files]
+    for _ in range(64):
+        holders = defaultdict(list)
+        for index, name in enumerate(names):
+            holders[name].append(index)
+        clashes = [index for group in holders.values() if len(group) > 1 for index in group]
+        if not clashes:
+            break
+        for index in clashes:
+            depth = names[index].count("/") + 2
+            names[index] = "/".join(files[index][0].split("/")[-depth:]).lstrip("/")
+    return names
+
+
+def _printable(name: str) -> str:
+    """Spell a name alike in every locale."""
+    return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")

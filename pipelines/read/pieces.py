@@ -1,0 +1,92 @@
+"""Cut and read any source, by the table of file formats."""
+
+from collections.abc import Generator, Iterator
+from typing import IO, Protocol
+
+from formats import storage
+from formats.peers import read_documents
+from formats.sniff import HEAD_SIZE
+from formats.storage.faults import reporting
+from pipelines.read import jsonl, parquet
+from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser
+from schemas.errors import InputError
+from schemas.sources import Piece, Source
+
+
+class FileFormat(Protocol):
+    """What the module of a file format provides."""
+
+    def cut(self, source: Source, head: bytes, task_size: int) -> list[Piece]:
+        """Cut a file that is larger than a task. `head` is its first bytes."""
+
+    def read(
+        self, file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
+    ) -> Iterator[RecordBatch]: ...
+
+    def place(self, piece: Piece, line: int) -> str:
+        """Say where a line of a piece, from 0, lies in its file."""
+
+    def fields(self, source: Source) -> list[str]: ...
+
+
+# A file has the first format whose magic it starts with.
+FILE_FORMATS: dict[bytes, FileFormat] = {b"PAR1": parquet, b"": jsonl}
+_MAGIC_SIZE = max(map(len, FILE_FORMATS))
+
+
+def format_of(source: Source) -> FileFormat:
+    return _format_by(storage.read(source.url, 0, _MAGIC_SIZE))
+
+
+def _format_by(head: bytes) -> FileFormat:
+    return next(file_format for magic, file_format in FILE_FORMATS.items() if head.startswith(magic))
+
+
+def cut_records(source: Source, task_size: int) -> list[Piece]:
+    """Cut a file of records into pieces. One that fits a task is not even opened."""
+    if source.size <= task_size:
+        return [Piece(source=source, size=source.size)]
+    head = storage.read(source.url, 0, HEAD_SIZE)
+    return _format_by(head).cut(source, head, task_size)
+
+
+def read_piece(
+    piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int = BATCH_BYTES
+) -> Generator[RecordBatch, None, None]:
+    source = piece.source
+    if piece.token_file is not None:
+        yield from _token_batches(piece, max_record)
+        return
+    with storage.reader(source.url, source.size) as file, reporting("read", source.url):
+        if piece.start:
+            file_format = format_of(source)
+        else:  # These bytes are needed anyway, so they cost no request.
+            file_format = _format_by(file.read(_MAGIC_SIZE))
+            file.seek(0)
+        yield from file_format.read(file, piece, parser, max_record, batch_bytes)
+
+
+def check_unchanged(source: Source) -> None:
+    found = storage.stat(source.url)
+    stamped = not source.stamp.startswith(storage.UNKNOWN_STAMP)
+    if found is None or found.size != source.size or (stamped and found.stamp != source.stamp):
+        raise InputError(f"{source.url} changed while it was read. Run the command again once it is complete.")
+
+
+def place(piece: Piece, line: int) -> str:
+    """Say where a line of a piece lies in its file."""
+    if piece.token_file is None:
+        return format_of(piece.source).place(piece, line)
+    if piece.token_file["format"] == "llmc":
+        return f"{piece.source.url}, document {line + 1} after token {piece.start}"
+    return f"{piece.source.url}, document {piece.start + line + 1}"
+
+
+def _token_batches(piece: Piece, max_record: int) -> Iterator[RecordBatch]:
+    line = 0
+    for documents in read_documents(piece, max_record):
+        size, lines = documents.tokens.nbytes, list(range(line, line + len(documents)))
+        batch = RecordBatch(lines=lines, size=size, stored=size, documents=documents)
+        batch.tally.lines = len(documents)
+        line += len(documents)
+        yield batch

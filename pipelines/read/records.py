@@ -1,0 +1,98 @@
+"""A run of consecutive records on its way from a file to a shard."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from formats.documents import Documents, Mask
+from schemas.stages import Tally
+
+# Large enough to hide Python's cost for each call, small enough to stay in a core's cache.
+BATCH_BYTES = 1 << 20
+
+
+class BadRecord(Exception):  # noqa: N818
+    """One record cannot be used. The message is the reason."""
+
+
+class MissingField(BadRecord):
+    """The reader, which has the whole record, adds the fields that it does have."""
+
+    def __init__(self, path: str, flag: str) -> None:
+        self.path, self.flag = path, flag
+
+    def reason(self, found: list[str]) -> str:
+        listed = ", ".join(found[:20]) or "none"
+        return f"it has no field {self.path!r} (fields found: {listed}; choose one with {self.flag})"
+
+
+class RecordParser(Protocol):
+    """`paths` are the fields to read. `parse` gives a record's value, or None for an empty one."""
+
+    paths: tuple[str, ...]
+
+    def parse(self, record: Mapping[str, Any]) -> Any: ...
+
+
+@dataclass
+class RecordBatch:
+    """`lines[i]` is the line of `values[i]`, from 0 at the start of its piece.
+
+    `size` is the bytes in memory and `stored` the bytes of the file that the batch took.
+    A token file's batch comes with its `documents` and no values.
+    """
+
+    values: list[Any] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    rejects: list[tuple[int, str]] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    size: int = 0
+    stored: int = 0
+    documents: Documents | None = None
+
+    def add(self, line: int, value: Any) -> None:
+        if value is None:
+            self.tally.empty += 1
+        else:
+            self.values.append(value)
+            self.lines.append(line)
+
+    def keep(self, flags: Sequence[Any] | Mask, reason: str | None = None) -> None:
+        """Take out the values whose flag is false: as rejects if there is a reason, else as empty."""
+        gone = [line for line, kept in zip(self.lines, flags, strict=True) if not kept]
+        if reason:
+            self.rejects += [(line, reason) for line in gone]
+        else:
+            self.tally.empty += len(gone)
+        self.lines = [line for line, kept in zip(self.lines, flags, strict=True) if kept]
+        self.values = [value for value, kept in zip(self.values, flags, strict=False) if kept]
+
+
+def lookup(record: Mapping[str, Any], path: str, flag: str) -> Any:
+    """Find the field that is named `path`, or else the one that its dots lead to."""
+    if path in record:
+        return record[path]
+    value: Any = record
+    for key in path.split("."):
+        if not isinstance(value, dict) or key not in value:
+            raise MissingField(path, flag)
+        value = value[key]
+    return value
+
+
+def field_paths(record: Any, depth: int = 3) -> list[str]:
+    """List a record's fields, nested ones by their dotted paths."""
+    if not isinstance(record, dict):
+        return []
+    paths = []
+    for key, value in record.items():
+        name = key[:60].encode("utf-8", "replace").decode()
+        inner = field_paths(value, depth - 1) if depth > 1 else []
+        paths += [f"{name}.{path}" for path in inner] or [name]
+    return paths
+
+
+def describe(value: Any) -> str:
+    """Name a value's type as JSON does."""
+    names = {type(None): "null", bool: "true or false", int: "a number", float: "a number", str: "text"}
+    return (names | {list: "a list", dict: "an object"}).get(type(value), f"of type {type(value).__name__}")

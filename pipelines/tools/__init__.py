@@ -1,0 +1,1 @@
+"""What looks at a corpus or after a dataset without running a job."""

@@ -1,0 +1,82 @@
+"""Look into a dataset: its counts, its sources and lengths, and single documents."""
+
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from formats import storage
+from formats.dataset import Dataset, Snapshot
+from formats.text import passages
+from schemas.errors import DatasetError, SettingsError
+from schemas.results import InspectResult, ShowResult, SourceCounts, SplitCounts
+from schemas.stages import Reject
+from schemas.stored import load
+
+_MOST_SOURCES = 20
+_MOST_REJECTS = 5
+
+
+def summary_fields(snapshot: Snapshot) -> dict[str, Any]:
+    """Give the fields of a `DatasetSummary`, from the manifest alone."""
+    manifest = snapshot.manifest
+    counted = SplitCounts.__struct_fields__
+    splits = {name: SplitCounts(**{key: split[key] for key in counted}) for name, split in manifest.splits.items()}
+    return {
+        "id": manifest.id,
+        "kind": manifest.kind,
+        **{key: sum(split[key] for split in splits.values()) for key in counted},
+        "vocab_size": manifest.tokenizer.vocab_size,
+        "token_width": manifest.tokenizer.token_width,
+        "splits": splits,
+        "records": manifest.records,
+        "repaired_records": manifest.repaired_records,
+        "unknown_tokens": manifest.unknown_tokens,
+        "tokenizer": manifest.tokenizer,
+        "settings": manifest.settings,
+        "rejects": manifest.rejects and f"rejects/{manifest.rejects}",
+        "url": snapshot.layout.root,
+    }
+
+
+def inspect(snapshot: Snapshot, details: bool) -> InspectResult:
+    by_split = (split.lengths for split in snapshot.manifest.splits.values())
+    sources = _largest_sources(snapshot) if details else []
+    return InspectResult(
+        **summary_fields(snapshot),
+        lengths=list(map(sum, zip_longest(*by_split, fillvalue=0))),
+        sources=sources,
+        other_sources=len(snapshot.sources.name) - len(sources) if details else 0,
+        first_rejects=_first_rejects(snapshot) if details else [],
+    )
+
+
+def show(data: Dataset, number: int, only_ids: bool) -> ShowResult:
+    if not 0 <= number < len(data):
+        raise SettingsError(f"--doc {number} is out of range. Split {data.split!r} has documents 0 to {len(data) - 1}.")
+    origin, document = data.origin(number), data.document(number)
+    text, parts = None, []
+    if not only_ids:
+        text = data.decode(document.tokens)
+        if document.targets is not None:
+            parts = passages(data.decode, document.tokens, document.targets, document.prefix)
+    return ShowResult(file=origin.file, line=origin.line, ids=document.tokens.tolist(), text=text, passages=parts)
+
+
+def _largest_sources(snapshot: Snapshot) -> list[SourceCounts]:
+    table = snapshot.sources
+    largest = np.argsort(-table.tokens, kind="stable")[:_MOST_SOURCES].tolist()
+    return [
+        SourceCounts(name=table.name[row], documents=table.documents.item(row), tokens=table.tokens.item(row))
+        for row in largest
+    ]
+
+
+def _first_rejects(snapshot: Snapshot) -> list[Reject]:
+    if not snapshot.manifest.rejects:
+        return []
+    *lines, _ = storage.read(snapshot.layout.rejects(snapshot.manifest.rejects), 0, 1 << 16).split(b"\n")
+    try:
+        return [load(line, Reject) for line in lines[:_MOST_REJECTS]]
+    except ValueError:
+        raise DatasetError(f"The rejects of {snapshot.layout.root} are damaged. Run `tokenmill verify`.") from None

@@ -1,0 +1,79 @@
+"""The `runner` command's work as functions. docs/library.md describes them.
+
+torch is imported by the call that needs it, and never in a process that only starts ranks.
+"""
+
+import os
+import threading
+from typing import Any
+
+import msgspec
+
+from formats.keywords import Location, Locations, configure, takes_settings
+from runner.train.ranks.launch import require_torch, run_on_ranks
+from runner.train.ranks.stop_request import StopRequest
+from schemas.reporter import Reporter, WarningKeeper
+from schemas.results import BatchResult, EvalResult, ExportResult, SampleResult, TrainResult
+from schemas.train import EvalConfig, SampleConfig, TrainConfig
+
+
+@takes_settings(TrainConfig)
+def train(
+    data: Locations = None, *, reporter: Reporter | None = None, stop: threading.Event | None = None, **settings: Any
+) -> TrainResult:
+    """Train a model. The same call again resumes the run.
+
+    The keywords are the flags of `runner train`. Once `stop` is set, the run saves within two steps and returns.
+    """
+    return run_training(configure(TrainConfig, {"data": data, **settings}), reporter, StopRequest(stop))
+
+
+@takes_settings(EvalConfig)
+def evaluate(
+    model: Location | None = None, data: Locations = None, *, reporter: Reporter | None = None, **settings: Any
+) -> EvalResult:
+    """Measure loss and perplexity, counting every target once. The keywords are the flags of `runner eval`."""
+    return run_evaluation(configure(EvalConfig, {"model": model, "data": data, **settings}), reporter, StopRequest())
+
+
+@takes_settings(SampleConfig)
+def sample(model: Location | None = None, **settings: Any) -> SampleResult:
+    """Generate text. The keywords are the flags of `runner sample`."""
+    config = configure(SampleConfig, {"model": model, **settings})
+    require_torch()
+    from runner.evaluate.sample import sample
+
+    return SampleResult(text=sample(config))
+
+
+def batch(run: Location, *, step: int, ids: bool = False) -> BatchResult:
+    """Give a step's rows as text, or as `ids`, with each document's source file and line. Steps count from 1."""
+    require_torch()
+    from runner.evaluate.tracing import trace
+    from runner.train.folder import parse_run
+
+    return trace(parse_run(os.fspath(run))[0], step, ids)
+
+
+def export_model(
+    run: Location, *, output: Location, overwrite: bool = False, reporter: Reporter | None = None
+) -> ExportResult:
+    """Write a run's model and tokenizer for `transformers`, as `runner export` does."""
+    require_torch()
+    from runner.train.pretrained import export_run
+
+    keeper = WarningKeeper(reporter)
+    files = export_run(os.fspath(run), os.fspath(output), overwrite, keeper.warn)
+    return ExportResult(files=files, warnings=keeper.warnings)
+
+
+def run_training(config: TrainConfig, reporter: Reporter | None, stop: StopRequest) -> TrainResult:
+    keeper = WarningKeeper(reporter)
+    result = run_on_ranks("runner.train.training:train", config, TrainResult, keeper, stop)
+    return msgspec.structs.replace(result, warnings=keeper.warnings)
+
+
+def run_evaluation(config: EvalConfig, reporter: Reporter | None, stop: StopRequest) -> EvalResult:
+    keeper = WarningKeeper(reporter)
+    result = run_on_ranks("runner.evaluate.evaluation:evaluate", config, EvalResult, keeper, stop)
+    return msgspec.structs.replace(result, warnings=keeper.warnings)

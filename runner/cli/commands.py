@@ -1,0 +1,110 @@
+"""The subcommands. Each imports the library when it runs, so that `--help` does not wait for it."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from formats.console.command import AsJson, Keywords, application, print_json, run_application, with_flags
+from formats.console.progress import ConsoleReporter
+from formats.keywords import configure
+from formats.text import one_line, visible
+from runner.cli import display
+from runner.train.ranks.stop_request import SignalStopRequest
+from schemas.train import EvalConfig, MachineConfig, SampleConfig, TrainConfig
+
+app = application("Train, evaluate and sample language models on Tokenmill datasets.")
+
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL. RUN#STEP names a checkpoint.")]
+
+
+@app.command()
+@with_flags(TrainConfig)
+def train(flags: Keywords) -> None:
+    """Train a model. The same command again resumes the run."""
+    from runner import api
+
+    config = configure(TrainConfig, flags)
+    _get_ready_for(config)
+    with display.RunReporter() as reporter:
+        result = api.run_training(config, reporter, SignalStopRequest())
+    if config.dry_run or not _is_first_rank():
+        return
+    print(display.trained(result))
+    if result.interrupted:  # A scheduler must not take the run for a finished one.
+        raise typer.Exit(128 + (result.signal or signal.SIGTERM))  # Without a signal here, another rank had one.
+
+
+@app.command("eval")
+@with_flags(EvalConfig)
+def evaluate(flags: Keywords, as_json: AsJson = False) -> None:
+    """Measure loss and perplexity, counting every target once."""
+    from runner import api
+
+    config = configure(EvalConfig, flags)
+    _get_ready_for(config)
+    with ConsoleReporter() as reporter:
+        result = api.run_evaluation(config, reporter, SignalStopRequest())
+    if not _is_first_rank():
+        return
+    if as_json:
+        print_json(result)
+    else:
+        print(display.evaluated(result))
+
+
+@app.command()
+@with_flags(SampleConfig)
+def sample(flags: Keywords) -> None:
+    """Generate text."""
+    from runner import api
+    from runner.train.ranks.process import import_from_current_folder
+
+    import_from_current_folder()
+    print(visible(api.sample(**flags).text))
+
+
+@app.command()
+def batch(
+    run: RunArgument,
+    step: Annotated[int, typer.Option(metavar="N", help="The step, from 1, as in metrics.jsonl.")],
+    ids: Annotated[bool, typer.Option("--ids", help="Print the ids in place of the text.")] = False,
+) -> None:
+    """Show a step's rows as text, with each document's source file and line."""
+    from runner import api
+
+    print(display.traced(api.batch(run, step=step, ids=ids)))
+
+
+@app.command()
+def export(
+    run: RunArgument,
+    output: Annotated[str, typer.Option(metavar="DIR", help="The folder or URL for the model.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is there.")] = False,
+) -> None:
+    """Write a run's model and tokenizer for `transformers`."""
+    from runner import api
+
+    with ConsoleReporter() as reporter:
+        result = api.export_model(run, output=output, overwrite=overwrite, reporter=reporter)
+    for file in result.files:
+        print(one_line(file))
+
+
+def _get_ready_for(config: MachineConfig) -> None:
+    from runner.train.ranks import launch, process
+
+    launch.require_torch()
+    process.import_from_current_folder()
+    if launch.runs_here(config) and "torch" not in sys.modules:
+        process.import_torch_quickly(config)
+
+
+def _is_first_rank() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0
+
+
+def main(arguments: list[str] | None = None) -> None:
+    run_application(app, "runner", sys.argv[1:] if arguments is None else arguments)

@@ -1,0 +1,59 @@
+"""The built-in decoder as a `Model`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from runner.data.objectives import IGNORE
+from runner.models.attention import block_mask, dense_mask, prefix_mask
+from runner.models.decoder import Decoder, Past
+from runner.models.loss import ChunkLoss, head_loss, loss_of_chunk
+from runner.models.model import MicroBatch, Model, Predictor
+
+
+class BuiltInModel(Model):
+    network: Decoder
+    draws_random_numbers = False
+
+    def __init__(self, network: Decoder) -> None:
+        super().__init__(network)
+        self._chunk_loss: ChunkLoss = loss_of_chunk
+        self._has_fixed_shapes = False
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        inputs, targets, mask = batch.inputs, batch.targets.flatten(), None
+        if batch.segments is not None and batch.prefix is not None:
+            make_mask = block_mask if inputs.is_cuda else dense_mask
+            mask = make_mask(batch.segments, batch.prefix)
+        with self._autocast(batch):
+            features = self.network.features(inputs, batch.positions, mask).flatten(0, 1)
+            if not inputs.is_cuda and not self._has_fixed_shapes:  # On a GPU this would wait for the device.
+                features, targets = features[targets != IGNORE], targets[targets != IGNORE]
+            return head_loss(features, self.network.head_weight, targets, self._chunk_loss)
+
+    def predictor(self, prefix_length: int, device: torch.device) -> Predictor:
+        """Remember the keys and values of what was read, so that each later call reads one token."""
+        pasts: list[Past] = [[] for _ in self.network.layers]
+
+        def predict(ids: list[int]) -> Tensor:
+            start = len(ids) - 1 if pasts[0] else 0
+            inputs = torch.tensor([ids[start:]], device=device)
+            positions = torch.arange(start, len(ids), device=device)[None]
+            features = self.network.features(inputs, positions, prefix_mask(inputs, prefix_length - start), pasts)
+            return F.linear(features[0, -1], self.network.head_weight)
+
+        return predict
+
+    def recompute_activations(self) -> bool:
+        self.network.recompute = True
+        return True
+
+    def flops_a_token(self, seq_len: int) -> int:
+        return self.network.flops_a_token(seq_len)
+
+    def _compile_parts(self) -> None:
+        """Compile layer by layer: one graph serves them all, and DDP's hooks fire between them."""
+        self._chunk_loss = torch.compile(loss_of_chunk, dynamic=False)
+        self._has_fixed_shapes = True
+        for part in (*self.network.layers, self.network.norm):
+            part.compile(dynamic=False)

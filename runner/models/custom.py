@@ -1,0 +1,74 @@
+"""A user's model, from `--model package.module:factory`. It gets `(inputs, positions, mask)` and returns logits."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner.data.objectives import IGNORE
+from runner.models.attention import dense_mask, prefix_mask
+from runner.models.model import MicroBatch, Model, Predictor
+from schemas.errors import SettingsError
+
+
+class CustomModel(Model):
+    draws_random_numbers = True
+
+    def __init__(self, factory: str, vocab_size: int, seq_len: int) -> None:
+        with _importing_from(os.getcwd()):
+            super().__init__(_call_factory(factory, vocab_size, seq_len))
+        self._seq_len = seq_len
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        mask = None
+        if batch.segments is not None and batch.prefix is not None:
+            mask = dense_mask(batch.segments, batch.prefix)
+        with self._autocast(batch):
+            logits = self.network(batch.inputs, batch.positions, mask).flatten(0, 1).float()
+            return F.cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORE, reduction="sum")
+
+    def predictor(self, prefix_length: int, device: torch.device) -> Predictor:
+        """Read the last row's worth of tokens again at each call."""
+
+        def predict(ids: list[int]) -> Tensor:
+            start = max(len(ids) - self._seq_len, 0)
+            inputs = torch.tensor([ids[start:]], device=device)
+            positions = torch.arange(inputs.shape[1], device=device)[None]
+            logits: Tensor = self.network(inputs, positions, prefix_mask(inputs, prefix_length - start))
+            return logits[0, -1]
+
+        return predict
+
+    def _compile_parts(self) -> None:
+        self.network.compile(dynamic=False)
+
+
+def _call_factory(factory: str, vocab_size: int, seq_len: int) -> nn.Module:
+    module, _, name = factory.partition(":")
+    try:
+        make = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SettingsError(
+            f"--model {factory} cannot be imported: {error}. Install it, or run from the folder that has it."
+        ) from None
+    network = make(vocab_size=vocab_size, seq_len=seq_len)
+    if not isinstance(network, nn.Module):
+        raise SettingsError(f"--model {factory} returned {type(network).__name__}. It must return a torch.nn.Module.")
+    return network
+
+
+@contextlib.contextmanager
+def _importing_from(folder: str) -> Iterator[None]:
+    if folder in sys.path:
+        yield
+        return
+    sys.path.append(folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)

@@ -1,0 +1,100 @@
+"""A Llama-style decoder: RMSNorm, RoPE, SwiGLU and grouped-query attention."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from runner.models.attention import AttentionMask, attend
+from schemas.run import Architecture
+
+Rotation = tuple[Tensor, Tensor]
+Past = list[Tensor]  # One layer's keys and values so far.
+
+
+def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = rotation
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+        self.attention_norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.qkv = nn.Linear(shape.hidden, sum(self.heads) * shape.head_dim, bias=False)
+        self.out = nn.Linear(shape.heads * shape.head_dim, shape.hidden, bias=False)
+        self.feed_forward_norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.gate = nn.Linear(shape.hidden, shape.feed_forward, bias=False)
+        self.up = nn.Linear(shape.hidden, shape.feed_forward, bias=False)
+        self.down = nn.Linear(shape.feed_forward, shape.hidden, bias=False)
+
+    def forward(self, hidden: Tensor, rotation: Rotation, mask: AttentionMask, past: Past | None = None) -> Tensor:
+        projected = self.qkv(self.attention_norm(hidden)).unflatten(-1, (sum(self.heads), -1))
+        query, key, value = projected.split(self.heads, 2)
+        query = _rotate(query, rotation).transpose(1, 2)
+        key = _rotate(key, rotation).transpose(1, 2)
+        value = value.transpose(1, 2)
+        if past is not None:
+            if past:
+                key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
+            past[:] = key, value
+        hidden = hidden + self.out(attend(query, key, value, mask).transpose(1, 2).flatten(2))
+        normed = self.feed_forward_norm(hidden)
+        result: Tensor = hidden + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        return result
+
+
+class Decoder(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, shape: Architecture, vocab_size: int) -> None:
+        super().__init__()
+        self.shape, self.recompute = shape, False
+        self.embedding = nn.Embedding(vocab_size, shape.hidden)
+        self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
+        self.norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.head = None if shape.tied else nn.Linear(shape.hidden, vocab_size, bias=False)
+        self.register_buffer("frequencies", _frequencies(shape), persistent=False)
+        for name, weight in self.named_parameters():
+            if weight.dim() > 1:  # What writes to the residual stream starts smaller in a deeper model.
+                writes = name.endswith(("out.weight", "down.weight"))
+                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * shape.layers) if writes else 0.02)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return self.embedding.weight if self.head is None else self.head.weight
+
+    def features(
+        self, inputs: Tensor, positions: Tensor, mask: AttentionMask, pasts: list[Past] | None = None
+    ) -> Tensor:
+        """Compute what the head turns into logits. `pasts` carries each layer's keys and values between calls."""
+        angles = positions[..., None, None] * self.frequencies
+        rotation, hidden = (angles.cos(), angles.sin()), self.embedding(inputs)
+        for number, layer in enumerate(self.layers):
+            if self.recompute and torch.is_grad_enabled():
+                hidden = checkpoint(layer, hidden, rotation, mask, use_reentrant=False, preserve_rng_state=False)
+            else:
+                hidden = layer(hidden, rotation, mask, pasts[number] if pasts else None)
+        normed: Tensor = self.norm(hidden)
+        return normed
+
+    def forward(self, inputs: Tensor, positions: Tensor, mask: AttentionMask) -> Tensor:
+        return F.linear(self.features(inputs, positions, mask), self.head_weight)
+
+    def flops_a_token(self, seq_len: int) -> int:
+        """Count forward and backward as in the PaLM paper, with attention over the whole row."""
+        weights = sum(weight.numel() for weight in self.layers.parameters()) + self.head_weight.numel()
+        return 6 * weights + 12 * self.shape.layers * self.shape.heads * self.shape.head_dim * seq_len
+
+
+def _frequencies(shape: Architecture) -> Tensor:
+    frequencies: Tensor = 1.0 / shape.rope_theta ** (torch.arange(0, shape.head_dim, 2).float() / shape.head_dim)
+    if scaling := shape.rope_scaling:
+        turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
+    return frequencies

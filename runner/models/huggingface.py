@@ -1,0 +1,128 @@
+"""Models as `transformers` stores them: reading one, and writing a run as one."""
+
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import msgspec
+import safetensors
+import safetensors.torch
+import torch
+
+from formats import storage
+from formats.storage import urls
+from formats.storage.model_files import ModelFiles
+from formats.tokenizer import Tokenizer
+from formats.tokenizer.chat import ChatTemplate
+from formats.tokenizer.export import transformers_files
+from runner.models.families import ASSUMED, CONFIG_KEYS, FAMILIES, weight_names
+from runner.models.tensors import Tensors, write_tensors
+from schemas.errors import RunError
+from schemas.run import Architecture
+
+# Gives a path at which the file at a location can be read, within a block.
+LocalCopy = Callable[[str], AbstractContextManager[str]]
+
+
+def read_architecture(files: ModelFiles) -> tuple[Architecture, int]:
+    """Read the architecture and the vocabulary's size."""
+    config = files.json("config.json")
+    if not config:
+        raise RunError(f"{files} has no config.json and no run.json. Give a run, a model's folder or a Hub id.")
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if cause := _unsupported(config | rope, rope_type):
+        raise RunError(f"The runner would compute {files} wrongly: {cause}. Give a plain Llama-architecture model.")
+    try:
+        heads = config["num_attention_heads"]
+        defaults = {"kv_heads": heads, "head_dim": config["hidden_size"] // heads, "norm_eps": 1e-6, "tied": False}
+        given = {ours: config[theirs] for ours, theirs in CONFIG_KEYS.items() if config.get(theirs) is not None}
+        rotary = {
+            "rope_theta": (config | rope).get("rope_theta", 10_000.0),
+            "rope_scaling": rope if rope_type == "llama3" else None,
+        }
+        return msgspec.convert(defaults | given | rotary, Architecture), int(config["vocab_size"])
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise RunError(f"config.json of {files} lacks a Llama's sizes ({error}). Fetch it again.") from None
+
+
+def _unsupported(config: dict[str, Any], rope_type: str) -> str | None:
+    """Say what of a config the decoder does not compute, if anything."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None:
+        return f"model_type is {config.get('model_type')!r}"
+    if wrong := [key for key, value in (family.fixed | ASSUMED).items() if config.get(key, value) != value]:
+        return ", ".join(f"{key} is {config[key]!r}" for key in wrong)
+    return None if rope_type in ("default", "llama3") else f"its RoPE scaling is {rope_type!r}"
+
+
+def read_weights(files: ModelFiles, shape: Architecture, local_copy: LocalCopy) -> Tensors:
+    index = {} if files.locate("model.safetensors") else files.json("model.safetensors.index.json")
+    theirs: Tensors = {}
+    for name in sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]:
+        if (url := files.locate(urls.base_name(name))) is None:
+            raise RunError(
+                f"{files} has no {name}, and a pickled checkpoint is never loaded. Convert it to safetensors."
+            )
+        try:
+            with local_copy(url) as path:
+                theirs |= safetensors.torch.load_file(path)
+        except safetensors.SafetensorError as error:
+            raise RunError(f"{url} is damaged ({error}). Fetch it again.") from None
+    names = weight_names(shape)
+    _check_names(files, theirs, {name for stacked in names.values() for name in stacked})
+    return {ours: torch.cat([theirs.pop(name) for name in stacked]).float() for ours, stacked in names.items()}
+
+
+def _check_names(files: ModelFiles, weights: Tensors, expected: set[str]) -> None:
+    extra = {name for name in weights.keys() - expected if not name.endswith("rotary_emb.inv_freq")}
+    embedding = weights.get("model.embed_tokens.weight", torch.empty(0))
+    if "lm_head.weight" in extra and torch.equal(weights["lm_head.weight"], embedding):  # A tied head, saved twice.
+        extra.remove("lm_head.weight")
+    if odd := sorted(extra | (expected - weights.keys())):
+        fault = "extra" if odd[0] in extra else "missing"
+        raise RunError(f"The weights of {files} do not match its config: {odd[0]} is {fault}. Give a plain Llama.")
+
+
+def write_model(
+    folder: str, shape: Architecture, weights: Tensors, tokenizer: Tokenizer, seq_len: int, warn: Callable[[str], None]
+) -> list[str]:
+    """Write what `from_pretrained` loads, config.json last, and return the files."""
+    info = tokenizer.info
+    turn_end = ChatTemplate(tokenizer).end_of_turn if tokenizer.chat_template else None
+    stops = [token for token in dict.fromkeys([info.eos_id, turn_end]) if token is not None]
+    tokens = {"bos_token_id": info.bos_id, "eos_token_id": info.eos_id}
+    config = _config(shape, len(weights["embedding.weight"]), seq_len) | tokens
+    files = transformers_files(tokenizer, warn) if tokenizer.files else {}
+    files["generation_config.json"] = json.dumps(tokens | {"eos_token_id": stops or None}, indent=2).encode()
+    files["config.json"] = json.dumps(config, indent=2).encode()
+    write_tensors(urls.join(folder, "model.safetensors"), _unstacked(shape, weights))
+    storage.delete(urls.join(folder, "chat_template.jinja"))
+    for name, data in files.items():
+        storage.write(urls.join(folder, name), data)
+    return [urls.join(folder, name) for name in ("model.safetensors", *files)]
+
+
+def _config(shape: Architecture, vocab_size: int, seq_len: int) -> dict[str, Any]:
+    family = FAMILIES["llama"]
+    return {
+        "architectures": [family.model_class],
+        "model_type": "llama",
+        **family.fixed,
+        **{theirs: getattr(shape, ours) for ours, theirs in CONFIG_KEYS.items()},
+        "max_position_embeddings": max(shape.context, seq_len),
+        "vocab_size": vocab_size,
+        "rope_theta": shape.rope_theta,
+        "rope_scaling": shape.rope_scaling and {"rope_type": "llama3", **msgspec.to_builtins(shape.rope_scaling)},
+        "torch_dtype": "float32",
+    }
+
+
+def _unstacked(shape: Architecture, weights: Tensors) -> Tensors:
+    qkv_rows = [heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+    theirs: Tensors = {}
+    for ours, names in weight_names(shape).items():
+        parts = [part.clone() for part in weights[ours].split(qkv_rows)] if len(names) > 1 else [weights[ours]]
+        theirs |= dict(zip(names, parts, strict=True))
+    return theirs

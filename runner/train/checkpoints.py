@@ -1,0 +1,68 @@
+"""Save and restore a run's weights and optimizer, with all ranks together."""
+
+from runner.models.tensors import Tensors
+from runner.train.folder import PARTS, Run
+from runner.train.log import StepLog
+from runner.train.ranks.world import World
+from runner.train.step import Trainer
+from schemas.errors import DamagedError, RunError, StorageError
+from schemas.run import Checkpoint, RunState
+from schemas.train import TrainConfig
+
+
+class Checkpoints:
+    """Every rank must call each method."""
+
+    def __init__(self, run: Run, state: RunState, trainer: Trainer, config: TrainConfig, world: World) -> None:
+        self._run, self._state, self._trainer, self._config, self._world = run, state, trainer, config, world
+
+    def restore(self) -> Checkpoint | None:
+        """Load the latest checkpoint that is whole, if the run has any."""
+        for checkpoint in reversed(self._state.checkpoints):
+            try:
+                weights, optimizer = (self._read(checkpoint, part) for part in PARTS)
+            except DamagedError as error:
+                if checkpoint is self._state.checkpoints[0]:
+                    raise
+                self._world.reporter.warn(f"{error} Trying the checkpoint before it.")
+                continue
+            self._trainer.model.load_weights(weights, self._run.url)
+            self._trainer.load_optimizer(optimizer)
+            self._world.reporter.note(f"Resuming from step {checkpoint.step:,}.")
+            return checkpoint
+        return None
+
+    def save(self, step: int, log: StepLog, is_last: bool) -> bool:
+        """Save a step, and tell whether that worked. A failure is only a warning while the run can go on to another."""
+        if not self._trainer.is_finite():
+            raise self._run.diverged(step, "a weight is not finite")
+        self._world.reporter.save(step)
+        parts, is_lost = self._trainer.state(), False
+        if log.metrics:
+            keep_last, keep_every = self._config.keep_last, self._config.keep_every
+            permanent = keep_every is not None and step % keep_every == 0
+            try:
+                log.metrics.make_durable()
+                self._state = self._run.save(self._state, step, log.tokens, parts, keep_last, permanent)
+            except StorageError as error:
+                if is_last:
+                    raise
+                is_lost = True
+                self._world.reporter.warn(f"The checkpoint of step {step:,} is lost, and training goes on. {error}")
+        return not self._world.any(is_lost)
+
+    def _read(self, checkpoint: Checkpoint, part: str) -> Tensors:
+        """Read a checkpoint's file. It is whole on every rank or damaged on every rank, or the run ends."""
+        try:
+            tensors = self._run.read(checkpoint, part, self._world)
+        except DamagedError:
+            self._agree("damaged")
+            raise
+        self._agree("whole")
+        return tensors
+
+    def _agree(self, finding: str) -> None:
+        if not self._world.all_have(finding):
+            raise RunError(
+                f"The ranks could not all read the same checkpoint of {self._run.url}. Check each node's access to it."
+            )

@@ -1,0 +1,132 @@
+"""Turn each step's result into its line of metrics. A result is read while the next step runs, so no GPU waits."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from runner.train.folder import Run
+from runner.train.metrics import Line, Metrics
+from runner.train.ranks.stop import Stop
+from runner.train.ranks.world import World
+from runner.train.step import StepResult
+from schemas.errors import StorageError
+
+# Dense bf16 TFLOP/s by the makers' data sheets. The first name that a card's contains counts.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+}
+
+
+@dataclass
+class QueuedStep:
+    """A step that the device may still be working on. `started` and `fed` are when its batch was asked for and came."""
+
+    step: int
+    lr: float
+    started: float
+    fed: float
+    result: Callable[[], StepResult]
+    seconds: float = 0.0
+
+
+class StepLog:
+    """Every rank keeps one, since all must meet a divergence or a stop together. Only rank 0's has `metrics`."""
+
+    def __init__(
+        self,
+        run: Run,
+        metrics: Metrics | None,
+        tokens: int,
+        step_size: int,
+        flops_a_token: int | None,
+        stop: Stop,
+        world: World,
+    ) -> None:
+        """`tokens` counts the targets trained on so far, and `step_size` the places in a step's rows."""
+        self.metrics, self.tokens = metrics, tokens
+        self.last_loss: float | None = None
+        self._run, self._step_size, self._stop, self._world = run, step_size, stop, world
+        peak = _peak_flops(world)
+        self._mfu_a_token = flops_a_token / peak if flops_a_token and peak else None
+        self._queued: QueuedStep | None = None
+
+    def record(self, queued: QueuedStep) -> None:
+        """Take a step, and write the line of the one before."""
+        if self._queued:
+            self._write(self._line(self._queued))
+        queued.seconds = time.perf_counter() - queued.started
+        self._queued = queued
+
+    def catch_up(self, validate: Callable[[int], Line] = lambda step: {}) -> None:
+        """Wait for the last step, and write its line with what `validate` adds to it."""
+        queued, self._queued = self._queued, None
+        if queued:
+            queued.result()
+            queued.seconds = time.perf_counter() - queued.started
+            line = self._line(queued)
+            self._write(line | validate(queued.step))
+
+    def make_up_validation(self, step: int, validate: Callable[[int], Line]) -> None:
+        """Validate the step that the run resumes after, if its line lacks that. Every rank must call."""
+        line = self.metrics.unvalidated if self.metrics else None
+        if not self._world.any(line is not None):
+            return
+        scores = validate(step)
+        if self.metrics and line and scores:
+            self.metrics.add_validation(scores)
+            self._world.reporter.step(line | scores)
+
+    def finish(self) -> None:
+        """Publish the record. No rank leaves before that, since a scheduler may then end the others."""
+        if self.metrics:
+            try:
+                self.metrics.finish()
+            except StorageError as error:
+                self._world.reporter.warn(
+                    f"The run is saved, but its metrics and plot are behind until it runs again. {error}"
+                )
+        self._world.wait()
+
+    def _line(self, queued: QueuedStep) -> Line:
+        """Read a step's result, and take note if any rank had been asked to stop."""
+        loss, targets, stop_requests, grad_norm = queued.result()
+        self._stop.agreed |= bool(stop_requests)
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            raise self._run.diverged(queued.step, f"the loss is {loss} and the gradient norm {grad_norm}")
+        self.tokens += int(targets)
+        self.last_loss = loss
+        speed = self._step_size / queued.seconds
+        line = {
+            "step": queued.step,
+            "loss": loss,
+            "lr": queued.lr,
+            "tokens": self.tokens,
+            "data_wait": queued.fed - queued.started,
+            "seconds": queued.seconds,
+            "step_tokens": int(targets),
+            "grad_norm": grad_norm,
+            "tokens_per_second": speed,
+        }
+        if self._mfu_a_token:
+            line["mfu"] = speed * self._mfu_a_token
+        return line
+
+    def _write(self, line: Line) -> None:
+        if self.metrics:
+            self.metrics.add(line)
+        self._world.reporter.step(line)
+
+
+def _peak_flops(world: World) -> float | None:
+    name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" and world.bf16 else ""
+    return next((peak * 1e12 * world.size for card, peak in _PEAKS.items() if card in name), None)

@@ -1,0 +1,90 @@
+"""The loss curve as SVG, drawn here so that a training image needs no plotting library."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Points = dict[str, NDArray[np.float64]]  # For each series, rows of a step and a loss.
+
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 400, 56, 696, 36, 356
+_SERIES = {"loss": ("training", "#3572b0"), "val_loss": ("validation", "#d9622b")}
+_MOST_POINTS = 1000
+
+
+class _Curve:
+    """A series as the means of equal stretches of it. When there are too many, neighbours merge."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((_MOST_POINTS, 3))  # For each stretch: of steps, of values, and their count.
+        self._count, self._stretch = 0, 1
+
+    def add(self, step: int, value: float) -> None:
+        if self._count == _MOST_POINTS * self._stretch:
+            merged = self._sums[::2] + self._sums[1::2]
+            self._sums = np.concatenate([merged, np.zeros_like(merged)])
+            self._stretch *= 2
+        self._sums[self._count // self._stretch] += step, value, 1
+        self._count += 1
+
+    def points(self) -> NDArray[np.float64]:
+        used = self._sums[self._sums[:, 2] > 0]
+        means: NDArray[np.float64] = used[:, :2] / used[:, 2:]
+        return means
+
+
+class Curves:
+    """A run's losses so far, in memory that does not grow with it."""
+
+    def __init__(self) -> None:
+        self._curves = {key: _Curve() for key in _SERIES}
+
+    def add(self, step: int, values: Mapping[str, Any]) -> None:
+        for key, curve in self._curves.items():
+            if key in values and math.isfinite(values[key]):
+                curve.add(step, values[key])
+
+    def points(self) -> Points:
+        """Give a copy, which another thread may draw. Series without a point are left out."""
+        return {key: points for key, curve in self._curves.items() if len(points := curve.points())}
+
+
+def loss_plot(curves: Points) -> str:
+    every = np.concatenate([*curves.values()] or [np.zeros((1, 2))])
+    xs, ys = _ticks(0, max(every[:, 0].max(), 5)), _ticks(every[:, 1].min(), every[:, 1].max())
+
+    def place(step: float, loss: float) -> tuple[float, float]:
+        across = np.interp(step, xs[[0, -1]], [_LEFT, _RIGHT])
+        down = np.interp(loss, ys[[0, -1]], [_BOTTOM, _TOP])
+        return float(across), float(down)
+
+    parts = [f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>', _text(_RIGHT, _HEIGHT - 8, "step", "end")]
+    parts += [_text(place(x, 0)[0], _BOTTOM + 18, f"{x:,.0f}", "middle") for x in xs]
+    for y in ys:
+        level = place(0, y)[1]
+        parts += [
+            f'<path d="M{_LEFT} {level:.1f}H{_RIGHT}" stroke="#ddd"/>',
+            _text(_LEFT - 8, level + 4, f"{y:g}", "end"),
+        ]
+    for number, (key, curve) in enumerate(curves.items()):
+        label, colour = _SERIES[key]
+        path = "L".join("{:.1f} {:.1f}".format(*place(*point)) for point in [curve[0], *curve])
+        parts.append(
+            f'<path d="M{path}" fill="none" stroke="{colour}" stroke-width="{1.5 + number}" stroke-linecap="round"/>'
+        )
+        parts.append(_text(_LEFT + 130 * number, 22, f"{label} loss", "start", colour))
+    size = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" font-family="sans-serif" font-size="13"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(parts)}</svg>\n'
+
+
+def _text(x: float, y: float, text: str, anchor: str, colour: str = "#444") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}">{text}</text>'
+
+
+def _ticks(low: float, high: float) -> Any:
+    """Choose round values that span the range."""
+    rough = max(high - low, 1e-3) / 6
+    gap = next(gap for factor in (1, 2, 5, 10) if (gap := factor * 10.0 ** math.floor(math.log10(rough))) >= rough)
+    return np.arange(math.floor(low / gap), max(math.ceil(high / gap), math.floor(low / gap) + 1) + 1) * gap

@@ -1,0 +1,1 @@
+"""Several ranks: how they are started, what they say to each other, and how they stop together."""

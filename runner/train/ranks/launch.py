@@ -1,0 +1,122 @@
+"""`--nproc N`: start the ranks on this machine, relay rank 0's reports, and end them all when one fails. No torch."""
+
+import math
+import os
+import pkgutil
+import socket
+import tempfile
+import time
+from typing import Any, TypeVar
+
+import msgspec
+
+from formats.children import RESULT, Child, ChildFailedError
+from formats.machine import available_cores
+from runner.train.ranks.stop_request import StopRequest
+from schemas.errors import PeerLostError, RunError, SettingsError, TokenmillError, require_extra
+from schemas.reporter import Reporter
+from schemas.results import Result, RunPlan
+from schemas.train import MachineConfig
+
+R = TypeVar("R", bound=Result)
+
+RENDEZVOUS = "TOKENMILL_RENDEZVOUS"
+_RANK = "from runner.train.ranks.process import main; main()"
+# How long to wait for the rank with the cause, after one has died and after one has only lost its peer.
+_AFTER_DEATH, _AFTER_ECHO = 0.5, 15.0
+
+
+def require_torch() -> None:
+    require_extra("train", "The runner", "torch", "safetensors")
+
+
+def is_under_torchrun() -> bool:
+    return "WORLD_SIZE" in os.environ
+
+
+def runs_here(config: MachineConfig) -> bool:
+    """Tell whether this process does the work itself: alone, as one of torchrun's ranks, or to plan a dry run."""
+    return config.nproc == 1 or is_under_torchrun() or getattr(config, "dry_run", False)
+
+
+def run_on_ranks(work: str, config: MachineConfig, result_type: type[R], reporter: Reporter, stop: StopRequest) -> R:
+    """Call the function at the import path `work` on each rank, as `work(config, reporter, stop)`."""
+    require_torch()
+    if is_under_torchrun() and config.nproc not in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+        raise SettingsError("torchrun has started the ranks already. Leave out --nproc.")
+    if runs_here(config):
+        result: R = pkgutil.resolve_name(work)(config, reporter, stop)
+        return result
+    ranks: list[Child] = []
+    with tempfile.TemporaryDirectory(prefix="tokenmill-") as folder:
+        try:
+            for rank in range(config.nproc):
+                ranks.append(_start(rank, config.nproc, folder))
+            for child in ranks:
+                child.send("work", work, type(config).__name__, config)
+            with stop.listening():
+                answer = _follow(ranks, reporter, stop)
+                for child in ranks:  # A user's model may have work to do at exit.
+                    child.process.wait()
+        finally:
+            for child in ranks:
+                child.reap(grace=0)
+                child.close()
+    return msgspec.convert(answer, result_type)
+
+
+def _start(rank: int, size: int, folder: str) -> Child:
+    threads = max(available_cores() // size, 1)
+    defaults = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size), RENDEZVOUS: f"{folder}/store"}
+    # In a separate process group, a rank hears of Ctrl-C once, from the launcher.
+    return Child(_RANK, defaults | dict(os.environ) | place, process_group=0)
+
+
+def _follow(ranks: list[Child], reporter: Reporter, stop: StopRequest) -> Any:
+    """Return rank 0's result once all have one. An error that a rank reports is raised at once."""
+    working, results, stop_is_passed_on = list(ranks), {}, False
+    deaths: list[TokenmillError] = []
+    echoes: list[TokenmillError] = []
+    deadline = math.inf
+    while working and time.monotonic() < deadline:
+        if stop.is_made and not stop_is_passed_on:
+            _pass_on(stop, working)
+            stop_is_passed_on = True
+        for child in Child.with_news(working, timeout=0.05):
+            try:
+                event, arguments = child.receive()
+                if event != RESULT:
+                    _report(reporter, event, arguments)
+                    continue
+                results[child] = arguments[0]
+            except PeerLostError as error:
+                echoes.append(error)
+                deadline = min(deadline, time.monotonic() + _AFTER_ECHO)
+            except ChildFailedError as error:
+                deaths.append(_death(ranks.index(child), error))
+                deadline = min(deadline, time.monotonic() + _AFTER_DEATH)
+            working.remove(child)
+    if failures := deaths + echoes:
+        raise failures[0]
+    return results[ranks[0]]
+
+
+def _pass_on(stop: StopRequest, ranks: list[Child]) -> None:
+    """Pass a signal on as itself, so that it also ends a rank that is still starting and has nothing to save."""
+    for child in ranks:
+        if stop.first_signal:
+            child.process.send_signal(stop.first_signal)
+        else:
+            child.send("stop")
+
+
+def _report(reporter: Reporter, event: str, arguments: list[Any]) -> None:
+    if event == "plan":
+        arguments = [msgspec.convert(arguments[0], RunPlan)]
+    getattr(reporter, event)(*arguments)
+
+
+def _death(rank: int, error: ChildFailedError) -> RunError:
+    message = f"Rank {rank} {error}, so all were stopped. The same command resumes from the last checkpoint."
+    return RunError(f"{message}\n{error.trace}".rstrip())

@@ -1,0 +1,22 @@
+"""After which steps a run validates and saves."""
+
+from runner.train.plan import Plan, last_step
+from schemas.train import TrainConfig
+
+
+class Timetable:
+    def __init__(self, config: TrainConfig, plan: Plan) -> None:
+        self._config, self._plan = config, plan
+        self.last_step = last_step(config, plan.recipe)
+        self._eval_every = max(plan.recipe.steps // 10, 50) if config.eval_every is None else config.eval_every
+
+    def validates(self, step: int) -> bool:
+        plan = self._plan
+        return bool(plan.validation) and _is_due(step, self._eval_every, plan.steps.epoch_steps, plan.recipe.steps)
+
+    def saves(self, step: int) -> bool:
+        return _is_due(step, self._config.save_every, self._config.keep_every, self.last_step)
+
+
+def _is_due(step: int, *intervals: int | None) -> bool:
+    return any(interval and step % interval == 0 for interval in intervals)

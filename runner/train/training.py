@@ -1,0 +1,140 @@
+"""`runner train` on one rank: plan the run, set its parts up, and hand them to the loop."""
+
+import contextlib
+import importlib
+import os
+
+import torch
+
+from runner.data.batch import assemble
+from runner.data.shards import cached
+from runner.data.steps import rank_share
+from runner.models.building import build_model
+from runner.models.model import MicroBatch, Model
+from runner.train import feed
+from runner.train.checkpoints import Checkpoints
+from runner.train.folder import Run
+from runner.train.log import StepLog
+from runner.train.loop import train_steps
+from runner.train.metrics import Metrics
+from runner.train.plan import Plan, make_plan
+from runner.train.ranks.launch import is_under_torchrun
+from runner.train.ranks.stop import Stop, warn_of_short_grace
+from runner.train.ranks.stop_request import StopRequest
+from runner.train.ranks.world import World, joined, planned_world
+from runner.train.step import Trainer
+from runner.train.summary import summarize
+from runner.train.timetable import Timetable
+from runner.train.validation import Validation
+from schemas.errors import RunError
+from schemas.reporter import Reporter
+from schemas.results import RunPlan, TrainResult
+from schemas.train import TrainConfig
+
+_COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def train(config: TrainConfig, reporter: Reporter, request: StopRequest) -> TrainResult:
+    _import_compiler()
+    with contextlib.ExitStack() as stack:
+        if config.dry_run and not is_under_torchrun():
+            world = planned_world(config, reporter)
+        else:
+            world = stack.enter_context(joined(config, reporter))
+        run = Run(config.output)
+        plan = make_plan(config, run, world)
+        shuffled = [row_set.shards for row_set in plan.steps.row_sets]
+        in_turn = [row_set.shards for row_set in plan.validation]
+        stack.enter_context(cached(shuffled, in_turn, config.shuffle_window, config.cache_dir, config.cache_size))
+
+        model = _build_model(plan, config.dry_run, world)
+        most_rows = len(rank_share(plan.recipe.batch_size, 0, world.size))
+        micro_rows = feed.micro_batch_size(config.micro_batch_size, most_rows, plan.recipe.rows.seq_len, world)
+        summary = summarize(plan, config, model, micro_rows, world)
+        world.reporter.plan(summary)
+        if config.dry_run:
+            saved_step = plan.state.checkpoints[-1].step if plan.state.checkpoints else 0
+            return TrainResult(url=run.url, step=saved_step, steps=plan.recipe.steps, plan=summary)
+
+        warn_of_short_grace(world)
+        _check_ranks_agree(plan, world)
+        if world.leads:
+            stack.enter_context(run.locked())
+        return _run_plan(config, run, plan, summary, model, request, world, stack)
+
+
+def _run_plan(
+    config: TrainConfig,
+    run: Run,
+    plan: Plan,
+    summary: RunPlan,
+    model: Model,
+    request: StopRequest,
+    world: World,
+    stack: contextlib.ExitStack,
+) -> TrainResult:
+    recipe, micro_rows, seq_len = plan.recipe, summary.micro_batch_size, plan.recipe.rows.seq_len
+    is_masked = any(row_set.is_masked for row_set in plan.steps.row_sets)
+    share = rank_share(recipe.batch_size, world.rank, world.size)
+
+    def read(step: int) -> list[MicroBatch]:
+        return feed.micro_batches(plan.steps.batch(step, share), micro_rows, is_masked, world)
+
+    if config.activation_checkpointing and not model.recompute_activations():
+        world.reporter.warn("--activation-checkpointing applies to the built-in model only.")
+    if plan.start:
+        model.load_weights(plan.start.resized(plan.state.vocab_size, plan.kept_ids), plan.start.name)
+    trainer = Trainer(model, recipe, world, config.shard_optimizer)
+    (padding,) = feed.micro_batches(assemble([], 0, seq_len, 0), micro_rows, is_masked, world)
+    trainer.rehearse(padding)
+    checkpoints = Checkpoints(run, plan.state, trainer, config, world)
+    resumed = checkpoints.restore()
+    step, tokens = (resumed.step, resumed.tokens) if resumed else (0, 0)
+
+    metrics = None
+    if world.leads:
+        plan.tokenizer.save(run.url)
+        run.write_state(plan.state)
+        metrics = Metrics(run, step, config.tensorboard, stack)
+    stop, timetable = Stop(request, world), Timetable(config, plan)
+    log = StepLog(run, metrics, tokens, recipe.batch_size * seq_len, model.flops_a_token(seq_len), stop, world)
+    validation = Validation(run, plan, trainer, config.eval_tokens, micro_rows, stop, world)
+
+    stack.enter_context(request.listening())
+    with contextlib.closing(feed.read_ahead(read, range(step, timetable.last_step))) as batches:
+        step = train_steps(step, plan.state, batches, trainer, timetable, log, validation, checkpoints, stop)
+    interrupted = step < timetable.last_step or validation.owed
+    return TrainResult(
+        url=run.url,
+        step=step,
+        steps=recipe.steps,
+        plan=summary,
+        loss=log.last_loss,
+        val_loss=validation.last_loss,
+        interrupted=interrupted,
+        signal=request.first_signal if interrupted else None,
+    )
+
+
+def _build_model(plan: Plan, dry_run: bool, world: World) -> Model:
+    """Build the model. A dry run only counts the built-in one's weights, and may plan for a GPU that is not here."""
+    state, recipe = plan.state, plan.recipe
+    device = torch.device("cpu") if dry_run else world.device
+    with torch.device("meta") if dry_run and state.architecture else contextlib.nullcontext():
+        return build_model(state.architecture, recipe.model, state.vocab_size, recipe.rows.seq_len, recipe.seed, device)
+
+
+def _check_ranks_agree(plan: Plan, world: World) -> None:
+    if not world.all_have(repr((plan.recipe, plan.state.checkpoints))):
+        raise RunError(
+            "The ranks see different data, settings or checkpoints. "
+            "Give all the same command, and an --output that all can read."
+        )
+
+
+def _import_compiler() -> None:
+    """Import torch's compiler, as its optimizers would, and take back the default that it puts in the environment."""
+    was_set = _COMPILER_CACHE in os.environ
+    importlib.import_module("torch._dynamo")
+    if not was_set:
+        os.environ.pop(_COMPILER_CACHE, None)

@@ -1,0 +1,256 @@
+"""What the library's functions return."""
+
+from typing import Any, ClassVar, Literal
+
+import msgspec
+
+from schemas.manifest import Kind, Records, TokenizerInfo
+from schemas.stages import Reject
+from schemas.stored import Frozen
+
+
+class Result(Frozen, frozen=True, kw_only=True):
+    """Base of the results. Where a command has `--json`, its result has those keys as fields, and may have more."""
+
+    _BEYOND_JSON: ClassVar[tuple[str, ...]] = ()
+
+    def as_dict(self) -> dict[str, Any]:
+        """Give what `--json` prints."""
+        return {key: value for key, value in msgspec.to_builtins(self).items() if key not in self._BEYOND_JSON}
+
+
+class SplitCounts(Frozen, frozen=True, kw_only=True):
+    documents: int
+    tokens: int
+    shards: int
+    bytes: int
+
+
+class DatasetSummary(Result, frozen=True, kw_only=True):
+    """One version of the dataset at `url`. `rejects` is the path, below `url`, of the list of rejected records."""
+
+    _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("url",)
+
+    id: str
+    kind: Kind
+    documents: int
+    tokens: int
+    shards: int
+    bytes: int
+    vocab_size: int
+    token_width: int
+    splits: dict[str, SplitCounts]
+    records: Records
+    repaired_records: int
+    unknown_tokens: int
+    tokenizer: TokenizerInfo
+    settings: dict[str, Any]
+    rejects: str | None
+    url: str
+
+
+class TaskCounts(Frozen, frozen=True, kw_only=True):
+    run: int
+    reused: int
+
+
+class PackResult(DatasetSummary, frozen=True, kw_only=True):
+    """What `pack` or `import` committed. `passed_over` counts the files that were found and are not data."""
+
+    _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("url", "passed_over_files", "input_bytes", "warnings")
+
+    tasks: TaskCounts
+    passed_over: int
+    passed_over_files: list[str]
+    input_bytes: int
+    warnings: list[str]
+
+
+class Submission(Result, frozen=True, kw_only=True):
+    """A job that was built or submitted, and not waited for."""
+
+    job: str
+    url: str
+
+
+class SourceCounts(Frozen, frozen=True, kw_only=True):
+    name: str
+    documents: int
+    tokens: int
+
+
+class InspectResult(DatasetSummary, frozen=True, kw_only=True):
+    """`sources` are the largest, and `other_sources` counts the rest. `lengths` is a manifest's, over all splits."""
+
+    _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("url", "sources", "other_sources", "lengths", "first_rejects")
+
+    sources: list[SourceCounts]
+    other_sources: int
+    lengths: list[int]
+    first_rejects: list[Reject]
+
+
+class Projection(Frozen, frozen=True, kw_only=True):
+    documents: int
+    tokens: int
+    bytes: int
+    seconds: float
+    cores: int
+
+
+class RoundTrip(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """A text before and after the tokenizer, and for chats and pairs a whole `document` with its mask."""
+
+    before: str
+    after: str
+    document: str | None = None
+
+
+class CheckResult(Result, frozen=True, kw_only=True):
+    files: int
+    bytes: int
+    passed_over: int
+    sampled_records: int
+    fields: list[str]
+    example: RoundTrip
+    unknown_rate: float
+    lost_share: float
+    dropped_characters: str
+    bytes_per_token: float
+    projected: Projection
+    warnings: list[str]
+
+
+class Passage(Frozen, frozen=True, kw_only=True):
+    """Text whose tokens have one role: they take loss, attend both ways, or neither."""
+
+    role: Literal["target", "prefix", "plain"]
+    text: str
+
+
+class ShowResult(Result, frozen=True, kw_only=True):
+    """One document. `text` is None where only ids were asked for. `passages` is empty then, and without a mask."""
+
+    file: str
+    line: int
+    ids: list[int]
+    text: str | None
+    passages: list[Passage]
+
+
+class ExportResult(Result, frozen=True, kw_only=True):
+    files: list[str]
+    warnings: list[str]
+
+
+class GcResult(Result, frozen=True, kw_only=True):
+    """`files` maps each file that was removed, or in a dry run would be, to its size. `kept` and `retired` are ids."""
+
+    files: dict[str, int]
+    kept: list[str]
+    retired: list[str]
+    jobs_spared: int
+
+
+class PlannedSplit(Frozen, frozen=True, kw_only=True):
+    """A split that a run reads. `overlong` counts documents longer than a row, which meet `overlong_rule`."""
+
+    url: str
+    id: str
+    split: str
+    tokens: int
+    packing: str
+    epochs: float
+    overlong: int
+    overlong_rule: str
+
+
+class RunPlan(Frozen, frozen=True, kw_only=True):
+    """What a run will do. `padding` is a share of its rows' places, and `memory` an estimate of bytes for a rank."""
+
+    data: list[PlannedSplit]
+    validation: list[PlannedSplit]
+    model: str
+    parameters: int
+    vocab_size: int
+    objective: str
+    document_mask: bool
+    steps: int
+    epoch_steps: int
+    batch_size: int
+    seq_len: int
+    tokens: int
+    padding: float
+    schedule: str
+    lr: float
+    warmup: int
+    ranks: int
+    device: str
+    bf16: bool
+    compiled: bool
+    micro_batch_size: int
+    memory: float
+    warning: str | None
+
+
+class TrainResult(Result, frozen=True, kw_only=True):
+    """The run at `url` is at `step` of `steps`. The losses are the last that this call measured.
+
+    `interrupted` says that a request to stop left work undone. `signal` is the request's, if it was one.
+    """
+
+    url: str
+    step: int
+    steps: int
+    plan: RunPlan
+    loss: float | None = None
+    val_loss: float | None = None
+    interrupted: bool = False
+    signal: int | None = None
+    warnings: list[str] = []
+
+
+class DatasetScore(Frozen, frozen=True, kw_only=True):
+    url: str
+    split: str
+    loss: float
+    perplexity: float
+    tokens: int
+    overlong: int
+
+
+class EvalResult(Result, frozen=True, kw_only=True):
+    """The loss over the `tokens` targets of all the datasets, and each one's."""
+
+    _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("warnings",)
+
+    loss: float
+    perplexity: float
+    tokens: int
+    datasets: list[DatasetScore]
+    warnings: list[str] = []
+
+
+class SampleResult(Result, frozen=True, kw_only=True):
+    """The prompt with its continuation, or for a chat the answer alone."""
+
+    text: str
+
+
+class TracedDocument(Frozen, frozen=True, kw_only=True):
+    document: int
+    file: str
+    line: int
+
+
+class TracedRow(Frozen, frozen=True, kw_only=True):
+    """A row of the dataset at `url`. `texts` has one entry for a concat row, and else one for each document."""
+
+    url: str
+    documents: list[TracedDocument]
+    texts: list[list[Passage]]
+
+
+class BatchResult(Result, frozen=True, kw_only=True):
+    step: int
+    rows: list[TracedRow]

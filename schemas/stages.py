@@ -1,0 +1,97 @@
+"""The documents of the stages that pack and import: their settings, tasks and receipts."""
+
+from typing import Literal
+
+import msgspec
+
+from schemas.job import Job, Receipt, Task
+from schemas.manifest import Hash, Kind, TokenizerInfo
+from schemas.sources import Piece
+from schemas.stored import Frozen
+
+
+class DatasetRecipe(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """The settings, beside the tokenizer, that decide a dataset's bytes."""
+
+    command: Literal["pack", "import"]
+    kind: Kind
+    task_size: int
+    shard_size: int
+    fields: tuple[str, ...] = ()
+    roles: dict[str, str] = {}
+    val_fraction: float = 0.0
+    append_eos: bool = False
+
+
+class PackSettings(Frozen, frozen=True, kw_only=True):
+    """A pack's or an import's `Job.settings`: all that a worker needs beside its task."""
+
+    recipe: DatasetRecipe
+    tokenizer: TokenizerInfo
+    skip_errors: bool
+    max_rejected: float
+    max_record_size: int
+    overwrite: bool
+    accelerate: bool
+
+    @classmethod
+    def of(cls, job: Job) -> "PackSettings":
+        return msgspec.convert(job.settings, cls)
+
+
+class EncodeTask(Task, frozen=True, kw_only=True):
+    pieces: tuple[Piece, ...]
+
+
+class ShardEntry(Frozen, frozen=True, kw_only=True):
+    hash: Hash
+    split: str
+    size: int
+    documents: int
+    tokens: int
+    lengths: tuple[int, ...]
+
+
+class Tally(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What one piece held. `lines` counts blank lines too; in Parquet and token files it counts rows."""
+
+    lines: int = 0
+    documents: int = 0
+    tokens: int = 0
+    empty: int = 0
+    rejected: int = 0
+    repaired: int = 0
+    unknown_tokens: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.lines += other.lines
+        self.documents += other.documents
+        self.tokens += other.tokens
+        self.empty += other.empty
+        self.rejected += other.rejected
+        self.repaired += other.repaired
+        self.unknown_tokens += other.unknown_tokens
+
+
+class EncodeReceipt(Receipt, frozen=True, kw_only=True):
+    """A task's shards, and a tally for each of its pieces."""
+
+    shards: tuple[ShardEntry, ...]
+    tallies: tuple[Tally, ...]
+
+
+class CommitReceipt(Receipt, frozen=True, kw_only=True):
+    """The version that a job committed, how many of its tasks it ran and reused, and the bytes that they cover."""
+
+    id: Hash
+    run: int
+    reused: int
+    input_bytes: int
+
+
+class Reject(Frozen, frozen=True, kw_only=True):
+    """A record that was left out."""
+
+    file: str
+    line: int
+    reason: str

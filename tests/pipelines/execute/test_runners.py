@@ -1,0 +1,78 @@
+"""The same graph on other Beam runners."""
+
+import importlib
+from collections import Counter
+
+import pytest
+
+from pipelines.job import worker
+from tests.support.commands import pack, pack_arguments
+from tests.support.files import STORIES, jsonl, put
+from tests.support.forks import fork
+from tests.support.jobs import count_words
+
+FLAGS = ("--task-size", "50kB", "--val-fraction", 0.1)
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    return pack(STORIES, tmp_path_factory.mktemp("local"), *FLAGS).json
+
+
+@pytest.mark.parametrize("workers", [(), ("--direct_num_workers=2", "--direct_running_mode=multi_threading")])
+def test_every_bundle_replayed(local, tmp_path, workers, monkeypatch):
+    """A replay finds no receipt, as when it overlaps the first try, so every task really runs twice."""
+    runs, write_receipt = [], worker.write_receipt
+
+    def count_and_write(layout, receipt):
+        runs.append(receipt.key)
+        write_receipt(layout, receipt)
+
+    monkeypatch.setattr(worker, "read_receipt", lambda *arguments: None)
+    monkeypatch.setattr(worker, "write_receipt", count_and_write)
+    assert pack(STORIES, tmp_path, *FLAGS, "--", "--direct_runner_bundle_repeat=1", *workers).json == local
+    assert list(Counter(runs).values()) == [2] * local["tasks"]["run"]
+
+
+def test_the_portable_runner_whose_path_dataflow_takes(local, tmp_path):
+    beam = ("--", "--runner=PortableRunner", "--job_endpoint=embed", "--environment_type=LOOPBACK")
+    assert fork("tokenmill", *pack_arguments(STORIES, tmp_path / "out", *FLAGS, *beam)).finish().json == local
+    broken = put(tmp_path / "broken.jsonl", jsonl(["a"]) + b"{oops\n")
+    failed = fork("tokenmill", *pack_arguments(broken, tmp_path / "broken", *beam)).finish()
+    assert failed.code == 1
+    assert failed.err.splitlines()[-1].startswith(f"error: {broken}, line 2: it is not valid JSON")
+
+
+def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path):
+    from distributed import Client, LocalCluster
+
+    def has_tokenized():
+        import gc
+
+        return any(type(thing).__name__ == "TextEncoder" for thing in gc.get_objects())
+
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with (
+        LocalCluster(scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        client.run(lambda: importlib.import_module("pipelines.execute.graph") and None)  # So that neither starts late.
+        beam = ("--", "--runner=dask", f"--dask_client_address={cluster.scheduler_address}")
+        assert pack(STORIES, f"{s3}/out", *FLAGS, *beam).json == local
+        assert list(client.run(has_tokenized).values()) == [True, True]
+        broken = put(tmp_path / "broken.jsonl", jsonl(["a"]) + b"{oops\n")
+        pack(broken, f"{s3}/broken", *beam).refused("broken.jsonl, line 2: it is not valid JSON")
+        assert count_words(tmp_path, ["a b", "b"], beam[1:]).counts == {"a": 1, "b": 2}
+
+
+def test_what_a_runner_lacks_is_named_before_anything_is_written(tmp_path):
+    out = tmp_path / "out"
+    pack(STORIES, out, "--", "--runner=dask").refused("--dask_client_address")
+    pack(STORIES, out, "--", "--runner", "DataflowRunner", "--region=r").refused(
+        "--project, --temp_location, --sdk_container_image"
+    )
+    needed = ("--project=p", "--region=r", "--temp_location=gs://b/t", "--sdk_container_image=i")
+    pack(STORIES, out, "--", "--runner=dataflow", *needed).refused("cannot reach")
+    assert not out.exists()
+    pack(STORIES, out, "--", "--direct_num_wrokers=2").refused("no option --direct_num_wrokers")
+    pack(STORIES, out, "--", "--runner=NoSuchRunner").refused("NoSuchRunner")

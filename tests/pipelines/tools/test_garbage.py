@@ -1,0 +1,60 @@
+import json
+import os
+
+from tests.support.commands import pack, tokenmill
+from tests.support.files import put, stories
+from tests.support.jobs import begun, files_of
+
+SMALL_TASKS = ("--task-size", "20kB")
+
+
+def test_gc_leaves_what_a_fresh_pack_has_and_shows_first(corpus, tmp_path):
+    out = tmp_path / "out"
+    first = pack(corpus, out, *SMALL_TASKS).json["id"]
+    second = pack(corpus, out, *SMALL_TASKS, "--lowercase", "--overwrite").json["id"]
+    put(out / "notes.txt", b"mine")
+    os.utime(put(out / "shards/.partial-0", b"left by a kill"), (0, 0))
+    third = pack(corpus / "0.jsonl", out, *SMALL_TASKS, "--overwrite").json["id"]
+    before = files_of(out)
+    assert f"{first}.json" in tokenmill("gc", out, "--keep", 2, "--dry-run").ok.out
+    assert files_of(out) == before
+    assert tokenmill("gc", out).ok
+    assert before - files_of(out) == {"shards/.partial-0"}
+    assert tokenmill("gc", out, "--keep", 2).ok
+    assert [tokenmill("verify", f"{out}#{version}").code for version in (first, second, third)] == [1, 0, 0]
+    assert tokenmill("gc", out, "--keep", 1).ok
+    assert pack(corpus / "0.jsonl", tmp_path / "fresh", *SMALL_TASKS).ok
+    assert files_of(out) == files_of(tmp_path / "fresh") | {"notes.txt/notes.txt"}
+    tokenmill("gc", corpus).refused("not a dataset")
+
+
+def test_gc_spares_a_job_in_progress_until_its_grace_is_over(corpus, tmp_path):
+    out = tmp_path / "out"
+    assert pack(corpus, out, *SMALL_TASKS).ok
+    committed = files_of(out)
+    put(corpus / "9.jsonl", stories(100))
+    worker, tasks = begun(corpus, out)
+    worker.do_task(0, tasks[-1], 1)
+    put(out / "shards" / f"{'1' * 32}.tok", b"written, with its receipt still to come")
+    during = files_of(out)
+    assert "jobs spared: 1" in tokenmill("gc", out, "--keep", 1).ok.out
+    assert files_of(out) == during
+    assert tokenmill("gc", out, "--grace", 0).ok
+    assert files_of(out) == committed
+
+
+def test_gc_stops_at_a_job_of_a_later_release(corpus, tmp_path):
+    begun(corpus, tmp_path / "out")
+    (job,) = tmp_path.glob("out/jobs/*.json")
+    job.write_text(json.dumps(json.loads(job.read_text()) | {"version": 99}))
+    tokenmill("gc", tmp_path / "out").refused("version 99", "reads 1, 2", "Upgrade")
+
+
+def test_on_a_terminal_gc_asks_and_then_removes_only_what_it_showed(corpus, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    assert pack(corpus, out).ok
+    shown, later = put(out / f"shards/{'1' * 32}.tok", b"orphan"), out / f"shards/{'2' * 32}.tok"
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("typer.confirm", lambda *arguments, **options: shown.exists() and put(later, b"new"))
+    assert "Removed 1 file." in tokenmill("gc", out).ok.out
+    assert (shown.exists(), later.exists()) == (False, True)

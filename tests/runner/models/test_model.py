@@ -1,0 +1,138 @@
+"""The decoder, its masks and its loss."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from runner.data import Loader
+from runner.models import loss
+from runner.models.attention import block_mask, dense_mask
+from runner.models.built_in import BuiltInModel
+from runner.models.decoder import Decoder
+from runner.models.model import MicroBatch
+from runner.models.presets import PRESETS
+from runner.train import feed
+from runner.train.ranks.world import World
+from tests.support.models import CASES, gradients, micro_batch, small_model
+
+CPU = World(0, 1, torch.device("cpu"))
+
+
+def logits_of(model, batch, inputs=None, masker=dense_mask):
+    with torch.no_grad():
+        return model(batch.inputs if inputs is None else inputs, batch.positions, masker(batch.segments, batch.prefix))
+
+
+@pytest.fixture(params=CASES, ids=str)
+def batch(request):
+    return micro_batch(request, *request.param)
+
+
+def test_the_presets_have_the_sizes_of_their_names():
+    with torch.device("meta"):
+        sizes = {
+            name: sum(map(torch.numel, Decoder(own.architecture, 50257).parameters())) for name, own in PRESETS.items()
+        }
+    assert [sizes[name] for name in ("125m", "350m", "1b")] == pytest.approx([125e6, 350e6, 1e9], rel=0.02)
+
+
+def test_the_mask_is_the_rule(batch):
+    mask, segments, prefix = (
+        dense_mask(batch.segments, batch.prefix)[0, 0],
+        batch.segments[0].tolist(),
+        batch.prefix[0].tolist(),
+    )
+    for query, own in enumerate(segments):
+        if own:
+            assert mask[query].tolist() == [
+                other == own and (key <= query or (prefix[key] and prefix[query])) for key, other in enumerate(segments)
+            ]
+    assert mask.any(1).all()
+
+
+def test_no_position_sees_a_token_that_it_must_predict(batch):
+    model, checked = small_model(), 0
+    before = logits_of(model, batch)
+    for place in (batch.targets[0, :-1] != -100).nonzero().flatten().tolist():
+        inputs = batch.inputs.clone()
+        inputs[0, place + 1] += 1
+        assert torch.equal(logits_of(model, batch, inputs)[0, place], before[0, place])
+        checked += 1
+    assert checked > 5
+
+
+def test_changing_one_example_leaves_the_others_logits_and_the_prefix_attends_both_ways(request):
+    batch, model = micro_batch(request, "pair_data", {"objective": "prefix"}), small_model()
+    second = batch.segments[0] == 2
+    inputs = batch.inputs.clone()
+    inputs[0, (second & batch.prefix[0]).nonzero().max()] += 1
+    changed = (logits_of(model, batch, inputs) != logits_of(model, batch))[0].any(1)
+    assert torch.equal(changed, second)
+
+
+def test_a_packed_batch_has_the_loss_of_its_examples_one_by_one(batch):
+    model, total = small_model(), 0.0
+    for row in range(len(batch.inputs)):
+        for number in range(1, int(batch.segments[row].max()) + 1):
+            inputs, targets, prefix = (
+                field[row, batch.segments[row] == number][None] for field in (batch.inputs, batch.targets, batch.prefix)
+            )
+            mask = dense_mask(torch.ones_like(inputs), prefix) if prefix.any() else None
+            total += F.cross_entropy(
+                model(inputs, torch.arange(inputs.shape[1])[None], mask)[0], targets[0], reduction="sum"
+            ).item()
+    assert BuiltInModel(model)(batch).item() == pytest.approx(total, rel=1e-5)
+
+
+def test_flex_attention_agrees_with_masked_sdpa(batch):
+    model = small_model()
+    torch.testing.assert_close(
+        logits_of(model, batch, masker=block_mask), logits_of(model, batch), atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("recompute", "bf16", "tied"), [(False, False, True), (True, False, False), (False, True, True)]
+)
+def test_the_chunked_loss_has_the_gradients_of_the_plain_one(request, monkeypatch, recompute, bf16, tied):
+    monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 1)
+    batch, model = micro_batch(request, "story_data", {"objective": "prefix"}, rows=8), small_model(tied)
+    assert (batch.targets != -100).sum() > 128
+    logits = model(batch.inputs, batch.positions, dense_mask(batch.segments, batch.prefix))
+    plain = gradients(model, F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), reduction="sum") / 7)
+    model.recompute = recompute
+    ours = gradients(model, BuiltInModel(model).configure(bf16, compiled=False)(batch) / 7)
+    assert (ours - plain).norm() / plain.norm() < (0.05 if bf16 else 1e-5)
+
+
+def test_compiled_steps_give_the_same_gradients_and_never_recompile(story_data, monkeypatch):
+    """Traced as on a GPU, though run by torch's own kernels."""
+    original = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda *arguments, **options: original(*arguments, backend="aot_eager", **options)
+    )
+    torch.compiler.reset()
+    loader, models = Loader(story_data, 32, 7, split="val", document_mask=True), (small_model(), small_model())
+    compiled, world = (
+        BuiltInModel(models[0]).configure(bf16=False, compiled=True),
+        World(0, 1, torch.device("cpu"), compiled=True),
+    )
+    for number, step in enumerate((0, 1, len(loader) - 1)):
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            ours = gradients(models[0], sum(map(compiled, feed.micro_batches(loader[step], 3, True, world))))
+        plain = gradients(models[1], sum(map(BuiltInModel(models[1]), feed.micro_batches(loader[step], 7, True, CPU))))
+        assert (ours - plain).norm() / plain.norm() < 1e-5
+    torch.compiler.reset()
+
+
+def test_a_batch_without_targets_has_no_loss_and_no_gradient():
+    zeros, model = torch.zeros(1, 8, dtype=torch.int64), small_model()
+    value = BuiltInModel(model)(MicroBatch(zeros, zeros - 100, zeros, zeros, zeros.bool()))
+    assert (value.item(), gradients(model, value).abs().max()) == (0, 0)
+
+
+def test_remembered_keys_give_the_same_features():
+    model, inputs, places = small_model(), torch.arange(1, 7)[None], torch.arange(6)[None]
+    pasts = [[] for _ in model.layers]
+    parts = [model.features(inputs[:, a:b], places[:, a:b], None, pasts) for a, b in ((0, 4), (4, 5), (5, 6))]
+    torch.testing.assert_close(torch.cat(parts, 1), model.features(inputs, places, None))

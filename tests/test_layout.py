@@ -1,0 +1,50 @@
+"""Rules of the source that import-linter cannot hold."""
+
+import ast
+import sys
+from collections import Counter
+
+from tests.support.files import ROOT
+
+PACKAGES = ("schemas", "formats", "pipelines", "runner")
+MODULES = {path: ast.parse(path.read_text()) for package in PACKAGES for path in (ROOT / package).rglob("*.py")}
+# What runs only in a process that is ours alone.
+OWNS_ITS_PROCESS = ("/cli/", "/console/", "/process.py", "/children.py", "/stop_request.py")
+PROCESS_WIDE = {"print", "sys.exit", "os._exit", "signal.signal", "logging.disable", "logging.basicConfig", "os.chdir"}
+PROCESS_WIDE |= {"os.environ.update", "os.environ.setdefault", "warnings.catch_warnings", "torch.manual_seed"}
+
+
+def type_names(module):
+    """List the classes and aliases that a module defines."""
+    names = [node.name for node in module.body if isinstance(node, ast.ClassDef)]
+    targets = [ast.unparse(node.targets[0]) for node in module.body if isinstance(node, ast.Assign)]
+    names += [name for name in targets if name.lstrip("_")[:1].isupper()]
+    return [name.lstrip("_") for name in names if not name.isupper()]
+
+
+def test_no_two_types_share_a_name():
+    counts = Counter(name for module in MODULES.values() for name in type_names(module))
+    assert counts["Batch"] == counts["Kind"] == 1
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_no_module_is_named_like_one_of_the_standard_library():
+    names = {part for path in MODULES for part in path.relative_to(ROOT).with_suffix("").parts}
+    assert names & {*sys.stdlib_module_names, "utils", "common"} <= {"__main__"}
+
+
+def test_the_library_changes_nothing_of_its_process():
+    def effects(module):
+        for node in ast.walk(module):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in PROCESS_WIDE:
+                yield ast.unparse(node.func)
+            if (
+                isinstance(node, ast.Subscript)
+                and ast.unparse(node.value) == "os.environ"
+                and not isinstance(node.ctx, ast.Load)
+            ):
+                yield ast.unparse(node)
+
+    with_effects = [str(path) for path, module in MODULES.items() if any(effects(module))]
+    assert any("/cli/" in path for path in with_effects)
+    assert [path for path in with_effects if not any(part in path for part in OWNS_ITS_PROCESS)] == []

@@ -1,0 +1,57 @@
+"""Tokenmill as a library: each command is a function, whose keywords are its flags. See docs/library.md.
+
+Names are imported on first use, so importing this module loads neither Beam nor torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from formats.dataset import Dataset, open_dataset
+    from pipelines.api import check, export, gc, import_, inspect, pack, show, verify
+    from runner.api import batch, evaluate, export_model, sample, train
+    from runner.data import Batch, Loader
+    from schemas.errors import TokenmillError
+    from schemas.reporter import Reporter
+
+__all__ = [
+    "Batch",
+    "Dataset",
+    "Loader",
+    "Reporter",
+    "TokenmillError",
+    "batch",
+    "check",
+    "evaluate",
+    "export",
+    "export_model",
+    "gc",
+    "import_",
+    "inspect",
+    "open_dataset",
+    "pack",
+    "sample",
+    "show",
+    "train",
+    "verify",
+]
+
+_NAMES_BY_MODULE = {
+    "formats.dataset": ("Dataset", "open_dataset"),
+    "pipelines.api": ("check", "export", "gc", "import_", "inspect", "pack", "show", "verify"),
+    "runner.api": ("batch", "evaluate", "export_model", "sample", "train"),
+    "runner.data": ("Batch", "Loader"),
+    "schemas.errors": ("TokenmillError",),
+    "schemas.reporter": ("Reporter",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
