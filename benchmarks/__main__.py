@@ -18,18 +18,22 @@ _PEERS = ("gigatoken", "datatrove", "litdata", "transformers")
 
 def chart(findings: list[Finding]) -> str:
     """A pair of bars for each target that is set against another tool, each pair on its own scale."""
-    shown = [own for own in findings if own.beside.startswith(_PEERS) and own.bound and "reference" not in own.work]
+    shown = [
+        finding
+        for finding in findings
+        if finding.beside.startswith(_PEERS) and finding.bound and "reference" not in finding.work
+    ]
     parts = []
-    for number, own in enumerate(shown):
-        top, better = 24 + 72 * number, "higher" if own.at_least else "lower"
-        title = html.escape(own.work.replace("`", ""))
+    for number, finding in enumerate(shown):
+        top, better = 24 + 72 * number, "higher" if finding.at_least else "lower"
+        title = html.escape(finding.work.replace("`", ""))
         parts.append(f'<text x="12" y="{top}"><tspan font-weight="bold">{title}</tspan> ({better} is better)</text>')
         bars = (
-            ("Tokenmill", own.ours, own.cells()[1], "#3572b0"),
-            (own.beside.partition(",")[0], own.theirs, own.cells()[3], "#aaa"),
+            ("Tokenmill", finding.ours, finding.cells()[1], "#3572b0"),
+            (finding.beside.partition(",")[0], finding.theirs, finding.cells()[3], "#aaa"),
         )
         for at, (name, value, label, colour) in enumerate(bars):
-            y, width = top + 8 + 20 * at, 460 * value / max(own.ours, own.theirs)
+            y, width = top + 8 + 20 * at, 460 * value / max(finding.ours, finding.theirs)
             parts.append(f'<text x="104" y="{y + 13}" text-anchor="end">{name}</text>')
             parts.append(f'<rect x="112" y="{y}" width="{width:.1f}" height="16" fill="{colour}"/>')
             parts.append(f'<text x="{118 + width:.1f}" y="{y + 13}">{label}</text>')

@@ -66,10 +66,10 @@ class Bench:
                 os.sync()
                 runs[name].append(run(command))
                 print(
-                    f"  {name}: {json.dumps({key: round(own, 3) for key, own in runs[name][-1].items()})}",
+                    f"  {name}: {json.dumps({key: round(value, 3) for key, value in runs[name][-1].items()})}",
                     file=sys.stderr,
                 )
-        return {name: {key: statistics.median(one[key] for one in own) for key in own[0]} for name, own in runs.items()}
+        return {name: medians(figures) for name, figures in runs.items()}
 
     def packed_prose(self) -> Path:
         if not (url := self.scratch / "prose").exists():
@@ -78,6 +78,10 @@ class Bench:
 
 
 GPT2 = "openai-community/gpt2"
+
+
+def medians(runs: Sequence[Figures]) -> Figures:
+    return {key: statistics.median(figures[key] for figures in runs) for key in runs[0]}
 
 
 def hub_file(repository: str, name: str = "tokenizer.json") -> str:

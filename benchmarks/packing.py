@@ -65,7 +65,7 @@ def prose(bench: Bench) -> Iterator[Finding]:
         "datatrove": peer("datatrove", "pack_datatrove", hub_file(GPT2), bench.prose, bench.out),
         "reference": pack(bench, bench.prose, None, "--engine", "reference"),
     }
-    found = {name: own["seconds"] for name, own in bench.compare(commands).items()}
+    found = {name: figures["seconds"] for name, figures in bench.compare(commands).items()}
     yield Finding("pack prose", "datatrove, 2 workers", found["ours"], found["datatrove"], "s", 1 / 15)
     yield Finding(
         "pack prose, `--engine reference`", "datatrove, 2 workers", found["reference"], found["datatrove"], "s"

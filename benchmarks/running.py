@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from benchmarks.measure import Bench, Finding, ours, peer, probe, run
+from benchmarks.measure import Bench, Finding, medians, ours, peer, probe, run
 from formats import open_dataset
 from runner.models.presets import PRESETS
 
@@ -21,11 +21,11 @@ def loader(bench: Bench) -> Iterator[Finding]:
         "numpy": probe("gather", stream),
     }
     found = bench.compare(commands)
-    own, theirs, unit = found["ours"], found["litdata"], "M tokens/s"
-    yield Finding("`Loader`, first epoch", "litdata", own["first"], theirs["first"], unit, 3, at_least=True)
-    yield Finding("`Loader`, second epoch", "litdata", own["second"], theirs["second"], unit)
-    yield Finding("`Loader`, second epoch", "a bare numpy gather", own["second"], found["numpy"]["rate"], unit)
-    yield Finding("`Loader`, five fields and `document_mask`", "litdata", own["masked"], theirs["first"], unit)
+    rates, theirs, unit = found["ours"], found["litdata"], "M tokens/s"
+    yield Finding("`Loader`, first epoch", "litdata", rates["first"], theirs["first"], unit, 3, at_least=True)
+    yield Finding("`Loader`, second epoch", "litdata", rates["second"], theirs["second"], unit)
+    yield Finding("`Loader`, second epoch", "a bare numpy gather", rates["second"], found["numpy"]["rate"], unit)
+    yield Finding("`Loader`, five fields and `document_mask`", "litdata", rates["masked"], theirs["first"], unit)
 
 
 def scale(bench: Bench) -> Iterator[Finding]:
@@ -80,10 +80,10 @@ def _train(
             {"ours": ours("runner", "train", data, "--output", bench.out, "--model", model, *sizes, *flags)}, 1
         )
         lines = list(map(json.loads, (bench.out / "metrics.jsonl").read_text().splitlines()))[steps // 3 : -1]
-        own = {key: statistics.median(line.get(key, 0) for line in lines) for key in ("tokens_per_second", "mfu")}
+        speeds = {key: statistics.median(line.get(key, 0) for line in lines) for key in ("tokens_per_second", "mfu")}
         waiting = sum(line["data_wait"] for line in lines) / sum(line["seconds"] for line in lines)
-        runs.append(own | {"waiting": waiting, "theirs": theirs["transformers"]["rate"]})
-    return {key: statistics.median(own[key] for own in runs) for key in runs[0]}
+        runs.append(speeds | {"waiting": waiting, "theirs": theirs["transformers"]["rate"]})
+    return medians(runs)
 
 
 def cpu(bench: Bench) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from formats import storage
 from formats.storage import urls
-from schemas.errors import UnknownKeywordError
+from schemas.errors import SettingsError, UnknownKeywordError
 from schemas.settings import C, Config, build, field_named, hint_for, settings_of
 
 Location = str | os.PathLike[str]
@@ -18,14 +18,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 def configure(config_type: type[C], keywords: Mapping[str, Any], omit: Collection[str] = (), **fixed: Any) -> C:
     """Make a config from keywords, of which `config` names a YAML file. A keyword that is None counts as not given."""
     settings = {name: setting for name, setting in settings_of(config_type).items() if name not in {*omit, *fixed}}
-    flags = {}
-    for keyword, value in keywords.items():
+    given = dict(keywords)
+    file, flags = given.pop("config", None), {}
+    for keyword, value in given.items():
         name = field_named(keyword, settings)
-        if name is None and keyword != "config":
+        if name is None:
             raise UnknownKeywordError(f"Unknown keyword {keyword!r}. {hint_for(keyword, settings)}")
-        if name is not None and value is not None:
-            flags[name] = value
-    if not (file := keywords.get("config")):
+        if value is None:
+            continue
+        if name in flags:
+            raise SettingsError(f"{settings[name].flag} is given under two of its names. Keep one.")
+        flags[name] = value
+    if not file:
         return build(config_type, flags | fixed)
     return build(config_type, flags | fixed, storage.read(urls.normalize(file)), os.fspath(file))
 

@@ -70,7 +70,8 @@ def export_model(
 def run_training(config: TrainConfig, reporter: Reporter | None, stop: StopRequest) -> TrainResult:
     keeper = WarningKeeper(reporter)
     result = run_on_ranks("runner.train.training:train", config, TrainResult, keeper, stop)
-    return msgspec.structs.replace(result, warnings=keeper.warnings)
+    of_plan = [result.plan.warning] if result.plan.warning else []
+    return msgspec.structs.replace(result, warnings=of_plan + keeper.warnings)
 
 
 def run_evaluation(config: EvalConfig, reporter: Reporter | None, stop: StopRequest) -> EvalResult:

@@ -39,7 +39,7 @@ class PackSettings(Frozen, frozen=True, kw_only=True):
         return msgspec.convert(job.settings, cls)
 
 
-class EncodeTask(Task, frozen=True, kw_only=True):
+class EncodeTask(Task, frozen=True, kw_only=True, omit_defaults=True):
     pieces: tuple[Piece, ...]
 
 

@@ -20,6 +20,9 @@ class Frozen(msgspec.Struct, frozen=True, kw_only=True):
             raise KeyError(key)
         return getattr(self, key)
 
+    def __contains__(self, key: object) -> bool:
+        return key in self.__struct_fields__
+
 
 def dump(document: Any) -> bytes:
     """Encode a document as one line of JSON. A path that is not UTF-8 survives it, which msgspec alone refuses."""

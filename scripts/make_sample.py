@@ -71,17 +71,17 @@ def write_lines(name: str, records: list[dict[str, object]]) -> None:
 def main() -> None:
     rng = random.Random(0)
     stories = [story(rng) for _ in range(1000)]
-    texts = [own["text"] for own in stories]
+    texts = [story["text"] for story in stories]
     asked = [
-        (f"{own['text'].split('. ')[0]}. Where did the {own['hero']} live?", f"By {own['home']}.")
-        for own in stories[:200]
+        (f"{story['text'].split('. ')[0]}. Where did the {story['hero']} live?", f"By {story['home']}.")
+        for story in stories[:200]
     ]
     write_lines("stories.jsonl", [{"text": text} for text in texts])
     write_lines("pairs.jsonl", [{"inputs": question, "targets": " " + answer} for question, answer in asked])
     turns = (
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}] for question, answer in asked
     )
-    write_lines("chats.jsonl", [{"messages": own} for own in turns])
+    write_lines("chats.jsonl", [{"messages": messages} for messages in turns])
 
     corpus = [*texts, *(text for pair in asked for text in pair)]
     tokenizer = Tokenizer(models.BPE())

@@ -18,10 +18,10 @@ def generate() -> dict[str, str]:
     for name, kind in {"manifest": Manifest, "pack": PackConfig, "train": TrainConfig}.items():
         schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(kind)}
         if issubclass(kind, Config):  # Flags may supply what a file lacks, and one item may stand for a list of it.
-            own = schema["$defs"][kind.__name__]
-            own["required"] = []
+            definition = schema["$defs"][kind.__name__]
+            definition["required"] = []
             for key, setting in settings_of(kind).items():
-                field = own["properties"][key]
+                field = definition["properties"][key]
                 typed = field.get("anyOf", [field])[0]
                 if setting.repeated or setting.scalar is int:  # As in `tokens: 10B`.
                     typed["type"] = [typed["type"], "string"]

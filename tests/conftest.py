@@ -1,5 +1,6 @@
 """Settings for all tests. Cloud clients get fixed or anonymous credentials, so that none goes looking for its own."""
 
+import gc
 import os
 import signal
 import socket
@@ -36,6 +37,12 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="Fail, rather than skip, the GPU tests without CUDA.")
     parser.addoption("--kills", type=int, default=3, help="How often the crash test kills a pack.")
     parser.addoption("--fuzz-seconds", type=float, default=0, help="How long each fuzz test runs.")
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector off the million objects of torch and Beam, as the commands do."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -54,7 +54,7 @@ def test_results_have_the_keys_of_json(corpus, trained, story_data, tmp_path):
         (tokenmill.evaluate(trained, story_data), commands.runner("eval", trained, story_data, "--json").json),
     ]:
         assert json.loads(json.dumps(result.as_dict())) == printed
-        assert all(getattr(result, key) == result[key] for key in printed)
+        assert all(key in result and getattr(result, key) == result[key] for key in printed)
         assert pickle.loads(pickle.dumps(result)) == result
     assert (packed.documents, packed.records.kept, packed.tasks.reused) == (120, 120, 0)
     assert packed.splits["val"].tokens == tokenmill.open_dataset(packed.url, "val").num_tokens
@@ -94,6 +94,7 @@ def test_keywords_take_pythons_values_and_the_flags_spellings(corpus, tmp_path):
         (lambda out: tokenmill.check("a", tokenizer="t", output=out), "Unknown keyword 'output'"),
         (lambda out: tokenmill.pack("a", output=out), "--tokenizer is missing"),
         (lambda out: tokenmill.pack("a", output=out, tokenizer="t", beam_options="--runner=dask"), "Give a list"),
+        (lambda out: tokenmill.check("a", tokenizer="t", role="a=b", roles=["c=d"]), "--role is given under two"),
         (lambda out: tokenmill.train("a", output=out, steps=0), "--steps cannot be 0"),
         (lambda out: tokenmill.train([], output=out), "DATA is missing"),
         (lambda out: tokenmill.sample(out, top_k=0), "--top-k cannot be 0"),

@@ -21,7 +21,7 @@ class Shard:
     """A local shard is memory-mapped. A remote one is read by ranges, each checked as it arrives."""
 
     def __init__(self, url: str, size: int | None = None, name: str | None = None) -> None:
-        """`size` is needed for a remote shard. `name` is what errors call it."""
+        """Open a shard. `size` is needed for a remote one, and `name` is what errors call it."""
         self.url, self.name = url, name or url
         self._map: memoryview | None = None
         self._recent: dict[int, tuple[int, memoryview]] = {}

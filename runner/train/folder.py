@@ -120,7 +120,7 @@ class Run:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """On a disk, refuse a second job on the run during the block. Object stores offer no such lock."""
+        """Refuse a second job on the run during the block. That works on a disk; object stores have no such lock."""
         if not storage.is_local(self.url):
             yield
             return

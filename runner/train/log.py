@@ -52,7 +52,7 @@ class StepLog:
         stop: Stop,
         world: World,
     ) -> None:
-        """`tokens` counts the targets trained on so far, and `step_size` the places in a step's rows."""
+        """Start after `tokens` targets. `step_size` counts the places in a step's rows."""
         self.metrics, self.tokens = metrics, tokens
         self.last_loss: float | None = None
         self._run, self._step_size, self._stop, self._world = run, step_size, stop, world

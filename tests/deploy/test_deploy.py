@@ -63,7 +63,7 @@ def test_the_dataflow_request_for_200_000_files_is_small(tmp_path, monkeypatch):
     assert len(planned.tasks) == 200_000
     assert job.proto_pipeline.ByteSize() + len(job.json()) < 1_000_000
     assert "images/pack:1" in str(job.proto_pipeline.components.environments)
-    assert {"Tokenize", "Commit"} < {own.unique_name for own in job.proto_pipeline.components.transforms.values()}
+    assert {"Tokenize", "Commit"} < {step.unique_name for step in job.proto_pipeline.components.transforms.values()}
     assert job.options.get_all_options()["save_main_session"] is False
 
 
@@ -76,10 +76,9 @@ def test_a_dry_run_from_the_command_commits_nothing(tmp_path):
 def test_the_templates_parameters_are_the_commands():
     text = (ROOT / "deploy/dataflow/metadata.json").read_text()
     assert text == template_metadata(), "make schemas"
-    ours = {own.name for own in typer.main.get_command(cli.app).commands["pack"].params}
-    assert {own["name"] for own in json.loads(text)["parameters"]} == ours - {"config_file", "as_json", "workers"} | {
-        "sdk_container_image"
-    }
+    ours = {parameter.name for parameter in typer.main.get_command(cli.app).commands["pack"].params}
+    theirs = {parameter["name"] for parameter in json.loads(text)["parameters"]}
+    assert theirs == ours - {"config_file", "as_json", "workers"} | {"sdk_container_image"}
 
 
 def test_the_launcher_file_on_the_local_runner(tmp_path):
@@ -100,14 +99,14 @@ def test_the_images_keep_the_halves_apart_and_match_the_constraints():
     def packages(extras):
         found = set()
         for line in requires("tokenmill"):
-            name, own, extra = re.match(r'([\w.-]+)(?:\[(.*?)\])?(?:.*extra == "(\w+)")?', line).groups()
+            name, inner_extras, extra = re.match(r'([\w.-]+)(?:\[(.*?)\])?(?:.*extra == "(\w+)")?', line).groups()
             if extra in extras:
-                found |= packages(own.split(",")) if name == "tokenmill" else {name}
+                found |= packages(inner_extras.split(",")) if name == "tokenmill" else {name}
         return found
 
     files = {name: (ROOT / f"deploy/docker/{name}.Dockerfile").read_text() for name in ("pack", "train")}
     installed = {name: packages(re.search(r'"/src\[(.*)\]"', text)[1].split(",")) for name, text in files.items()}
-    assert [own & {"torch", "apache-beam"} for own in installed.values()] == [{"apache-beam"}, {"torch"}]
+    assert [names & {"torch", "apache-beam"} for names in installed.values()] == [{"apache-beam"}, {"torch"}]
     assert f"apache-beam=={re.search(r'_sdk:([0-9.]+)', files['pack'])[1]}\n" in (ROOT / "constraints.txt").read_text()
 
 

@@ -33,8 +33,8 @@ def modalities(documents, order="<", width=2, first=0, has_width=True, index=Non
     tokens = _flat(documents, f"{order}u{width}")
     header = struct.pack(f"{order}Q", len(tokens)) + (struct.pack(f"{order}I", width) if has_width else b"")
     entries = [
-        (first + (end - len(own)) * width, len(own) * width)
-        for own, end in zip(documents, _ends(documents), strict=True)
+        (first + (end - len(ids)) * width, len(ids) * width)
+        for ids, end in zip(documents, _ends(documents), strict=True)
     ]
     return {"a.pbin": header + tokens + pickle.dumps(index or entries)}
 
@@ -45,7 +45,7 @@ def datatrove(documents, dtype="<u2"):
 
 def llmc(documents, magic=20240520, version=1, dtype="<u2"):
     header = struct.pack("<3i", magic, version, _ends(documents)[-1]).ljust(1024, b"\0")
-    return {"a.bin": header + _flat([[0, *own[:-1]] for own in documents], dtype)}
+    return {"a.bin": header + _flat([[0, *ids[:-1]] for ids in documents], dtype)}
 
 
 FORMS = {

@@ -34,7 +34,7 @@ def train_forked(*arguments, **options):
 
 def saved_steps(run):
     path = run / "run.json"
-    return [own["step"] for own in json.loads(path.read_text())["checkpoints"]] if path.exists() else []
+    return [checkpoint["step"] for checkpoint in json.loads(path.read_text())["checkpoints"]] if path.exists() else []
 
 
 def last_state(run):

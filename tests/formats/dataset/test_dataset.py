@@ -72,21 +72,21 @@ def test_the_reader_in_the_specification_agrees_with_the_real_one(dataset):
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda own, other: own.unlink(),
-        lambda own, other: own.write_bytes(own.read_bytes()[:-1]),
-        lambda own, other: shutil.copy(other, own),
-        lambda own, other: flip(own, 4096),
+        lambda shard, other: shard.unlink(),
+        lambda shard, other: shard.write_bytes(shard.read_bytes()[:-1]),
+        lambda shard, other: shutil.copy(other, shard),
+        lambda shard, other: flip(shard, 4096),
     ],
     ids=["missing", "cut", "swapped", "flipped"],
 )
 def test_a_damaged_shard_is_named_before_a_wrong_token_is_returned(dataset, damage):
-    other, own, _ = shard_paths(dataset)
-    damage(own, other)
+    other, shard, _ = shard_paths(dataset)
+    damage(shard, other)
     data = open_dataset(dataset)
     assert data[0].tolist() == [1, 2, 3]
-    with pytest.raises(DamagedError, match=own.name):
+    with pytest.raises(DamagedError, match=shard.name):
         data[2]
-    tokenmill("verify", dataset).refused(own.name, "1 file failed")
+    tokenmill("verify", dataset).refused(shard.name, "1 file failed")
 
 
 def test_verify_finds_damage_in_every_file_that_the_manifest_names(tmp_path):
@@ -142,12 +142,12 @@ def edit_manifest(url, change, seal):
 @pytest.mark.parametrize(
     ("change", "seal", "message"),
     [
-        (lambda own: own["splits"]["train"].update(table="../../secret"), True, "not a valid manifest"),
-        (lambda own: own["tokenizer"].update(files={"../secret": "0" * 32}), True, "not a valid manifest"),
-        (lambda own: own["splits"]["train"].update(tokens=15), True, "counts differ"),
-        (lambda own: own["records"].update(read=7), False, "edited or damaged"),
-        (lambda own: own.update(version=2), True, "Upgrade"),
-        (lambda own: own.pop("format"), True, "not a Tokenmill manifest"),
+        (lambda manifest: manifest["splits"]["train"].update(table="../../secret"), True, "not a valid manifest"),
+        (lambda manifest: manifest["tokenizer"].update(files={"../secret": "0" * 32}), True, "not a valid manifest"),
+        (lambda manifest: manifest["splits"]["train"].update(tokens=15), True, "counts differ"),
+        (lambda manifest: manifest["records"].update(read=7), False, "edited or damaged"),
+        (lambda manifest: manifest.update(version=2), True, "Upgrade"),
+        (lambda manifest: manifest.pop("format"), True, "not a Tokenmill manifest"),
     ],
 )
 def test_a_manifest_is_not_trusted(dataset, change, seal, message):
@@ -157,7 +157,7 @@ def test_a_manifest_is_not_trusted(dataset, change, seal, message):
 
 
 def test_a_manifest_may_gain_keys(dataset):
-    edit_manifest(dataset, lambda own: own.update(later={"a": 1}), seal=True)
+    edit_manifest(dataset, lambda manifest: manifest.update(later={"a": 1}), seal=True)
     assert len(open_dataset(dataset)) == 5
 
 

@@ -31,7 +31,10 @@ def written(folder, files):
 
 def contents(url, split="train"):
     data = open_dataset(url, split)
-    return [(own.tokens.tolist(), own.target_flags().tolist()) for own in map(data.document, range(len(data)))]
+    return [
+        (document.tokens.tolist(), document.target_flags().tolist())
+        for document in map(data.document, range(len(data)))
+    ]
 
 
 @pytest.mark.parametrize("task_size", [16, 10**6])
@@ -48,7 +51,7 @@ def test_each_layout(tmp_path, form, task_size):
 def test_megatron_by_index_prefix_or_folder_with_split_and_empty_documents(tmp_path):
     written(tmp_path / "in", megatron([[1], [2, 3], [4]], boundaries=[0, 2, 2, 3]))
     found = [imported(tmp_path / name, tmp_path / "out") for name in ("in/a.idx", "in/a", "in", "in/*")]
-    assert [(own.json["records"]["empty"], own.json["passed_over"]) for own in found] == [(1, 0)] * 4
+    assert [(result.json["records"]["empty"], result.json["passed_over"]) for result in found] == [(1, 0)] * 4
     assert "--append-eos" in found[0].err
     assert documents_of(tmp_path / "out") == [[1, 2, 3], [4]]
     assert imported(tmp_path / "in", tmp_path / "ended", "--append-eos").ok

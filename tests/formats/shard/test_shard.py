@@ -53,7 +53,7 @@ def opened(tmp_path_factory):
 def test_round_trip_whatever_the_batches(opened, data, width, block_size, flagged):
     token = st.tuples(st.integers(0, 256**width - 1), st.booleans(), st.booleans())
     lists = data.draw(st.lists(st.lists(token, min_size=1, max_size=40), min_size=2, max_size=12))
-    ids, targets, prefix = map(np.array, zip(*(own for document in lists for own in document), strict=True))
+    ids, targets, prefix = map(np.array, zip(*(entry for document in lists for entry in document), strict=True))
     documents = Documents(ids, np.array(list(map(len, lists))), *([targets, prefix] if flagged else []))
     at = data.draw(st.integers(1, len(lists) - 1))
     written = shard_bytes([documents.slice(0, at), documents.slice(at, len(lists))], width, block_size)
@@ -62,7 +62,7 @@ def test_round_trip_whatever_the_batches(opened, data, width, block_size, flagge
     shard.verify(256**width)
     for number, document in enumerate(lists):
         read = shard.documents(number, number + 1)
-        flags = (read.targets, read.prefix) if flagged else ([own[at] for own in document] for at in (1, 2))
+        flags = (read.targets, read.prefix) if flagged else ([entry[at] for entry in document] for at in (1, 2))
         assert list(zip(read.tokens, *flags, strict=True)) == document
         assert shard.line(number) == 3 * len(document)
 

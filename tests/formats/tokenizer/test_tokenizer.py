@@ -40,7 +40,7 @@ def test_ids_are_the_libraries_own():
 
 def test_the_fingerprint_is_the_same_on_every_library_version_and_follows_each_option():
     options = [{}, {"lowercase": True}, {"eos": "none"}, {"bos": "<|endoftext|>"}, {"add_tokens": ["<a>"]}]
-    prints = [resolve_tokenizer(str(TOKENIZER), **own).info.fingerprint for own in options]
+    prints = [resolve_tokenizer(str(TOKENIZER), **option).info.fingerprint for option in options]
     assert prints[0] == "121fd40f6b392d244824f588844bb2c5"
     assert len(set(prints)) == len(options)
 
@@ -62,8 +62,8 @@ def test_bos_and_eos_come_from_the_post_processor_and_are_not_in_the_encoding(tm
         single = [{"SpecialToken": {"id": "<go>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
         single.append({"SpecialToken": {"id": "<stop>", "type_id": 0}})
         tokens = {
-            own["content"]: {"id": own["content"], "ids": [own["id"]], "tokens": [own["content"]]}
-            for own in spec["added_tokens"]
+            token["content"]: {"id": token["content"], "ids": [token["id"]], "tokens": [token["content"]]}
+            for token in spec["added_tokens"]
         }
         pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
         spec["post_processor"] = {

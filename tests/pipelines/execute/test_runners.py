@@ -1,6 +1,5 @@
 """The same graph on other Beam runners."""
 
-import importlib
 from collections import Counter
 
 import pytest
@@ -46,20 +45,22 @@ def test_the_portable_runner_whose_path_dataflow_takes(local, tmp_path):
 def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path):
     from distributed import Client, LocalCluster
 
-    def has_tokenized():
-        import gc
+    def count_receipts(dask_worker):
+        from pipelines.job import worker
 
-        return any(type(thing).__name__ == "TextEncoder" for thing in gc.get_objects())
+        dask_worker.receipts, write_receipt = [], worker.write_receipt
+        worker.write_receipt = lambda *arguments: dask_worker.receipts.append(write_receipt(*arguments))
 
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with (
         LocalCluster(scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **options) as cluster,
         Client(cluster) as client,
     ):
-        client.run(lambda: importlib.import_module("pipelines.execute.graph") and None)  # So that neither starts late.
+        client.run(count_receipts)
         beam = ("--", "--runner=dask", f"--dask_client_address={cluster.scheduler_address}")
         assert pack(STORIES, f"{s3}/out", *FLAGS, *beam).json == local
-        assert list(client.run(has_tokenized).values()) == [True, True]
+        tasks_by_worker = client.run(lambda dask_worker: len(dask_worker.receipts)).values()
+        assert 0 < min(tasks_by_worker) < sum(tasks_by_worker) == local["tasks"]["run"]
         broken = put(tmp_path / "broken.jsonl", jsonl(["a"]) + b"{oops\n")
         pack(broken, f"{s3}/broken", *beam).refused("broken.jsonl, line 2: it is not valid JSON")
         assert count_words(tmp_path, ["a b", "b"], beam[1:]).counts == {"a": 1, "b": 2}

@@ -91,7 +91,7 @@ def test_token_files(tmp_path, rounds, family):
     if family == "records":
         assert tokenmill("export", GOLDEN, "--to", "parquet", "--output", tmp_path).ok
         seeds = [{"a.parquet": (tmp_path / "train.parquet").read_bytes()}]
-        seeds.append({"a.jsonl": jsonl({"input_ids": own, "labels": own} for own in DOCUMENTS)})
+        seeds.append({"a.jsonl": jsonl({"input_ids": ids, "labels": ids} for ids in DOCUMENTS)})
     tokenizer, outcomes = Tokenizer.stand_in(200, 0).info, set()
     for rng in rounds:
         for path in tmp_path.iterdir():

@@ -64,8 +64,8 @@ def test_skip_leaves_out_those_records_alone_and_lists_them(tmp_path, compress):
     assert (found["records"], found["tasks"]["run"]) == ({"read": 24, "kept": 16, "empty": 0, "rejected": 8}, 0)
     assert documents_of(tmp_path / "out") == expected_ids(texts) * 2
     listed = rejects_of(tmp_path / "out", found)
-    assert [(own["file"], own["line"]) for own in listed] == [("b.jsonl", line) for line in range(2, 17, 2)]
-    assert all(reason in own["reason"] for own, reason in zip(listed, BAD.values(), strict=True))
+    assert [(reject["file"], reject["line"]) for reject in listed] == [("b.jsonl", line) for line in range(2, 17, 2)]
+    assert all(reason in reject["reason"] for reject, reason in zip(listed, BAD.values(), strict=True))
     assert found["rejects"] in tokenmill("inspect", tmp_path / "out").ok.out
     pack(tmp_path / "in", tmp_path / "out", *flags[2:]).refused("b.jsonl, line")
 
@@ -77,7 +77,7 @@ def test_parquet_nulls_and_bad_bytes_are_rejects_by_row(tmp_path):
     found = pack(
         tmp_path / "a.parquet", tmp_path / "out", "--task-size", 1, "--on-error", "skip", "--max-rejected", 1
     ).json
-    assert [own["line"] for own in rejects_of(tmp_path / "out", found)] == [3, 5]
+    assert [reject["line"] for reject in rejects_of(tmp_path / "out", found)] == [3, 5]
     assert open_dataset(tmp_path / "out").origin(2) == ("a.parquet", 6)
 
 

@@ -71,7 +71,9 @@ def test_a_damaged_copy_is_fetched_again_and_a_damaged_original_is_an_error(remo
     expected = [batch.inputs for batch in remote(cache_size=10**6)]
     for path in tmp_path.glob("cache/*.tok"):
         flip(path, 4200)
-    assert all(torch.equal(batch.inputs, own) for batch, own in zip(remote(cache_size=10**6), expected, strict=True))
+    assert all(
+        torch.equal(batch.inputs, inputs) for batch, inputs in zip(remote(cache_size=10**6), expected, strict=True)
+    )
     assert set(downloads(web).values()) == {2}
     flip(original := next(web.folder.glob("shards/*")), 4200)
     with pytest.raises(DamagedError, match=f"{web.url}/shards/{original.name}"):

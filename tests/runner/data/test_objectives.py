@@ -23,9 +23,9 @@ def segments_of(loader):
         assert (batch.targets[batch.segments == 0] == -100).all()
         for row, numbers in enumerate(batch.segments):
             for number in range(1, int(numbers.max()) + 1):
-                own = numbers == number
-                assert batch.positions[row, own].tolist() == list(range(int(own.sum())))
-                yield tuple(field[row, own].tolist() for field in (batch.inputs, batch.targets, batch.prefix))
+                inside = numbers == number
+                assert batch.positions[row, inside].tolist() == list(range(int(inside.sum())))
+                yield tuple(field[row, inside].tolist() for field in (batch.inputs, batch.targets, batch.prefix))
 
 
 def greedy_rows(sizes, capacity):
@@ -143,6 +143,6 @@ def test_span_rows_cover_the_dataset_once_on_any_ranks(tmp_path, packing, densit
     )
     assert max(max(inputs) for inputs, _, _ in found) == loader.vocab_size - 1
     assert sorted(found) == sorted(
-        own for rank in range(3) for own in segments_of(Loader(url, 80, 4, 0, rank, 3, **options))
+        segment for rank in range(3) for segment in segments_of(Loader(url, 80, 4, 0, rank, 3, **options))
     )
     assert sorted(found) != sorted(segments_of(loader[step] for step in range(len(loader), 2 * len(loader))))

@@ -34,7 +34,7 @@ def test_every_rank_takes_the_same_steps_and_each_target_is_seen_once_an_epoch(t
     assert {len(loader) for loader in loaders} == {len(alone)} == {len(list(alone))}
     epochs = [range(epoch * len(alone), (epoch + 1) * len(alone)) for epoch in range(2)]
     seen = [targets_of(loader[step] for step in steps for loader in loaders) for steps in epochs]
-    assert sorted(seen[0]) == sorted(seen[1]) == [token for own in documents for token in own.tokens[1:].tolist()]
+    assert sorted(seen[0]) == sorted(seen[1]) == [token for shard in documents for token in shard.tokens[1:].tolist()]
     assert seen[0] != seen[1]
     for step in epochs[1]:
         assert torch.equal(torch.cat([loader[step].inputs for loader in loaders]), alone[step].inputs)
@@ -57,7 +57,10 @@ def test_a_concat_row_against_a_plain_reference(tmp_path_factory, seed, seq_len,
         assert batch.inputs[0].tolist() == tokens + padding
         assert batch.targets[0].tolist() == [token + 1 for token in tokens] + [-100] * len(padding)
         assert batch.segments[0].tolist() == segments + padding
-        assert batch.positions[0].tolist() == [at - segments.index(own) for at, own in enumerate(segments)] + padding
+        assert (
+            batch.positions[0].tolist()
+            == [at - segments.index(segment) for at, segment in enumerate(segments)] + padding
+        )
         assert (batch.prefix.dtype, batch.prefix.any(), batch.positions.dtype) == (torch.bool, False, torch.int64)
 
 
@@ -113,7 +116,7 @@ def test_a_mixture_against_a_plain_replay(weights, position):
     _, source, row = due[within]
     assert (sources[position - start], positions[position - start]) == (source, row + cycles * weights[source])
     assert Mixture(weights).taken(position) == [
-        cycles * own + Counter(at for _, at, _ in due[:within])[at] for at, own in enumerate(weights)
+        cycles * weight + Counter(at for _, at, _ in due[:within])[at] for at, weight in enumerate(weights)
     ]
 
 

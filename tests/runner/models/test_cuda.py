@@ -59,7 +59,7 @@ def test_a_step_neither_recompiles_nor_waits_for_the_device(story_data, tmp_path
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [result().targets for result in results] == [
-        sum(int((own.targets != -100).sum()) for own in batch) for batch in batches
+        sum(int((micro.targets != -100).sum()) for micro in batch) for batch in batches
     ]
 
 

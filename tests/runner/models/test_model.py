@@ -30,9 +30,8 @@ def batch(request):
 
 def test_the_presets_have_the_sizes_of_their_names():
     with torch.device("meta"):
-        sizes = {
-            name: sum(map(torch.numel, Decoder(own.architecture, 50257).parameters())) for name, own in PRESETS.items()
-        }
+        models = {name: Decoder(preset.architecture, 50257) for name, preset in PRESETS.items()}
+    sizes = {name: sum(map(torch.numel, model.parameters())) for name, model in models.items()}
     assert [sizes[name] for name in ("125m", "350m", "1b")] == pytest.approx([125e6, 350e6, 1e9], rel=0.02)
 
 
@@ -42,10 +41,11 @@ def test_the_mask_is_the_rule(batch):
         batch.segments[0].tolist(),
         batch.prefix[0].tolist(),
     )
-    for query, own in enumerate(segments):
-        if own:
+    for query, segment in enumerate(segments):
+        if segment:
             assert mask[query].tolist() == [
-                other == own and (key <= query or (prefix[key] and prefix[query])) for key, other in enumerate(segments)
+                other == segment and (key <= query or (prefix[key] and prefix[query]))
+                for key, other in enumerate(segments)
             ]
     assert mask.any(1).all()
 

@@ -102,19 +102,19 @@ def test_a_run_on_an_object_store(data, tmp_path, store, request):
 
 
 def test_an_append_does_not_disturb_a_run_and_other_changes_are_refused(data, tmp_path):
-    own, run = shutil.copytree(data.parent, tmp_path / "copy") / "data", tmp_path / "run"
-    assert train(own, tmp_path / "unbroken").ok
-    assert train(own, run, "--stop-after", 3).ok
-    put(own.parent / "b.jsonl", stories(99))
-    appended = pack(own.parent, own, "--val-fraction", 0.1, "--shard-size", "2kB").json["id"]
+    copy, run = shutil.copytree(data.parent, tmp_path / "copy") / "data", tmp_path / "run"
+    assert train(copy, tmp_path / "unbroken").ok
+    assert train(copy, run, "--stop-after", 3).ok
+    put(copy.parent / "b.jsonl", stories(99))
+    appended = pack(copy.parent, copy, "--val-fraction", 0.1, "--shard-size", "2kB").json["id"]
     table = [
-        line.split() for line in train(own, run, "--lr", 0.5, "--seed", 1).refused("saved", "current").err.splitlines()
+        line.split() for line in train(copy, run, "--lr", 0.5, "--seed", 1).refused("saved", "current").err.splitlines()
     ]
     assert table[2:4] == [["seed", "0", "1"], ["lr", "0.003", "0.5"]]
-    train(f"{own}#{appended}", run).refused(appended)
-    train(own, run, "--epochs", 2).refused("--extend")
-    train(own, run, "--steps", 5, "--extend").refused("steps")
-    assert train_forked(own, run).ok
+    train(f"{copy}#{appended}", run).refused(appended)
+    train(copy, run, "--epochs", 2).refused("--extend")
+    train(copy, run, "--steps", 5, "--extend").refused("steps")
+    assert train_forked(copy, run).ok
     assert same_bits(run, tmp_path / "unbroken")
 
 

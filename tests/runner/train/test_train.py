@@ -31,7 +31,7 @@ def test_the_loop_is_a_plain_adamw_loop_over_the_loader(story_data, tmp_path):
     torch.manual_seed(5)
     loader = Loader(story_data, 32, 6, seed=5)
     model = Decoder(PRESETS["tiny"].architecture, loader.vocab_size)
-    groups = [{"params": [own], "weight_decay": 0.1 * (own.dim() > 1)} for own in model.parameters()]
+    groups = [{"params": [weight], "weight_decay": 0.1 * (weight.dim() > 1)} for weight in model.parameters()]
     optimizer, expected = torch.optim.AdamW(groups, betas=(0.9, 0.95)), []
     rates = [5e-3, 1e-2, *(1e-3 + 9e-3 * (1 + math.cos(math.pi * done / 4)) / 2 for done in range(1, 5))]
     for step, rate in enumerate(rates):
@@ -54,7 +54,9 @@ def test_it_learns_and_keeps_a_record(trained):
     assert [line["step"] for line in lines if "val_loss" in line] == [50, 100, 150]
     assert lines[149]["val_loss"] < lines[49]["val_loss"] < lines[0]["loss"] / 2
     assert {"grad_norm", "tokens_per_second", "data_wait"} < lines[0].keys()
-    paths = [own.get("d") for own in ElementTree.parse(trained / "loss.svg").iter() if own.get("fill") == "none"]
+    paths = [
+        element.get("d") for element in ElementTree.parse(trained / "loss.svg").iter() if element.get("fill") == "none"
+    ]
     assert [path.count("L") for path in paths] == [150, 3]
 
 
@@ -77,7 +79,11 @@ def test_a_dry_run_prints_the_plan_of_the_real_one_and_writes_nothing(story_data
     for part in ("9 of 6 x 20", "epochs", "parameters", "memory", f"{overlong} documents longer than a row: dropped"):
         assert part in plan
     assert train([story_data, pair_data], tmp_path / "run", *flags).ok.out.startswith(plan)
-    assert [own["url"] for own in metrics(tmp_path / "run")[-1]["validation"]] == [str(story_data), str(pair_data)]
+    validation = metrics(tmp_path / "run")[-1]["validation"]
+    assert [scores["url"] for scores in validation] == [
+        str(story_data),
+        str(pair_data),
+    ]
 
 
 def test_the_plan_says_when_a_model_for_a_gpu_would_train_on_the_cpu(story_data, tmp_path, monkeypatch):

@@ -110,8 +110,8 @@ def test_chat_in_each_spelling(tmp_path):
         assert shown.endswith(
             "[prefix|<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n][target|Ho<|im_end|>]\n\n"
         )
-    own = put(tmp_path / "own.jinja", b"{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
-    pack(path, tmp_path / "out", *flags, "--role", "bot=assistant", "--chat-template", own).refused(
+    template = put(tmp_path / "own.jinja", b"{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
+    pack(path, tmp_path / "out", *flags, "--role", "bot=assistant", "--chat-template", template).refused(
         "chat_template.jinja", "--overwrite"
     )
 

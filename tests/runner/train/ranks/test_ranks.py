@@ -46,8 +46,8 @@ def test_the_tiny_model_learns_under_each_objective_in_one_pair_of_processes(sto
         "chat": (chat_data, "--seq-len", 48),
     }
     commands = [
-        train_arguments(own[0], tmp_path / name, "--steps", 40, "--eval-every", 20, *own[1:])
-        for name, own in runs.items()
+        train_arguments(data, tmp_path / name, "--steps", 40, "--eval-every", 20, *flags)
+        for name, (data, *flags) in runs.items()
     ]
     assert Forked(run_in_turn, commands, tmp_path, ranks=2).finish().ok
     for name in list(runs)[1:]:
@@ -102,7 +102,7 @@ def test_when_one_process_is_killed_none_stays(story_data, tmp_path, victim):
     ranks = psutil.Process(process.pid).children()
     (ranks[1] if victim == "rank" else process).kill()
     finish(process).refused(*["Rank 1 was ended by SIGKILL"] * (victim == "rank"))
-    wait_for(lambda: not any(own.is_running() and own.status() != psutil.STATUS_ZOMBIE for own in ranks), 5)
+    wait_for(lambda: not any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks), 5)
 
 
 def test_an_epoch_from_s3_through_a_cache_a_quarter_of_its_size(s3, s3_server, tmp_path):
