@@ -20,7 +20,6 @@ import tokenmill
 from pipelines.execute import beam_logs
 from tests.support import commands
 from tests.support.commands import metrics
-from tests.support.faulty_model import MODEL
 from tests.support.files import ROOT, STORIES, TOKENIZER, put
 from tests.support.reporters import Heard
 from tests.support.runs import same_bits, saved_steps
@@ -150,13 +149,6 @@ def test_runs_in_two_threads_equal_runs_in_turn_and_leave_torchs_generator_alone
         train("alone", seed)
         assert same_bits(tmp_path / f"together-{seed}", tmp_path / f"alone-{seed}")
     assert torch.equal(torch.get_rng_state(), before)
-
-
-def test_a_bug_in_a_ranks_model_comes_back_with_its_traceback(story_data, tmp_path, monkeypatch, capfd):
-    monkeypatch.setenv("FAULT", "bug")
-    with pytest.raises(tokenmill.TokenmillError, match=r"(?s)Rank 1 failed.*faulty_model.py.*ZeroDivisionError"):
-        tokenmill.train(story_data, output=tmp_path, model=MODEL, nproc=2, **SMALL)
-    assert capfd.readouterr() == ("", "")
 
 
 def test_while_beam_runs_the_callers_log_records_go_where_they_would(monkeypatch, capsys):

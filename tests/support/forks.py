@@ -1,18 +1,24 @@
 """Real processes that start at once: each is forked from a server that has imported torch and Beam already.
 
-Ranks are started as torchrun starts them. Tests of `--nproc` itself, and of start-up, use fresh interpreters.
+`ranks` are started as torchrun starts them. The children that such a process starts itself, by `--nproc` or for its
+pool, are forked from it in turn. The library's test and the Ctrl-C test of `pack` start fresh interpreters throughout.
 """
 
+import atexit
 import importlib
 import multiprocessing
 import os
 import resource
 import signal
+import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
+from formats import children
 from formats.storage import disk
 from tests.support.commands import MODULES, Result
 from tests.support.files import ROOT
@@ -23,6 +29,35 @@ _context.set_forkserver_preload(["tests.support.preloaded"])
 
 def run_command(command, *arguments):
     importlib.import_module(f"{MODULES[command]}.cli").main(list(map(str, arguments)))
+
+
+class _ForkedPopen(subprocess.Popen):
+    """Runs `python -P -c CODE ARGUMENTS` in a fork. The child has the same parent, pipes and environment."""
+
+    def __init__(self, command, *, pass_fds, env, process_group=None, **options):
+        self._child_setup = command, pass_fds, env, process_group
+        super().__init__(command, **options)
+
+    def _execute_child(self, *arguments):
+        self.pid = os.fork()
+        if self.pid:
+            self._child_created = True
+            return
+        (_, _, _, code, *words), descriptors, env, process_group = self._child_setup
+        status = 1
+        try:
+            if process_group is not None:
+                os.setpgid(0, process_group)
+            for before, after in pairwise([2, *sorted(descriptors), 4096]):
+                os.closerange(before + 1, after)
+            os.environ.update(env)
+            sys.argv = ["-c", *words]
+            atexit._clear()
+            exec(code, {})
+            atexit._run_exitfuncs()
+            status = 0
+        finally:
+            os._exit(status)
 
 
 def _hold_before_publishing(part_of_url, marker):
@@ -46,6 +81,7 @@ def _main(function, arguments, env, folder, rank, hold, file_limit):
     for descriptor in (1, 2):
         os.dup2(os.open(folder / f"{rank}-{descriptor}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     sys.stdout.reconfigure(line_buffering=True)
+    children.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _ForkedPopen})
     if hold:
         _hold_before_publishing(hold, folder / "held")
     if file_limit:

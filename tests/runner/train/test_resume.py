@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from formats import storage
-from tests.support.commands import finish, losses, metrics, pack, runner, start, wait_for
+from tests.support.commands import losses, metrics, pack, runner, wait_for
 from tests.support.files import flip, put, stories
-from tests.support.runs import same_bits, saved_steps, start_training, train, train_arguments, train_forked
+from tests.support.runs import same_bits, saved_steps, start_training, train, train_forked
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +35,10 @@ def test_stopped_three_times_three_ranks_end_with_the_bits_of_an_unbroken_run(da
     assert train_forked(data, tmp_path / "unbroken", *flags, ranks=3).ok
     assert "Saved step 4 of 70" in train_forked(data, run, *flags, "--stop-after", 4, ranks=3).ok.out
 
-    launcher = start("runner", *train_arguments(data, run, *flags, "--nproc", 3))
+    launcher = start_training(data, run, *flags, "--nproc", 3)
     wait_for(lambda: steps_done(run) > 20)
     launcher.send_signal(signal.SIGTERM)
-    assert finish(launcher).code == 143
+    assert launcher.finish().code == 143
     assert 20 < steps_done(run) == saved_steps(run)[-1] < 50
 
     ranks = start_training(data, run, *flags, ranks=3, hold="00000060-model")

@@ -1,5 +1,6 @@
 """Several ranks, in real processes."""
 
+import re
 import subprocess
 import threading
 from collections import Counter
@@ -9,11 +10,11 @@ import pytest
 
 from formats import storage
 from formats.dataset import Snapshot
-from tests.support.commands import finish, losses, metrics, pack, runner, spawn, start, wait_for
+from tests.support.commands import losses, metrics, pack, runner, wait_for
 from tests.support.faulty_model import MODEL
-from tests.support.files import ROOT, STORIES, flip, folder_size, numbered, write_dataset
+from tests.support.files import ROOT, flip, folder_size, numbered, put, stories, write_dataset
 from tests.support.forks import Forked, fork
-from tests.support.runs import TORCHRUN, run_in_turn, train, train_arguments, train_forked
+from tests.support.runs import TORCHRUN, run_in_turn, start_training, train, train_arguments, train_forked
 
 
 def test_any_ranks_and_micro_batches_give_the_same_losses(story_data, tmp_path):
@@ -30,9 +31,9 @@ def test_any_ranks_and_micro_batches_give_the_same_losses(story_data, tmp_path):
 def test_fewer_rows_than_ranks(tmp_path):
     data = write_dataset(tmp_path / "data", numbered([[70]]), val=numbered([[20]]), vocab_size=99)
     assert train(data, tmp_path / "one", "--batch-size", 1).ok
-    assert train_forked(data, tmp_path / "two", "--batch-size", 1, ranks=2).ok
+    assert train_forked(data, tmp_path / "two", "--batch-size", 1, "--nproc", 2).ok
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-4)
-    found = runner("eval", tmp_path / "two", data, "--nproc", 2, "--json").json
+    found = fork("runner", "eval", tmp_path / "two", data, "--nproc", 2, "--json").finish().json
     assert (found["tokens"], found["loss"]) == (19, pytest.approx(metrics(tmp_path / "one")[-1]["val_loss"], rel=1e-4))
 
 
@@ -58,13 +59,20 @@ def test_the_tiny_model_learns_under_each_objective_in_one_pair_of_processes(sto
 def test_when_one_rank_fails_all_exit_with_its_error(tmp_path):
     data = write_dataset(tmp_path / "data", numbered([[33]] * 12), vocab_size=999)
     flip(shard := min(data.glob("shards/*")), 4100)
-    result = spawn("runner", *train_arguments(data, tmp_path / "run", "--nproc", 2)).refused(shard.name)
+    result = train_forked(data, tmp_path / "run", "--nproc", 2).refused(shard.name)
     assert result.err.count("error:") == 1
 
 
+def test_a_bug_in_one_ranks_model_is_told_once_with_its_traceback(story_data, tmp_path):
+    result = train_forked(story_data, tmp_path, "--nproc", 2, "--model", MODEL, env={"FAULT": "bug"})
+    assert result.code == 1
+    assert re.search(r"(?s)error: Rank 1 failed.*Traceback.*faulty_model.py.*ZeroDivisionError\n$", result.err)
+    assert result.err.count("Traceback") == 1
+
+
 def test_a_rank_that_fails_aborts_and_the_job_ends_even_if_that_hangs(story_data, tmp_path):
-    arguments = train_arguments(story_data, tmp_path, "--nproc", 2, "--model", MODEL)
-    result = spawn("runner", *arguments, env={"FAULT": "error", "HANG_ON_LEAVING": "1"})
+    faults = {"FAULT": "error", "HANG_ON_LEAVING": "1"}
+    result = train_forked(story_data, tmp_path, "--nproc", 2, "--model", MODEL, env=faults)
     result.refused("hanging in abort", "error: The model broke.")
     assert "hanging in destroy" not in result.err
 
@@ -72,7 +80,7 @@ def test_a_rank_that_fails_aborts_and_the_job_ends_even_if_that_hangs(story_data
 def test_the_ranks_of_a_machine_fetch_remote_weights_once(story_data, s3, s3_server, tmp_path, monkeypatch):
     def fetched(*arguments):
         s3_server.requests.clear()
-        assert fork("runner", *arguments, ranks=2).finish().ok
+        assert fork("runner", *arguments, "--nproc", 2).finish().ok
         return [path.rpartition("/")[2] for method, path, _ in s3_server.requests if is_fetch(method, path)]
 
     def is_fetch(method, path):
@@ -97,17 +105,22 @@ def test_the_ranks_of_a_machine_fetch_remote_weights_once(story_data, s3, s3_ser
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
 def test_when_one_process_is_killed_none_stays(story_data, tmp_path, victim):
-    process = start("runner", *train_arguments(story_data, tmp_path, "--nproc", 2, "--epochs", 99))
+    launcher = start_training(story_data, tmp_path, "--nproc", 2, "--epochs", 99)
     wait_for(lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size)
-    ranks = psutil.Process(process.pid).children()
-    (ranks[1] if victim == "rank" else process).kill()
-    finish(process).refused(*["Rank 1 was ended by SIGKILL"] * (victim == "rank"))
+    ranks = psutil.Process(launcher.pid).children()
+    assert len(ranks) == 2
+    if victim == "rank":
+        max(ranks, key=lambda rank: (rank.create_time(), rank.pid)).kill()
+        launcher.finish().refused("Rank 1 was ended by SIGKILL")
+    else:
+        launcher.kill()
     wait_for(lambda: not any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks), 5)
 
 
 def test_an_epoch_from_s3_through_a_cache_a_quarter_of_its_size(s3, s3_server, tmp_path):
+    corpus = put(tmp_path / "a.jsonl", stories(500))
     for output in (tmp_path / "data", f"{s3}/data"):
-        assert pack(STORIES, output, "--shard-size", "5kB").ok
+        assert pack(corpus, output, "--shard-size", "5kB").ok
     sizes = Snapshot.open(tmp_path / "data").shards("train").size
     bound, peak, done = int(sizes.sum()) // 4, [0], threading.Event()
     flags = ("--shuffle-window", bound // 2, "--batch-size", 32, "--model", "tiny")
@@ -119,7 +132,7 @@ def test_an_epoch_from_s3_through_a_cache_a_quarter_of_its_size(s3, s3_server, t
     s3_server.requests.clear()
     threading.Thread(target=watch, daemon=True).start()
     result = train_forked(
-        f"{s3}/data", f"{s3}/run", *flags, "--cache-dir", tmp_path / "cache", "--cache-size", bound, ranks=2
+        f"{s3}/data", f"{s3}/run", *flags, "--cache-dir", tmp_path / "cache", "--cache-size", bound, "--nproc", 2
     )
     done.set()
     assert result.ok

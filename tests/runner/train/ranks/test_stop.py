@@ -9,10 +9,9 @@ import torch
 import yaml
 
 from runner.train.folder import Run
-from tests.support.commands import finish, losses, metrics, spawn
+from tests.support.commands import finish, losses, metrics
 from tests.support.faulty_model import MODEL
 from tests.support.files import ROOT
-from tests.support.forks import fork
 from tests.support.runs import TORCHRUN, saved_steps, train, train_arguments, train_forked
 
 
@@ -49,12 +48,7 @@ def test_a_torchrun_too_old_for_a_longer_grace_is_named(story_data, tmp_path, mo
 def test_a_signal_to_one_rank_cuts_a_validation_short_and_resuming_makes_it_up(story_data, tmp_path, steps, ranks):
     flags, run = ("--model", MODEL, "--steps", steps, "--eval-every", 3, "--micro-batch-size", 1), tmp_path / "run"
     assert train(story_data, tmp_path / "unbroken", *flags).ok
-    arguments, env = train_arguments(story_data, run, *flags), {"FAULT": "signal in validation"}
-    stopped = (
-        spawn("runner", *arguments, "--nproc", 2, env=env)
-        if ranks == 2
-        else fork("runner", *arguments, env=env).finish()
-    )
+    stopped = train_forked(story_data, run, *flags, "--nproc", ranks, env={"FAULT": "signal in validation"})
     assert (stopped.code, saved_steps(run), losses(run, "val_loss")) == (143, [3], [])
     assert f"Saved step 3 of {steps}" in stopped.out
     assert "Finished" in train(story_data, run, *flags).ok.out
