@@ -8,7 +8,7 @@ import sys
 import torch
 import torch.nn.functional as F
 
-from runner.data import Loader
+from tokenmill import Loader
 
 
 def main(url: str, steps: int = 100) -> list[float]:

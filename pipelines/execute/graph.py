@@ -106,17 +106,31 @@ def _plain(slices: Sequence[PlanSlice]) -> list[Bounds]:
     return [(start, stop, stage_size) for start, stop, stage_size in slices]
 
 
+class _Pipeline(beam.Pipeline):  # type: ignore[misc]
+    """A pipeline whose steps Beam does not take for a notebook user's.
+
+    Under IPython, a step that is applied at the root starts Beam's interactive environment, which needs pandas,
+    prints, and searches the notebook's variables. Beam asks for the root at that time only to compare with it.
+    """
+
+    is_being_built = False
+
+    def _root_transform(self) -> Any:
+        return None if self.is_being_built else super()._root_transform()
+
+
 def build(job: Job, first_slices: Sequence[PlanSlice], runner: RunnerChoice, pool: Pool | None) -> beam.Pipeline:
     """Build the job's graph. Without a `pool`, the runner's workers do the tasks."""
     options = PipelineOptions(list(runner.options))
     try:
-        pipeline = beam.Pipeline(options=options)
+        pipeline = _Pipeline(options=options)
     except (ValueError, ImportError) as error:
         raise errors.SettingsError(f"Beam refused the options after `--`: {error}") from None
     address = _Address(job.output, job.name, urls.known_credentials() if runner.is_on_this_machine else {})
     handle = Shared()  # Beam copies a graph's functions even on the local runner. A handle's copy finds the same pool.
     handle.acquire(lambda: pool)
 
+    pipeline.is_being_built = True
     *spread_stages, last = stages_of(job)
     receipts: list[beam.PCollection] = []
     for number, stage in enumerate(spread_stages):
@@ -131,6 +145,7 @@ def build(job: Job, first_slices: Sequence[PlanSlice], runner: RunnerChoice, poo
             tasks = tasks | f"Spread {stage.name}" >> beam.Reshuffle()
             receipts.append(tasks | stage.name >> beam.Map(_do_task, address, number))
     _ = _gather(receipts, last.name) | last.name >> beam.Map(_commit, address)
+    pipeline.is_being_built = False
     return pipeline
 
 
