@@ -52,7 +52,7 @@ class ShardEntry(Frozen, frozen=True, kw_only=True):
     lengths: tuple[int, ...]
 
 
-class Tally(msgspec.Struct, kw_only=True, omit_defaults=True):
+class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     """What one piece held. `lines` counts blank lines too; in Parquet and token files it counts rows."""
 
     lines: int = 0

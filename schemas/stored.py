@@ -11,8 +11,11 @@ from schemas.errors import TokenmillError
 T = TypeVar("T")
 
 
-class Frozen(msgspec.Struct, frozen=True, kw_only=True):
-    """Base of the JSON documents. A reader ignores keys that it does not know."""
+class Frozen(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """Base of the JSON documents. A reader ignores keys that it does not know.
+
+    A document is a tree, so the garbage collector need not follow it: a large job has millions.
+    """
 
     def __getitem__(self, key: str) -> Any:
         """Give a field by its name, so that code written for the JSON reads the document too."""
