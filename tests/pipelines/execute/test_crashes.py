@@ -53,7 +53,7 @@ def test_after_kills_there_is_the_old_dataset_or_the_new_and_a_rerun_does_the_re
         assert tokenmill("verify", tmp_path).ok
         return open_dataset(tmp_path).id, receipts(tmp_path)
 
-    moments = sorted(rng.sample(range(2, TASKS), request.config.getoption("--kills") - 1))
+    moments = [2, *sorted(rng.sample(range(3, TASKS), request.config.getoption("--kills") - 2))]
     among_tasks = [kill("/tables/", after_receipts) for after_receipts in moments]
     assert {version for version, _ in among_tasks} == {earlier}
     assert min(done for _, done in among_tasks) < TASKS
