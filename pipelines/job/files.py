@@ -1,6 +1,6 @@
 """A job's files under `jobs/`: the job itself, each stage's plan, and the last stage's receipt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,10 +10,11 @@ from formats.dataset.layout import Layout
 from formats.peers.arrays import even_edges
 from formats.tokenizer.tokenizer import stored_paths
 from pipelines.job.stage import stages_of
-from schemas.errors import DatasetError, NotFoundError
+from pipelines.job.versions import Reader, read_versioned
+from schemas.errors import NotFoundError
 from schemas.job import Job, Receipt, Task
 from schemas.manifest import TokenizerInfo
-from schemas.stored import dump, for_version, load
+from schemas.stored import dump, load
 
 # The graph holds a plan as this many byte ranges at most, so a job request stays small at any size.
 _MOST_SLICES = 2048
@@ -28,13 +29,12 @@ class PlanSlice(NamedTuple):
 
 
 def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
-    """Keep what gc needs of a job. Version 1 has no `version` key and names no stages, so it is never run."""
+    """Keep what gc needs of a job. Version 1 names no stages, so it is never run."""
     tokenizer = msgspec.convert(document["tokenizer"], TokenizerInfo)
     return document | {"stages": [], "files": list(stored_paths(tokenizer).values())}
 
 
-# For each version, what brings its JSON to today's shape.
-READERS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1, 2: dict}
+READERS: dict[int, Reader] = {1: _from_version_1, 2: dict}
 
 
 def write_job(job: Job) -> None:
@@ -43,10 +43,7 @@ def write_job(job: Job) -> None:
 
 def read_job(layout: Layout, name: str) -> Job:
     """Read a stored job. Raises ValueError or KeyError where it is damaged."""
-    url = layout.job(name)
-    document = load(storage.read(url), dict[str, Any])
-    read = for_version(READERS, document.get("version", 1), f"{url} has format", DatasetError)
-    return msgspec.convert(read(document), Job)
+    return read_versioned(layout.job(name), READERS, Job)
 
 
 def write_plan(job: Job, stage: int, tasks: Sequence[Task]) -> list[PlanSlice]:

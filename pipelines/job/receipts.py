@@ -1,29 +1,26 @@
 """Receipts at rest. A task whose receipt is there, with all that it names, is done: this is resume and append."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
-
-import msgspec
 
 from formats import storage
 from formats.dataset.layout import Layout, rejects_path, shard_path
+from pipelines.job.versions import Reader, read_versioned
 from schemas.errors import DatasetError, NotFoundError
 from schemas.job import Receipt
-from schemas.stored import dump, for_version, load
+from schemas.stored import dump
 
 R = TypeVar("R", bound=Receipt)
 
 
 def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
-    """Add the list of files. Version 1 has no `version` key, and all its receipts are of shards and tallies."""
+    """Add the list of files. All receipts of version 1 are of shards and tallies."""
     files = {shard_path(shard["hash"]): shard["size"] for shard in document["shards"]}
     if any("rejected" in tally for tally in document["tallies"]):
         files[rejects_path(document["key"])] = None
     return document | {"files": files}
 
 
-# For each version, what brings its JSON to today's shape.
-READERS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1, 2: dict}
+READERS: dict[int, Reader] = {1: _from_version_1, 2: dict}
 
 
 def write_receipt(layout: Layout, receipt: Receipt) -> None:
@@ -32,11 +29,8 @@ def write_receipt(layout: Layout, receipt: Receipt) -> None:
 
 def read_receipt(layout: Layout, key: str, receipt_type: type[R]) -> R | None:
     """Read a task's receipt. One that is damaged, or of a later release, counts as none: the task is done again."""
-    url = layout.receipt(key)
     try:
-        document = load(storage.read(url), dict[str, Any])
-        read = for_version(READERS, document.get("version", 1), f"{url} has", DatasetError)
-        receipt = msgspec.convert(read(document), receipt_type)
+        receipt = read_versioned(layout.receipt(key), READERS, receipt_type)
     except (NotFoundError, DatasetError, ValueError, KeyError, TypeError):
         return None
     return receipt if receipt.key == key else None

@@ -1,6 +1,6 @@
 """Which dataset each global position draws from.
 
-Row k of a dataset of weight w is due dataset time (k + 1/2) / w, and rows are taken as they fall due.
+Row k of a dataset of weight w is due at time (k + 1/2) / w, and rows are taken as they fall due.
 So every stretch keeps the proportions to within about a row, and any position is reached without a replay.
 """
 
