@@ -11,6 +11,8 @@ FORMAT_VERSION = 1
 Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}$", max_length=32)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
+# An export's files are named after the splits, so a name can hold no path.
+SplitName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=64)]
 Kind = Literal["text", "chat", "pairs"]
 TokenizerFile = Literal["tokenizer.json", "tokenizer.model", "chat_template.jinja"]
 
@@ -53,12 +55,17 @@ class Split(Frozen, frozen=True, kw_only=True):
     table: Hash
 
 
-class Provenance(Frozen, frozen=True, kw_only=True):
-    """How this version came about. It is no part of the id."""
+class Provenance(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """How this version came about. It is no part of the id, and so has a `checksum` of its own.
+
+    `commits` maps each Hub dataset among the inputs to the commit that was read.
+    """
 
     sequence: Count
     plan: Hash
     locations: Hash
+    commits: dict[str, str] = {}
+    checksum: Hash | None = None
 
 
 class Manifest(Frozen, frozen=True, kw_only=True):
@@ -68,7 +75,7 @@ class Manifest(Frozen, frozen=True, kw_only=True):
     version: int = FORMAT_VERSION
     id: Hash
     kind: Kind
-    splits: dict[str, Split]
+    splits: dict[SplitName, Split]
     records: Records
     repaired_records: Count
     unknown_tokens: Count
