@@ -1,4 +1,4 @@
-"""The hash that names files and keys, and the reading of a file that is named by it."""
+"""The hash that names files and keys and guards documents, and the reading of a file that is named by it."""
 
 import json
 from typing import Any
@@ -7,6 +7,11 @@ import xxhash
 
 from formats import storage
 from schemas.errors import DamagedError, NotFoundError
+
+REPACK = (
+    "Restore it from a copy, or run the same `tokenmill pack` or `import` again with --overwrite, "
+    "which reuses the finished tasks."
+)
 
 
 def hash_bytes(data: bytes) -> str:
@@ -27,17 +32,25 @@ def hash_json(document: Any) -> str:
     return hash_bytes(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())
 
 
-def read_checked(url: str, expected: str) -> bytes:
+def with_checksum(document: dict[str, Any]) -> dict[str, Any]:
+    """Add the key `checksum`, a hash of the others."""
+    return document | {"checksum": hash_json(document)}
+
+
+def passes_checksum(document: dict[str, Any]) -> bool:
+    others = {key: value for key, value in document.items() if key != "checksum"}
+    return bool(document.get("checksum") == hash_json(others))
+
+
+def read_checked(url: str, expected: str, remedy: str = REPACK) -> bytes:
     try:
         data = storage.read(url)
     except NotFoundError:
-        raise damaged_file(url, "it is missing") from None
+        raise damaged_file(url, "it is missing", remedy) from None
     if hash_bytes(data) != expected:
-        raise damaged_file(url, "it fails its checksum")
+        raise damaged_file(url, "it fails its checksum", remedy)
     return data
 
 
-def damaged_file(url: str, fault: str) -> DamagedError:
-    return DamagedError(
-        f"{url} cannot be used: {fault}. Restore it from a copy, or run the command that wrote it again."
-    )
+def damaged_file(url: str, fault: str, remedy: str = REPACK) -> DamagedError:
+    return DamagedError(f"{url} cannot be used: {fault}. {remedy}")

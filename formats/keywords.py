@@ -1,9 +1,11 @@
 """A command's flags as a function's keywords."""
 
+import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from formats import storage
 from formats.storage import urls
@@ -32,6 +34,18 @@ def configure(config_type: type[C], keywords: Mapping[str, Any], omit: Collectio
     if not file:
         return build(config_type, flags | fixed)
     return build(config_type, flags | fixed, storage.read(urls.normalize(file)), os.fspath(file))
+
+
+def notes_waits(function: F) -> F:
+    """Have a function's `reporter`, if it is given one, hear what a slow store keeps it waiting for."""
+
+    @functools.wraps(function)
+    def attended(*arguments: Any, **keywords: Any) -> Any:
+        reporter = keywords.get("reporter")
+        with contextlib.nullcontext() if reporter is None else storage.attended(reporter.note):
+            return function(*arguments, **keywords)
+
+    return cast(F, attended)
 
 
 def takes_settings(config_type: type[Config], omit: Collection[str] = ()) -> Callable[[F], F]:

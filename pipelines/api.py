@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from formats.dataset import Snapshot, open_dataset
-from formats.keywords import Location, Locations, configure, takes_settings
+from formats.dataset.manifest import check_not_a_version, parse_location
+from formats.keywords import Location, Locations, configure, notes_waits, takes_settings
 from formats.storage import urls
 from pipelines.tools import inspection
 from schemas.errors import DamagedError, SettingsError, require_extra
@@ -33,6 +34,7 @@ from schemas.stages import CommitReceipt
 from schemas.units import plural
 
 
+@notes_waits
 @takes_settings(PackConfig)
 def pack(
     inputs: Locations = None, *, beam_options: Sequence[str] = (), reporter: Reporter | None = None, **settings: Any
@@ -44,6 +46,7 @@ def pack(
     return _committed(run_job(configure(PackConfig, {"inputs": inputs, **settings}), beam_options, reporter))
 
 
+@notes_waits
 @takes_settings(ImportConfig)
 def import_(
     inputs: Locations = None, *, beam_options: Sequence[str] = (), reporter: Reporter | None = None, **settings: Any
@@ -52,6 +55,7 @@ def import_(
     return _committed(run_job(configure(ImportConfig, {"inputs": inputs, **settings}), beam_options, reporter))
 
 
+@notes_waits
 @takes_settings(PackConfig, omit=(*WRITING_SETTINGS, "output"))
 def check(inputs: Locations = None, *, reporter: Reporter | None = None, **settings: Any) -> CheckResult:
     """Find, from a sample, what a pack would make of the inputs. The keywords are the flags of `tokenmill check`."""
@@ -66,6 +70,7 @@ def inspect(url: Location, *, details: bool = True) -> InspectResult:
     return inspection.inspect(Snapshot.open(url), details)
 
 
+@notes_waits
 def verify(url: Location, *, reporter: Reporter | None = None) -> DatasetSummary:
     """Read every byte of a dataset. Raises `DamagedError`, which names each file that fails."""
     from formats.dataset.verify import verify
@@ -83,6 +88,7 @@ def show(url: Location, *, doc: int = 0, split: str = "train", ids: bool = False
     return inspection.show(open_dataset(url, split), doc, ids)
 
 
+@notes_waits
 def export(
     url: Location,
     *,
@@ -113,7 +119,6 @@ def gc(
     `only` limits it to those files, such as the ones that a dry run found and someone has approved.
     """
     from formats.dataset.layout import Layout
-    from formats.dataset.manifest import parse_location
     from pipelines.tools.garbage import find_garbage, remove
 
     root, version = parse_location(url)
@@ -153,6 +158,7 @@ def run_job(
     require_extra("pack", f"`tokenmill {command}`", "apache_beam", "isal")
     if urls.is_http(output := urls.normalize(config.output)):
         raise SettingsError(f"--output {output} is read-only, as all HTTP is. Give a local path, s3:// or gs://.")
+    check_not_a_version(output)
     if isinstance(beam_options, str):
         raise SettingsError(f"beam_options cannot be one string. Give a list, as in {beam_options.split()}.")
     runner = choose_runner(beam_options, config.output, (*config.inputs, *config.val), wait)

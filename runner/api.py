@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from formats.keywords import Location, Locations, configure, takes_settings
+from formats.keywords import Location, Locations, configure, notes_waits, takes_settings
 from runner.train.ranks.launch import require_torch, run_on_ranks
 from runner.train.ranks.stop_request import StopRequest
 from schemas.reporter import Reporter, WarningKeeper
@@ -28,6 +28,7 @@ def train(
     return run_training(configure(TrainConfig, {"data": data, **settings}), reporter, StopRequest(stop))
 
 
+@notes_waits
 @takes_settings(EvalConfig)
 def evaluate(
     model: Location | None = None, data: Locations = None, *, reporter: Reporter | None = None, **settings: Any
@@ -55,6 +56,7 @@ def batch(run: Location, *, step: int, ids: bool = False) -> BatchResult:
     return trace(parse_run(os.fspath(run))[0], step, ids)
 
 
+@notes_waits
 def export_model(
     run: Location, *, output: Location, overwrite: bool = False, reporter: Reporter | None = None
 ) -> ExportResult:

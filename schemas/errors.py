@@ -39,6 +39,14 @@ class NotFoundError(StorageError):
     """No file is at the location."""
 
 
+class GaveUpError(StorageError):
+    """A request was left unanswered because its caller is stopping."""
+
+
+class ChangedError(StorageError):
+    """A file was not replaced, since someone else has written it."""
+
+
 class RunError(TokenmillError):
     """A training run cannot start or go on."""
 

@@ -5,8 +5,9 @@ from typing import Any
 from schemas.manifest import Hash
 from schemas.stored import Frozen
 
-JOB_VERSION = 2
-RECEIPT_VERSION = 2
+JOB_VERSION = 3
+RECEIPT_VERSION = 3
+FIRST_WITH_CHECKSUM = 3  # The version, of both.
 
 
 class Job(Frozen, frozen=True, kw_only=True):

@@ -14,7 +14,7 @@ TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 # An export's files are named after the splits, so a name can hold no path.
 SplitName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=64)]
 Kind = Literal["text", "chat", "pairs"]
-TokenizerFile = Literal["tokenizer.json", "tokenizer.model", "chat_template.jinja"]
+TokenizerFile = Literal["tokenizer.json", "tokenizer.model", "additions.json", "chat_template.jinja"]
 
 
 class TokenizerInfo(Frozen, frozen=True, kw_only=True):

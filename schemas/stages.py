@@ -52,7 +52,7 @@ class ShardEntry(Frozen, frozen=True, kw_only=True):
     lengths: tuple[int, ...]
 
 
-class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """What one piece held. `lines` counts blank lines too; in Parquet and token files it counts rows."""
 
     lines: int = 0
@@ -74,10 +74,11 @@ class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
 
 
 class EncodeReceipt(Receipt, frozen=True, kw_only=True):
-    """A task's shards, and a tally for each of its pieces."""
+    """A task's shards, a tally for each of its pieces, and the hash of its list of `rejects` if it has one."""
 
     shards: tuple[ShardEntry, ...]
     tallies: tuple[Tally, ...]
+    rejects: Hash | None = None
 
 
 class CommitReceipt(Receipt, frozen=True, kw_only=True):

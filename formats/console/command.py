@@ -3,14 +3,14 @@
 import inspect
 import io
 import json
-import os
 import sys
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from formats.console.terminal import note
+from formats import storage
+from formats.console import terminal
 from schemas.errors import TokenmillError
 from schemas.results import Result
 from schemas.settings import Config, Setting, settings_of
@@ -94,17 +94,21 @@ def _annotation(setting: Setting) -> Any:
 
 
 def print_json(result: Result) -> None:
-    print(json.dumps(result.as_dict(), indent=2))
+    terminal.show(json.dumps(result.as_dict(), indent=2))
 
 
 def run_application(app: typer.Typer, name: str, arguments: list[str], context: Any = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name=name, obj=context)
+        with storage.attended(terminal.note):
+            app(arguments, prog_name=name, obj=context)
     except TokenmillError as error:
-        note(f"error: {error}")
+        terminal.note(f"error: {error}")
         sys.exit(1)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass
+    finally:
+        terminal.drop_unwritten(sys.stdout)
+        terminal.drop_unwritten(sys.stderr)
     sys.exit(0)

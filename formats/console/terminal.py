@@ -1,9 +1,12 @@
 """Show users' text on a terminal as text: escapes and markup in it are displayed, never obeyed."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
+from formats.storage.faults import explain
 from formats.text import bracketed, one_line, visible
 from schemas.results import Passage
 
@@ -44,5 +47,29 @@ def table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> str:
     return "\n".join("  " + line.rstrip() for line in lines)
 
 
+def show(result: str) -> None:
+    """Print a command's result. One that cannot be written is an error, unless its reader has had enough."""
+    try:
+        print(result, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise explain("write to", "standard output", error) from None
+
+
 def note(message: str) -> None:
-    print(visible(message), file=sys.stderr, flush=True)
+    log(visible(message), sys.stderr)
+
+
+def log(text: str, stream: TextIO) -> None:
+    """Print what only keeps a person informed. A full disk or a closed pipe loses the text, and stops no work."""
+    with contextlib.suppress(OSError):
+        print(text, file=stream, flush=True)
+
+
+def drop_unwritten(stream: TextIO) -> None:
+    """Give up what a stream cannot take, or Python tries it once more at its exit and fails with status 120."""
+    try:
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -2,6 +2,7 @@
 
 from formats import storage
 from formats.dataset.layout import Layout
+from formats.dataset.manifest import latest_copy
 from formats.sniff import HEAD_SIZE, TOKEN_FILES, Content, sniff
 from formats.storage import FileInfo, urls
 from schemas.errors import DatasetError, StorageError
@@ -16,6 +17,11 @@ def explain_absence(layout: Layout, version: str | None) -> DatasetError:
         return DatasetError(f"{root} has no version {version}; `tokenmill gc` may have retired it. Leave out the #ID.")
     found = storage.stat(root) or storage.stat(root + ".idx")
     files = [found] if found and not found.is_folder else sorted(storage.walk(root))
+    if latest := latest_copy(layout):
+        return DatasetError(
+            f"{layout.manifest()} is missing: it was deleted, or a pack never finished. Copy "
+            f"{layout.manifest(latest.id)} to it, or run the same `tokenmill pack` command again."
+        )
     working_folders = layout.url("jobs/"), layout.url("receipts/")
     if any(file.url.startswith(working_folders) for file in files):
         return DatasetError(

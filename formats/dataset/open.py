@@ -44,7 +44,9 @@ class Snapshot:
         root, version = parse_location(location)
         layout = Layout(root)
         manifest = read_manifest(layout, version)
-        if manifest is None:
+        if manifest is None and version:  # The current version needs no lasting copy.
+            manifest = read_manifest(layout)
+        if manifest is None or version not in (None, manifest.id):
             raise explain_absence(layout, version)
         return cls(layout, manifest)
 

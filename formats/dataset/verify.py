@@ -1,8 +1,6 @@
 """Read every byte that a manifest names."""
 
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 
@@ -10,6 +8,7 @@ from formats import storage
 from formats.dataset.open import Snapshot
 from formats.dataset.tables import LocationTable, ShardTable
 from formats.hashes import damaged_file, hash_file
+from formats.machine import available_cores
 from schemas.errors import DatasetError
 
 
@@ -37,7 +36,7 @@ def verify(snapshot: Snapshot, advance: Callable[[int], None] = lambda size: Non
             yield from (partial(shard, table, index) for index in range(len(table)))
 
     pending = checks()
-    with ThreadPoolExecutor(os.cpu_count() if storage.is_local(snapshot.layout.root) else 16) as pool:
+    with storage.RequestThreads(available_cores() if storage.is_local(snapshot.layout.root) else 16) as pool:
         while chunk := list(islice(pending, 1024)):
             list(pool.map(attempt, chunk))
     return sorted(faults)

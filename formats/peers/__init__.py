@@ -1,4 +1,8 @@
-"""Other tools' token formats. Each module has `cut`, which checks a file and plans its pieces, `read` and `write`."""
+"""Other tools' token formats.
+
+Each module has `cut`, which checks a file and plans its pieces, `read`, `write`, and `ENDINGS`: a pattern of all that
+can follow a split's name in the files of an export.
+"""
 
 from collections.abc import Iterator
 

@@ -14,25 +14,26 @@ from formats.peers.arrays import Export, fault, read_array
 from schemas.sources import Piece, Source, TokenFile
 
 COMPANIONS = (".index", ".loss", ".metadata")
+ENDINGS = r"\.ds(\.index|\.loss|\.metadata)?"
 
 
 def cut(source: Source, task_size: int) -> list[Piece]:
-    index = arrays.companion(source.url + ".index", source)
+    index = arrays.companion(source.address + ".index", source)
     if index.size % 8:
         raise fault(index.url, "it ends inside an entry")
     tokens = int(read_array(index.url, "<u8", index.size - 8, 1)[0]) if index.size else 0
     if source.size not in (2 * tokens, 4 * tokens):
-        raise fault(source.url, f"it has {source.size:,} bytes, where its index counts {tokens:,} tokens of 2 or 4")
+        raise fault(source.address, f"it has {source.size:,} bytes, where its index counts {tokens:,} tokens of 2 or 4")
     width = source.size // tokens if tokens else 2
     # An index or a file that was cut to half can pass for another width. The metadata, where there is one, tells.
-    if storage.stat(metadata := source.url + ".metadata"):
+    if storage.stat(metadata := source.address + ".metadata"):
         stated = re.match(rb".*\|(\d)\r?\n(\d{1,20})\b", storage.read(metadata, 0, 4096))
         if stated and tokens and (int(stated[1]), int(stated[2])) != (width, tokens):
             raise fault(
-                source.url,
+                source.address,
                 f"its metadata states {int(stated[2]):,} tokens of {int(stated[1])} bytes, its index {tokens:,}",
             )
-    loss = storage.stat(source.url + ".loss")
+    loss = storage.stat(source.address + ".loss")
     if loss and loss.size != tokens:
         raise fault(loss.url, f"it has {loss.size:,} flags for {tokens:,} tokens")
     token_file = {"format": "datatrove", "width": width, "index": index.stamp, "loss": loss.stamp if loss else None}
@@ -40,7 +41,7 @@ def cut(source: Source, task_size: int) -> list[Piece]:
 
 
 def read(piece: Piece, token_file: TokenFile, max_record: int) -> Iterator[Documents]:
-    url, width = piece.source.url, token_file["width"]
+    url, width = piece.source.address, token_file["width"]
     for start, stop in arrays.index_runs(piece):
         ends = read_array(url + ".index", "<i8", 8 * max(start - 1, 0), stop - max(start - 1, 0))
         offsets = np.concatenate([np.zeros(0 if start else 1, np.int64), ends])

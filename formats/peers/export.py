@@ -1,10 +1,11 @@
 """Write a dataset in another tool's format: each split streams into files of its name, which appear whole."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from formats import storage
 from formats.dataset import Dataset, Snapshot
+from formats.dataset.manifest import check_not_a_version
 from formats.documents import Documents
 from formats.peers import datatrove, llmc, megatron, modalities, parquet
 from formats.peers.arrays import Export
@@ -22,6 +23,7 @@ def export(
     """Write every split in the format `target`, and return the files."""
     if target not in _FORMATS:
         raise SettingsError(f"--to cannot be {target!r}. Choose one of: {', '.join(_FORMATS)}.")
+    check_not_a_version(output)
     manifest, folder = snapshot.manifest, urls.normalize(output)
     masked = not drop_masks and _has_masks(snapshot)
     _check_what_is_lost(target, manifest.kind, masked, reporter)
@@ -37,7 +39,7 @@ def export(
         Export(urls.join(folder, name), batches(name), manifest.tokenizer, manifest.kind, split.documents, masked)
         for name, split in manifest.splits.items()
     ]
-    _clear_earlier_export(target, folder, splits, overwrite)
+    _clear_earlier_export(target, folder, manifest.splits, overwrite)
     return [url for split in splits for url in _FORMATS[target].write(split)]
 
 
@@ -54,14 +56,13 @@ def _check_what_is_lost(target: str, kind: Kind, masked: bool, reporter: Reporte
         reporter.warn("llm.c files cannot hold an index of documents: each now starts with the delimiter token.")
 
 
-def _clear_earlier_export(target: str, folder: str, splits: list[Export], overwrite: bool) -> None:
-    """Remove an earlier export first, so that an old index never lies beside new tokens."""
-    existing = [url for split in splits for url in _FORMATS[target].files(split) if storage.stat(url)]
+def _clear_earlier_export(target: str, folder: str, splits: Iterable[str], overwrite: bool) -> None:
+    """Remove all of an earlier export in this format, so that no old index, shard or split lies beside the new."""
+    names = re.compile(f"({'|'.join(map(re.escape, ['train', 'val', *splits]))}){_FORMATS[target].ENDINGS}")
+    files = (file.url for file in storage.files_in(folder))
+    existing = sorted(url for url in files if names.fullmatch(urls.base_name(url)))
     if existing and not overwrite:
         raise SettingsError(f"{existing[0]} exists already. Give another --output, or replace it with --overwrite.")
-    if existing and target == "llmc":
-        numbered = re.compile("|".join(re.escape(split.stem) + r"_\d{6}\.bin" for split in splits))
-        existing = [file.url for file in storage.walk(folder) if numbered.fullmatch(file.url)]
     for url in existing:
         storage.delete(url)
 

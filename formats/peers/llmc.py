@@ -16,6 +16,7 @@ from schemas.manifest import TokenizerInfo
 from schemas.sources import Piece, Source, TokenFile
 
 FILE_TOKENS = 10**8
+ENDINGS = r"_\d{6}\.bin"
 _HEADER_SIZE = 1024
 
 
@@ -29,10 +30,12 @@ def delimiter(tokenizer: TokenizerInfo) -> int:
 
 
 def cut(source: Source, task_size: int, tokenizer: TokenizerInfo) -> list[Piece]:
-    magic, version, count = read_array(source.url, "<i4", 0, 3).tolist()
+    magic, version, count = read_array(source.address, "<i4", 0, 3).tolist()
     width = LLMC_VERSIONS[magic, version]
     if count < 0 or source.size != _HEADER_SIZE + count * width:
-        raise fault(source.url, f"it has {source.size:,} bytes, where its header counts {count:,} tokens of {width}")
+        raise fault(
+            source.address, f"it has {source.size:,} bytes, where its header counts {count:,} tokens of {width}"
+        )
     return arrays.even_pieces(
         source, count, task_size, {"format": "llmc", "width": width, "delimiter": delimiter(tokenizer)}
     )
@@ -40,7 +43,7 @@ def cut(source: Source, task_size: int, tokenizer: TokenizerInfo) -> list[Piece]
 
 def read(piece: Piece, token_file: TokenFile, max_record: int) -> Iterator[Documents]:
     """Read the documents that start in the piece, at a delimiter or the file's start. Tokens keep their order."""
-    url, width = piece.source.url, token_file["width"]
+    url, width = piece.source.address, token_file["width"]
     total, stop = (piece.source.size - _HEADER_SIZE) // width, piece.stop or 0
     held: list[Ids] = []  # A document whose end is not read yet.
     position = piece.start

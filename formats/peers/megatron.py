@@ -15,9 +15,10 @@ from formats.peers import arrays
 from formats.peers.arrays import INDEX_ENTRIES, Export, fault, read_array
 from formats.sniff import MEGATRON_MAGIC
 from schemas.errors import InputError, SettingsError
-from schemas.sources import Piece, Source, TokenFile
+from schemas.sources import Piece, Source, TokenFile, pinned
 
 INPUTS, TARGETS = "_inputs_document", "_targets_document"
+ENDINGS = rf"({INPUTS}|{TARGETS})?\.(bin|idx)"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
@@ -31,9 +32,16 @@ class _Side(NamedTuple):
     documents: int
     stamps: str
 
+    def at(self, tokens_url: str) -> "_Side":
+        return self._replace(tokens_url=tokens_url, index_url=_index_url(tokens_url))
+
+
+def _index_url(tokens_url: str) -> str:
+    return tokens_url.removesuffix(".bin") + ".idx"
+
 
 def _open(source: Source) -> _Side:
-    index = arrays.companion(source.url.removesuffix(".bin") + ".idx", source)
+    index = arrays.companion(_index_url(source.address), source)
     head = storage.read(index.url, 0, _HEADER.size)
     if len(head) < _HEADER.size or not head.startswith(MEGATRON_MAGIC):
         raise fault(index.url, "it does not start with a Megatron index's header")
@@ -53,7 +61,7 @@ def _open(source: Source) -> _Side:
             f"{index.url} is multimodal, and a Tokenmill dataset holds text alone. Import a text-only one."
         )
     side = _Side(
-        source.url, source.size, index.url, _DTYPES[code], sequences, boundaries - 1, source.stamp + index.stamp
+        source.address, source.size, index.url, _DTYPES[code], sequences, boundaries - 1, source.stamp + index.stamp
     )
     first, last = (read_array(index.url, "<i8", position, 1)[0] for position in (size - 8 * boundaries, size - 8))
     if (first, last) != (0, sequences):
@@ -94,7 +102,7 @@ def _document_offsets(side: _Side, start: int, stop: int) -> Int64:
 
 
 def cut(source: Source, task_size: int, targets: Source | None = None) -> list[Piece]:
-    sides = [_open(side) for side in (source, targets) if side]
+    sides = [_open(side).at(side.url) for side in (source, targets) if side]  # A task's key holds no commit.
     if sides[0].documents != sides[-1].documents:
         raise fault(sides[-1].tokens_url, f"it has {sides[-1].documents:,} targets for {sides[0].documents:,} inputs")
     return arrays.even_pieces(
@@ -104,6 +112,7 @@ def cut(source: Source, task_size: int, targets: Source | None = None) -> list[P
 
 def read(piece: Piece, token_file: TokenFile, max_record: int) -> Iterator[Documents]:
     sides = [_Side(*side) for side in token_file["sides"]]
+    sides = [side.at(pinned(side.tokens_url, piece.source.commit)) for side in sides]
     for start, stop in arrays.index_runs(piece):
         offsets = [_document_offsets(side, start, stop) for side in sides]
         most = max_record // np.dtype(sides[0].dtype).itemsize

@@ -24,6 +24,7 @@ from schemas.sources import Piece, Source, TokenFile
 
 # Today's header, then those before April and February 2024.
 _HEADERS = (struct.Struct("<QI"), struct.Struct(">QI"), struct.Struct(">Q"))
+ENDINGS = r"\.pbin"
 # The opcodes of a list of pairs of integers. An unpickler that forbids globals still allocates what an opcode claims.
 _PLAIN_PICKLE = re.compile(
     rb"(?:[\](\x94\x86aet]|[\x80Kqh].|M..|J....|[rj]...\0|\x95.{8}|\x8a(?:\0|"
@@ -41,16 +42,17 @@ class _NoGlobals(pickle.Unpickler):
 
 def _header(source: Source) -> tuple[int, int, str]:
     """Read the header's size, the tokens' size in bytes, and their dtype."""
-    head = storage.read(source.url, 0, 12).ljust(12, b"\xff")
+    head = storage.read(source.address, 0, 12).ljust(12, b"\xff")
     for header in _HEADERS:
         size, width, *_ = (*header.unpack_from(head), 4)
         end = header.size + size
-        if size and width in (1, 2, 4) and end < source.size and storage.read(source.url, end, end + 1) == b"\x80":
+        if size and width in (1, 2, 4) and end < source.size and storage.read(source.address, end, end + 1) == b"\x80":
             return header.size, size, f"{header.format[0]}u{width}"
     if not any(head[:8]):
-        raise fault(source.url, "its header counts no tokens, so its writing was interrupted")
+        raise fault(source.address, "its header counts no tokens, so its writing was interrupted")
     raise fault(
-        source.url, "no Modalities header fits it: the index is not where the header says, as when a file is cut short"
+        source.address,
+        "no Modalities header fits it: the index is not where the header says, as when a file is cut short",
     )
 
 
@@ -75,18 +77,20 @@ def cut(source: Source, task_size: int) -> list[Piece]:
     """Plan the pieces. A pickle cannot be read in parts, so each piece carries its share of the index."""
     base, size, dtype = _header(source)
     width = np.dtype(dtype).itemsize
-    starts, lengths = _entries(source.url, storage.read(source.url, base + size)).T
+    starts, lengths = _entries(source.address, storage.read(source.address, base + size)).T
     if (
         not len(starts)
         or starts[0] not in (0, base)
         or ((lengths < 0) | (lengths > size) | (lengths % width > 0)).any()
     ):
-        raise fault(source.url, "its index is empty, or has an impossible first offset or length")
+        raise fault(source.address, "its index is empty, or has an impossible first offset or length")
     offsets = offsets_of(lengths)
     if len(wrong := np.flatnonzero(offsets[:-1] + starts[0] != starts)):
-        raise fault(source.url, f"its offsets are not contiguous at document {wrong[0] + 1:,}, as after a faulty merge")
+        raise fault(
+            source.address, f"its offsets are not contiguous at document {wrong[0] + 1:,}, as after a faulty merge"
+        )
     if offsets[-1] != size:
-        raise fault(source.url, f"its index covers {offsets[-1]:,} of its {size:,} bytes of tokens")
+        raise fault(source.address, f"its index covers {offsets[-1]:,} of its {size:,} bytes of tokens")
     pieces = []
     for start, stop in arrays.even_edges(len(starts), source.size, task_size):
         packed = base64.b64encode(zlib.compress((lengths[start:stop] // width).astype("<i8").tobytes(), 1)).decode()
@@ -100,7 +104,7 @@ def cut(source: Source, task_size: int) -> list[Piece]:
 
 
 def read(piece: Piece, token_file: TokenFile, max_record: int) -> Iterator[Documents]:
-    url, dtype = piece.source.url, np.dtype(token_file["dtype"])
+    url, dtype = piece.source.address, np.dtype(token_file["dtype"])
     offsets = offsets_of(np.frombuffer(zlib.decompress(base64.b64decode(token_file["lengths"])), "<i8"))
     for start, stop in arrays.batch_edges(offsets, url, max_record // dtype.itemsize):
         yield arrays.read_run(url, dtype, token_file["base"], offsets[start : stop + 1])

@@ -9,6 +9,7 @@ from formats.peers.arrays import Export
 from schemas.errors import require_extra
 
 IDS, TARGETS, PREFIX = "input_ids", "loss_mask", "prefix_mask"
+ENDINGS = r"\.parquet"
 KIND_KEY = b"tokenmill.kind"
 
 

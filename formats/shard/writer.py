@@ -10,6 +10,11 @@ from formats.shard.header import BLOCK_SIZE, HEADER_SIZE, REQUIRED, Header, Sect
 from schemas.stages import ShardEntry
 
 
+def length_counts(lengths: Int64) -> tuple[int, ...]:
+    """Count, for each k, the documents of 2^k to 2^(k+1) - 1 tokens."""
+    return tuple(np.bincount(np.frexp(lengths)[1] - 1).tolist())
+
+
 class _Bits:
     """Flags packed eight to a byte as they arrive. Tokens that came without any get `default`."""
 
@@ -84,7 +89,7 @@ class ShardWriter:
             size=end + len(table),
             documents=len(lengths),
             tokens=self.tokens,
-            lengths=tuple(np.bincount(np.frexp(lengths)[1] - 1).tolist()),
+            lengths=length_counts(lengths),
         )
 
     def _pad(self) -> int:

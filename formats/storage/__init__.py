@@ -1,44 +1,56 @@
 """Every read and write of a file or an object, behind one interface. Only this package calls fsspec.
 
 Locations are those of `urls.normalize`. A write appears whole or not at all. A fault that may pass is
-retried, and what is left becomes a `StorageError`.
+retried, no wait is endless or silent, and what is left becomes a `StorageError`.
 """
 
+from formats.storage.globs import glob_pattern
 from formats.storage.interface import (
     copy_to,
     delete,
     download,
-    glob_pattern,
+    files_in,
     in_parallel,
+    pin,
     publish,
     read,
     reader,
+    replace_if,
     stat,
     walk,
+    with_time,
     write,
     writer,
 )
 from formats.storage.partial_files import PARTIAL_PREFIX, discard_staged, staging, write_ahead
-from formats.storage.store import UNKNOWN_STAMP, FileInfo
+from formats.storage.store import UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
 from formats.storage.urls import is_local
+from formats.storage.waiting import RequestThreads, attended
 
 __all__ = [
     "PARTIAL_PREFIX",
     "UNKNOWN_STAMP",
+    "UNKNOWN_TIME",
     "FileInfo",
+    "RequestThreads",
+    "attended",
     "copy_to",
     "delete",
     "discard_staged",
     "download",
+    "files_in",
     "glob_pattern",
     "in_parallel",
     "is_local",
+    "pin",
     "publish",
     "read",
     "reader",
+    "replace_if",
     "staging",
     "stat",
     "walk",
+    "with_time",
     "write",
     "write_ahead",
     "writer",

@@ -7,6 +7,7 @@ import stat as modes
 from collections.abc import Iterator
 from typing import IO
 
+from formats.storage.globs import first_level
 from formats.storage.store import FileInfo
 from schemas.errors import StorageError
 
@@ -15,8 +16,8 @@ def stat(url: str) -> FileInfo:
     return _info(url, os.stat(url), os.path.realpath(url))
 
 
-def walk(folder: str, enter: re.Pattern[str] | None) -> list[FileInfo]:
-    return list(_walk(folder, (), enter)) if os.path.isdir(folder) else []
+def walk(folder: str, glob: str) -> list[FileInfo]:
+    return list(_walk(folder, (), first_level(glob))) if os.path.isdir(folder) else []
 
 
 def read(url: str, start: int, stop: int | None) -> bytes:
@@ -34,6 +35,10 @@ def put(path: str, url: str) -> None:
     os.replace(path, url)
     with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
         _sync(os.path.dirname(url))
+
+
+def put_if(path: str, url: str, found: FileInfo | None) -> None:
+    put(path, url)  # Writers on a disk keep apart by a lock.
 
 
 def delete(url: str) -> None:

@@ -2,11 +2,19 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from formats.storage import urls
+from formats.storage.waiting import TIMEOUT_VARIABLE
 from schemas.errors import NotFoundError, StorageError, TokenmillError
+from schemas.units import format_duration
 
+HUB_ACCESS = "For a private or gated repository, accept its terms on the Hub and set HF_TOKEN, or run `hf auth login`."
+# S3 answers these with a 400, though they are faults of the transfer.
+_AWS_MAY_PASS = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
 _FINAL = TokenmillError | FileNotFoundError | PermissionError | IsADirectoryError | NotImplementedError | ImportError
 
 
@@ -19,32 +27,102 @@ def reporting(action: str, url: str) -> Iterator[None]:
         raise explain(action, url, error) from None
 
 
+def or_nothing_past_the_end(read: Callable[[], bytes]) -> bytes:
+    """Read a range. A store refuses one that starts at the file's end, where a disk gives no bytes."""
+    try:
+        return read()
+    except Exception as error:
+        if status_of(error) != 416:
+            raise
+        return b""
+
+
 def may_pass(error: BaseException) -> bool:
     if not isinstance(error, Exception):  # Such as Ctrl-C.
         return False
-    if 400 <= _status(error) < 500:
-        return _status(error) in (408, 429)
+    if 400 <= (status := status_of(error)) < 500:
+        return status in (408, 429) or is_lost_race(error) or _aws_code(error) in _AWS_MAY_PASS
     return not isinstance(error, _FINAL) and not _lacks_credentials(error)
 
 
+def is_timeout(error: Exception) -> bool:
+    return isinstance(error, TimeoutError) or "Timeout" in type(error).__name__
+
+
+def is_lost_race(error: Exception) -> bool:
+    """Tell whether a conditional write found that another had come first."""
+    return isinstance(error, FileExistsError) or status_of(error) in (409, 412)
+
+
+def status_of(error: Exception) -> int:
+    """Find the HTTP status in an error of aiohttp, gcsfs, the Hub's client or s3fs, or give 0."""
+    response = getattr(error, "response", None)
+    codes = (getattr(error, "status", None), getattr(error, "code", None), getattr(response, "status_code", None))
+    if isinstance(error, OSError) and str(error).startswith("Forbidden: "):  # gcsfs keeps no more of a 403.
+        return 403
+    return next((code for code in (*codes, _aws_metadata(error).get("HTTPStatusCode")) if isinstance(code, int)), 0)
+
+
+def retry_after(error: Exception) -> float | None:
+    """Give the seconds that a busy server asks for: by `Retry-After`, or by `RateLimit` as the Hub does."""
+    if status_of(error) not in (429, 503):
+        return None
+    headers = getattr(getattr(error, "response", error), "headers", None) or _aws_metadata(error).get("HTTPHeaders", {})
+    asked = headers.get("retry-after", "").strip()
+    if asked.isdecimal():
+        return float(asked)
+    if asked:
+        from email.utils import parsedate_to_datetime
+
+        with contextlib.suppress(ValueError):
+            return parsedate_to_datetime(asked).timestamp() - time.time()
+    window = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", ""))
+    return float(window[1]) if window else None
+
+
+def cause_of(error: Exception) -> str:
+    if is_timeout(error):
+        return "the store does not answer"
+    if status_of(error) == 429:
+        return "the store limits the rate of requests (429)"
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return " ".join(urls.redact(text).split()).rstrip(".")
+
+
 def explain(action: str, url: str, error: Exception) -> StorageError:
-    if isinstance(error, FileNotFoundError | NotADirectoryError) or _status(error) == 404:
+    status = status_of(error)
+    if isinstance(error, FileNotFoundError | NotADirectoryError) or status == 404:
         return NotFoundError(f"Cannot {action} {url}: no such file, folder or bucket. Check the location.")
-    cause = urls.redact(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+    on_hub = urls.scheme(url) == "hf"
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         remedy = "Free some space and run the same command again: finished work is kept."
-    elif isinstance(error, PermissionError) or _status(error) in (401, 403) or _lacks_credentials(error):
-        remedy = "Check the permissions and your credentials."
+    elif isinstance(error, PermissionError) or status in (401, 403) or _lacks_credentials(error):
+        remedy = HUB_ACCESS if on_hub else "Check the permissions and your credentials."
     elif urls.is_local(url):
         remedy = "Check the path."
+    elif status == 429:
+        asked = retry_after(error)
+        remedy = f"Run the same command again {f'in {format_duration(asked)}' if asked else 'later'}"
+        remedy += ", and set HF_TOKEN for a higher limit." if on_hub else "."
     else:
         remedy = "Check the store and the network, then run the same command again."
-    return StorageError(f"Cannot {action} {url}: {cause}. {remedy}")
+    if is_timeout(error):
+        remedy += f" For a slow store, raise {TIMEOUT_VARIABLE}."
+    return StorageError(f"Cannot {action} {url}: {cause_of(error)}. {remedy}")
 
 
-def _status(error: Exception) -> int:
-    code = getattr(error, "status", None) or getattr(error, "code", None)
-    return code if isinstance(code, int) else 0
+def _aws_answer(error: Exception) -> dict[str, Any]:
+    """Find botocore's account of an answer, which s3fs keeps as its error's cause."""
+    response = getattr(error.__cause__, "response", None)
+    return response if isinstance(response, dict) else {}
+
+
+def _aws_metadata(error: Exception) -> dict[str, Any]:
+    return dict(_aws_answer(error).get("ResponseMetadata", {}))
+
+
+def _aws_code(error: Exception) -> str:
+    return str(_aws_answer(error).get("Error", {}).get("Code"))
 
 
 def _lacks_credentials(error: Exception) -> bool:

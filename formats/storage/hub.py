@@ -1,15 +1,65 @@
-"""`hf://datasets/`: the Hub's file system, but read by plain HTTP, since it lists a folder to open a file."""
+"""`hf://datasets/`: listed through the Hub's API, and read by plain HTTP at one request a read."""
 
-from typing import IO
+import contextlib
+from collections.abc import Iterator
+from itertools import islice
+from typing import IO, Any, NamedTuple
+from urllib.parse import unquote
 
-from formats.storage import object_store, web
+from formats.storage import object_store, urls, waiting, web
+from formats.storage.faults import HUB_ACCESS
+from formats.storage.globs import walk_by_levels
+from formats.storage.retries import attempt
+from formats.storage.store import UNKNOWN_TIME, FileInfo
+from schemas.errors import StorageError
+from schemas.sources import HUB_URL
 
 PREFIX = "hf://datasets/"
+_PAGE = 1000  # Entries in one answer to a listing.
 
-stat = object_store.stat
-walk = object_store.walk
 put = object_store.put
+put_if = object_store.put_if
 delete = object_store.delete
+
+
+class _HubPath(NamedTuple):
+    repository: str
+    revision: str | None
+    path: str
+
+    @classmethod
+    def of(cls, url: str) -> "_HubPath":
+        match = HUB_URL.fullmatch(url)
+        if match is None:
+            raise StorageError(f"{url} names no repository. Write {PREFIX}OWNER/NAME/PATH.")
+        return cls(match[1], match[2] and unquote(match[2]), (match[3] or "")[1:])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "repo_type": "dataset"}
+
+
+def commit_of(url: str) -> str:
+    """Find the commit that a URL on the Hub means at this moment."""
+    return attempt("read", url, lambda: _commit_of(url), is_brief=True)
+
+
+def stat(url: str) -> FileInfo:
+    place = _HubPath.of(url)
+    if not place.path:
+        return FileInfo(url, 0, _commit_of(url), UNKNOWN_TIME, is_folder=True)
+    with _api(url) as api:
+        entries = api.get_paths_info(place.repository, [place.path], **place.options)
+    if not entries:
+        raise FileNotFoundError(url)
+    return _info(url, entries[0])
+
+
+def walk(folder: str, glob: str) -> list[FileInfo]:
+    def list_all(url: str) -> list[FileInfo]:
+        return [entry for entry in _tree(url, recursive=True) if not entry.is_folder]
+
+    return walk_by_levels(folder, glob, lambda url, prefix: _tree(url, recursive=False), list_all)
 
 
 def read(url: str, start: int, stop: int | None) -> bytes:
@@ -20,9 +70,43 @@ def open_file(url: str, size: int, buffered: bool) -> IO[bytes]:
     return web.open_file(url, size, buffered, _resolve)
 
 
+def _commit_of(url: str) -> str:
+    place = _HubPath.of(url)
+    with _api(url) as api:
+        return str(api.repo_info(place.repository, **place.options).sha)
+
+
+def _tree(folder: str, recursive: bool) -> list[FileInfo]:
+    place, found = _HubPath.of(folder), list[Any]()
+    with _api(folder) as api:
+        entries = iter(api.list_repo_tree(place.repository, place.path, recursive=recursive, **place.options))
+        # The Hub's client sets no timeout, so each page has a deadline.
+        while page := waiting.within(2 * waiting.timeout(), lambda: list(islice(entries, _PAGE))):
+            found += page
+    return [_info(urls.join(folder, entry.path[len(place.path) :].lstrip("/")), entry) for entry in found]
+
+
+def _info(url: str, entry: Any) -> FileInfo:
+    if hasattr(entry, "blob_id"):
+        return FileInfo(url, entry.size, entry.blob_id, UNKNOWN_TIME)
+    return FileInfo(url, 0, entry.tree_id, UNKNOWN_TIME, is_folder=True)
+
+
+@contextlib.contextmanager
+def _api(url: str) -> Iterator[Any]:
+    from huggingface_hub import HfApi, errors
+
+    try:
+        yield HfApi()
+    except errors.RepositoryNotFoundError:  # The Hub does not tell a private repository from none.
+        raise StorageError(f"Cannot read {url}: the Hub shows no such dataset. Check its name. {HUB_ACCESS}") from None
+    except errors.HFValidationError as error:
+        raise StorageError(f"Cannot read {url}: {error} Check its name.") from None
+
+
 def _resolve(url: str) -> tuple[str, dict[str, str]]:
     from huggingface_hub import hf_hub_url, utils
 
-    found = object_store.filesystem(url).resolve_path(url.removeprefix("hf://"))
-    address = hf_hub_url(found.repo_id, found.path_in_repo, repo_type=found.repo_type, revision=found.revision)
-    return address, utils.build_hf_headers()  # type: ignore[attr-defined]
+    place = _HubPath.of(url)
+    headers = utils.build_hf_headers()  # type: ignore[attr-defined]
+    return hf_hub_url(place.repository, place.path, **place.options), headers

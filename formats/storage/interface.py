@@ -1,19 +1,19 @@
 """The functions that read and write any location. Each picks the location's store, and retries what may pass."""
 
 import contextlib
-import re
+import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import IO, TypeVar
 
 from formats.storage import disk, hub, object_store, urls, web
-from formats.storage.faults import explain, reporting
+from formats.storage.faults import explain, or_nothing_past_the_end, reporting
 from formats.storage.partial_files import staging
 from formats.storage.retries import attempt
-from formats.storage.store import READ_AHEAD, FileInfo, Store
-from schemas.errors import NotFoundError
+from formats.storage.store import READ_AHEAD, UNKNOWN_TIME, FileInfo, Store
+from formats.storage.waiting import RequestThreads
+from schemas.errors import ChangedError, NotFoundError
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -32,41 +32,54 @@ def _store(url: str) -> Store:
 def stat(url: str) -> FileInfo | None:
     """Describe what is at `url`, or return None."""
     try:
-        return attempt("read", url, lambda: _store(url).stat(url))
+        return attempt("read", url, lambda: _store(url).stat(url), is_brief=True)
     except NotFoundError:
         return None
 
 
-def walk(folder: str, enter: re.Pattern[str] | None = None) -> list[FileInfo]:
+def walk(folder: str, glob: str = "") -> list[FileInfo]:
     """List the files below a folder, in no order. A server that is reached over HTTP has none to list.
 
-    On a disk, `enter` spares the walk each direct subfolder whose name it does not match.
+    A `glob` spares the walk folders that it cannot match. Files that it does not match may still be listed.
     """
     try:
-        return attempt("list", folder, lambda: _store(folder).walk(folder, enter))
+        return attempt("list", folder, lambda: _store(folder).walk(folder, glob))
     except NotFoundError:
         if urls.is_local(folder):  # A subfolder vanished during the walk, which says nothing of the rest.
             raise
         return []
 
 
-def glob_pattern(pattern: str) -> re.Pattern[str]:
-    """Make a matcher of relative paths, in which `**` crosses folders."""
-    from fsspec.utils import glob_translate
+def files_in(folder: str) -> list[FileInfo]:
+    """List the files with a suffix that lie directly in a folder."""
+    return [file for file in walk(folder, "*.*") if urls.parent(file.url) == folder]
 
-    return re.compile(glob_translate(re.sub(r"\*\*(?=[^/*])", "**/*", pattern)))
+
+def with_time(file: FileInfo) -> FileInfo:
+    """Ask the store when a file was modified, where its listing did not say."""
+    if file.modified != UNKNOWN_TIME or _store(file.url) is not object_store:
+        return file
+    with contextlib.suppress(NotFoundError):
+        return file._replace(modified=attempt("read", file.url, lambda: object_store.modified(file.url), is_brief=True))
+    return file
+
+
+def pin(url: str) -> str:
+    """Give the commit that a URL on the Hub means at this moment, and for any other location nothing."""
+    return hub.commit_of(url) if _store(url) is hub else ""
 
 
 def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
     """Read the file, or its bytes from `start` to `stop`: fewer where it ends before that."""
     if stop is not None and stop <= start:
         return b""
-    return attempt("read", url, lambda: _store(url).read(url, start, stop))
+    return attempt("read", url, lambda: or_nothing_past_the_end(lambda: _store(url).read(url, start, stop)))
 
 
 def reader(url: str, size: int, buffered: bool = True) -> IO[bytes]:
     """Open a seekable stream over a file of known size. A remote one outlasts a dropped connection."""
-    return attempt("read", url, lambda: _store(url).open_file(url, size, buffered))
+    with reporting("read", url):
+        return _store(url).open_file(url, size, buffered)
 
 
 def download(url: str, path: str, size: int) -> None:
@@ -87,7 +100,7 @@ def copy_to(url: str, target: IO[bytes], size: int | None = None) -> None:
 
 def publish(path: str, url: str) -> None:
     """Make a staged file appear at `url`, whole and durably."""
-    attempt("write", url, lambda: _store(url).put(path, url))
+    attempt("write", url, lambda: _store(url).put(path, url), upload=os.path.getsize(path))
 
 
 @contextlib.contextmanager
@@ -104,10 +117,34 @@ def write(url: str, data: bytes) -> None:
         file.write(data)
 
 
+def replace_if(url: str, data: bytes, may_replace: Callable[[bytes | None], bool]) -> None:
+    """Write a small file if `may_replace` accepts what is there, or its absence. Raises `ChangedError` if not.
+
+    On S3 and GCS the write is conditional, so nothing can come between the look and the write.
+    """
+    store = _store(url)
+
+    def try_once(path: str) -> None:
+        try:
+            found, content = store.stat(url), store.read(url, 0, None)
+        except FileNotFoundError:
+            found = content = None
+        if content == data:  # An earlier try came through.
+            return
+        if not may_replace(content):
+            raise ChangedError(f"{url} was written by another process.")
+        store.put_if(path, url, found)
+
+    with staging(urls.parent(url)) as path:
+        with open(path, "wb") as file:
+            file.write(data)
+        attempt("write", url, lambda: try_once(path), upload=len(data))
+
+
 def delete(url: str) -> None:
     """Remove a file. One that is gone already is no fault."""
     with contextlib.suppress(NotFoundError):
-        attempt("delete", url, lambda: _store(url).delete(url))
+        attempt("delete", url, lambda: _store(url).delete(url), is_brief=True)
 
 
 def in_parallel(work: Callable[[T], U], items: Iterable[T], near: str, threads: int = 32) -> Iterator[U]:
@@ -116,6 +153,6 @@ def in_parallel(work: Callable[[T], U], items: Iterable[T], near: str, threads: 
         yield from map(work, items)
         return
     rest = iter(items)
-    with ThreadPoolExecutor(threads) as pool:
+    with RequestThreads(threads) as pool:
         while chunk := list(islice(rest, threads * 16)):
             yield from pool.map(work, chunk)

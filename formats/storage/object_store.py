@@ -1,50 +1,41 @@
 """S3, GCS and any other store that fsspec has a file system for."""
 
-import re
-import time
+import inspect
+import uuid
+from pathlib import Path
 from typing import IO, Any
 
-from formats.storage import urls
+from formats.storage import faults, urls
+from formats.storage.clients import GCS, S3, filesystem
+from formats.storage.globs import walk_by_levels
 from formats.storage.remote_file import RemoteFile
-from formats.storage.store import FileInfo
-from schemas.errors import StorageError, require_extra
+from formats.storage.store import UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
 
-_EXTRAS = {"s3": ("s3", "s3fs"), "s3a": ("s3", "s3fs"), "gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs")}
-_TIME_KEYS = ("LastModified", "mtime", "updated", "created")
-_TAG_KEYS = ("ETag", "md5Hash", "etag", "generation", "blob_id")
-
-
-def filesystem(url: str) -> Any:
-    import fsspec
-
-    protocol = urls.scheme(url)
-    if protocol in _EXTRAS:
-        extra, module = _EXTRAS[protocol]
-        require_extra(extra, f"A {protocol}:// location", module)
-    options = {} if protocol == "hf" else {"use_listings_cache": False}
-    try:
-        return fsspec.core.url_to_fs(urls.with_credentials(url), **options)[0]
-    except (ValueError, ImportError) as error:
-        raise StorageError(f"Cannot open {url}: {urls.redact(str(error))}. Check the URL's scheme.") from None
+# Where listings have the time, which saves asking for each file's.
+_TIME_KEYS = ("LastModified", "mtime", "last_modified")
+# The first of these that a file has is part of its task's key, so their order stays.
+_STAMP_KEYS = ("ETag", "md5Hash", "etag", "generation", "blob_id", "LastModified", "mtime", "updated", "created")
+_LISTS_BY_PREFIX = (*S3, *GCS, "az", "abfs", "abfss")
 
 
 def stat(url: str) -> FileInfo:
     return _info(url, filesystem(url).info(urls.with_credentials(url)))
 
 
-def walk(folder: str, enter: re.Pattern[str] | None) -> list[FileInfo]:
-    system = filesystem(folder)
-    prefix = system._strip_protocol(folder).rstrip("/") + "/"
-    return [
-        _info(urls.join(folder, path.removeprefix(prefix)), details)
-        for path, details in system.find(urls.with_credentials(folder), detail=True).items()
-        if path.startswith(prefix) and not path.endswith("/") and details["type"] == "file"
-    ]
+def modified(url: str) -> float:
+    try:
+        return _seconds(filesystem(url).modified(urls.with_credentials(url)))
+    except NotImplementedError:
+        return UNKNOWN_TIME
+
+
+def walk(folder: str, glob: str) -> list[FileInfo]:
+    return walk_by_levels(folder, glob, _list_level, _list_all)
 
 
 def read(url: str, start: int, stop: int | None) -> bytes:
     bounds = {"start": start, "end": stop} if start or stop else {}
-    return bytes(filesystem(url).cat_file(urls.with_credentials(url), **bounds))
+    return bytes(filesystem(url, decodes=not bounds).cat_file(urls.with_credentials(url), **bounds))
 
 
 def open_file(url: str, size: int, buffered: bool) -> IO[bytes]:
@@ -53,6 +44,16 @@ def open_file(url: str, size: int, buffered: bool) -> IO[bytes]:
 
 def put(path: str, url: str) -> None:
     filesystem(url).put_file(path, urls.with_credentials(url))
+
+
+def put_if(path: str, url: str, found: FileInfo | None) -> None:
+    system = filesystem(url)
+    try:
+        system.pipe_file(urls.with_credentials(url), Path(path).read_bytes(), **_condition(system, url, found))
+    except OSError as error:
+        if faults.status_of(error) != 501:  # Some stores that speak S3 have no conditional writes.
+            raise
+        put(path, url)
 
 
 def delete(url: str) -> None:
@@ -64,13 +65,57 @@ class _RangedFile(RemoteFile):
         return read(self.url, self.position, self.position + count)
 
 
+def _condition(system: Any, url: str, found: FileInfo | None) -> dict[str, Any]:
+    if urls.scheme(url) in S3:
+        return {"IfMatch": found.version} if found else {"IfNoneMatch": "*"}
+    if urls.scheme(url) in GCS and "if_generation_match" in inspect.signature(system._pipe_file).parameters:
+        return {"if_generation_match": int(found.version) if found else 0}
+    return {}
+
+
+def _list_all(folder: str, **options: str) -> list[FileInfo]:
+    found = filesystem(folder).find(urls.with_credentials(folder), detail=True, **options)
+    return [entry for entry in _below(folder, found) if not entry.is_folder]
+
+
+def _list_level(folder: str, prefix: str) -> list[FileInfo]:
+    if prefix and urls.scheme(folder) in _LISTS_BY_PREFIX:
+        return _list_all(folder, prefix=prefix)
+    entries = filesystem(folder).ls(urls.with_credentials(folder), detail=True)
+    return _below(folder, {_path_of(entry): entry for entry in entries})
+
+
+def _path_of(entry: dict[str, Any]) -> str:
+    return str(entry["name"].rstrip("/") if entry["type"] == "directory" else entry["name"])
+
+
+def _below(folder: str, entries: dict[str, dict[str, Any]]) -> list[FileInfo]:
+    """Describe the files and folders in a listing, without the objects that only mark a folder."""
+    prefix = filesystem(folder)._strip_protocol(folder).rstrip("/") + "/"
+    return [
+        _info(urls.join(folder, path.removeprefix(prefix)), details)
+        for path, details in entries.items()
+        if path.startswith(prefix) and not path.endswith("/") and details["type"] in ("file", "directory")
+    ]
+
+
 def _info(url: str, details: dict[str, Any]) -> FileInfo:
-    modified = next((details[key] for key in _TIME_KEYS if details.get(key)), 0.0)
-    stamp = next((details[key] for key in _TAG_KEYS if details.get(key)), modified)
-    return FileInfo(url, int(details.get("size") or 0), str(stamp), _seconds(modified), details["type"] == "directory")
+    def first(*keys: str) -> Any:
+        return next((details[key] for key in keys if details.get(key)), None)
+
+    # With no tag and no time nothing shows that the file is unchanged, so it never counts as such.
+    stamp = first(*_STAMP_KEYS, *_TIME_KEYS) or UNKNOWN_STAMP + uuid.uuid4().hex
+    return FileInfo(
+        url,
+        int(details.get("size") or 0),
+        str(stamp),
+        _seconds(first(*_TIME_KEYS)),
+        is_folder=details["type"] == "directory",
+        version=str(first("ETag", "generation") or ""),
+    )
 
 
-def _seconds(modified: Any) -> float:
-    if hasattr(modified, "timestamp"):
-        return float(modified.timestamp())
-    return modified if isinstance(modified, int | float) else time.time()
+def _seconds(time: Any) -> float:
+    if hasattr(time, "timestamp"):
+        return float(time.timestamp())
+    return time if isinstance(time, int | float) else UNKNOWN_TIME

@@ -3,6 +3,7 @@
 import io
 from typing import IO, Any
 
+from formats.storage.faults import or_nothing_past_the_end
 from formats.storage.retries import attempt
 from formats.storage.store import READ_AHEAD
 from schemas.errors import StorageError
@@ -41,7 +42,7 @@ class RemoteFile(io.RawIOBase):
         count = min(len(buffer), self.size - self.position)
         if count <= 0:
             return 0
-        data = attempt("read", self.url, lambda: self.fetch(count))
+        data = attempt("read", self.url, lambda: or_nothing_past_the_end(lambda: self.fetch(count)))
         if len(data) != count:
             raise StorageError(
                 f"{self.url} is shorter than the {self.size:,} bytes expected: it was cut or has changed. "

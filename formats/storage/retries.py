@@ -1,34 +1,70 @@
-"""Try a remote request again, where that may help."""
+"""Try a remote request again, where that may help, and when the store says to."""
 
+import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from formats.storage import urls
-from formats.storage.faults import explain, may_pass
+from formats.storage import faults, urls, waiting
 from schemas.errors import TokenmillError
 
 T = TypeVar("T")
 
+# All times are in seconds.
 RETRY_DELAYS = (0.1, 0.5, 2.0, 5.0)
+_MOST_TIMEOUTS = 2
+_LONGEST_THROTTLING = 900.0  # The Hub counts requests in windows of five minutes.
+_THROTTLED_DELAYS = (1.0, 60.0)  # The least, and the most where the store names none.
+# Of the timeout, for a caller who is stopping: a read's share, and a write's beside the time for its bytes.
+_READ_PATIENCE, _WRITE_PATIENCE, _SLOWEST_UPLOAD = 0.5, 1.0, 100_000
 
 
-def attempt(action: str, url: str, work: Callable[[], T]) -> T:
-    """Do some work on a location. A failure that outlasts the retries becomes a `StorageError` about `action`."""
+def attempt(action: str, url: str, work: Callable[[], T], is_brief: bool = False, upload: int | None = None) -> T:
+    """Do some work on a location. A failure that outlasts the retries becomes a `StorageError` about `action`.
+
+    A transfer may take any time while bytes flow, which only its client sees. One that `is_brief` has a deadline.
+    `upload` is the size of a write.
+    """
     try:
-        return work() if urls.is_local(url) else _with_retries(work)
+        return work() if urls.is_local(url) else _with_retries(action, url, work, is_brief, upload)
     except TokenmillError:
         raise
     except Exception as error:  # Each store's client has its errors, with no common base.
-        raise explain(action, url, error) from None
+        raise faults.explain(action, url, error) from None
 
 
-def _with_retries(work: Callable[[], T]) -> T:
+def _with_retries(action: str, url: str, work: Callable[[], T], is_brief: bool, upload: int | None) -> T:
     import tenacity  # It brings asyncio, for which a command on local files should not wait.
 
+    timeout, schedule = waiting.timeout(), _Schedule()
+    patience = timeout * _READ_PATIENCE if upload is None else timeout * _WRITE_PATIENCE + upload / _SLOWEST_UPLOAD
+    wait = waiting.Wait(action, url, patience)
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(may_pass),
-        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_DELAYS)),
-        stop=tenacity.stop_after_attempt(len(RETRY_DELAYS) + 1),
+        retry=tenacity.retry_if_exception(faults.may_pass),
+        wait=schedule.next_delay,
+        stop=lambda state: state.upcoming_sleep == math.inf,
+        sleep=lambda seconds: wait.sleep(seconds, schedule.cause),
         reraise=True,
     )
-    return retrying(work)
+    return retrying(wait.result_of, work, 2 * timeout if is_brief else math.inf)
+
+
+class _Schedule:
+    """Failures, silences and throttling each have an allowance. A delay that is infinite ends the tries."""
+
+    def __init__(self) -> None:
+        self.cause = ""
+        self._delays, self._timeouts, self._throttled = iter(RETRY_DELAYS), 0, 0.0
+
+    def next_delay(self, state: Any) -> float:
+        error = state.outcome.exception()
+        self.cause = faults.cause_of(error)
+        if faults.is_timeout(error):
+            self._timeouts += 1
+            return 0.0 if self._timeouts < _MOST_TIMEOUTS and not waiting.is_stopping() else math.inf
+        asked = faults.retry_after(error)
+        if asked is None and faults.status_of(error) != 429:
+            return next(self._delays, math.inf)
+        least, most = _THROTTLED_DELAYS
+        delay = max(least, min(self._throttled, most) if asked is None else asked)
+        self._throttled += delay
+        return delay if self._throttled <= _LONGEST_THROTTLING else math.inf

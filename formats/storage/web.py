@@ -1,13 +1,13 @@
 """Plain HTTP, which can be read, and neither listed nor written."""
 
-import re
 import uuid
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from formats.storage import urls
+from formats.storage.clients import http_timeout
 from formats.storage.remote_file import RemoteFile
-from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, FileInfo
+from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
 from schemas.errors import StorageError
 
 # From a location to the address to request, and the headers to send with it.
@@ -24,10 +24,10 @@ def stat(url: str) -> FileInfo:
         size = int(headers.get("Content-Length") or sum(map(len, _chunks(body, None))))
     # With neither header nothing shows that the file is unchanged, so it never counts as such.
     stamp = headers.get("ETag") or headers.get("Last-Modified") or UNKNOWN_STAMP + uuid.uuid4().hex
-    return FileInfo(url, size, stamp, 0.0)
+    return FileInfo(url, size, stamp, UNKNOWN_TIME)
 
 
-def walk(folder: str, enter: re.Pattern[str] | None) -> list[FileInfo]:
+def walk(folder: str, glob: str) -> list[FileInfo]:
     return []
 
 
@@ -41,6 +41,10 @@ def open_file(url: str, size: int, buffered: bool, resolve: Resolver = _directly
 
 
 def put(path: str, url: str) -> None:
+    raise _read_only(url)
+
+
+def put_if(path: str, url: str, found: FileInfo | None) -> None:
     raise _read_only(url)
 
 
@@ -76,7 +80,6 @@ class _StreamedFile(RemoteFile):
 
 def _body(url: str, start: int, stop: int | None, resolve: Resolver) -> Any:
     """Open the response's body at `start`, also from a server that ignores ranges."""
-    import aiohttp
     import fsspec
     from fsspec.asyn import sync
     from fsspec.implementations.http import HTTPStreamFile
@@ -85,7 +88,9 @@ def _body(url: str, start: int, stop: int | None, resolve: Resolver) -> Any:
     headers = {"Accept-Encoding": "identity"} | headers
     if start or stop:
         headers["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
-    system = fsspec.filesystem("http", client_kwargs={"trust_env": True})
+    # aiohttp takes proxies and .netrc from the environment together, and an entry in .netrc would displace a token.
+    has_token = "authorization" in map(str.lower, headers)
+    system = fsspec.filesystem("http", client_kwargs={"trust_env": not has_token})
     body = HTTPStreamFile(
         system,
         address,
@@ -93,12 +98,21 @@ def _body(url: str, start: int, stop: int | None, resolve: Resolver) -> Any:
         session=sync(system.loop, system.set_session),
         headers=headers,
         auto_decompress=False,
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=120),
+        timeout=http_timeout(),
+        proxy=_proxy_for(address) if has_token else None,
     )
     if body.r.status != 206:
         for _ in _chunks(body, start):
             pass
     return body
+
+
+def _proxy_for(address: str) -> str | None:
+    from urllib.parse import urlsplit
+    from urllib.request import getproxies, proxy_bypass
+
+    parts = urlsplit(address)
+    return None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
 
 
 def _chunks(body: Any, count: int | None) -> Iterator[bytes]:

@@ -9,17 +9,17 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 
-from formats.documents import Documents, Ids
+from formats.documents import Ids
 
 _SECRET = secrets.token_hex(10)
 _FRAMED = "the 1 a"
-_ALIAS = re.compile(f"<q{_SECRET}x([0-9]+)>")
+ALIAS_PATTERN = f"<q{_SECRET}x([0-9]+)>"
+_ALIAS = re.compile(ALIAS_PATTERN)
 
 
 def alias(token_id: int) -> str:
@@ -38,6 +38,9 @@ class Engine(Protocol):
 
     def encode_marked(self, text: str) -> Ids:
         """Encode a text in which `alias(id)` stands for a special token."""
+
+    def why_too_long(self, text: str) -> str | None:
+        """Give the reason to reject a record with this text, if encoding it would take too much memory."""
 
     def decode(self, ids: list[int]) -> str: ...
 
@@ -101,6 +104,9 @@ class HuggingFace:
     def encode_marked(self, text: str) -> Ids:
         return self.encode([text])[0]
 
+    def why_too_long(self, text: str) -> str | None:
+        return None
+
     def decode(self, ids: list[int]) -> str:
         text = self._encoder.decode(ids, skip_special_tokens=False)
         return _ALIAS.sub(lambda match: self.vocabulary[int(match[1])] or "", text)
@@ -144,45 +150,3 @@ def _renamed(model: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, An
             if not (left in names or right in names or left + right[skip:] in names)
         ]
     return changed
-
-
-class SentencePiece:
-    """A SentencePiece `.model`. Its control tokens are ids only: no text gives them."""
-
-    def __init__(self, data: bytes, added: Sequence[str], lowercase: bool) -> None:
-        import sentencepiece
-
-        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=data)
-        self._lowercase, self._size = lowercase, model.get_piece_size()
-        self.vocabulary: list[str | None] = list(model.id_to_piece(list(range(self._size))))
-        self.vocabulary += [token for token in added if token not in self.vocabulary]
-        reserved = [
-            token_id for token_id in range(self._size) if model.is_control(token_id) or model.is_unknown(token_id)
-        ]
-        self.specials = {
-            str(self.vocabulary[token_id]): token_id for token_id in (*reserved, *map(self.vocabulary.index, added))
-        }
-        self.unk_id: int | None = model.unk_id()
-
-    def encode(self, texts: Sequence[str]) -> list[Ids]:
-        texts = [text.lower() for text in texts] if self._lowercase else list(texts)
-        return list(self._model.encode_as_numpy(texts, num_threads=1)) if texts else []
-
-    def encode_marked(self, text: str) -> Ids:
-        parts = _ALIAS.split(text)
-        runs = [np.array([int(part)]) if index % 2 else self.encode([part])[0] for index, part in enumerate(parts)]
-        return Documents.of(runs).tokens
-
-    def decode(self, ids: list[int]) -> str:
-        special, text = set(self.specials.values()), ""
-        for is_special, group in groupby(ids, special.__contains__):
-            run = list(group)
-            if is_special:
-                text += "".join(str(self.vocabulary[token]) for token in run)
-            else:  # The library takes a run's first space for its dummy prefix.
-                spaced = bool(text) and str(self.vocabulary[run[0]]).startswith("\u2581")
-                text += " " * spaced + self._model.decode(run)
-        return text
-
-    def frame(self) -> tuple[int | None, int | None]:
-        return None, self._model.eos_id() if self._model.eos_id() >= 0 else None

@@ -8,9 +8,11 @@ from formats.storage import urls
 from formats.storage.model_files import ModelFiles
 from formats.tokenizer.chat import CHATML, CHATML_FLAGS, CHATML_MARKERS
 from formats.tokenizer.engines import Engine
+from formats.tokenizer.sentence_piece.folder import FolderReading, read_folder
 from formats.tokenizer.tokenizer import PROBES, Tokenizer, make_engine
 from schemas.errors import TokenizerError, TokenmillError
 from schemas.manifest import TokenizerFile
+from schemas.stored import dump
 
 MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _END_TOKENS = frozenset(
@@ -40,38 +42,34 @@ def resolve_tokenizer(
     chat_template: str | None = None,
     needs_eos: bool = True,
 ) -> Tokenizer:
-    """Load a tokenizer. `bos` and `eos` are a token, "none", or None to leave the choice to its files."""
+    """Load a tokenizer. `bos` and `eos` are a token, "none", or None to leave the choice to its files.
+
+    It is for chats unless it `needs_eos`, since a chat's template ends it.
+    """
     folder = ModelFiles(spec, "tokenizer") if isinstance(spec, str) else spec
-    names = [folder.file] if folder.file else MAIN_FILES
-    name, data = next(((name, data) for name in names if (data := folder.read(name)) is not None), ("", b""))
-    if not name:
-        raise TokenizerError(f"{folder} has none of {', '.join(MAIN_FILES)}. Name the tokenizer's file itself.")
-    data = data.removeprefix(b"\xef\xbb\xbf")
+    name, data = _main_file(folder)
     content = sniff(data[:4096])
     files: dict[TokenizerFile, bytes] = {"tokenizer.json" if content is Content.JSONL else "tokenizer.model": data}
     # The configs in a folder describe its standard tokenizer, not any file that lies beside them.
     config = _config(folder) if name in MAIN_FILES else {}
-    added = tuple(dict.fromkeys(add_tokens))
-    if "" in added:
+    if "" in add_tokens:
         raise TokenizerError("--add-token cannot be empty. Give the token's text, such as '<|im_start|>'.")
-    try:
-        engine = make_engine(files, (), lowercase)
-        if added := tuple(token for token in added if token not in engine.specials):
-            engine = make_engine(files, added, lowercase)
-        engine.encode(PROBES)
-        framing_bos, framing_eos = engine.frame()
-    except TokenmillError:
-        raise
-    except Exception as error:  # Both libraries raise bare Exceptions.
-        cause = f"{type(error).__name__}: {str(error)[:200]}" if "tokenizer.json" in files else f"it is {content.value}"
-        raise TokenizerError(
-            f"{folder} is not a usable tokenizer ({cause}). Give a tokenizer.json, a SentencePiece .model, "
-            "a folder with one of them, or a Hub id."
-        ) from None
+    engine = _usable_engine(folder, files, (), lowercase)
+
+    reading = FolderReading()
+    if "tokenizer.model" in files and name in MAIN_FILES:
+        reading = read_folder(folder, data, for_chat=not needs_eos)
+    if reading.additions:
+        files["additions.json"] = dump(reading.additions)
+        engine = _usable_engine(folder, files, (), lowercase)
+    added = tuple(token for token in dict.fromkeys([*reading.appended, *add_tokens]) if token not in engine.specials)
+    if added:
+        engine = _usable_engine(folder, files, added, lowercase)
 
     named = {key: text for key, value in config.items() if key.endswith("_token") and (text := _token_text(value))}
+    named |= {key: text for key, text in reading.named.items() if key in named}
     if eos is None:
-        eos_id = _default_eos(engine, named, framing_eos, folder, name, added)
+        eos_id = _default_eos(engine, named | reading.named, folder, name, added)
     else:
         eos_id = _chosen(engine, "--eos", eos)
     if eos_id is None and eos is None and needs_eos:
@@ -79,11 +77,47 @@ def resolve_tokenizer(
             f"{folder} does not say which token ends a document. {_listing(engine)} Choose one with --eos TOKEN, "
             "add one with --add-token TOKEN --eos TOKEN, or do without: --eos none."
         )
+    bos_id = _default_bos(engine, reading) if bos is None else _chosen(engine, "--bos", bos)
     if template := _template(chat_template, folder, name, config, engine):
         files["chat_template.jinja"] = template.encode()
-    bos_id = framing_bos if bos is None else _chosen(engine, "--bos", bos)
+    if template and not needs_eos:
+        named |= _missing_variables(template, reading, bos_id, eos_id)
     options = {"added_tokens": added, "lowercase": lowercase, "template_tokens": dict(sorted(named.items()))}
     return Tokenizer.create(files, engine, bos_id=bos_id, eos_id=eos_id, **options)
+
+
+def _main_file(folder: ModelFiles) -> tuple[str, bytes]:
+    preferred, *models = MAIN_FILES
+    name = folder.file or folder.first([preferred]) or folder.first(models)
+    data = None if name is None else folder.read(name)
+    if name is None or data is None:
+        raise TokenizerError(f"{folder} has none of {', '.join(MAIN_FILES)}. Name the tokenizer's file itself.")
+    return name, data.removeprefix(b"\xef\xbb\xbf")
+
+
+def _usable_engine(
+    folder: ModelFiles, files: dict[TokenizerFile, bytes], added: Sequence[str], lowercase: bool
+) -> Engine:
+    try:
+        engine = make_engine(files, added, lowercase)
+        engine.encode(PROBES)
+        engine.frame()
+    except TokenmillError:
+        raise
+    except Exception as error:  # Both libraries raise bare Exceptions.
+        raise TokenizerError(
+            f"{folder} is not a usable tokenizer ({_cause(error, files)}). Give a tokenizer.json, a SentencePiece "
+            ".model, a folder with one of them, or a Hub id."
+        ) from None
+    return engine
+
+
+def _cause(error: Exception, files: dict[TokenizerFile, bytes]) -> str:
+    if isinstance(error, RecursionError):
+        return "its JSON nests too deeply"
+    if files.keys() == {"tokenizer.model"}:
+        return f"it is {sniff(files['tokenizer.model'][:4096]).value}"
+    return f"{type(error).__name__}: {str(error)[:200]}"
 
 
 def _config(folder: ModelFiles) -> dict[str, Any]:
@@ -110,12 +144,18 @@ def _chosen(engine: Engine, flag: str, token: str) -> int | None:
     return engine.vocabulary.index(token)
 
 
+def _default_bos(engine: Engine, reading: FolderReading) -> int | None:
+    if reading.bos_token is not None and reading.bos_token in engine.vocabulary:
+        return engine.vocabulary.index(reading.bos_token)
+    return engine.frame()[0]
+
+
 def _default_eos(
-    engine: Engine, named: dict[str, str], framing: int | None, folder: ModelFiles, name: str, added: Sequence[str]
+    engine: Engine, named: dict[str, str], folder: ModelFiles, name: str, added: Sequence[str]
 ) -> int | None:
     if "eos_token" in named and named["eos_token"] in engine.vocabulary:
         return engine.vocabulary.index(named["eos_token"])
-    if framing is not None:
+    if (framing := engine.frame()[1]) is not None:
         return framing
     declared = folder.json("config.json").get("eos_token_id") if name in MAIN_FILES else None
     if isinstance(declared, int) and declared in engine.specials.values():
@@ -124,6 +164,12 @@ def _default_eos(
         token_id for token, token_id in engine.specials.items() if token.lower() in _END_TOKENS and token not in added
     ]
     return candidates[0] if len(candidates) == 1 else None
+
+
+def _missing_variables(template: str, reading: FolderReading, bos_id: int | None, eos_id: int | None) -> dict[str, str]:
+    """Pick the tokens that a template uses and does not get as BOS and EOS. No other may enter the fingerprint."""
+    given = {"bos_token": bos_id, "eos_token": eos_id}
+    return {key: text for key, text in reading.named.items() if key in template and given.get(key) is None}
 
 
 def _template(asked: str | None, folder: ModelFiles, name: str, config: dict[str, Any], engine: Engine) -> str | None:
@@ -139,7 +185,8 @@ def _template(asked: str | None, folder: ModelFiles, name: str, config: dict[str
         return text
     bundled = (folder.text("chat_template.jinja") if name in MAIN_FILES else None) or config.get("chat_template")
     if isinstance(bundled, list):
-        bundled = next((entry.get("template") for entry in bundled if entry.get("name") == "default"), None)
+        entries = [entry for entry in bundled if isinstance(entry, dict)]
+        bundled = next((entry.get("template") for entry in entries if entry.get("name") == "default"), None)
     if isinstance(bundled, str):
         return bundled
     return CHATML if has_markers else None

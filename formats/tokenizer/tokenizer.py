@@ -12,7 +12,9 @@ from formats import storage
 from formats.documents import Ids
 from formats.hashes import hash_bytes, hash_json, read_checked
 from formats.storage import urls
-from formats.tokenizer.engines import Engine, HuggingFace, SentencePiece
+from formats.tokenizer.engines import Engine, HuggingFace
+from formats.tokenizer.sentence_piece.additions import Additions
+from formats.tokenizer.sentence_piece.engine import SentencePiece
 from schemas.errors import TokenizerError
 from schemas.manifest import TokenizerFile, TokenizerInfo
 
@@ -114,7 +116,8 @@ class Tokenizer:
 def make_engine(files: Mapping[TokenizerFile, bytes], added: Sequence[str], lowercase: bool) -> Engine:
     if "tokenizer.json" in files:
         return HuggingFace(files["tokenizer.json"], added, lowercase)
-    return SentencePiece(files["tokenizer.model"], added, lowercase)
+    additions = msgspec.json.decode(files.get("additions.json", b"{}"), type=Additions)
+    return SentencePiece(files["tokenizer.model"], additions, added, lowercase)
 
 
 def check_compatible(tokenizers: Mapping[str, Tokenizer], warn: Callable[[str], None]) -> None:

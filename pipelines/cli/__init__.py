@@ -1,5 +1,22 @@
 """The `tokenmill` command, which parses flags, calls `pipelines.api` and prints."""
 
-from pipelines.cli.commands import app, main
+import contextlib
 
-__all__ = ["app", "main"]
+from formats.console.interrupts import ending_quietly
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command. Given no `arguments`, it takes the process's, and the process to be its alone."""
+    with ending_quietly() if arguments is None else contextlib.nullcontext():
+        from pipelines.cli import commands
+
+        commands.main(arguments)
+
+
+def __getattr__(name: str) -> object:
+    """Give `app`, the Typer application, whose imports must wait until `main` can take Ctrl-C."""
+    if name != "app":
+        raise AttributeError(name)
+    from pipelines.cli.commands import app
+
+    return app

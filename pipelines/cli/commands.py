@@ -58,7 +58,7 @@ def check(flags: Keywords, as_json: AsJson = False) -> None:
     if as_json:
         print_json(result)
     else:
-        print(display.checked(result))
+        terminal.show(display.checked(result))
 
 
 @app.command()
@@ -70,7 +70,7 @@ def inspect(url: Url, as_json: AsJson = False) -> None:
     if as_json:
         print_json(result)
     else:
-        print(display.inspected(result))
+        terminal.show(display.inspected(result))
 
 
 @app.command()
@@ -80,7 +80,7 @@ def verify(url: Url) -> None:
 
     with ConsoleReporter() as reporter:
         result = api.verify(url, reporter=reporter)
-    print(f"OK: {plural(result.shards, 'shard')}, {result.tokens:,} tokens, id {result.id}")
+    terminal.show(f"OK: {plural(result.shards, 'shard')}, {result.tokens:,} tokens, id {result.id}")
 
 
 @app.command()
@@ -95,8 +95,8 @@ def show(
 
     result = api.show(url, doc=doc, split=split, ids=ids)
     heading = f"{split} document {doc}: {one_line(result.file)}, line {result.line}, {len(result.ids):,} tokens"
-    print(heading, file=sys.stderr if ids else sys.stdout)
-    print(display.document(result))
+    terminal.log(heading, sys.stderr if ids else sys.stdout)
+    terminal.show(display.document(result))
 
 
 @app.command("import")
@@ -125,7 +125,7 @@ def export(
             url, to=to.value, output=output, overwrite=overwrite, drop_masks=drop_masks, reporter=reporter
         )
     for file in result.files:
-        print(one_line(file))
+        terminal.show(one_line(file))
 
 
 @app.command("gc")
@@ -145,13 +145,13 @@ def collect_garbage(
 
     asks = not (yes or dry_run) and sys.stdin.isatty()
     result = api.gc(url, keep=keep, grace=grace, dry_run=dry_run or asks)
-    print(display.garbage(result), flush=True)
+    terminal.show(display.garbage(result))
     if dry_run or not result.files:
         return
     if asks:
         typer.confirm("Remove them?", abort=True, err=True)
         result = api.gc(url, keep=keep, grace=grace, only=result.files)  # A job may have started meanwhile.
-    print(f"Removed {plural(len(result.files), 'file')}.")
+    terminal.show(f"Removed {plural(len(result.files), 'file')}.")
 
 
 def _run_job(config: PackConfig | ImportConfig, invocation: _Invocation, as_json: bool) -> None:
@@ -166,11 +166,10 @@ def _run_job(config: PackConfig | ImportConfig, invocation: _Invocation, as_json
     elif as_json:
         print_json(result)
     else:
-        print(display.packed(result, time.monotonic() - started))
+        terminal.show(display.packed(result, time.monotonic() - started))
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run the command. Given no `arguments`, it takes the process's, and the process to be its alone."""
     has_the_process = arguments is None
     if has_the_process:
         startup.tune_process()

@@ -15,6 +15,8 @@ from schemas.stages import DatasetRecipe
 
 DEFAULT_ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("system", "user", "assistant", "tool")}
 CHAT_FIELDS = ("messages", "conversations")
+# Reading and rendering take one of Python's 1,000 frames for each level. A fixed limit gives every worker one verdict.
+DEEPEST_CHAT = 500
 
 
 class ChatEncoder(TokenizingEncoder):
@@ -44,7 +46,12 @@ class ChatEncoder(TokenizingEncoder):
                 f"it has no assistant turn, so no target (roles found: {roles}; map one with --role FROM=assistant)"
             )
         tools = record.get("tools")
-        return messages, tools if isinstance(tools, list) else None
+        tools = tools if isinstance(tools, list) else None
+        if _nests_too_deeply([messages, tools]):
+            raise BadRecord(f"it nests too deeply (over {DEEPEST_CHAT} levels)")
+        for message in messages:
+            self._check_length(message["content"])
+        return messages, tools
 
     def _message(self, turn: Any, number: int) -> Message:
         if not isinstance(turn, dict):
@@ -86,6 +93,16 @@ class ChatEncoder(TokenizingEncoder):
         documents = Documents(joined.tokens, joined.lengths, _joined(masks), _joined(prefixes))
         self._count_unknown(batch, documents, ())
         return documents
+
+
+def _nests_too_deeply(value: list[Any]) -> bool:
+    level: list[Any] = [value]
+    for _ in range(DEEPEST_CHAT):
+        contents = (nest.values() if isinstance(nest, dict) else nest for nest in level)
+        level = [item for items in contents for item in items if isinstance(item, dict | list | tuple)]
+        if not level:
+            return False
+    return True
 
 
 def _is_text_part(part: Any) -> bool:

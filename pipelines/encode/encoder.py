@@ -33,6 +33,7 @@ class TokenizingEncoder(Encoder):
 
     def __init__(self, recipe: DatasetRecipe, tokenizer: Tokenizer, tokenize: Tokenize) -> None:
         self.paths, self._info, self._tokenize = recipe.fields, tokenizer.info, tokenize
+        self._engine = tokenizer.engine
         self._dtype = np.dtype(f"<u{tokenizer.info.token_width}")
 
     @staticmethod
@@ -46,6 +47,10 @@ class TokenizingEncoder(Encoder):
 
     def identity(self, batch: RecordBatch, documents: Documents) -> list[bytes]:
         return ["\0".join(self.texts(value)).encode() for value in batch.values]
+
+    def _check_length(self, text: str) -> None:
+        if reason := self._engine.why_too_long(text):
+            raise BadRecord(reason)
 
     def _count_unknown(self, batch: RecordBatch, documents: Documents, frame: Sequence[int | None]) -> None:
         """Count the unknown tokens, apart from those that `frame` put around each document."""

@@ -8,11 +8,12 @@ import os
 import queue
 import signal
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, Future, as_completed
 from typing import Any
 
 import msgspec
 
+from formats import storage
 from formats.children import RESULT, Child, ChildFailedError
 from formats.storage import urls
 from pipelines.execute.process import Requests
@@ -45,7 +46,7 @@ class Pool:
             child.send("credentials", urls.known_credentials())
             self._idle.put(child)
         self._here = Requests(self._on_event)
-        self._threads = ThreadPoolExecutor(processes or cores)
+        self._threads = storage.RequestThreads(processes or cores)
 
     def prepare(self, preparer: str, arguments: Sequence[Any]) -> Future[tuple[Job, list[PlanSlice]]]:
         """Prepare the job in one process. The others then load its tools while the launcher builds the graph."""
@@ -75,7 +76,7 @@ class Pool:
     def close(self) -> None:
         """Stop all work at once. Unfinished files are removed."""
         self._closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.abandon()
         for child in self._children:
             child.hang_up()
         for child in self._children:
@@ -115,6 +116,8 @@ class Pool:
             raise CancelledError
         if event == "warn":
             self._reporter.warn(value)
+        elif event == "note":
+            self._reporter.note(value)
         elif self._progress:
             self._progress.advance(value)
 

@@ -17,7 +17,7 @@ from formats.tokenizer.engines import use_one_thread
 from pipelines.job.worker import Worker
 from schemas.job import Job
 
-# Takes "warn" with a message, or "advance" with a number of bytes.
+# Takes "warn" or "note" with a message, or "advance" with a number of bytes.
 Emit = Callable[[str, Any], None]
 
 
@@ -59,6 +59,7 @@ def main() -> None:
     _, (credentials,) = parent.receive()
     urls.remember(credentials)
     requests = Requests(parent.send)
-    while True:
-        name, arguments = parent.receive()
-        parent.answer(partial(getattr(requests, name), *arguments))
+    with storage.attended(partial(parent.send, "note")):
+        while True:
+            name, arguments = parent.receive()
+            parent.answer(partial(getattr(requests, name), *arguments))

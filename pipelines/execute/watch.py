@@ -24,7 +24,7 @@ class _Watcher:
         self._awaited: dict[str, int] = {}  # For each receipt that the current stage still owes, its task's size.
 
     def look(self) -> None:
-        """Report what is new. Raises `NotFoundError` while the next stage is not planned."""
+        """Report what is new. Raises `DamagedError` while the next stage is not planned."""
         if not self._awaited and self._unseen_stages:
             number, stage = self._unseen_stages[0]
             tasks = [load(line, Task) for line in read_plan(self._job, number)]

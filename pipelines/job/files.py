@@ -4,20 +4,24 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+import xxhash
 
 from formats import storage
 from formats.dataset.layout import Layout
+from formats.hashes import damaged_file
 from formats.peers.arrays import even_edges
 from formats.tokenizer.tokenizer import stored_paths
+from pipelines.job import receipts
 from pipelines.job.stage import stages_of
-from pipelines.job.versions import Reader, read_versioned
+from pipelines.job.versions import RERUN, Reader, read_versioned, write_versioned
 from schemas.errors import NotFoundError
-from schemas.job import Job, Receipt, Task
+from schemas.job import FIRST_WITH_CHECKSUM, Job, Receipt, Task
 from schemas.manifest import TokenizerInfo
-from schemas.stored import dump, load
+from schemas.stored import dump
 
 # The graph holds a plan as this many byte ranges at most, so a job request stays small at any size.
 _MOST_SLICES = 2048
+_CHECKSUM_SIZE = 16  # Hex digits, at the start of each line of a plan.
 
 
 class PlanSlice(NamedTuple):
@@ -34,21 +38,20 @@ def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
     return document | {"stages": [], "files": list(stored_paths(tokenizer).values())}
 
 
-READERS: dict[int, Reader] = {1: _from_version_1, 2: dict}
+READERS: dict[int, Reader] = {1: _from_version_1, 2: dict, 3: dict}
 
 
 def write_job(job: Job) -> None:
-    storage.write(Layout(job.output).job(job.name), dump(job))
+    write_versioned(Layout(job.output).job(job.name), job)
 
 
 def read_job(layout: Layout, name: str) -> Job:
-    """Read a stored job. Raises ValueError or KeyError where it is damaged."""
     return read_versioned(layout.job(name), READERS, Job)
 
 
 def write_plan(job: Job, stage: int, tasks: Sequence[Task]) -> list[PlanSlice]:
     """Store a stage's tasks, a line each, and return the slices by which workers find them."""
-    lines = [dump(task) + b"\n" for task in tasks]
+    lines = [_checksum(line) + line + b"\n" for line in map(dump, tasks)]
     storage.write(Layout(job.output).job_plan(job.name, stage), b"".join(lines))
     stage_size = sum(task.size for task in tasks)
     slices, start = [], 0
@@ -61,14 +64,28 @@ def write_plan(job: Job, stage: int, tasks: Sequence[Task]) -> list[PlanSlice]:
 
 def read_plan(job: Job, stage: int, start: int = 0, stop: int | None = None) -> list[bytes]:
     """Read a stage's tasks, or those in a slice, still encoded."""
-    return storage.read(Layout(job.output).job_plan(job.name, stage), start, stop).splitlines()
+    url = Layout(job.output).job_plan(job.name, stage)
+    try:
+        lines = storage.read(url, start, stop).splitlines()
+    except NotFoundError:
+        raise damaged_file(url, "it is missing", RERUN) from None
+    if job.version < FIRST_WITH_CHECKSUM:
+        return lines
+    tasks = [line[_CHECKSUM_SIZE:] for line in lines]
+    if not all(map(bytes.startswith, lines, map(_checksum, tasks))):
+        raise damaged_file(url, "it fails its checksum", RERUN)
+    return tasks
+
+
+def _checksum(line: bytes) -> bytes:
+    return xxhash.xxh3_64_hexdigest(line).encode()
 
 
 def collect(job: Job) -> Receipt | None:
     """Return the last stage's receipt, if the job got that far. The job's files are then of no use, and are removed."""
     layout, stages = Layout(job.output), stages_of(job)
     try:
-        receipt: Receipt = load(storage.read(layout.job_done(job.name)), stages[-1].receipt_type)
+        receipt: Receipt = read_versioned(layout.job_done(job.name), receipts.READERS, stages[-1].receipt_type)
     except NotFoundError:
         return None
     plans = [layout.job_plan(job.name, stage) for stage in range(len(stages) - 1)]

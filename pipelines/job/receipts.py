@@ -4,10 +4,9 @@ from typing import Any, TypeVar
 
 from formats import storage
 from formats.dataset.layout import Layout, rejects_path, shard_path
-from pipelines.job.versions import Reader, read_versioned
+from pipelines.job.versions import Reader, read_versioned, write_versioned
 from schemas.errors import DatasetError, NotFoundError
 from schemas.job import Receipt
-from schemas.stored import dump
 
 R = TypeVar("R", bound=Receipt)
 
@@ -20,18 +19,18 @@ def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
     return document | {"files": files}
 
 
-READERS: dict[int, Reader] = {1: _from_version_1, 2: dict}
+READERS: dict[int, Reader] = {1: _from_version_1, 2: dict, 3: dict}
 
 
 def write_receipt(layout: Layout, receipt: Receipt) -> None:
-    storage.write(layout.receipt(receipt.key), dump(receipt))
+    write_versioned(layout.receipt(receipt.key), receipt)
 
 
 def read_receipt(layout: Layout, key: str, receipt_type: type[R]) -> R | None:
     """Read a task's receipt. One that is damaged, or of a later release, counts as none: the task is done again."""
     try:
         receipt = read_versioned(layout.receipt(key), READERS, receipt_type)
-    except (NotFoundError, DatasetError, ValueError, KeyError, TypeError):
+    except (NotFoundError, DatasetError):
         return None
     return receipt if receipt.key == key else None
 

@@ -1,4 +1,4 @@
-"""Reading a job or a receipt, whichever release wrote it."""
+"""Writing a job or a receipt with its checksum, and reading one whichever release wrote it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -6,17 +6,32 @@ from typing import Any, TypeVar
 import msgspec
 
 from formats import storage
+from formats.hashes import damaged_file, passes_checksum, with_checksum
 from schemas.errors import DatasetError
-from schemas.stored import for_version, load
+from schemas.job import FIRST_WITH_CHECKSUM, Job, Receipt
+from schemas.stored import dump, for_version, load
 
 T = TypeVar("T")
+
+RERUN = "Run the same command again: finished tasks are kept."
 
 # Brings the JSON of one version to today's shape.
 Reader = Callable[[dict[str, Any]], dict[str, Any]]
 
 
+def write_versioned(url: str, document: Job | Receipt) -> None:
+    storage.write(url, dump(with_checksum(load(dump(document), dict[str, Any]))))
+
+
 def read_versioned(url: str, readers: Mapping[int, Reader], document_type: type[T]) -> T:
     """Read a document through the reader for its version. Version 1 has no `version` key."""
-    document = load(storage.read(url), dict[str, Any])
-    read = for_version(readers, document.get("version", 1), f"{url} has format", DatasetError)
-    return msgspec.convert(read(document), document_type)
+    try:
+        document = {"version": 1} | load(storage.read(url), dict[str, Any])
+        if "checksum" in document and not passes_checksum(document):
+            raise ValueError("it fails its checksum")
+        read = for_version(readers, document["version"], f"{url} has format", DatasetError)
+        if "checksum" not in document and document["version"] >= FIRST_WITH_CHECKSUM:
+            raise ValueError("it has lost its checksum")
+        return msgspec.convert(read(document), document_type)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged_file(url, f"it is damaged ({error})", RERUN) from None

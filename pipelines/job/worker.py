@@ -10,6 +10,7 @@ from pipelines.job import files
 from pipelines.job.files import PlanSlice
 from pipelines.job.receipts import has_its_files, read_receipt, write_receipt
 from pipelines.job.stage import FinishedStage, PlannedJob, TaskContext, stages_of
+from pipelines.job.versions import write_versioned
 from schemas.errors import DatasetError
 from schemas.job import Job, Task
 from schemas.stored import dump, load
@@ -74,7 +75,7 @@ class Worker:
         stage = len(self.stages) - 1
         (task,) = self._tasks(stage, earlier)
         receipt = self.stages[stage].run(task, TaskContext(self.job, self.tools(stage), 1, _ignore))
-        storage.write(done_url, dump(receipt))
+        write_versioned(done_url, receipt)
 
     def _tasks(self, stage: int, earlier: Iterable[Done]) -> list[Task]:
         receipts: list[dict[int, bytes]] = [{} for _ in range(stage)]

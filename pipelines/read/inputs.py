@@ -12,7 +12,7 @@ from formats.dataset.layout import FOLDERS
 from formats.sniff import COMPRESSED, HEAD_SIZE, Content, sniff
 from formats.storage import FileInfo, urls
 from schemas.errors import InputError
-from schemas.sources import Source
+from schemas.sources import HUB_URL, Source, pinned
 from schemas.units import some
 
 _CODEC = r"(gz|gzip|zst|zstd|bz2|xz)"
@@ -41,6 +41,7 @@ class _Match(NamedTuple):
     split: str
     file: FileInfo
     name: str
+    commit: str
 
     def is_better_than(self, other: "_Match") -> bool:
         """Choose between two ways to one file within a split: the longer name, and then the earlier URL."""
@@ -51,7 +52,7 @@ def holds_records(file: FileInfo, name: str) -> bool:
     """Tell whether a file found in a folder is one to pack: by its name, or failing that by its first bytes."""
     if _DATA_NAME.search(name):
         return True
-    content = sniff(storage.read(file.url, 0, HEAD_SIZE), name)
+    content = sniff(storage.read(file.url, 0, min(HEAD_SIZE, file.size)), name)
     return content in (Content.JSONL, Content.PARQUET) or content in COMPRESSED
 
 
@@ -59,17 +60,22 @@ def find_sources(inputs: Iterable[str], val: Iterable[str], wanted: FileFilter =
     """Expand the INPUTs into sources. A file that both `inputs` and `val` match goes to validation alone."""
     chosen: dict[str, _Match] = {}  # By the file's real place, whatever links lead to it.
     passed: dict[str, str] = {}
+    commits: dict[tuple[str, ...], str] = {}
     for split, patterns in (("val", val), ("train", inputs)):
         for pattern in patterns:
-            for file, name in _expand(pattern, wanted, passed):
-                match, place = _Match(split, file, name), file.target or file.url
+            location = urls.normalize(pattern)
+            commit = _commit_for(location, commits)
+            for file, name in _expand_at(location, commit, wanted, passed):
+                match, place = _Match(split, file, name, commit), file.target or file.url
+                if place in chosen:
+                    _check_same(chosen[place].file, file)
                 if place not in chosen or match.is_better_than(chosen[place]):
                     chosen[place] = match
     matches = sorted(chosen.values(), key=lambda match: (match.split, os.fsencode(match.file.url)))
     names = _distinct([(match.file.url, match.name) for match in matches])
     sources = [
-        Source(url=file.url, name=_printable(name), size=file.size, stamp=file.stamp, split=split)
-        for (split, file, _), name in zip(matches, names, strict=True)
+        Source(url=file.url, name=_printable(name), size=file.size, stamp=file.stamp, split=split, commit=commit)
+        for (split, file, _, commit), name in zip(matches, names, strict=True)
     ]
     if not any(source.split == "train" for source in sources):
         raise InputError("--val matches every input file, which leaves nothing to train on. Narrow --val.")
@@ -92,9 +98,43 @@ def _warnings(sources: list[Source], passed_over: list[str]) -> Iterator[str]:
         yield f"Passed over, though named like data: {some(unread)}. Name them as INPUT to read them."
 
 
-def _expand(pattern: str, wanted: FileFilter, passed: dict[str, str]) -> list[tuple[FileInfo, str]]:
+def _check_same(first: FileInfo, second: FileInfo) -> None:
+    """Refuse two files that have one name. A signed URL is known by its path alone, since its query is secret."""
+    has_stamps = not first.stamp.startswith(storage.UNKNOWN_STAMP)
+    if urls.is_http(first.url) and (first.size != second.size or (has_stamps and first.stamp != second.stamp)):
+        raise InputError(
+            f"Two different files are at {first.url}, told apart only by a signed query, which is never stored. "
+            "Download them, or give URLs whose paths differ."
+        )
+
+
+def _commit_for(location: str, commits: dict[tuple[str, ...], str]) -> str:
+    """Pin a Hub dataset's revision once, however many INPUTs name it."""
+    match = HUB_URL.fullmatch(location)
+    revision = match.group(1, 2) if match else ()
+    if revision not in commits:
+        commits[revision] = storage.pin(location)
+    return commits[revision]
+
+
+def _expand_at(location: str, commit: str, wanted: FileFilter, passed: dict[str, str]) -> list[tuple[FileInfo, str]]:
+    """List an INPUT's files as they are in a commit, under URLs that do not name it."""
+    if not commit:
+        return _expand(location, wanted, passed)
+    address, passed_there = pinned(location, commit), dict[str, str]()
+    path_length = len(address.partition(f"@{commit}")[2])
+    repository = location[: len(location) - path_length]
+
+    def unpinned(url: str) -> str:
+        return repository + url.partition(f"@{commit}")[2]
+
+    files = [(file._replace(url=unpinned(file.url)), name) for file, name in _expand(address, wanted, passed_there)]
+    passed.update({unpinned(url): name for url, name in passed_there.items()})
+    return files
+
+
+def _expand(location: str, wanted: FileFilter, passed: dict[str, str]) -> list[tuple[FileInfo, str]]:
     """List the files of one INPUT with their relative names. A path that exists is never read as a glob."""
-    location = urls.normalize(pattern)
     info = storage.stat(location)
     if info and not info.is_folder:
         return [(info, urls.base_name(location))]
@@ -126,9 +166,7 @@ def _expand(pattern: str, wanted: FileFilter, passed: dict[str, str]) -> list[tu
 
 def _matching(root: str, glob: str) -> list[tuple[FileInfo, str]]:
     """List the files below a folder that a glob matches, or with no glob all of them."""
-    first_part = glob.partition("/")[0]
-    subfolders = storage.glob_pattern(first_part) if glob and "**" not in first_part else None
-    files = [(file, file.url[len(root.rstrip("/")) + 1 :]) for file in storage.walk(root, subfolders)]
+    files = [(file, file.url[len(root.rstrip("/")) + 1 :]) for file in storage.walk(root, glob)]
     if not glob:
         return files
     matcher = storage.glob_pattern(glob)

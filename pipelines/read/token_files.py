@@ -76,7 +76,7 @@ class TokenSources:
         return "text"
 
     def cut(self, source: Source, task_size: int) -> list[Piece]:
-        content = sniff(storage.read(source.url, 0, HEAD_SIZE), source.name)
+        content = sniff(storage.read(source.address, 0, HEAD_SIZE), source.name)
         if content is Content.LLMC:
             return llmc.cut(source, task_size, self._tokenizer)
         if source.url.endswith(".bin"):

@@ -6,6 +6,8 @@ import time
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+import msgspec
+
 from formats import storage
 from formats.dataset import Snapshot
 from formats.dataset.absence import explain_absence
@@ -13,10 +15,10 @@ from formats.dataset.layout import FOLDERS, Layout
 from formats.dataset.manifest import read_manifest
 from formats.storage import FileInfo
 from formats.tokenizer.tokenizer import stored_paths
-from pipelines.job.files import read_job
+from pipelines.job.files import read_job, read_plan
 from pipelines.job.receipts import read_receipt
-from schemas.errors import NotFoundError
-from schemas.job import Job, Receipt, Task
+from schemas.errors import DamagedError, NotFoundError
+from schemas.job import Receipt, Task
 from schemas.manifest import Manifest
 from schemas.results import GcResult
 from schemas.stored import load
@@ -33,7 +35,9 @@ class _Listing:
     def __init__(self, layout: Layout) -> None:
         self.layout, prefix = layout, layout.url("")
         found = storage.walk(layout.root)
-        self.files = {file.url: file for file in found if _WRITTEN_BY_TOKENMILL.fullmatch(file.url[len(prefix) :])}
+        ours = [file for file in found if _WRITTEN_BY_TOKENMILL.fullmatch(file.url[len(prefix) :])]
+        self.files = {file.url: file for file in storage.in_parallel(storage.with_time, ours, layout.root)}
+        self.of_jobs = [url for url in self.files if url.startswith(layout.url("jobs/"))]
 
     def documents(self, folder: str) -> list[str]:
         """List the hashes that name the JSON files of a folder."""
@@ -41,13 +45,21 @@ class _Listing:
         return [match[1] for url in self.files if (match := pattern.fullmatch(url))]
 
     def modified(self, url: str) -> float:
+        """Give the latest time at which a file can have been written."""
         return self.files[url].modified if url in self.files else -math.inf
+
+    def earliest(self, url: str) -> float:
+        """Give the earliest. The two differ where the store does not say."""
+        return -math.inf if self.modified(url) == storage.UNKNOWN_TIME else self.modified(url)
 
 
 class _OpenJob(NamedTuple):
-    """A job with no commit that was active lately: the files that describe it, and those that it has made."""
+    """A job with no commit that was active lately: the files that describe it, and those that it has made.
 
-    job: Job
+    `plan` is None where its files are damaged.
+    """
+
+    plan: str | None
     started: float
     documents: set[str]
     products: set[str]
@@ -154,20 +166,22 @@ def _open_jobs(listing: _Listing, products: dict[str, set[str]], idle_since: flo
     for name in listing.documents("jobs"):
         if layout.job_done(name) in listing.files:
             continue
+        documents = {url for url in listing.of_jobs if url.startswith(layout.url(f"jobs/{name}."))}
         try:
-            job = read_job(layout, name)
-            plans = [layout.job_plan(name, stage) for stage in range(max(len(job.stages), 1))]
-            plans = [url for url in plans if url in listing.files]
-            keys = [load(line, Task).key for url in plans for line in storage.read(url).splitlines()]
-        except (NotFoundError, ValueError, KeyError):
+            job = msgspec.structs.replace(read_job(layout, name), output=layout.root)  # It may have been moved.
+            stages = [stage for stage in range(max(len(job.stages), 1)) if layout.job_plan(name, stage) in documents]
+            keys = [load(line, Task).key for stage in stages for line in read_plan(job, stage)]
+            made = {url for key in keys for url in products.get(key, ())}
+            plan, needed = job.plan, made | set(map(layout.url, job.files))
+        except NotFoundError:  # It has ended since the listing.
             continue
-        documents = {layout.job(name), *plans}
-        made = {url for key in keys for url in products.get(key, ())}
+        except (DamagedError, ValueError):  # Its workers may be running still, and any file may be theirs.
+            plan, made, needed = None, set(), {url for url in listing.files if not _is_manifest(layout, url)}
         if max(map(listing.modified, documents | made)) >= idle_since:
-            yield _OpenJob(job, listing.modified(layout.job(name)), documents, made | set(map(layout.url, job.files)))
+            yield _OpenJob(plan, listing.earliest(layout.job(name)), documents, needed)
 
 
 def _was_finished_by_a_rerun(listing: _Listing, open_job: _OpenJob, versions: list[Manifest]) -> bool:
     """Tell whether a later run of the same plan has committed. A killed job stays listed all the same."""
-    twins = (manifest for manifest in versions if manifest.provenance.plan == open_job.job.plan)
-    return any(listing.modified(listing.layout.manifest(twin.id)) > open_job.started for twin in twins)
+    twins = (manifest for manifest in versions if manifest.provenance.plan == open_job.plan)
+    return any(listing.earliest(listing.layout.manifest(twin.id)) > open_job.started > -math.inf for twin in twins)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from formats.console import terminal
 from formats.console.command import AsJson, Keywords, application, print_json, run_application, with_flags
 from formats.console.progress import ConsoleReporter
 from formats.keywords import configure
@@ -32,7 +33,7 @@ def train(flags: Keywords) -> None:
         result = api.run_training(config, reporter, SignalStopRequest())
     if config.dry_run or not _is_first_rank():
         return
-    print(display.trained(result))
+    terminal.log(display.trained(result), sys.stdout)
     if result.interrupted:  # A scheduler must not take the run for a finished one.
         raise typer.Exit(128 + (result.signal or signal.SIGTERM))  # Without a signal here, another rank had one.
 
@@ -52,7 +53,7 @@ def evaluate(flags: Keywords, as_json: AsJson = False) -> None:
     if as_json:
         print_json(result)
     else:
-        print(display.evaluated(result))
+        terminal.show(display.evaluated(result))
 
 
 @app.command()
@@ -63,7 +64,7 @@ def sample(flags: Keywords) -> None:
     from runner.train.ranks.process import import_from_current_folder
 
     import_from_current_folder()
-    print(visible(api.sample(**flags).text))
+    terminal.show(visible(api.sample(**flags).text))
 
 
 @app.command()
@@ -75,7 +76,7 @@ def batch(
     """Show a step's rows as text, with each document's source file and line."""
     from runner import api
 
-    print(display.traced(api.batch(run, step=step, ids=ids)))
+    terminal.show(display.traced(api.batch(run, step=step, ids=ids)))
 
 
 @app.command()
@@ -90,7 +91,7 @@ def export(
     with ConsoleReporter() as reporter:
         result = api.export_model(run, output=output, overwrite=overwrite, reporter=reporter)
     for file in result.files:
-        print(one_line(file))
+        terminal.show(one_line(file))
 
 
 def _get_ready_for(config: MachineConfig) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+import sys
 import time
 from typing import Any
 
@@ -25,7 +26,7 @@ class RunReporter(ConsoleReporter):
 
     def plan(self, plan: RunPlan) -> None:
         self._steps = plan.steps
-        print(planned(plan), flush=True)
+        terminal.log(planned(plan), sys.stdout)
 
     def step(self, line: dict[str, Any]) -> None:
         self.begin("Training", self._steps)

@@ -38,3 +38,5 @@ def compile_template(source: str) -> Any:
         raise TokenizerError(
             f"The chat template is not valid Jinja at line {error.lineno}: {error.message} Mend it."
         ) from None
+    except (RecursionError, SyntaxError, MemoryError):  # The last two are Python's, on the code that Jinja makes.
+        raise TokenizerError("The chat template nests too deeply to be compiled. Simplify it.") from None

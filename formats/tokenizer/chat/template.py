@@ -9,6 +9,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,8 @@ class ChatTemplate:
         shield, blank = _unused_characters([messages, tools])
         turns, tools = self._shielded([list(messages), tools], shield)
         text = self._render(turns, tools, False)
+        if reason := self._engine.why_too_long(text):
+            raise ChatError(reason)
         ids = self._ids(text, shield)
         markers = [match.start() for match in self._marker.finditer(text)]
         marker_tokens = np.flatnonzero(self._is_marker[ids]).tolist()
@@ -110,6 +113,8 @@ class ChatTemplate:
         }
         try:
             return str(self._template.render(self._variables | values))
+        except RecursionError:
+            raise ChatError("it nests too deeply for the chat template, or the template calls itself") from None
         except Exception as error:  # A template is the user's code, and can raise anything.
             raise ChatError(f"the chat template failed: {error}") from None
 
@@ -119,9 +124,13 @@ class ChatTemplate:
             while self._marker.search(value):
                 value = self._marker.sub(lambda match: match[0][0] + shield + match[0][1:], value)
             return value
+        # `map` takes no frame of its own, as a comprehension would at each level.
         if isinstance(value, dict):
-            return {self._shielded(key, shield): self._shielded(item, shield) for key, item in value.items()}
-        return [self._shielded(item, shield) for item in value] if isinstance(value, list) else value
+            keys = map(self._shielded, value, repeat(shield))
+            return dict(zip(keys, map(self._shielded, value.values(), repeat(shield)), strict=True))
+        if isinstance(value, list | tuple):  # Parquet gives a map as a list of tuples.
+            return type(value)(map(self._shielded, value, repeat(shield)))
+        return value
 
     def _ids(self, text: str, shield: str) -> Ids:
         marked = self._marker.sub(lambda match: alias(self._specials[match[0]]), text)

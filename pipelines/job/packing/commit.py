@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
-from formats import storage
 from formats.dataset import tables
 from formats.dataset.layout import Layout
-from formats.dataset.manifest import with_id, write_manifest
+from formats.dataset.manifest import latest_copy, with_id, write_manifest
+from formats.tokenizer import Tokenizer
+from pipelines.job.packing import evidence
 from pipelines.job.packing.ledger import Ledger, PlacedShard
 from pipelines.job.packing.rejects import read_rejects, write_rejects
 from pipelines.job.packing.replacing import check_replaces, location_hash
@@ -20,6 +21,7 @@ from pipelines.job.stage import FinishedStage, Stage, TaskContext
 from schemas.errors import DatasetError, InputError
 from schemas.job import Job, Task
 from schemas.manifest import Manifest, Provenance, Split
+from schemas.sources import HUB_URL, Source
 from schemas.stages import CommitReceipt, EncodeReceipt, EncodeTask, PackSettings
 
 
@@ -38,11 +40,12 @@ def _run(task: CommitTask, context: TaskContext) -> CommitReceipt:
     settings, layout, ledger = PackSettings.of(job), Layout(job.output), Ledger()
     for finished, receipt in zip(written.tasks, written.receipts, strict=True):
         ledger.add(finished, receipt)
+    _check_evidence(layout, ledger, written.receipts, settings)
     _check_counts(layout, ledger, settings.max_rejected)
-    _check_present(layout, ledger)
+    Tokenizer.load(layout.root, settings.tokenizer)  # Reading its files checks them.
     # Once more, since another job may have committed while this one ran.
     current = check_replaces(layout, settings.recipe, settings.tokenizer, ledger.sources, settings.overwrite)
-    manifest = _after(current, _write_tables(layout, ledger, settings, job.plan))
+    manifest = _after(current or latest_copy(layout), _write_tables(layout, ledger, settings, job.plan))
     write_manifest(layout, manifest)
     run = sum(receipt.job == job.name for receipt in written.receipts)
     input_bytes = sum(finished.size for finished in written.tasks)
@@ -73,16 +76,17 @@ def _check_counts(layout: Layout, ledger: Ledger, max_rejected: float) -> None:
         raise InputError("Every document went to validation, so nothing is left to train on. Lower --val-fraction.")
 
 
-def _check_present(layout: Layout, ledger: Ledger) -> None:
-    sizes = {file.url: file.size for file in storage.walk(layout.url("shards"))}
-    for placed in ledger.shards.values():
-        for shard, _ in placed:
-            url = layout.shard(shard.hash)
-            if sizes.get(url) != shard.size:
-                raise DatasetError(
-                    f"{url} is gone since its task ended, so nothing was committed. "
-                    "Check that every worker sees the same --output, and run the command again."
-                )
+def _check_evidence(layout: Layout, ledger: Ledger, receipts: list[EncodeReceipt], settings: PackSettings) -> None:
+    """Check all that the version will name against the files themselves."""
+    shards = [shard for placed in ledger.shards.values() for shard, _ in placed]
+    if not evidence.adds_up([ledger.total], shards):
+        raise DatasetError(
+            "The shards do not hold what the tasks say that they read, so nothing was committed. "
+            f"Delete {layout.url('receipts')} and run the command again."
+        )
+    evidence.check_shards(layout, shards, settings.tokenizer)
+    for receipt in receipts:
+        evidence.check_rejects(layout, receipt)
 
 
 def _write_tables(layout: Layout, ledger: Ledger, settings: PackSettings, plan: str) -> Manifest:
@@ -98,9 +102,21 @@ def _write_tables(layout: Layout, ledger: Ledger, settings: PackSettings, plan: 
         settings=msgspec.to_builtins(settings.recipe),
         sources=_write_sources(layout, ledger),
         rejects=write_rejects(layout, ledger.with_rejects) if ledger.with_rejects else None,
-        provenance=Provenance(sequence=1, plan=plan, locations=_write_locations(layout, ledger)),
+        provenance=Provenance(
+            sequence=1, plan=plan, locations=_write_locations(layout, ledger), commits=_commits(ledger.sources)
+        ),
     )
     return with_id(manifest)
+
+
+def _commits(sources: list[Source]) -> dict[str, str]:
+    """Map each Hub dataset among the sources, as `NAME` or `NAME@REVISION`, to the commit that was read."""
+    commits = {}
+    for source in sources:
+        if source.commit and (match := HUB_URL.fullmatch(source.url)):
+            repository, revision, _ = match.groups()
+            commits[f"{repository}@{revision}" if revision else repository] = source.commit
+    return commits
 
 
 def _after(current: Manifest | None, manifest: Manifest) -> Manifest:

@@ -17,6 +17,7 @@ from pipelines.encode.accelerator import Accelerator
 from pipelines.encode.choice import make_encoder
 from pipelines.encode.encoder import Encoder
 from pipelines.encode.pretokenized import TokenEncoder
+from pipelines.job.packing import evidence
 from pipelines.job.packing.rejects import RejectLog
 from pipelines.job.packing.shards import ShardSeries
 from pipelines.job.stage import Stage, TaskContext
@@ -64,7 +65,9 @@ def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
     files: dict[str, int | None] = {shard_path(shard.hash): shard.size for shard in shards}
     if any(tally.rejected for tally in tallies):
         files[rejects_path(task.key)] = None
-    return EncodeReceipt(key=task.key, job=context.job.name, files=files, shards=shards, tallies=tuple(tallies))
+    return EncodeReceipt(
+        key=task.key, job=context.job.name, files=files, shards=shards, tallies=tuple(tallies), rejects=rejects.hash
+    )
 
 
 def _encoded(
@@ -103,10 +106,12 @@ def _encoded(
 
 
 def _accepts(job: Job, task: EncodeTask, receipt: EncodeReceipt) -> bool:
-    """Refuse a receipt with rejects to a job that must stop at them."""
+    """Refuse a receipt that its files belie, and one with rejects to a job that must stop at them."""
     if len(receipt.tallies) != len(task.pieces):
         return False
-    return not any(tally.rejected for tally in receipt.tallies) or PackSettings.of(job).skip_errors
+    if any(tally.rejected for tally in receipt.tallies) and not PackSettings.of(job).skip_errors:
+        return False
+    return evidence.bears_out(job, task, receipt)
 
 
 def _load_text_encoder(job: Job) -> Encoder:

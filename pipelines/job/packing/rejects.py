@@ -21,6 +21,12 @@ class RejectLog(contextlib.ExitStack):
         super().__init__()
         self._layout, self._task, self._skip_errors = layout, task, skip_errors
         self._file: IO[bytes] | None = None
+        self._digest = xxhash.xxh3_128()
+
+    @property
+    def hash(self) -> str | None:
+        """The list's hash, or None where it has no entry."""
+        return None if self._file is None else self._digest.hexdigest()
 
     def add(self, piece: int, rejects: list[tuple[int, str]]) -> None:
         for line, reason in sorted(rejects):
@@ -31,7 +37,9 @@ class RejectLog(contextlib.ExitStack):
                 )
             if self._file is None:
                 self._file = self.enter_context(storage.writer(self._layout.url(rejects_path(self._task.key))))
-            self._file.write(dump([piece, line, reason]) + b"\n")
+            entry = dump([piece, line, reason]) + b"\n"
+            self._file.write(entry)
+            self._digest.update(entry)
 
 
 class TaskWithRejects(NamedTuple):

@@ -21,7 +21,8 @@ from schemas.train import MachineConfig
 R = TypeVar("R", bound=Result)
 
 RENDEZVOUS = "TOKENMILL_RENDEZVOUS"
-_RANK = "from runner.train.ranks.process import main; main()"
+# Ctrl-C ends a rank that is still starting without a word.
+_RANK = "import signal; signal.signal(2, signal.SIG_DFL); from runner.train.ranks.process import main; main()"
 # How long to wait for the rank with the cause, after one has died and after one has only lost its peer.
 _AFTER_DEATH, _AFTER_ECHO = 0.5, 15.0
 

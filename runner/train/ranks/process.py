@@ -4,7 +4,6 @@ import gc
 import importlib
 import os
 import pkgutil
-import signal
 import sys
 import threading
 
@@ -31,7 +30,6 @@ def import_torch_quickly(config: train.MachineConfig) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     parent, stop = Parent(clean_up=lambda: None), SignalStopRequest()
     _, (work, config_class, settings) = parent.receive()
     config = msgspec.convert(settings, getattr(train, config_class))

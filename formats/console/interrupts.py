@@ -1,0 +1,36 @@
+"""Ctrl-C without a traceback, from a command's first import to its exit. This module imports next to nothing."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+_STATUS = 128 + signal.SIGINT
+
+
+@contextlib.contextmanager
+def ending_quietly() -> Iterator[None]:
+    """Hold all of a command's work, in a process that is its alone."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # As in a shell's background job.
+        yield
+        return
+    signal.signal(signal.SIGINT, _on_interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(_STATUS)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _on_interrupt(number: int, frame: FrameType | None) -> None:
+    """Unwind, or within an import leave at once: libraries turn an exception there into other errors, or lose it."""
+    while frame:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            if discard_staged := getattr(sys.modules.get("formats.storage"), "discard_staged", None):
+                discard_staged()
+            os._exit(_STATUS)
+        frame = frame.f_back
+    raise KeyboardInterrupt

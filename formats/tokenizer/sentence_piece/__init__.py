@@ -1,0 +1,1 @@
+"""A SentencePiece `.model`, and what the configs beside it add to it."""
