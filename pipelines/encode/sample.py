@@ -109,7 +109,7 @@ def _seekable(sources: Sequence[Source], numbers: list[int]) -> set[int]:
     """Find which of these sources can be read from any byte: those that are plain JSONL."""
 
     def is_plain(number: int) -> bool:
-        return sniff(storage.read(sources[number].url, 0, HEAD_SIZE), sources[number].name) is Content.JSONL
+        return sniff(storage.read(sources[number].address, 0, HEAD_SIZE), sources[number].name) is Content.JSONL
 
     return set(compress(numbers, storage.in_parallel(is_plain, numbers, sources[0].url)))
 

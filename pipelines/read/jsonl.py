@@ -59,7 +59,7 @@ def _lines_before(piece: Piece) -> int:
     if not piece.start:
         return 0
     count, left = 1, piece.start - 1
-    with storage.reader(piece.source.url, piece.source.size) as file:
+    with storage.reader(piece.source.address, piece.source.size) as file:
         while left and (chunk := file.read(min(left, 4 << 20))):
             count, left = count + chunk.count(b"\n"), left - len(chunk)
     return count
@@ -67,7 +67,7 @@ def _lines_before(piece: Piece) -> int:
 
 def fields(source: Source) -> list[str]:
     """List the fields of a file's first records, each once for every record that has it."""
-    with storage.reader(source.url, source.size) as file:
+    with storage.reader(source.address, source.size) as file:
         head = bytearray(4 << 20)
         del head[_decompressed(file, source).readinto(memoryview(head)) :]
     found = []

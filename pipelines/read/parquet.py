@@ -37,7 +37,7 @@ def _opened(file: IO[bytes], source: Source) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _footer(source: Source) -> Iterator[Any]:
-    with storage.reader(source.url, source.size, buffered=False) as file, _opened(file, source) as table:
+    with storage.reader(source.address, source.size, buffered=False) as file, _opened(file, source) as table:
         yield table
 
 

@@ -35,7 +35,7 @@ _MAGIC_SIZE = max(map(len, FILE_FORMATS))
 
 
 def format_of(source: Source) -> FileFormat:
-    return _format_by(storage.read(source.url, 0, _MAGIC_SIZE))
+    return _format_by(storage.read(source.address, 0, _MAGIC_SIZE))
 
 
 def _format_by(head: bytes) -> FileFormat:
@@ -46,7 +46,7 @@ def cut_records(source: Source, task_size: int) -> list[Piece]:
     """Cut a file of records into pieces. One that fits a task is not even opened."""
     if source.size <= task_size:
         return [Piece(source=source, size=source.size)]
-    head = storage.read(source.url, 0, HEAD_SIZE)
+    head = storage.read(source.address, 0, HEAD_SIZE)
     return _format_by(head).cut(source, head, task_size)
 
 
@@ -57,7 +57,7 @@ def read_piece(
     if piece.token_file is not None:
         yield from _token_batches(piece, max_record)
         return
-    with storage.reader(source.url, source.size) as file, reporting("read", source.url):
+    with storage.reader(source.address, source.size) as file, reporting("read", source.url):
         if piece.start:
             file_format = format_of(source)
         else:  # These bytes are needed anyway, so they cost no request.
@@ -67,6 +67,9 @@ def read_piece(
 
 
 def check_unchanged(source: Source) -> None:
+    """Refuse a source that is no longer as it was planned. A file in a commit cannot change."""
+    if source.commit:
+        return
     found = storage.stat(source.url)
     stamped = not source.stamp.startswith(storage.UNKNOWN_STAMP)
     if found is None or found.size != source.size or (stamped and found.stamp != source.stamp):
