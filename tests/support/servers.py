@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.client
 import json
+import pickle
 import re
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
@@ -38,7 +40,11 @@ def _server_process(*arguments):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """`server.fault(method, path)` may answer "error" (a 503) or "drop" (half a body, then silence)."""
+    """`server.fault(method, path)` may give the fault with which to meet a request.
+
+    "error" is a 503, `(status, headers)` any other refusal, "drop" half a body and then a closed connection, and
+    "stall" no answer for as long as the client waits.
+    """
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -47,7 +53,12 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         self.server.requests.append((self.command, self.path, self.headers))
         fault = self.server.fault(self.command, self.path)
-        status, headers, data = (503, {}, b"") if fault == "error" else self.server.answer(self, body)
+        if fault == "stall":
+            self.close_connection = True
+            self.rfile.read()  # Ends when the client hangs up.
+            return
+        refusal = (503, {}) if fault == "error" else fault
+        status, headers, data = (*refusal, b"") if isinstance(refusal, tuple) else self.server.answer(self, body)
         self.send_response_only(status)
         for key, value in (
             {"content-length": len(data)} | {key.lower(): value for key, value in headers.items()}
@@ -79,12 +90,13 @@ def _serving(answer):
         server.server_close()
 
 
-def _file_answer(request, path, ranges=True):
-    if not path.is_file():
+def _file_answer(request, data, ranges=True):
+    if data is None:
         return 404, {"X-Error-Code": "EntryNotFound"}, b""
-    data = path.read_bytes()
     headers = {"ETag": hashlib.md5(data).hexdigest()}
     if ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", ""))):
+        if int(asked[1]) >= len(data):
+            return 416, {}, b""
         return 206, headers, data[int(asked[1]) : int(asked[2] or len(data)) + 1]
     return 200, headers, data
 
@@ -95,47 +107,72 @@ def web(tmp_path):
 
     def answer(request, body):
         path = unquote(urlsplit(request.path).path)
-        return _file_answer(request, tmp_path / "web" / path.removeprefix("/no-ranges")[1:], "no-ranges" not in path)
+        file = tmp_path / "web" / path.removeprefix("/no-ranges")[1:]
+        return _file_answer(request, file.read_bytes() if file.is_file() else None, "no-ranges" not in path)
 
     with _serving(answer) as server:
         server.folder = tmp_path / "web"
         yield server
 
 
-@pytest.fixture
-def fake_hub(tmp_path):
-    """The calls that `hf://datasets/org/name` makes, over the files of `fake_hub.folder`."""
-    folder = tmp_path / "hub"
+class _Repository:
+    """A repository on the Hub whose `main` is a folder. Each state of it that a client sees stays as a commit."""
 
-    def entry(path):
-        name = str(path.relative_to(folder))
-        if path.is_dir():
-            return {"type": "directory", "path": name, "oid": "0"}
-        return {
-            "type": "file",
-            "path": name,
-            "size": path.stat().st_size,
-            "oid": hashlib.md5(path.read_bytes()).hexdigest(),
-        }
+    _CALL = re.compile(r"/(resolve|paths-info|tree|revision)/([^/]+)/?(.*)")
 
-    def answer(request, body):
-        path = unquote(urlsplit(request.path).path)
-        if "/resolve/main/" in path:
-            return _file_answer(request, folder / path.partition("/resolve/main/")[2])
-        if "/paths-info/" in path:
-            result = [entry(folder / name) for name in parse_qs(body.decode())["paths"] if (folder / name).exists()]
-        elif "/tree/main" in path:
-            below = folder / path.partition("/tree/main")[2].lstrip("/")
-            result = list(map(entry, below.rglob("*") if "recursive=true" in request.path.lower() else below.glob("*")))
+    def __init__(self, folder):
+        self._folder, self._commits = folder, {}
+
+    def head(self):
+        paths = sorted(path for path in self._folder.rglob("*") if path.is_file())
+        files = {str(path.relative_to(self._folder)): path.read_bytes() for path in paths}
+        commit = hashlib.sha1(pickle.dumps(files)).hexdigest()
+        self._commits[commit] = files
+        return commit
+
+    def answer(self, request, body):
+        named = self._CALL.search(unquote(urlsplit(request.path).path))
+        call, revision, path = named.groups() if named else ("revision", "main", "")
+        commit = self.head() if revision == "main" else revision
+        if commit not in self._commits:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        files = self._commits[commit]
+        if call == "resolve":
+            status, headers, data = _file_answer(request, files.get(path))
+            return status, headers | {"X-Repo-Commit": commit}, data
+        entries = self._entries(files)
+        if call == "revision":
+            result = {"id": "org/name", "sha": commit}
+        elif call == "paths-info":
+            result = [entries[name] for name in parse_qs(body.decode())["paths"] if name in entries]
+        elif path and path not in entries:
+            return _file_answer(request, None)
         else:
-            result = {"id": "org/name", "sha": "0" * 40}
+            below = ".+" if "recursive=true" in request.path.lower() else "[^/]+"
+            pattern = re.escape(f"{path}/" if path else "") + below
+            result = [entry for name, entry in entries.items() if re.fullmatch(pattern, name)]
         return 200, {"Content-Type": "application/json"}, json.dumps(result).encode()
 
-    with _serving(answer) as server:
-        server.folder, server.env = (
-            folder,
-            {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf-home"), "HF_TOKEN": ""},
-        )
+    @staticmethod
+    def _entries(files):
+        entries = {}
+        for name, data in files.items():
+            for folder in map(str, PurePosixPath(name).parents[:-1]):
+                entries[folder] = {"type": "directory", "path": folder, "oid": "0"}
+            entries[name] = {"type": "file", "path": name, "size": len(data), "oid": hashlib.md5(data).hexdigest()}
+        return entries
+
+
+@pytest.fixture
+def fake_hub(tmp_path):
+    """The calls that `hf://datasets/org/name` makes, over the files of `fake_hub.folder`.
+
+    A change to the folder is a new commit, which `fake_hub.head()` names. A process finds the server by `fake_hub.env`.
+    """
+    repository = _Repository(tmp_path / "hub")
+    with _serving(repository.answer) as server:
+        server.folder, server.head = tmp_path / "hub", repository.head
+        server.env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf-home"), "HF_TOKEN": ""}
         yield server
 
 
