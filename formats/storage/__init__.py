@@ -25,7 +25,7 @@ from formats.storage.interface import (
 from formats.storage.partial_files import PARTIAL_PREFIX, discard_staged, staging, write_ahead
 from formats.storage.store import UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
 from formats.storage.urls import is_local
-from formats.storage.waiting import RequestThreads, attended
+from formats.storage.waiting import RequestThreads, attended, delegate
 
 __all__ = [
     "PARTIAL_PREFIX",
@@ -35,6 +35,7 @@ __all__ = [
     "RequestThreads",
     "attended",
     "copy_to",
+    "delegate",
     "delete",
     "discard_staged",
     "download",
