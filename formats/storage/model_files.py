@@ -1,24 +1,19 @@
 """The files of a Hugging Face model or tokenizer, wherever a user keeps them: a folder, a URL or the Hub."""
 
 import contextlib
-import email.utils
 import json
 import re
-import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from formats.storage import faults, urls, waiting
 from formats.storage import interface as storage
-from formats.storage import urls
-from schemas.errors import NotFoundError, StorageError, TokenizerError
+from formats.storage.retries import attempt
+from schemas.errors import GaveUpError, NotFoundError, StorageError, TokenizerError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-# The Hub's client would try again by itself, but it waits six minutes on a server that never answers.
-_RETRY_DELAYS = (0.5, 1.0, 2.0)
-_LONGEST_SILENCE = 15  # Seconds.
-_LONGEST_WAIT = 600  # Seconds. The Hub counts requests in windows of 300.
+_SLOWEST_DOWNLOAD = 20_000  # Bytes a second.
 
 
 class ModelFiles:
@@ -40,21 +35,17 @@ class ModelFiles:
     def __str__(self) -> str:
         return self._shown
 
+    @property
+    def assumed_absent(self) -> list[str]:
+        """The files asked for so far that the Hub may have, and that count as absent because HF_HUB_OFFLINE is set."""
+        return self._hub.assumed_absent if self._hub else []
+
     def locate(self, name: str) -> str | None:
         """Find where the file can be read, or return None. A Hub file is downloaded into the Hub's cache first."""
         if self._hub:
             return self._hub.locate(name)
         url = urls.join(self._folder, name)
         return url if storage.stat(url) else None
-
-    def first(self, names: Sequence[str]) -> str | None:
-        """Find which name a file has, of several that it may have. Without the Hub, the cache can show that."""
-        try:
-            return next(filter(self.locate, names), None)
-        except StorageError:
-            if self._hub and (name := next(filter(self._hub.cached, names), None)):
-                return name
-            raise
 
     def read(self, name: str) -> bytes | None:
         url = self.locate(name)
@@ -86,148 +77,153 @@ class _HubModel:
     """
 
     def __init__(self, repository: str, revision: str, purpose: str) -> None:
-        from huggingface_hub import constants
-
         self._repository, self._revision, self._purpose = repository, revision, purpose
+        self._name = repository if revision == "main" else f"{repository}@{revision}"
+        self._cache = _HubCache(repository, revision)
         self._commit = revision if _COMMIT.fullmatch(revision) else None
-        self._cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
         self._absent: set[str] = set()
-        self._has_failed = False
+        self._is_hub_down = False
+        self.assumed_absent: list[str] = []
 
     def locate(self, name: str) -> str | None:
+        from huggingface_hub import constants
+
         if name in self._absent:
             return None
-        if self._commit and self.cached(name):
-            return self.cached(name)
+        if constants.HF_HUB_OFFLINE:
+            return self._locate_offline(name)
+        if self._commit and self._cache.path(name):
+            return self._cache.path(name)
+        if self._is_hub_down and self._cache.knows(name):
+            return self._cache.path(name)
+        try:
+            return attempt(f"fetch {name} of", f"hf://{self._name}", lambda: self._fetch_or_recall(name))
+        except (NotFoundError, GaveUpError):
+            raise
+        except StorageError as error:
+            if not self._cache.has_files():
+                raise StorageError(f"No {self._purpose} at {self._name}: it is not a local path. {error}") from None
+            raise StorageError(f"{error} If the cache has all of the model's files, set HF_HUB_OFFLINE=1.") from None
+
+    def _locate_offline(self, name: str) -> str | None:
+        """Take the cache for all that there is of the model, as the user has asked, unless it is known to be not."""
+        if self._cache.knows(name):
+            return self._cache.path(name)
+        if not self._cache.has_files() or self._cache.listing():
+            raise self._not_found(f"the Hub's cache lacks its {name}. Run the command once without HF_HUB_OFFLINE.")
+        self._absent.add(name)
+        self.assumed_absent.append(name)
+        return None
+
+    def _fetch_or_recall(self, name: str) -> str | None:
+        """Try the Hub once. If that fails, what the cache knows will do."""
+        from huggingface_hub import errors
+
         try:
             return self._fetch(name)
         except Exception as error:  # The Hub's client raises its HTTP library's errors too.
-            raise self._explain(name, error) from None
-
-    def cached(self, name: str) -> str | None:
-        commit = self._known_commit()
-        if commit is None:
-            return None
-        path = self._cache / "snapshots" / commit / name
-        return str(path) if path.is_file() else None
-
-    def _known_commit(self) -> str | None:
-        ref = self._cache / "refs" / self._revision
-        return self._commit or (ref.read_text() if ref.is_file() else None)
-
-    def _cache_knows(self, name: str) -> bool:
-        """Tell whether the cache has the file, a 404 for it, or a list of the commit's files that lacks it."""
-        import huggingface_hub
-
-        commit = self._known_commit()
-        if commit is None:
-            return False
-        if self.cached(name) or (self._cache / ".no_exist" / commit / name).is_file():
-            return True
-        try:
-            listed = huggingface_hub.get_cached_repo_tree(self._repository, revision=commit)
-        except huggingface_hub.errors.CachedRepoTreeNotFoundError:
-            return False
-        return all(file.path != name for file in listed)
+            if self._cache.knows(name):
+                self._commit, self._is_hub_down = self._cache.commit, True
+                return self._cache.path(name)
+            if isinstance(error, errors.RevisionNotFoundError):
+                raise self._not_found(f"the Hub has no revision {self._revision} of it. Check the name.") from None
+            if isinstance(error, errors.HFValidationError):
+                raise self._not_found("no model on the Hub can have that name. Check the name.") from None
+            if (status := faults.status_of(error)) in (401, 403, 404):
+                refusal = f"the Hub refuses its {name} ({status}). Check the name. {faults.HUB_ACCESS}"
+                raise self._not_found(refusal) from None
+            raise
 
     def _fetch(self, name: str) -> str | None:
-        """Ask the Hub, and ask again where that may help. If it fails, what the cache knows will do."""
-        delays = list(_RETRY_DELAYS)
-        while not (self._has_failed and self._cache_knows(name)):
-            try:
-                return self._download(name) if self._exists(name) else None
-            except Exception as error:
-                self._has_failed = True
-                if self._cache_knows(name):
-                    break
-                if not (delays and _may_pass(error)):
-                    raise
-                time.sleep(max(delays.pop(0), _asked_wait(error)))
-        self._commit = self._known_commit()
-        return self.cached(name)
-
-    def _exists(self, name: str) -> bool:
+        """Ask for the file first. The client's download would take minutes to give up on a Hub that is silent."""
         from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
+        timeout = waiting.timeout()
+        if name.endswith(".safetensors"):  # A mirror may have to fetch the weights before it answers.
+            timeout = max(timeout, constants.HF_HUB_ETAG_TIMEOUT)
         url = hf_hub_url(self._repository, name, revision=self._commit or self._revision)
-        timeout = constants.HF_HUB_ETAG_TIMEOUT
-        if not name.endswith(".safetensors"):  # A mirror may have to fetch the weights before it answers.
-            timeout = min(timeout, _LONGEST_SILENCE)
         try:
-            commit = get_hf_file_metadata(url, timeout=timeout).commit_hash
+            found = get_hf_file_metadata(url, timeout=timeout)
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except errors.HfHubHTTPError as error:
-            if _status(error) != 404:
+            if faults.status_of(error) != 404:
                 raise
             self._absent.add(name)
-            commit = error.response.headers.get("X-Repo-Commit")
+            self._settle(error.response.headers.get("X-Repo-Commit"))
+            return None
+        deadline = 2 * timeout + (found.size or 0) / _SLOWEST_DOWNLOAD
+        path = waiting.within(deadline, lambda: self._download(name, self._commit or found.commit_hash))
+        self._settle(found.commit_hash)
+        return path
+
+    def _download(self, name: str, commit: str | None) -> str:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return str(hf_hub_download(self._repository, name, revision=commit or self._revision))
+        except errors.LocalEntryNotFoundError as error:  # The client's wrapping for a request that failed.
+            raise error.__cause__ or error from None
+
+    def _settle(self, commit: str | None) -> None:
+        """Keep to the first commit that the Hub names, and note what it has said for a later job without it."""
         if self._commit is None and commit and _COMMIT.fullmatch(commit):
             self._commit = commit
         if self._commit:
-            self._remember(self._commit)
-        return name not in self._absent
+            self._cache.record(self._commit, self._absent)
 
-    def _remember(self, commit: str) -> None:
-        """Note the revision's commit and the 404s in the cache, in the client's layout, for a later job offline."""
-        with contextlib.suppress(OSError, StorageError):  # A shared cache may be read-only.
-            for name in self._absent:
-                marker = self._cache / ".no_exist" / commit / name
-                marker.parent.mkdir(parents=True, exist_ok=True)
-                marker.touch()
-            if commit != self._revision:
-                storage.write(str(self._cache / "refs" / self._revision), commit.encode())
+    def _not_found(self, reason: str) -> NotFoundError:
+        return NotFoundError(f"No {self._purpose} at {self._name}: it is not a local path, and {reason}")
 
-    def _download(self, name: str) -> str:
-        from huggingface_hub import hf_hub_download
 
-        return str(hf_hub_download(self._repository, name, revision=self._commit))
+class _HubCache:
+    """What the cache of the Hub's client holds of one revision. `commit` is None where it has never seen that."""
 
-    def _explain(self, name: str, error: Exception) -> StorageError:
+    def __init__(self, repository: str, revision: str) -> None:
         from huggingface_hub import constants
 
-        model = self._repository if self._revision == "main" else f"{self._repository}@{self._revision}"
-        cause = urls.redact(str(error)).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
-        if constants.is_offline_mode():
-            cause, remedy = "HF_HUB_OFFLINE is set", "Run the command once without it."
-        elif _status(error) in (401, 403, 404):
-            remedy = "Check the name. A private or gated model needs a token with access: set HF_TOKEN."
-        elif _status(error) == 429:
-            remedy = "It limits requests: wait, or set HF_TOKEN for a higher limit, and run the same command again."
-        else:
-            remedy = "Check the name and the network, then run the same command again."
-        commit = self._known_commit()
-        if commit is None or not (snapshot := self._cache / "snapshots" / commit).is_dir():
-            return StorageError(
-                f"No {self._purpose} at {model}: it is not a local path, and the Hugging Face Hub did not give "
-                f"its {name} ({cause}). {remedy}"
-            )
-        return StorageError(
-            f"The Hugging Face Hub did not give {name} of {model} ({cause}), and its cache neither has the file "
-            f"nor knows that there is none. {remedy} To do with the cached files alone, give their folder in place "
-            f"of the id: {snapshot}"
-        )
+        self._repository = repository
+        self._folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
+        self._ref = None if _COMMIT.fullmatch(revision) else self._folder / "refs" / revision
+        self.commit = None if self._ref else revision
+        if self._ref:
+            with contextlib.suppress(OSError, UnicodeDecodeError):
+                self.commit = self._ref.read_text().strip()
 
+    def has_files(self) -> bool:
+        return any(self._folder.glob(f"snapshots/{self.commit}/*")) if self.commit else False
 
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+    def path(self, name: str) -> str | None:
+        path = self._folder / f"snapshots/{self.commit}/{name}"
+        return str(path) if self.commit and path.is_file() else None
 
+    def knows(self, name: str) -> bool:
+        """Tell whether it has the file, a 404 for it, or a list of the commit's files that lacks it."""
+        if self.path(name) or self._marker(name).is_file():
+            return True
+        listing = self.listing()
+        return bool(listing) and name not in listing
 
-def _may_pass(error: Exception) -> bool:
-    """Tell whether to ask again. Where the client raises an error of its own, as when offline, that is final."""
-    status = _status(error)
-    if status is None:
-        return not isinstance(error, OSError | ValueError)
-    return (status in (408, 429) or status >= 500) and _asked_wait(error) <= _LONGEST_WAIT
+    def listing(self) -> list[str]:
+        """List the commit's files, where a recent client has noted them in downloading the whole model."""
+        import huggingface_hub
 
+        if self.commit is None or not hasattr(huggingface_hub, "get_cached_repo_tree"):
+            return []
+        try:
+            return [file.path for file in huggingface_hub.get_cached_repo_tree(self._repository, revision=self.commit)]
+        except huggingface_hub.errors.CachedRepoTreeNotFoundError:
+            return []
 
-def _asked_wait(error: Exception) -> float:
-    """Give the seconds that an answer asks for: in Retry-After, as a number or a date, or in the Hub's RateLimit."""
-    headers = getattr(getattr(error, "response", None), "headers", {})
-    asked = headers.get("Retry-After", "").strip()
-    if asked.isdecimal():
-        return int(asked)
-    if date := email.utils.parsedate_tz(asked):
-        return email.utils.mktime_tz(date) - time.time()
-    exhausted = re.search(r"\br=0;\s*t=([0-9]+)", headers.get("RateLimit", ""))
-    return int(exhausted[1]) if exhausted else 0
+    def record(self, commit: str, absent: set[str]) -> None:
+        """Note the revision's commit and the files that it lacks, as the client would."""
+        has_moved, self.commit = commit != self.commit, commit
+        with contextlib.suppress(OSError, StorageError):  # A shared cache may be read-only.
+            for marker in map(self._marker, absent):
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+            if self._ref and has_moved:
+                storage.write(str(self._ref), commit.encode())
+
+    def _marker(self, name: str) -> Path:
+        return self._folder / f".no_exist/{self.commit}/{name}"

@@ -87,12 +87,10 @@ def resolve_tokenizer(
 
 
 def _main_file(folder: ModelFiles) -> tuple[str, bytes]:
-    preferred, *models = MAIN_FILES
-    name = folder.file or folder.first([preferred]) or folder.first(models)
-    data = None if name is None else folder.read(name)
-    if name is None or data is None:
-        raise TokenizerError(f"{folder} has none of {', '.join(MAIN_FILES)}. Name the tokenizer's file itself.")
-    return name, data.removeprefix(b"\xef\xbb\xbf")
+    for name in [folder.file] if folder.file else MAIN_FILES:
+        if (data := folder.read(name)) is not None:
+            return name, data.removeprefix(b"\xef\xbb\xbf")
+    raise TokenizerError(f"{folder} has none of {', '.join(MAIN_FILES)}. Name the tokenizer's file itself.")
 
 
 def _usable_engine(
