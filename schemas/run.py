@@ -8,7 +8,7 @@ from schemas.manifest import Count, Hash, TokenizerInfo
 from schemas.stored import Frozen
 from schemas.train import RowConfig
 
-RUN_VERSION = 1
+RUN_VERSION = 2
 ORDER_VERSION = 1
 
 Dimension = Annotated[int, Meta(ge=1)]

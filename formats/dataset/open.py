@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, SupportsIndex, TypeVar
 
@@ -103,6 +103,18 @@ class Snapshot:
         return shard
 
 
+def tokenizers_of(snapshots: Sequence[Snapshot]) -> dict[str, Tokenizer]:
+    """Give each dataset's tokenizer by its location, with the version where one location has several tokenizers."""
+    at_root: dict[str, set[str]] = {snapshot.layout.root: set() for snapshot in snapshots}
+    for snapshot in snapshots:
+        at_root[snapshot.layout.root].add(snapshot.manifest.tokenizer.fingerprint)
+    tokenizers = {}
+    for snapshot in snapshots:
+        is_ambiguous = len(at_root[snapshot.layout.root]) > 1
+        tokenizers[snapshot.url if is_ambiguous else snapshot.layout.root] = snapshot.tokenizer
+    return tokenizers
+
+
 class Dataset:
     """The documents of one split. `data[i]` is a read-only numpy array of ids."""
 
@@ -110,7 +122,7 @@ class Dataset:
         self._snapshot, self.split = snapshot, split
         self._table = table = snapshot.shards(split)
         self._first: Int64 = offsets_of(table.documents)
-        self._shard = lru_cache(_OPEN_SHARDS)(lambda index: snapshot.open_shard(table, index))
+        self._open = lru_cache(_OPEN_SHARDS)(lambda index: snapshot.open_shard(table, index))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_dataset, (self._snapshot.url_with_credentials, self.split)
@@ -165,9 +177,18 @@ class Dataset:
         for number in range(len(self._table)):
             shard, start = self._snapshot.open_shard(self._table, number), 0
             while start < len(shard):
+                if shard.has_changed():
+                    shard = self._snapshot.open_shard(self._table, number)
                 stop = min(int(np.searchsorted(shard.offsets, shard.offsets[start] + max(tokens, 1))), len(shard))
                 yield shard.documents(start, stop)
                 start = stop
+
+    def _shard(self, number: int) -> Shard:
+        shard = self._open(number)
+        if shard.has_changed():
+            self._open.cache_clear()
+            shard = self._open(number)
+        return shard
 
     def _locate(self, index: SupportsIndex) -> tuple[int, int]:
         position = operator.index(index)

@@ -1,9 +1,9 @@
 """Read a shard. Each block is checked when it is first touched, so opening is free and no damaged byte is returned."""
 
-import mmap
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,13 @@ import xxhash
 from formats import storage
 from formats.documents import Documents, Ids, Int64, Mask
 from formats.shard.header import HEADER_SIZE, Header, SectionType, damaged
+from formats.shard.mapping import map_file
 from formats.storage.faults import reporting
 
 _SCAN_BYTES = 8 << 20
+# What shows that a file was written to. A cache marks its copies as used, which moves their `st_ctime`.
+_STAMP = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")
+_COPY_STAMP = attrgetter("st_size", "st_mtime_ns")
 
 
 class Shard:
@@ -27,8 +31,10 @@ class Shard:
         self._recent: dict[int, tuple[int, memoryview]] = {}
         if storage.is_local(url):
             with reporting("read", url), open(url, "rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                self._map = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"")
+                found = os.fstat(file.fileno())
+                size, self._map = found.st_size, map_file(file.fileno(), found.st_size)
+            self._stamp_of = _STAMP if self.name == url else _COPY_STAMP
+            self._stamp = self._stamp_of(found)
         assert size is not None
         self.size = size
         page = bytes(self._map[:HEADER_SIZE]) if self._map is not None else storage.read(url, 0, HEADER_SIZE)
@@ -45,6 +51,18 @@ class Shard:
 
     def __len__(self) -> int:
         return self.header.documents
+
+    def has_changed(self) -> bool:
+        """Tell whether a mapped file was written to since it was opened, and so must be opened again.
+
+        The map would show new bytes in blocks that count as checked, and a read past a cut kills the process.
+        """
+        if self._map is None:
+            return False
+        try:
+            return bool(self._stamp_of(os.stat(self.url)) != self._stamp)
+        except OSError:  # The map of a deleted file stays whole.
+            return False
 
     def tokens(self, start: int, stop: int) -> Ids:
         """Give a read-only view of the tokens from `start` to `stop`."""

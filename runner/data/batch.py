@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -66,7 +66,23 @@ class Batch:
 
 
 def assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
-    """Make a batch of `rows` rows: the picks, then padding."""
+    """Make a batch of `rows` rows: the picks, then padding.
+
+    The shards' files are looked at before, since reading a map past a cut kills the process, and again after, since
+    what was written meanwhile was not checked.
+    """
+    in_use = set(map(itemgetter(0, 1), picks))
+    _drop_changed(in_use)
+    batch = _assemble(picks, rows, seq_len, pad)
+    return _assemble(picks, rows, seq_len, pad) if _drop_changed(in_use) else batch
+
+
+def _drop_changed(shards: set[tuple[RowSet, int]]) -> bool:
+    dropped = [row_set.shards.drop_if_changed(index) for row_set, index in shards]
+    return any(dropped)
+
+
+def _assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
     both = np.empty((2, rows, seq_len), np.int64)
     inputs, targets = both[0], both[1]
     lengths, prefix = _fill_plain(picks, inputs, targets), None

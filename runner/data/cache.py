@@ -19,6 +19,7 @@ from typing import IO, NamedTuple
 
 from formats import storage
 from formats.storage.faults import reporting
+from formats.storage.waiting import delegate
 from schemas.errors import DamagedError, TokenmillError
 
 DEFAULT_SIZE = 32_000_000_000
@@ -44,7 +45,7 @@ class Cache:
         self.folder, self.size = Path(folder).expanduser().absolute(), size
         self._wanted: dict[object, tuple[Sequence[Wanted], Sequence[Wanted]]] = {}
         self._claim: IO[str] | None = None
-        self._superseded = threading.Event()
+        self._superseded, self._closed = threading.Event(), threading.Event()
         self._fetchers: list[threading.Thread] = []
 
     def path(self, name: str) -> Path:
@@ -66,16 +67,16 @@ class Cache:
             self._claim.flush()
         self._superseded.set()
         self._superseded, queue = threading.Event(), iter([*in_use, *needed_next])
-        fresh = [
-            threading.Thread(target=self._fetch_ahead, args=(queue, self._superseded), daemon=True)
-            for _ in range(_FETCHERS)
-        ]
+        arguments = queue, self._superseded, delegate(self._closed.is_set, ahead=True)
+        fresh = [threading.Thread(target=self._fetch_ahead, args=arguments, daemon=True) for _ in range(_FETCHERS)]
         self._fetchers = [*filter(threading.Thread.is_alive, self._fetchers), *fresh]
         for thread in fresh:
             thread.start()
 
     def close(self) -> None:
         self._superseded.set()
+        self._closed.set()
+        self._closed = threading.Event()
         for thread in self._fetchers:
             thread.join(2)
         if self._claim:
@@ -87,23 +88,19 @@ class Cache:
             self.path(name).unlink(missing_ok=True)
 
     def fetch(self, shard: Wanted, urgent: bool = True) -> bool:
-        """Have the shard in the cache. False if there is no room for now, or, unless `urgent`, another is at it."""
+        """Have the shard in the cache. False if there is no room for now, or if it is `urgent` and another is at it."""
         part = self.folder / f"{shard.name}.{shard.size}.part"
         with self._locked():
             if self.path(shard.name).exists():
-                os.utime(self.path(shard.name))
+                _mark_as_used(self.path(shard.name))
                 return True
-            ours = not _is_held(part)
-            if ours and not self._make_room(shard.size, urgent):
+            if _is_held(part):
+                return not urgent
+            if not self._make_room(shard.size, urgent):
                 return False
             lock = open(part, "ab")  # noqa: SIM115
-            if ours:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            fcntl.flock(lock, fcntl.LOCK_EX)
         with lock:
-            if not ours:
-                if urgent:
-                    fcntl.flock(lock, fcntl.LOCK_SH)
-                return not urgent
             try:
                 self._download(shard, str(part))
                 with self._locked():
@@ -124,7 +121,10 @@ class Cache:
                     raise
         return None
 
-    def _fetch_ahead(self, queue: Iterator[Wanted], superseded: threading.Event) -> None:
+    def _fetch_ahead(
+        self, queue: Iterator[Wanted], superseded: threading.Event, work_for_reader: Callable[[], object]
+    ) -> None:
+        work_for_reader()
         for shard in queue:
             # A fault is left for the reader that needs the shard, which meets it again and reports it.
             with contextlib.suppress(TokenmillError):
@@ -148,7 +148,7 @@ class Cache:
             else:
                 for level, line in zip((2, 1), path.read_text().split("\n"), strict=False):
                     claims |= {name: level for name in line.split() if claims.get(name, 0) < level}
-        for name, found in sorted(shards, key=lambda shard: (claims.get(shard[0], 0), shard[1].st_mtime)):
+        for name, found in sorted(shards, key=lambda shard: (claims.get(shard[0], 0), shard[1].st_atime)):
             if used + size <= self.size or (name in claims and not urgent):
                 break
             self.path(name).unlink()  # Whoever has it mapped reads on.
@@ -162,6 +162,12 @@ class Cache:
             with open(self.folder / ".lock", "ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 yield
+
+
+def _mark_as_used(path: Path) -> None:
+    """Set the time of access alone. By the time of writing, readers tell that a copy has changed."""
+    with contextlib.suppress(PermissionError):  # It is another user's.
+        os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
 
 
 def _is_held(path: Path) -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, SupportsIndex
 
 from formats.dataset import Snapshot
+from formats.dataset.open import tokenizers_of
 from formats.keywords import Location
 from formats.tokenizer.tokenizer import check_compatible
 from runner.data.batch import Batch
@@ -32,6 +33,7 @@ class Loader:
 
     `len(loader)` is the steps in an epoch, the same on every rank. `loader[step]` is this rank's rows of that
     step, from 0 on through later epochs. `batch_size` is global. docs/training.md describes each argument.
+    Any thread may call it.
     """
 
     def __init__(
@@ -67,12 +69,11 @@ class Loader:
             raise SettingsError("The list of datasets is empty. Give at least one.")
         self.warnings: list[str] = []
         if len(snapshots) > 1:
-            tokenizers = {snapshot.layout.root: snapshot.tokenizer for snapshot in snapshots}
-            check_compatible(tokenizers, self.warnings.append)
+            check_compatible(tokenizers_of(snapshots), self.warnings.append)
         stored_vocab_size = max(snapshot.manifest.tokenizer.vocab_size for snapshot in snapshots)
-        row_sets = [RowSet(snapshot, split, config, stored_vocab_size) for snapshot in snapshots]
-        self.vocab_size = stored_vocab_size + row_sets[0].objective.extra_ids()
         window = settings.shuffle_window
+        row_sets = [RowSet(snapshot, split, config, stored_vocab_size, window) for snapshot in snapshots]
+        self.vocab_size = stored_vocab_size + row_sets[0].objective.extra_ids()
         self._steps = Steps(row_sets, settings.batch_size, settings.seed, window, () if weights is None else weights)
         self._share = rank_share(settings.batch_size, settings.rank, settings.world_size)
         folder = None if cache_dir is None else os.fspath(cache_dir)
@@ -95,6 +96,7 @@ class Loader:
         return map(self.__getitem__, range(len(self)))
 
     def close(self) -> None:
-        """Stop fetching ahead, and give up this loader's claim on the cache."""
+        """Stop fetching ahead, give up this loader's claim on the cache, and unmap its shards."""
         if self._cache:
             self._cache.close()
+        self._steps.close()

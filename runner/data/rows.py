@@ -16,13 +16,14 @@ from runner.data.shards import Shards
 from schemas.errors import SettingsError
 from schemas.train import Packing, RowConfig
 
-_KEPT_PACKINGS = 256
+_KEPT_PACKINGS = 256  # At least. A step can draw on two windows, and must find all their shards packed.
 
 
 class RowSet:
     """`counts[i]` is shard i's rows, and `slots` the places in all rows that are not padding."""
 
-    def __init__(self, snapshot: Snapshot, split: str, config: RowConfig, first_extra_id: int) -> None:
+    def __init__(self, snapshot: Snapshot, split: str, config: RowConfig, first_extra_id: int, window: int = 0) -> None:
+        """Count the rows. `window` is the bytes of shards among which they will be shuffled."""
         self.snapshot, self.split, self.config = snapshot, split, config
         self.shards = Shards(snapshot, split)
         kind, tokenizer = snapshot.manifest.kind, snapshot.manifest.tokenizer
@@ -34,7 +35,8 @@ class RowSet:
         self.is_plain = self.packing == "concat" and self.objective.is_causal
         self.is_masked = config.document_mask or not self.is_plain
         self._geometry = self.objective.geometry()
-        self._packed = lru_cache(_KEPT_PACKINGS)(self._pack)
+        most_in_window = int(np.sort(self.shards.table.size).cumsum().searchsorted(window)) + 1
+        self._packed = lru_cache(max(_KEPT_PACKINGS, 2 * most_in_window))(self._pack)
         count = self._count_concat if self.packing == "concat" else self._count_whole
         self.counts, self.slots, self.overlong = count()
         if not self.counts.any():

@@ -1,8 +1,6 @@
 """The open shards of one split: mapped where they lie if that is a disk, else mapped from the cache."""
 
 import contextlib
-import resource
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
@@ -11,23 +9,27 @@ from formats import storage
 from formats.dataset import Snapshot
 from formats.shard.header import damaged
 from formats.shard.reader import Shard
+from formats.storage.waiting import Wait
 from runner.data.cache import DEFAULT_SIZE, Cache, Wanted, default_folder
 from schemas.errors import DamagedError, NotFoundError, SettingsError
 from schemas.units import format_size
 
 T = TypeVar("T")
 
+_MOST_MAPS = 8192  # Linux allows a process 65,530 unless it is set otherwise.
+
 
 class _OpenShards(dict[int, Shard]):
-    """Opens a shard when it is first asked for, and lets go of the oldest: each map holds a file descriptor."""
+    """Opens a shard when it is first asked for. At the bound, the fullest of its `group` lets go of its oldest."""
 
     def __init__(self, load: Callable[[int], Shard]) -> None:
         self._load = load
-        self._most = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 64) // 8, 4096)
+        self.group = [self]
 
     def __missing__(self, index: int) -> Shard:
-        if len(self) >= self._most:
-            del self[next(iter(self))]
+        if sum(map(len, self.group)) >= _MOST_MAPS:
+            fullest = max(self.group, key=len)
+            del fullest[next(iter(fullest))]
         self[index] = self._load(index)
         return self[index]
 
@@ -52,12 +54,20 @@ class Shards:
         self.open.pop(index, None)
         return work(self.open[index], *arguments)
 
+    def drop_if_changed(self, index: int) -> bool:
+        """Let go of a shard whose file was written to, so that it is opened and checked anew. Tell whether it was."""
+        shard = self.open.get(index)
+        if shard is None or not shard.has_changed():
+            return False
+        del self.open[index]
+        return True
+
     def focus(self, now: Iterable[int], ahead: Iterable[int]) -> None:
         """Let go of other shards, whose disk space a map would hold, and have these fetched."""
+        now, ahead = list(now), list(ahead)
+        for index in self.open.keys() - {*now, *ahead}:
+            del self.open[index]
         if self.cache:
-            now, ahead = list(now), list(ahead)
-            for index in self.open.keys() - {*now, *ahead}:
-                del self.open[index]
             self.cache.want(self, list(map(self._wanted, now)), list(map(self._wanted, ahead)))
 
     def _wanted(self, index: int) -> Wanted:
@@ -72,6 +82,7 @@ class Shards:
 
     def _from_cache(self, cache: Cache, index: int) -> Shard:
         wanted = self._wanted(index)
+        wait = Wait("read", wanted.url, patience=0)
         while True:
             try:
                 fetched = cache.fetch(wanted)
@@ -84,7 +95,14 @@ class Shards:
             except DamagedError:
                 if path.exists():  # Otherwise another job evicted it this very moment.
                     raise
-            time.sleep(0.01)
+            wait.sleep(0.01, "it is on its way into the cache")
+
+
+def share_one_bound(splits: Sequence[Shards]) -> None:
+    """Bound the open shards of these splits together. One thread at a time may then read them."""
+    group = [shards.open for shards in splits]
+    for open_shards in group:
+        open_shards.group = group
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The rows of each global step: the mixture chooses a dataset, and that dataset's order a row."""
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from runner.data.batch import Batch, Pick, assemble
 from runner.data.mixture import Mixture
 from runner.data.order import Order
 from runner.data.rows import RowSet
+from runner.data.shards import share_one_bound
 from runner.data.shuffle import derive
 from schemas.errors import SettingsError
 
@@ -20,7 +22,7 @@ def rank_share(count: int, rank: int, world_size: int) -> range:
 
 
 class Steps:
-    """Steps count from 0 here."""
+    """Steps count from 0 here. Any thread may ask for a `batch`."""
 
     def __init__(
         self, row_sets: Sequence[RowSet], batch_size: int, seed: int, window: int, weights: Sequence[float]
@@ -38,6 +40,8 @@ class Steps:
         self._laid_out = range(0)
         self._columns: list[list[Any]] = []
         self._windows = {row_set: range(0) for row_set in row_sets if row_set.shards.is_remote}
+        self._lock = threading.Lock()
+        share_one_bound([row_set.shards for row_set in row_sets])
 
     def reweight(self, step: int, weights: Sequence[float]) -> None:
         self._mixture.change(self._position(step), self._checked(weights))
@@ -61,10 +65,17 @@ class Steps:
         return picks
 
     def batch(self, step: int, share: range) -> Batch:
-        picks = self.picks(step, share)
-        if self._windows:
-            self._look_ahead(picks)
-        return assemble(picks, len(share), self.row_sets[0].config.seq_len, self.row_sets[0].pad)
+        with self._lock:
+            picks = self.picks(step, share)
+            if self._windows:
+                self._look_ahead(picks)
+            return assemble(picks, len(share), self.row_sets[0].config.seq_len, self.row_sets[0].pad)
+
+    def close(self) -> None:
+        """Unmap every shard."""
+        with self._lock:
+            for row_set in self.row_sets:
+                row_set.shards.open.clear()
 
     def _position(self, step: int) -> int:
         epoch, within = divmod(step, self.epoch_steps)

@@ -3,6 +3,7 @@
 import msgspec
 
 from formats.dataset import Snapshot
+from formats.dataset.open import tokenizers_of
 from formats.tokenizer.tokenizer import check_compatible
 from runner.data.rows import RowSet
 from runner.data.shards import cached
@@ -22,8 +23,7 @@ def evaluate(config: EvalConfig, reporter: Reporter, request: StopRequest) -> Ev
     """Measure a model's loss. It has nothing to save, so it leaves a signal to end it, and never heeds `request`."""
     with joined(config, reporter) as world:
         snapshots, trained = list(map(Snapshot.open, config.data)), open_pretrained(config.model, world)
-        tokenizers = {snapshot.layout.root: snapshot.tokenizer for snapshot in snapshots}
-        check_compatible(tokenizers | {trained.name: trained.tokenizer}, world.reporter.warn)
+        check_compatible(tokenizers_of(snapshots) | {trained.name: trained.tokenizer}, world.reporter.warn)
         row_sets = [_rows_for(trained, snapshot, config, world.reporter) for snapshot in snapshots]
         with cached((), [row_set.shards for row_set in row_sets], 0, config.cache_dir, config.cache_size):
             model = trained.model().to(world.device).configure(world.bf16, world.compiled)

@@ -1,13 +1,13 @@
 """Models as `transformers` stores them: reading one, and writing a run as one."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
 import safetensors
-import safetensors.torch
 import torch
 
 from formats import storage
@@ -17,12 +17,19 @@ from formats.tokenizer import Tokenizer
 from formats.tokenizer.chat import ChatTemplate
 from formats.tokenizer.export import transformers_files
 from runner.models.families import ASSUMED, CONFIG_KEYS, FAMILIES, weight_names
-from runner.models.tensors import Tensors, write_tensors
+from runner.models.tensors import Tensors, read_tensors, write_tensors
 from schemas.errors import RunError
 from schemas.run import Architecture
 
 # Gives a path at which the file at a location can be read, within a block.
 LocalCopy = Callable[[str], AbstractContextManager[str]]
+
+# The files that `from_pretrained` may read beside ours, or in their place.
+_WEIGHT_FILES = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json")
+_TOKENIZER_FILES = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt|chat_template\.jinja"
+)
 
 
 def read_architecture(files: ModelFiles) -> tuple[Architecture, int]:
@@ -67,7 +74,7 @@ def read_weights(files: ModelFiles, shape: Architecture, local_copy: LocalCopy) 
             )
         try:
             with local_copy(url) as path:
-                theirs |= safetensors.torch.load_file(path)
+                theirs |= read_tensors(path)
         except safetensors.SafetensorError as error:
             raise RunError(f"{url} is damaged ({error}). Fetch it again.") from None
     names = weight_names(shape)
@@ -102,6 +109,15 @@ def write_model(
     for name, data in files.items():
         storage.write(urls.join(folder, name), data)
     return [urls.join(folder, name) for name in ("model.safetensors", *files)]
+
+
+def remove_others(folder: str, written: list[str], has_tokenizer: bool) -> None:
+    """Remove what an earlier model left, which `transformers` would mix with the one just written."""
+    for file in storage.files_in(folder):
+        name = urls.base_name(file.url)
+        is_read = _WEIGHT_FILES.fullmatch(name) or (has_tokenizer and _TOKENIZER_FILES.fullmatch(name))
+        if is_read and file.url not in written:
+            storage.delete(file.url)
 
 
 def _config(shape: Architecture, vocab_size: int, seq_len: int) -> dict[str, Any]:

@@ -3,28 +3,44 @@
 from runner.models.tensors import Tensors
 from runner.train.folder import PARTS, Run
 from runner.train.log import StepLog
+from runner.train.ranks.stop import Stop
 from runner.train.ranks.world import World
 from runner.train.step import Trainer
+from runner.train.writer import RunWriter
 from schemas.errors import DamagedError, RunError, StorageError
 from schemas.run import Checkpoint, RunState
 from schemas.train import TrainConfig
 
+_NONE_IS_WHOLE = "The run has no other whole checkpoint. Restore it from a backup, or give another --output."
+
 
 class Checkpoints:
-    """Every rank must call each method."""
+    """Every rank must call each method. Only rank 0 has a `writer`."""
 
-    def __init__(self, run: Run, state: RunState, trainer: Trainer, config: TrainConfig, world: World) -> None:
-        self._run, self._state, self._trainer, self._config, self._world = run, state, trainer, config, world
+    def __init__(
+        self,
+        run: Run,
+        writer: RunWriter | None,
+        state: RunState,
+        trainer: Trainer,
+        config: TrainConfig,
+        stop: Stop,
+        world: World,
+    ) -> None:
+        self._run, self._writer, self._state, self._trainer = run, writer, state, trainer
+        self._config, self._stop, self._world = config, stop, world
 
     def restore(self) -> Checkpoint | None:
         """Load the latest checkpoint that is whole, if the run has any."""
         for checkpoint in reversed(self._state.checkpoints):
+            is_oldest = checkpoint is self._state.checkpoints[0]
+            remedy = _NONE_IS_WHOLE if is_oldest else "Trying the checkpoint before it."
             try:
-                weights, optimizer = (self._read(checkpoint, part) for part in PARTS)
+                weights, optimizer = (self._read(checkpoint, part, remedy) for part in PARTS)
             except DamagedError as error:
-                if checkpoint is self._state.checkpoints[0]:
+                if is_oldest:
                     raise
-                self._world.reporter.warn(f"{error} Trying the checkpoint before it.")
+                self._world.reporter.warn(str(error))
                 continue
             self._trainer.model.load_weights(weights, self._run.url)
             self._trainer.load_optimizer(optimizer)
@@ -38,23 +54,24 @@ class Checkpoints:
             raise self._run.diverged(step, "a weight is not finite")
         self._world.reporter.save(step)
         parts, is_lost = self._trainer.state(), False
-        if log.metrics:
+        if self._writer and log.metrics:
             keep_last, keep_every = self._config.keep_last, self._config.keep_every
             permanent = keep_every is not None and step % keep_every == 0
             try:
+                self._writer.check_alone()
                 log.metrics.make_durable()
-                self._state = self._run.save(self._state, step, log.tokens, parts, keep_last, permanent)
+                self._state = self._writer.save(self._state, step, log.tokens, parts, keep_last, permanent)
             except StorageError as error:
-                if is_last:
+                if is_last or self._stop.heard:
                     raise
                 is_lost = True
                 self._world.reporter.warn(f"The checkpoint of step {step:,} is lost, and training goes on. {error}")
         return not self._world.any(is_lost)
 
-    def _read(self, checkpoint: Checkpoint, part: str) -> Tensors:
+    def _read(self, checkpoint: Checkpoint, part: str, remedy: str) -> Tensors:
         """Read a checkpoint's file. It is whole on every rank or damaged on every rank, or the run ends."""
         try:
-            tensors = self._run.read(checkpoint, part, self._world)
+            tensors = self._run.read(checkpoint, part, self._world, remedy)
         except DamagedError:
             self._agree("damaged")
             raise

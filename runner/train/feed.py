@@ -2,18 +2,20 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from formats import storage
 from runner.data import Batch
 from runner.data.objectives import IGNORE
 from runner.models.model import MicroBatch
 from runner.train.ranks.world import World
+from schemas.errors import DatasetError, StorageError
 
+DATA_FAULTS = (DatasetError, StorageError)
 _AHEAD = 3
 _TOKENS_A_PASS = {"cuda": 16_384, "cpu": 4096}
 
@@ -56,7 +58,7 @@ def read_ahead(
     make: Callable[[int], list[MicroBatch]], numbers: Iterable[int]
 ) -> Generator[list[MicroBatch], None, None]:
     """Yield `make(number)` for each number, working a few ahead in a thread."""
-    pool = ThreadPoolExecutor(1)
+    pool = storage.RequestThreads(1, ahead=True)
     submitted = (pool.submit(make, number) for number in numbers)
     try:
         pending = deque(islice(submitted, _AHEAD))
@@ -64,4 +66,5 @@ def read_ahead(
             yield pending.popleft().result()
             pending.extend(islice(submitted, 1))
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.abandon()
+        pool.shutdown()

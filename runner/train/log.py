@@ -25,6 +25,7 @@ _PEAKS = {
     "A100": 312,
     "L40S": 362,
 }
+_REPORTED = {"loss", "lr", "tokens", "data_wait", "seconds", "step_tokens", "grad_norm", "tokens_per_second"}
 
 
 @dataclass
@@ -84,7 +85,8 @@ class StepLog:
         scores = validate(step)
         if self.metrics and line and scores:
             self.metrics.add_validation(scores)
-            self._world.reporter.step(line | scores)
+            if line.keys() >= _REPORTED and line["seconds"] > 0:  # The stored line may have been edited.
+                self._world.reporter.step(line | scores)
 
     def finish(self) -> None:
         """Publish the record. No rank leaves before that, since a scheduler may then end the others."""
@@ -98,9 +100,11 @@ class StepLog:
         self._world.wait()
 
     def _line(self, queued: QueuedStep) -> Line:
-        """Read a step's result, and take note if any rank had been asked to stop."""
-        loss, targets, stop_requests, grad_norm = queued.result()
+        """Read a step's result, and take note if any rank had been asked to stop or is running out of data."""
+        loss, targets, stop_requests, running_out, grad_norm = queued.result()
         self._stop.agreed |= bool(stop_requests)
+        if running_out:
+            self._stop.end_after(queued.step + 1)
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise self._run.diverged(queued.step, f"the loss is {loss} and the gradient norm {grad_norm}")
         self.tokens += int(targets)

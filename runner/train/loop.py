@@ -1,14 +1,13 @@
 """The training loop."""
 
 import time
-from collections.abc import Iterator
 
-from runner.models.model import MicroBatch
 from runner.train.checkpoints import Checkpoints
 from runner.train.log import QueuedStep, StepLog
 from runner.train.ranks.stop import Stop
 from runner.train.schedule import learning_rate
 from runner.train.step import Trainer
+from runner.train.supply import Supply
 from runner.train.timetable import Timetable
 from runner.train.validation import Validation
 from schemas.run import RunState
@@ -17,7 +16,7 @@ from schemas.run import RunState
 def train_steps(
     step: int,
     state: RunState,
-    batches: Iterator[list[MicroBatch]],
+    supply: Supply,
     trainer: Trainer,
     timetable: Timetable,
     log: StepLog,
@@ -28,23 +27,27 @@ def train_steps(
     """Train from after `step` to the last step or to a stop, and return the step that was reached and saved."""
     if timetable.validates(step):
         log.make_up_validation(step, validation.measure)
+    if (readable := supply.start()) is not None:
+        stop.end_after(step + readable)
 
-    while step < timetable.last_step and not stop.agreed:
+    while not stop.ends_at(step):
         step += 1
         started = time.perf_counter()
-        batch = next(batches)
+        batch, runs_out = supply.take()
         fed = time.perf_counter()
         lr = learning_rate(step, state.recipe, state.extension)
-        result = trainer.step(step, batch, lr, stop.heard)
+        result = trainer.step(step, batch, lr, stop.heard, runs_out)
         log.record(QueuedStep(step, lr, started, fed, result))
 
         if timetable.validates(step):
             log.catch_up(validation.measure)
-        if timetable.saves(step) or stop.agreed:
+        if timetable.saves(step) or stop.ends_at(step):
             log.catch_up()
-            is_last = step == timetable.last_step or stop.agreed
-            if checkpoints.save(step, log, is_last):
+            if checkpoints.save(step, log, is_last=stop.ends_at(step)):
                 stop.confer()  # A request that came during this save needs no other.
 
     log.finish()
+    if supply.fault:
+        stop.fail(supply.fault)
+    stop.raise_fault(step)
     return step

@@ -7,6 +7,7 @@ from fractions import Fraction
 import msgspec
 
 from formats.dataset import Snapshot
+from formats.dataset.open import tokenizers_of
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.tokenizer import check_compatible
@@ -18,7 +19,7 @@ from runner.train.pretrained import Pretrained, open_pretrained
 from runner.train.ranks.world import World
 from runner.train.resume import open_datasets, resumed_state, saved_state
 from runner.train.vocabulary import check_covers, first_extra_id, widest_tokenizer
-from schemas.errors import SettingsError
+from schemas.errors import DamagedError, SettingsError
 from schemas.run import ORDER_VERSION, RunRecipe, RunState, Weighting
 from schemas.train import RowConfig, TrainConfig
 
@@ -40,7 +41,7 @@ class Plan:
 
 
 def make_plan(config: TrainConfig, run: Run, world: World) -> Plan:
-    saved = saved_state(run)
+    saved = saved_state(run, world.reporter.warn)
     training, held_out = open_datasets(config, saved)
     preset = preset_for(_model_name(config))
     start = None if saved else _open_start(config, world)
@@ -48,7 +49,7 @@ def make_plan(config: TrainConfig, run: Run, world: World) -> Plan:
     first_extra = saved.first_sentinel if saved else first_extra_id(tokenizer, config.objective)
 
     rows = _row_config(config, preset)
-    row_sets = [RowSet(snapshot, "train", rows, first_extra) for snapshot in training]
+    row_sets = [RowSet(snapshot, "train", rows, first_extra, config.shuffle_window) for snapshot in training]
     order = ORDERS[saved.order_version if saved else ORDER_VERSION]
     steps = order(row_sets, config.batch_size or preset.batch_size, config.seed, config.shuffle_window, config.weights)
     recipe = _recipe(config, preset, steps, saved)
@@ -103,9 +104,9 @@ def _choose_tokenizer(
     world: World,
 ) -> Tokenizer:
     """Keep a saved run's tokenizer or choose a new run's, after checking that all that meet in it go together."""
-    tokenizers = {snapshot.layout.root: snapshot.tokenizer for snapshot in (*training, *held_out)}
+    tokenizers = tokenizers_of([*training, *held_out])
     if saved:
-        tokenizers[run.url] = run.tokenizer(saved)
+        tokenizers[run.url] = _saved_tokenizer(run, saved, training, world)
         # With other data, the comparison of settings refuses the run, and says more.
         if saved.recipe.data == tuple(snapshot.manifest.id for snapshot in training):
             check_compatible(tokenizers, world.reporter.warn)
@@ -114,6 +115,18 @@ def _choose_tokenizer(
         tokenizers[start.name] = start.tokenizer
     check_compatible(tokenizers, world.reporter.warn)
     return widest_tokenizer(list(tokenizers.values()), training)
+
+
+def _saved_tokenizer(run: Run, saved: RunState, training: list[Snapshot], world: World) -> Tokenizer:
+    """Load the run's tokenizer, or if that is damaged the same from a dataset. The run then stores it anew."""
+    try:
+        return run.tokenizer(saved)
+    except DamagedError:
+        for snapshot in training:
+            if snapshot.manifest.tokenizer == saved.tokenizer:
+                world.reporter.warn(f"The tokenizer in {run.url} is damaged. Taking it from {snapshot.layout.root}.")
+                return snapshot.tokenizer
+        raise
 
 
 def _row_config(config: TrainConfig, preset: Preset) -> RowConfig:

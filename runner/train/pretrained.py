@@ -16,7 +16,7 @@ from runner.models import huggingface
 from runner.models.building import build_model
 from runner.models.model import Model
 from runner.models.tensors import Tensors
-from runner.train.folder import parse_run
+from runner.train.folder import check_not_a_checkpoint, parse_run
 from runner.train.ranks.download import local_copy
 from runner.train.ranks.world import ALONE, World
 from runner.train.vocabulary import with_extra_tokens
@@ -93,6 +93,7 @@ def open_pretrained(location: str, world: World = ALONE) -> Pretrained:
 def export_run(location: str, output: str, overwrite: bool, warn: Callable[[str], None]) -> list[str]:
     """Write a run's checkpoint for `transformers`, and return the files."""
     parse_run(location)[0].existing_state()
+    check_not_a_checkpoint(output)
     trained, folder = open_pretrained(location), urls.normalize(output)
     if trained.architecture is None:
         raise RunError(
@@ -102,6 +103,9 @@ def export_run(location: str, output: str, overwrite: bool, warn: Callable[[str]
     if not overwrite and storage.stat(urls.join(folder, "config.json")):
         raise SettingsError(f"{folder} holds a model already. Give another --output, or replace it with --overwrite.")
     tokenizer = trained.full_tokenizer()
-    return huggingface.write_model(
+    written = huggingface.write_model(
         folder, trained.architecture, trained.weights(), tokenizer, trained.rows.seq_len, warn
     )
+    if overwrite:
+        huggingface.remove_others(folder, written, bool(tokenizer.files))
+    return written

@@ -1,6 +1,6 @@
 """What a run that is there already asks of the settings that resume it, and the two changes that it allows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +9,7 @@ from formats import storage
 from formats.dataset import Snapshot
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import parse_location
-from runner.train.folder import Run
+from runner.train.folder import STATE_COPY, Run
 from runner.train.schedule import learning_rate
 from schemas.errors import SettingsError
 from schemas.run import Extension, RunRecipe, RunState, Weighting
@@ -17,9 +17,9 @@ from schemas.settings import differences
 from schemas.train import TrainConfig
 
 
-def saved_state(run: Run) -> RunState | None:
+def saved_state(run: Run, warn: Callable[[str], None]) -> RunState | None:
     """Read the run that is to resume. Before its first checkpoint a run has nothing to lose, and counts as none."""
-    state = run.state()
+    state = run.state_or_copy(lambda fault: warn(f"{fault}. Going on from its copy, {STATE_COPY}."))
     if state is None and storage.stat(Layout(run.url).manifest()):
         raise SettingsError(f"--output {run.url} is a dataset. Give the run a folder of its own.")
     return state if state and state.checkpoints else None

@@ -17,9 +17,14 @@ from runner.data.steps import rank_share
 from runner.models.model import MicroBatch, Model
 from runner.train import feed
 from runner.train.ranks.world import World
+from schemas.errors import TokenmillError
 from schemas.results import DatasetScore, EvalResult
 
 _PASSES_A_CHECK = 16
+
+
+def _raise(fault: TokenmillError) -> None:
+    raise fault
 
 
 def score(
@@ -29,15 +34,19 @@ def score(
     micro_rows: int,
     world: World,
     check_in: Callable[[], None] = lambda: None,
+    on_fault: Callable[[TokenmillError], None] = _raise,
 ) -> EvalResult:
     """Measure the loss on each set of rows, and over all of them.
 
     `check_in` is called every few passes, equally often on every rank. It may raise to end the evaluation.
+    `on_fault` hears of data that this rank cannot read. If it returns, the ranks stay in step, and the result is void.
     """
     was_training = model.training
     model.eval()
     try:
-        on_this_rank = [_sums(model, row_set, most_tokens, micro_rows, world, check_in) for row_set in row_sets]
+        on_this_rank = [
+            _sums(model, row_set, most_tokens, micro_rows, world, check_in, on_fault) for row_set in row_sets
+        ]
     finally:
         model.train(was_training)
     losses, targets = world.sum(torch.stack(on_this_rank)).T.tolist()
@@ -57,7 +66,13 @@ def _mean(summed_loss: float, targets: float) -> dict[str, Any]:
 
 @torch.no_grad()
 def _sums(
-    model: Model, row_set: RowSet, most_tokens: int | None, micro_rows: int, world: World, check_in: Callable[[], None]
+    model: Model,
+    row_set: RowSet,
+    most_tokens: int | None,
+    micro_rows: int,
+    world: World,
+    check_in: Callable[[], None],
+    on_fault: Callable[[TokenmillError], None],
 ) -> torch.Tensor:
     """Sum this rank's loss and targets. A limit takes evenly spaced rows, in order: one shard at a time."""
     first_row, seq_len = offsets_of(row_set.counts), row_set.config.seq_len
@@ -81,8 +96,11 @@ def _sums(
     with contextlib.closing(feed.read_ahead(make, share[::micro_rows])) as batches:
         for _ in largest_share[:: micro_rows * _PASSES_A_CHECK]:
             check_in()
-            for (on_host,) in islice(batches, _PASSES_A_CHECK):
-                micro = feed.to_device(on_host, world.device)
-                sums += torch.stack([model(micro).double(), (micro.targets != IGNORE).sum().double()])
+            try:
+                for (on_host,) in islice(batches, _PASSES_A_CHECK):
+                    micro = feed.to_device(on_host, world.device)
+                    sums += torch.stack([model(micro).double(), (micro.targets != IGNORE).sum().double()])
+            except feed.DATA_FAULTS as fault:
+                on_fault(fault)
     row_set.shards.focus([], [])
     return sums

@@ -20,11 +20,14 @@ _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 class StepResult(NamedTuple):
-    """The same on every rank. `stop_requests` counts the ranks that had heard one."""
+    """The same on every rank. `stop_requests` counts the ranks that had heard one, and `running_out` those that had
+    found that they cannot read the step after next.
+    """
 
     loss: float
     targets: float
     stop_requests: float
+    running_out: float
     grad_norm: float
 
 
@@ -52,7 +55,9 @@ class Trainer:
                 self._parallel(to_device(padding, self._world.device)).backward()
             self._optimizer.zero_grad()
 
-    def step(self, number: int, batch: list[MicroBatch], lr: float, heard_stop: bool) -> Callable[[], StepResult]:
+    def step(
+        self, number: int, batch: list[MicroBatch], lr: float, heard_stop: bool, runs_out: bool = False
+    ) -> Callable[[], StepResult]:
         """Queue a step. On CUDA nothing here waits for the device; calling the result does."""
         batch = [to_device(micro, self._world.device) for micro in batch]
         targets = self._world.sum(torch.stack([(micro.targets != IGNORE).sum() for micro in batch]).sum())
@@ -60,8 +65,9 @@ class Trainer:
         with self.randomness(number):
             loss = self._accumulate_gradients(batch, divisor)
         norm = self._update(lr)
-        loss, stop_requests = self._world.sum(torch.stack([loss, torch.full_like(loss, int(heard_stop))]))
-        return _read_later(torch.stack([loss / divisor, targets.double(), stop_requests, norm.double()]))
+        flags = [torch.full_like(loss, int(flag)) for flag in (heard_stop, runs_out)]
+        loss, *counts = self._world.sum(torch.stack([loss, *flags]))
+        return _read_later(torch.stack([loss / divisor, targets.double(), *counts, norm.double()]))
 
     def _accumulate_gradients(self, batch: list[MicroBatch], divisor: Tensor) -> Tensor:
         """Run each micro-batch forward and backward, and return this rank's summed loss."""

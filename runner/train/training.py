@@ -6,6 +6,7 @@ import os
 
 import torch
 
+from formats import storage
 from runner.data.batch import assemble
 from runner.data.shards import cached
 from runner.data.steps import rank_share
@@ -13,7 +14,8 @@ from runner.models.building import build_model
 from runner.models.model import MicroBatch, Model
 from runner.train import feed
 from runner.train.checkpoints import Checkpoints
-from runner.train.folder import Run
+from runner.train.folder import Run, check_not_a_checkpoint
+from runner.train.lock import locked
 from runner.train.log import StepLog
 from runner.train.loop import train_steps
 from runner.train.metrics import Metrics
@@ -24,8 +26,10 @@ from runner.train.ranks.stop_request import StopRequest
 from runner.train.ranks.world import World, joined, planned_world
 from runner.train.step import Trainer
 from runner.train.summary import summarize
+from runner.train.supply import Supply
 from runner.train.timetable import Timetable
 from runner.train.validation import Validation
+from runner.train.writer import RunWriter
 from schemas.errors import RunError
 from schemas.reporter import Reporter
 from schemas.results import RunPlan, TrainResult
@@ -37,11 +41,15 @@ _COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 def train(config: TrainConfig, reporter: Reporter, request: StopRequest) -> TrainResult:
     _import_compiler()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(storage.attended(reporter.note, is_stopping=lambda: request.is_made))
         if config.dry_run and not is_under_torchrun():
             world = planned_world(config, reporter)
         else:
             world = stack.enter_context(joined(config, reporter))
-        run = Run(config.output)
+        check_not_a_checkpoint(config.output)
+        run, writer = Run(config.output), None
+        if not config.dry_run:
+            writer = _take_run(run, world, stack)
         plan = make_plan(config, run, world)
         shuffled = [row_set.shards for row_set in plan.steps.row_sets]
         in_turn = [row_set.shards for row_set in plan.validation]
@@ -58,14 +66,23 @@ def train(config: TrainConfig, reporter: Reporter, request: StopRequest) -> Trai
 
         warn_of_short_grace(world)
         _check_ranks_agree(plan, world)
-        if world.leads:
-            stack.enter_context(run.locked())
-        return _run_plan(config, run, plan, summary, model, request, world, stack)
+        return _run_plan(config, run, writer, plan, summary, model, request, world, stack)
+
+
+def _take_run(run: Run, world: World, stack: contextlib.ExitStack) -> RunWriter | None:
+    """Make rank 0 the run's writer, before any rank reads it."""
+    writer = None
+    if world.leads:
+        stack.enter_context(locked(run))
+        writer = RunWriter(run)
+    world.wait()
+    return writer
 
 
 def _run_plan(
     config: TrainConfig,
     run: Run,
+    writer: RunWriter | None,
     plan: Plan,
     summary: RunPlan,
     model: Model,
@@ -87,22 +104,25 @@ def _run_plan(
     trainer = Trainer(model, recipe, world, config.shard_optimizer)
     (padding,) = feed.micro_batches(assemble([], 0, seq_len, 0), micro_rows, is_masked, world)
     trainer.rehearse(padding)
-    checkpoints = Checkpoints(run, plan.state, trainer, config, world)
+    timetable = Timetable(config, plan)
+    stop = Stop(request, timetable.last_step, world)
+    checkpoints = Checkpoints(run, writer, plan.state, trainer, config, stop, world)
     resumed = checkpoints.restore()
     step, tokens = (resumed.step, resumed.tokens) if resumed else (0, 0)
 
     metrics = None
-    if world.leads:
+    if writer:
         plan.tokenizer.save(run.url)
-        run.write_state(plan.state)
-        metrics = Metrics(run, step, config.tensorboard, stack)
-    stop, timetable = Stop(request, world), Timetable(config, plan)
+        writer.begin(plan.state, step)
+        metrics = Metrics(run, step, config.tensorboard, stack, writer.check_alone)
     log = StepLog(run, metrics, tokens, recipe.batch_size * seq_len, model.flops_a_token(seq_len), stop, world)
     validation = Validation(run, plan, trainer, config.eval_tokens, micro_rows, stop, world)
 
     stack.enter_context(request.listening())
     with contextlib.closing(feed.read_ahead(read, range(step, timetable.last_step))) as batches:
-        step = train_steps(step, plan.state, batches, trainer, timetable, log, validation, checkpoints, stop)
+        step = train_steps(
+            step, plan.state, Supply(batches, world), trainer, timetable, log, validation, checkpoints, stop
+        )
     interrupted = step < timetable.last_step or validation.owed
     return TrainResult(
         url=run.url,

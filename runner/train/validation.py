@@ -26,10 +26,14 @@ class Validation:
 
     def measure(self, step: int) -> Line:
         """Measure the loss after a step, as keys for its line of metrics. Every rank must call."""
-        model, check_in = self._trainer.model, self._stop.raise_if_agreed
+        model, stop, world = self._trainer.model, self._stop, self._world
         try:
             with self._trainer.randomness(step):
-                scores = score(model, self._row_sets, self._most_tokens, self._micro_rows, self._world, check_in)
+                scores = score(
+                    model, self._row_sets, self._most_tokens, self._micro_rows, world, stop.raise_if_agreed, stop.fail
+                )
+            if world.any(stop.fault is not None):  # It came after the last check-in.
+                stop.raise_if_agreed()
         except StoppedError:
             self.owed = True
             return {}

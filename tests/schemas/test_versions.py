@@ -7,10 +7,11 @@ import pytest
 
 import tokenmill
 from formats.dataset import manifest
+from formats.hashes import with_checksum
 from formats.shard import header
 from pipelines.job import files, receipts
 from runner.data import steps
-from runner.train import folder
+from runner.train import folder, run_file
 from schemas import job, run
 from schemas.manifest import FORMAT_VERSION
 from tests.support.files import ROOT
@@ -20,7 +21,7 @@ GOLDEN = ROOT / "tests/golden"
 TABLES = [
     (header.READERS, header.MAJOR),
     (manifest.READERS, FORMAT_VERSION),
-    (folder.READERS, run.RUN_VERSION),
+    (run_file.READERS, run.RUN_VERSION),
     (steps.ORDERS, run.ORDER_VERSION),
     (files.READERS, job.JOB_VERSION),
     (receipts.READERS, job.RECEIPT_VERSION),
@@ -36,22 +37,24 @@ def test_every_version_up_to_todays_has_a_reader():
 def golden_run(tmp_path):
     """A copy of the golden run, and a function that changes its `run.json`."""
     path = shutil.copytree(GOLDEN / "run", tmp_path / "run") / "run.json"
-    return path.parent, lambda **changes: path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return path.parent, lambda **changes: path.write_text(
+        json.dumps(with_checksum(json.loads(path.read_text()) | changes))
+    )
 
 
 def test_a_new_version_is_one_more_entry_and_the_old_one_still_opens(golden_run, monkeypatch):
     url, change = golden_run
-    monkeypatch.setitem(folder.READERS, 2, lambda document: folder.READERS[1](document | document["renamed"]))
+    monkeypatch.setitem(run_file.READERS, 3, lambda document: run_file.READERS[2](document | document["renamed"]))
     old = folder.Run(str(url)).state()
-    change(version=2, vocab_size=None, renamed={"vocab_size": old.vocab_size})
+    change(version=3, vocab_size=None, renamed={"vocab_size": old.vocab_size})
     assert folder.Run(str(url)).state().vocab_size == old.vocab_size
     assert folder.Run(str(GOLDEN / "run")).state() == old
 
 
 @pytest.mark.parametrize(("key", "name"), [("version", "run"), ("order_version", "order")])
-@pytest.mark.parametrize("version", [2, "1", [1]])
+@pytest.mark.parametrize("version", [3, "1", [1]])
 def test_a_run_of_an_unknown_version_is_refused_by_name(golden_run, key, name, version):
     url, change = golden_run
     change(**{key: version})
-    with pytest.raises(tokenmill.TokenmillError, match=f"later release: it has {name} version .*reads 1. Upgrade"):
+    with pytest.raises(tokenmill.TokenmillError, match=f"later release: it has {name} version .*reads 1.*Upgrade"):
         tokenmill.sample(url)

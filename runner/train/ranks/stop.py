@@ -1,4 +1,4 @@
-"""Stopping together. A request may reach one rank only, and all must stop at the same point."""
+"""Stopping together. A request or a fault in the data may reach one rank only, and all must stop at the same point."""
 
 import os
 
@@ -6,6 +6,7 @@ import torch
 
 from runner.train.ranks.stop_request import StopRequest
 from runner.train.ranks.world import World
+from schemas.errors import PeerLostError, StorageError, TokenmillError
 
 _GRACE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
@@ -15,15 +16,40 @@ class StoppedError(Exception):
 
 
 class Stop:
-    """`heard` is what this rank knows. `agreed` is the same on every rank, so only it may decide anything."""
+    """`heard` and `fault` are what this rank knows. `agreed` and `last_step` are the same on every rank, so only they
+    may decide anything.
+    """
 
-    def __init__(self, request: StopRequest, world: World) -> None:
+    def __init__(self, request: StopRequest, last_step: int, world: World) -> None:
         self._request, self._world = request, world
-        self.agreed = False
+        self.agreed, self.last_step = False, last_step
+        self.fault: TokenmillError | None = None
 
     @property
     def heard(self) -> bool:
-        return self._request.is_made
+        return self._request.is_made or self.fault is not None
+
+    def ends_at(self, step: int) -> bool:
+        return self.agreed or step >= self.last_step
+
+    def end_after(self, step: int) -> None:
+        """Train no further than a step, since some rank cannot read the next."""
+        self.last_step = min(self.last_step, step)
+
+    def fail(self, fault: TokenmillError) -> None:
+        """Have the run save and stop for data that this rank cannot read."""
+        self.fault = self.fault or fault
+
+    def raise_fault(self, saved_step: int) -> None:
+        """End the saved run with an error, if a rank could not read its data. Every rank must call."""
+        gave_up = self._request.is_made and isinstance(self.fault, StorageError)
+        fault = None if gave_up else self.fault
+        if not self._world.any(fault is not None):
+            return
+        if fault is None:
+            raise PeerLostError(f"Rank {self._world.rank} stops because another rank cannot read its data.")
+        kept = f" The run is saved at step {saved_step:,}, and the same command resumes it." if saved_step else ""
+        raise type(fault)(f"{fault}{kept}")
 
     def confer(self) -> None:
         """Agree to stop if any rank has heard a request. Every rank must call."""

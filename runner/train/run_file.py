@@ -1,0 +1,53 @@
+"""The bytes of `run.json`. From version 2 on it has a checksum, so no damage passes for another state."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from formats.hashes import passes_checksum, with_checksum
+from runner.data.steps import ORDERS
+from schemas.errors import RunError
+from schemas.run import RUN_VERSION, RunState
+from schemas.stored import dump, for_version
+
+
+def _read_version_1(document: dict[str, Any]) -> RunState:
+    """Read a file that has no checksum. It always had every key, so a missing one is damage and not a default."""
+    if missing := [key for key in RunState.__struct_fields__ if key not in document]:
+        raise ValueError(f"it lacks the key {missing[0]}")
+    return msgspec.convert(document, RunState)
+
+
+# For each version, what makes today's `RunState` of its JSON.
+READERS: dict[int, Callable[[dict[str, Any]], RunState]] = {
+    1: _read_version_1,
+    2: lambda document: msgspec.convert(document, RunState),
+}
+
+
+def encode(state: RunState, writer: str | None) -> bytes:
+    """Encode a state in today's version. `writer` sets one process's file apart from another's of the same state."""
+    document = json.loads(dump(state)) | {"version": RUN_VERSION}
+    if writer:
+        document["writer"] = writer
+    return json.dumps(with_checksum(document), indent=2).encode() + b"\n"
+
+
+def decode(data: bytes, url: str) -> RunState:
+    """Decode the file at `url`. Raises ValueError if it is damaged, and `RunError` if a later release wrote it."""
+    try:
+        document = json.loads(data)
+    except RecursionError:
+        document = None
+    if not isinstance(document, dict):
+        raise ValueError("it holds no JSON object")
+    version = document.get("version", 1)
+    needs_checksum = version != 1 or "checksum" in document
+    if needs_checksum and not passes_checksum(document):
+        raise ValueError("it fails its checksum")
+    later = f"{url} was written by a later release: it has"
+    read = for_version(READERS, version, f"{later} run", RunError)
+    for_version(ORDERS, document.get("order_version", 1), f"{later} order", RunError)
+    return read(document)
