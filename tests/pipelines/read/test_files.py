@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from formats import open_dataset
-from pipelines.encode.text import TextEncoder
+from pipelines.encode.encoder import text_field
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import cut_records, read_piece
 from schemas.errors import InputError
@@ -33,7 +33,10 @@ CODECS = {"gzip": gzip.compress, "zstd": zstd.compress, "bz2": bz2.compress, "xz
 
 
 class TextField:
-    paths, parse = ("text",), TextEncoder.parse
+    paths = ("text",)
+
+    def parse(self, record):
+        return text_field(record, "text", "--text-field") or None
 
 
 def read(path, task_size=10**9, batch_bytes=4096):
