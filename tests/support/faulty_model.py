@@ -2,9 +2,11 @@
 
 import atexit
 import os
+import resource
 import signal
 import sys
 import time
+from pathlib import Path
 
 import torch.distributed as dist
 from torch import nn
@@ -20,6 +22,16 @@ def _hang(what):
     time.sleep(600)
 
 
+def _spoil_shards(data, cut):
+    for path in Path(data).glob("shards/*"):
+        with open(path, "r+b") as file:
+            file.seek(4096)
+            if cut:
+                file.truncate()
+            else:
+                file.write(bytes(path.stat().st_size // 2))
+
+
 class Faulty(nn.Module):
     def __init__(self, vocab_size):
         super().__init__()
@@ -33,6 +45,10 @@ class Faulty(nn.Module):
             raise RunError("The model broke.")
         if self.fault == "bug" and self.passes == 3:
             raise ZeroDivisionError
+        if self.fault == "full disk" and self.passes in (3, 30):  # From the one pass to the other, no file can grow.
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0 if self.passes == 3 else -1, -1))
+        if self.fault in ("cut shards", "overwrite shards") and self.passes == 20:
+            _spoil_shards(os.environ["FAULT_DATA"], self.fault == "cut shards")
         if not self.training:
             self.validation_passes += 1
             if self.fault == "signal in validation" and self.validation_passes == 2:

@@ -1,0 +1,142 @@
+"""A `Loader` gives the right rows or an error, at a bounded cost, however it is used and whatever its files do."""
+
+import os
+import random
+import resource
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from formats import open_dataset
+from formats.shard.reader import Shard
+from runner.data import Loader, rows, shards
+from schemas.errors import DamagedError, TokenizerError
+from tests.support.commands import pack, runner
+from tests.support.files import SENTENCEPIECE, flip, numbered, put, stories, write_dataset
+from tests.support.forks import Forked
+from tests.support.runs import train
+
+needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="the maps of a process are not listed")
+
+
+def maps_below(folder):
+    return Path("/proc/self/maps").read_text().count(str(folder))
+
+
+@pytest.fixture(scope="module")
+def many_shards(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("many"), numbered([[9, 9, 9]] * 300))
+
+
+def test_threads_get_the_rows_of_their_own_steps(tmp_path):
+    write_dataset(tmp_path, numbered([[50_000]] * 4))
+    loader = Loader(tmp_path, 4, 8)
+    steps = [random.Random(seed).randrange(len(loader)) for seed in range(400)]
+    expected, interval = [loader[step].inputs for step in steps], sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as threads:
+            batches = list(threads.map(loader.__getitem__, steps))
+    finally:
+        sys.setswitchinterval(interval)
+    assert all(torch.equal(batch.inputs, inputs) for batch, inputs in zip(batches, expected, strict=True))
+
+
+def read_a_mixture_with_few_descriptors(url):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    loader = Loader([url] * 8, 26, 100)
+    assert sum(int(batch.segments.count_nonzero()) for batch in loader) == 8 * 300 * 26
+    assert maps_below(url) == 8 * 300
+    assert len(os.listdir("/proc/self/fd")) < 100
+    loader.close()
+    assert maps_below(url) == 0
+
+
+@needs_proc
+def test_a_mixture_of_many_shards_holds_no_descriptor_and_close_unmaps_all(many_shards):
+    assert Forked(read_a_mixture_with_few_descriptors, many_shards).finish().ok
+
+
+@needs_proc
+def test_the_maps_of_a_mixture_have_one_bound(tmp_path, monkeypatch):
+    write_dataset(tmp_path, numbered([[20]] * 12))
+    unbounded = Loader([tmp_path] * 3, 8, 4)
+    expected = [batch.inputs for batch in unbounded]
+    unbounded.close()
+    monkeypatch.setattr(shards, "_MOST_MAPS", 10)
+    for batch, inputs in zip(Loader([tmp_path] * 3, 8, 4), expected, strict=True):
+        assert torch.equal(batch.inputs, inputs)
+        assert 0 < maps_below(tmp_path) <= 10
+
+
+def test_whole_packing_packs_each_shard_of_a_window_once(many_shards, monkeypatch):
+    pack_whole, packed = rows.pack_whole, []
+    monkeypatch.setattr(rows, "pack_whole", lambda *arguments: packed.append(1) or pack_whole(*arguments))
+    assert sum(len(batch.inputs) for batch in Loader(many_shards, 8, 100, packing="whole")) == 900
+    assert len(packed) == 300
+
+
+def read_after_a_change(url, change):
+    loader, whole, data = Loader(url, 8, 4), Loader(url, 8, 4, packing="whole"), open_dataset(url)
+    batches = data.batches(1)
+    readers = [lambda: loader[0], lambda: whole[0], lambda: data[1].sum(), lambda: next(batches).tokens.sum()]
+    for read in readers:
+        read()
+    (path,) = url.glob("shards/*")
+    before = path.stat()
+    if change == "cut":
+        os.truncate(path, 4096)
+    else:
+        flip(path, 4100)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for read in readers:
+        with pytest.raises(DamagedError, match=path.name):
+            read()
+
+
+@pytest.mark.parametrize("change", ["cut", "overwritten, with its old time"])
+def test_a_shard_that_changes_after_its_first_use_is_an_error(tmp_path, change):
+    write_dataset(tmp_path, numbered([[3000, 3000]]))
+    assert Forked(read_after_a_change, tmp_path, change).finish().ok
+
+
+def test_a_shard_that_is_overwritten_during_a_read_is_an_error(tmp_path, monkeypatch):
+    write_dataset(tmp_path, numbered([[100]]))
+    (path,) = tmp_path.glob("shards/*")
+    os.utime(path, (0, 0))
+    loader, gather, flips = Loader(tmp_path, 8, 4), Shard.gather, [4100]
+    loader[0]
+
+    def flip_and_gather(*arguments):
+        while flips:
+            flip(path, flips.pop())
+        return gather(*arguments)
+
+    monkeypatch.setattr(Shard, "gather", flip_and_gather)
+    with pytest.raises(DamagedError, match=path.name):
+        loader[0]
+
+
+def test_a_shard_that_is_touched_or_deleted_in_use_is_still_read(tmp_path):
+    write_dataset(tmp_path, numbered([[100]]))
+    loader, (path,) = Loader(tmp_path, 8, 4), tmp_path.glob("shards/*")
+    expected = loader[0].inputs
+    os.utime(path, (0, 0))
+    assert torch.equal(loader[0].inputs, expected)
+    path.unlink()
+    assert torch.equal(loader[0].inputs, expected)
+
+
+def test_two_versions_of_one_location_must_agree_in_their_tokenizers(trained, tmp_path):
+    source, url = put(tmp_path / "a.jsonl", stories(20)), tmp_path / "data"
+    other = pack(source, url, tokenizer=SENTENCEPIECE).json["id"]
+    same = pack(source, url, "--overwrite").json["id"]
+    versions = [f"{url}#{other}", f"{url}#{same}"]
+    with pytest.raises(TokenizerError, match=f"{other} and .*{same} disagree"):
+        Loader(versions, 8, 4)
+    train(versions, tmp_path / "run").refused("disagree", other)
+    train(versions[0], tmp_path / "run", "--val-data", versions[1]).refused("disagree")
+    runner("eval", trained, *versions, "--split", "train").refused("disagree")
