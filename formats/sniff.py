@@ -65,10 +65,13 @@ def sniff(head: bytes, name: str = "") -> Content:
     """Tell a file's content. Bare tokens can start with any magic, so for binary data the `name` has a say."""
     if not head:
         return Content.EMPTY
+    by_suffix = _TOKEN_SUFFIXES.get("." + name.rpartition(".")[2].lower())
+    if head.startswith(b'{"') and not by_suffix and head[257:262] != b"ustar":  # The usual case, at less cost.
+        return Content.JSONL
     if len(head) >= 8 and struct.unpack_from("<ii", head) in LLMC_VERSIONS:
         return Content.LLMC
     binary = re.search(rb"[\0-\x08\x0e-\x1a]", head) is not None
-    by_name = _TOKEN_SUFFIXES.get("." + name.rpartition(".")[2].lower()) if binary else None
+    by_name = by_suffix if binary else None
     for magic, content in _MAGICS:
         if match := magic.match(head):
             return by_name if by_name and match.end() < 5 else content

@@ -13,7 +13,7 @@ from schemas.errors import StorageError
 
 
 def stat(url: str) -> FileInfo:
-    return _info(url, os.stat(url), os.path.realpath(url))
+    return _info(url, os.stat(url), url)
 
 
 def walk(folder: str, glob: str) -> list[FileInfo]:
@@ -57,6 +57,7 @@ def _walk(folder: str, above: tuple[str, ...], enter: re.Pattern[str] | None = N
     real_folder = os.path.realpath(folder)
     if real_folder in above:  # A link that leads back up.
         return
+    real_prefix = os.path.join(real_folder, "")
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir():
@@ -64,7 +65,7 @@ def _walk(folder: str, above: tuple[str, ...], enter: re.Pattern[str] | None = N
                     yield from _walk(entry.path, (*above, real_folder))
             elif entry.is_file():
                 with contextlib.suppress(FileNotFoundError):  # Another job's partial file may vanish.
-                    target = os.path.realpath(entry) if entry.is_symlink() else os.path.join(real_folder, entry.name)
+                    target = os.path.realpath(entry) if entry.is_symlink() else real_prefix + entry.name
                     yield _info(entry.path, entry.stat(), target)
             elif entry.is_symlink():  # Listed, so that whoever needs the file hears that it is missing.
                 yield FileInfo(entry.path, 1, "broken link", 0.0)

@@ -9,7 +9,7 @@ READ_AHEAD = 8 << 20
 
 
 class FileInfo(NamedTuple):
-    """`stamp` changes when the file does: its ETag, or else its modification time. `target` is a link's.
+    """`stamp` changes when the file does: its ETag, or else its modification time. A walk gives a link's `target`.
 
     `version` is what a conditional write must name, on a store that has them.
     """

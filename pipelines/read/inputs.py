@@ -137,7 +137,8 @@ def _expand(location: str, wanted: FileFilter, passed: dict[str, str]) -> list[t
     """List the files of one INPUT with their relative names. A path that exists is never read as a glob."""
     info = storage.stat(location)
     if info and not info.is_folder:
-        return [(info, urls.base_name(location))]
+        target = os.path.realpath(location) if storage.is_local(location) else None
+        return [(info._replace(target=target), urls.base_name(location))]
     root, glob = location, ""
     while info is None and not urls.is_http(root) and re.search(r"[*?\[]", root.split("://")[-1]):
         root, glob = urls.parent(root), f"{urls.base_name(root)}/{glob}".rstrip("/")

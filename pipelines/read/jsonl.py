@@ -94,6 +94,8 @@ def read(
         stream, limit = file, piece.stop - _seek_line(file, piece.start, piece.stop)
     decode, parse = _decoder(parser.paths).decode, parser.parse
     line, position = 0, stream.tell()
+    if stream is file:  # Clearing a whole batch's buffer would take longer than reading a small file.
+        batch_bytes = min(batch_bytes, source.size + 1)
     try:
         for buffer, end in _blocks(stream, limit, max_record, batch_bytes, None if piece.start else source):
             batch = RecordBatch(size=end, stored=stream.tell() - position)

@@ -1,6 +1,7 @@
 """Cut and read any source, by the table of file formats."""
 
-from collections.abc import Generator, Iterator
+import io
+from collections.abc import Generator, Iterator, Sequence
 from typing import IO, Protocol
 
 from formats import storage
@@ -32,6 +33,7 @@ class FileFormat(Protocol):
 # A file has the first format whose magic it starts with.
 FILE_FORMATS: dict[bytes, FileFormat] = {b"PAR1": parquet, b"": jsonl}
 _MAGIC_SIZE = max(map(len, FILE_FORMATS))
+_TINY_FILE = 64 << 10  # Bytes. Such files are fetched whole, some hundreds ahead of their turn.
 
 
 def format_of(source: Source) -> FileFormat:
@@ -50,6 +52,30 @@ def cut_records(source: Source, task_size: int) -> list[Piece]:
     return _format_by(head).cut(source, head, task_size)
 
 
+def read_pieces(
+    pieces: Sequence[Piece], parser: RecordParser, max_record: int
+) -> Generator[tuple[int, RecordBatch], None, None]:
+    """Read pieces in turn, and yield each batch with its piece's number."""
+    contents = storage.in_parallel(_content_if_tiny, pieces, pieces[0].source.url)
+    for number, (piece, content) in enumerate(zip(pieces, contents, strict=True)):
+        if content is None:
+            batches: Iterator[RecordBatch] = read_piece(piece, parser, max_record)
+        else:
+            batches = _format_by(content).read(io.BytesIO(content), piece, parser, max_record, BATCH_BYTES)
+        for batch in batches:
+            yield number, batch
+
+
+def _content_if_tiny(piece: Piece) -> bytes | None:
+    source = piece.source
+    if source.size > _TINY_FILE or piece.stop is not None or piece.token_file is not None:
+        return None
+    content = storage.read(source.address, 0, source.size + 1)
+    if len(content) != source.size:
+        raise _changed(source)
+    return content
+
+
 def read_piece(
     piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int = BATCH_BYTES
 ) -> Generator[RecordBatch, None, None]:
@@ -66,14 +92,18 @@ def read_piece(
         yield from file_format.read(file, piece, parser, max_record, batch_bytes)
 
 
-def check_unchanged(source: Source) -> None:
+def check_unchanged(sources: Sequence[Source]) -> None:
     """Refuse a source that is no longer as it was planned. A file in a commit cannot change."""
-    if source.commit:
-        return
-    found = storage.stat(source.url)
-    stamped = not source.stamp.startswith(storage.UNKNOWN_STAMP)
-    if found is None or found.size != source.size or (stamped and found.stamp != source.stamp):
-        raise InputError(f"{source.url} changed while it was read. Run the command again once it is complete.")
+    changeable = [source for source in sources if not source.commit]
+    states = storage.in_parallel(storage.stat, [source.url for source in changeable], sources[0].url)
+    for source, found in zip(changeable, states, strict=True):
+        stamped = not source.stamp.startswith(storage.UNKNOWN_STAMP)
+        if found is None or found.size != source.size or (stamped and found.stamp != source.stamp):
+            raise _changed(source)
+
+
+def _changed(source: Source) -> InputError:
+    return InputError(f"{source.url} changed while it was read. Run the command again once it is complete.")
 
 
 def place(piece: Piece, line: int) -> str:

@@ -1,6 +1,6 @@
 """A run of consecutive records on its way from a file to a shard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -66,6 +66,22 @@ class RecordBatch:
             self.tally.empty += len(gone)
         self.lines = [line for line, kept in zip(self.lines, flags, strict=True) if kept]
         self.values = [value for value, kept in zip(self.values, flags, strict=False) if kept]
+
+
+def joined(batches: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
+    """Join consecutive batches of values until each has about the usual size. Lines stay as they are numbered."""
+    whole = RecordBatch()
+    for batch in batches:
+        whole.values += batch.values
+        whole.lines += batch.lines
+        whole.rejects += batch.rejects
+        whole.size += batch.size
+        whole.stored += batch.stored
+        batch.values = []  # Its reader still holds the batch, and must not keep a large record alive.
+        if 2 * whole.size >= BATCH_BYTES:
+            yield whole
+            whole = RecordBatch()
+    yield whole
 
 
 def lookup(record: Mapping[str, Any], path: str, flag: str) -> Any:

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -20,15 +21,15 @@ from pipelines.encode.pretokenized import TokenEncoder
 from pipelines.job.packing import evidence
 from pipelines.job.packing.rejects import RejectLog
 from pipelines.job.packing.shards import ShardSeries
+from pipelines.job.packing.tallies import PieceTallies
 from pipelines.job.stage import Stage, TaskContext
-from pipelines.read.pieces import check_unchanged, read_piece
-from pipelines.read.records import BATCH_BYTES, RecordBatch
+from pipelines.read.pieces import check_unchanged, read_pieces
+from pipelines.read.records import BATCH_BYTES, RecordBatch, joined
 from schemas.job import Job
-from schemas.stages import EncodeReceipt, EncodeTask, PackSettings, Tally
+from schemas.stages import EncodeReceipt, EncodeTask, PackSettings
 
 
 class _Encoded(NamedTuple):
-    piece: int
     batch: RecordBatch
     documents: Documents
     is_val: Mask
@@ -36,69 +37,72 @@ class _Encoded(NamedTuple):
 
 def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
     settings, layout = PackSettings.of(context.job), Layout(context.job.output)
-    tallies = [Tally() for _ in task.pieces]
-    task_lines, unreported = 0, task.size
+    counts, unreported = PieceTallies(len(task.pieces)), task.size
     with (
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "train") as train,
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "val") as val,
         RejectLog(layout, task, settings.skip_errors) as rejects,
-        contextlib.closing(_encoded(task, settings, context.tools, context.threads)) as encoded,
+        contextlib.closing(_batches(task, settings, context.tools, counts)) as batches,
+        contextlib.closing(_encoded(task, batches, settings, context.tools, context.threads)) as encoded,
     ):
-        for piece, batch, documents, is_val in encoded:
-            rejects.add(piece, batch.rejects)
-            lines_before_piece = task_lines - tallies[piece].lines
-            lines = np.array(batch.lines, np.int64) + lines_before_piece
+        for batch, documents, is_val in encoded:
+            for piece, line, reason in counts.enter_rejects(batch):
+                rejects.add(piece, [(line, reason)])
+            lines = np.array(batch.lines, np.int64)
+            counts.enter_encoded(batch, documents, lines)
             for series, chosen in ((train, ~is_val), (val, is_val)):
                 if chosen.any():
                     series.add(documents.select(chosen), lines[chosen])
-            task_lines += batch.tally.lines
-            tallies[piece].add(batch.tally)
             context.advance(min(batch.stored, unreported))
             unreported = max(unreported - batch.stored, 0)
             del batch, documents  # A large record's tokens are freed before the next is read.
-        for finished in task.pieces:
-            check_unchanged(finished.source)
+        check_unchanged([piece.source for piece in task.pieces])
         train.finish()
         val.finish()
     context.advance(unreported)
-    shards = (*train.entries, *val.entries)
+    shards, tallies = (*train.entries, *val.entries), counts.finish()
     files: dict[str, int | None] = {shard_path(shard.hash): shard.size for shard in shards}
     if any(tally.rejected for tally in tallies):
         files[rejects_path(task.key)] = None
     return EncodeReceipt(
-        key=task.key, job=context.job.name, files=files, shards=shards, tallies=tuple(tallies), rejects=rejects.hash
+        key=task.key, job=context.job.name, files=files, shards=shards, tallies=tallies, rejects=rejects.hash
     )
 
 
-def _encoded(
-    task: EncodeTask, settings: PackSettings, encoder: Encoder, threads: int
-) -> Generator[_Encoded, None, None]:
-    """Yield the task's batches in order. With several threads, this one reads ahead by a bounded number of bytes."""
-    val_threshold = int(settings.recipe.val_fraction * 2**64)
+def _batches(
+    task: EncodeTask, settings: PackSettings, encoder: Encoder, counts: PieceTallies
+) -> Generator[RecordBatch, None, None]:
+    """Read the task's records. Small files share a batch, since each call of an encoder has a fixed cost."""
+    with contextlib.closing(read_pieces(task.pieces, encoder, settings.max_record_size)) as numbered:
+        batches = starmap(counts.enter_read, numbered)
+        # In an import, one record with a mask gives its whole batch one, so joining could change a shard.
+        may_join = settings.recipe.command == "pack" and len(task.pieces) > 1
+        yield from joined(batches) if may_join else batches
 
-    def encode(piece: int, batch: RecordBatch) -> _Encoded:
+
+def _encoded(
+    task: EncodeTask, batches: Iterable[RecordBatch], settings: PackSettings, encoder: Encoder, threads: int
+) -> Generator[_Encoded, None, None]:
+    """Encode the batches in order. With several threads, this one reads ahead by a bounded number of bytes."""
+    val_threshold = int(settings.recipe.val_fraction * 2**64)
+    is_val_task = task.pieces[0].source.split == "val"  # A task's pieces are all of one split.
+
+    def encode(batch: RecordBatch) -> _Encoded:
         documents = encoder.encode(batch)
-        is_val = np.full(len(documents), task.pieces[piece].source.split == "val")
+        is_val = np.full(len(documents), is_val_task)
         if val_threshold:
             hashes = map(xxhash.xxh3_64_intdigest, encoder.identity(batch, documents))
             is_val |= np.array([value < val_threshold for value in hashes], bool)
         batch.values = []
-        batch.tally.documents, batch.tally.tokens = len(documents), len(documents.tokens)
-        batch.tally.rejected = len(batch.rejects)
-        return _Encoded(piece, batch, documents, is_val)
+        return _Encoded(batch, documents, is_val)
 
-    batches = (
-        (number, batch)
-        for number, piece in enumerate(task.pieces)
-        for batch in read_piece(piece, encoder, settings.max_record_size)
-    )
     if threads == 1:
-        yield from (encode(*entry) for entry in batches)
+        yield from map(encode, batches)
         return
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[tuple[int, Future[_Encoded]]] = deque()
-        for number, batch in batches:
-            pending.append((max(batch.size, BATCH_BYTES // 4), pool.submit(encode, number, batch)))
+        for batch in batches:
+            pending.append((max(batch.size, BATCH_BYTES // 4), pool.submit(encode, batch)))
             while len(pending) > threads and sum(size for size, _ in pending) > 4 * threads * BATCH_BYTES:
                 yield pending.popleft()[1].result()
         while pending:
