@@ -67,8 +67,10 @@ def log(text: str, stream: TextIO) -> None:
         print(text, file=stream, flush=True)
 
 
-def drop_unwritten(stream: TextIO) -> None:
+def drop_unwritten(stream: TextIO | None) -> None:
     """Give up what a stream cannot take, or Python tries it once more at its exit and fails with status 120."""
+    if stream is None:  # The process was started with it closed.
+        return
     try:
         stream.flush()
     except OSError:

@@ -1,5 +1,6 @@
 """fsspec's client for a location, set up to notice a store that has fallen silent."""
 
+import logging
 import os
 from typing import Any
 
@@ -9,6 +10,7 @@ from schemas.errors import StorageError, require_extra
 S3, GCS = ("s3", "s3a"), ("gs", "gcs")
 # Ours multiply with the client's. One of its own spares a large upload from starting again for one part.
 _S3_TRIES = 2
+_SILENCE = logging.NullHandler()
 
 
 def filesystem(url: str, decodes: bool = True) -> Any:
@@ -23,6 +25,8 @@ def filesystem(url: str, decodes: bool = True) -> Any:
     if protocol in GCS:
         require_extra("gcs", f"A {protocol}:// location", "gcsfs")
         options |= _gcs_options(_configured(GCS), decodes)
+        # It logs a traceback for each error that it also raises, which Python prints where there is no handler.
+        logging.getLogger("gcsfs").addHandler(_SILENCE)
     try:
         system = fsspec.core.url_to_fs(urls.with_credentials(url), **options)[0]
     except (ValueError, ImportError) as error:

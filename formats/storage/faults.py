@@ -13,6 +13,7 @@ from schemas.errors import NotFoundError, StorageError, TokenmillError
 from schemas.units import format_duration
 
 HUB_ACCESS = "For a private or gated repository, accept its terms on the Hub and set HF_TOKEN, or run `hf auth login`."
+_STATUS_MAY_PASS = (408, 409, 412, 429)  # A conditional write that has lost a race gets 409 or 412, and looks again.
 # S3 answers these with a 400, though they are faults of the transfer.
 _AWS_MAY_PASS = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
 _FINAL = TokenmillError | FileNotFoundError | PermissionError | IsADirectoryError | NotImplementedError | ImportError
@@ -41,7 +42,7 @@ def may_pass(error: BaseException) -> bool:
     if not isinstance(error, Exception):  # Such as Ctrl-C.
         return False
     if 400 <= (status := status_of(error)) < 500:
-        return status in (408, 429) or is_lost_race(error) or _aws_code(error) in _AWS_MAY_PASS
+        return status in _STATUS_MAY_PASS or _aws_code(error) in _AWS_MAY_PASS
     return not isinstance(error, _FINAL) and not _lacks_credentials(error)
 
 
@@ -49,18 +50,17 @@ def is_timeout(error: Exception) -> bool:
     return isinstance(error, TimeoutError) or "Timeout" in type(error).__name__
 
 
-def is_lost_race(error: Exception) -> bool:
-    """Tell whether a conditional write found that another had come first."""
-    return isinstance(error, FileExistsError) or status_of(error) in (409, 412)
-
-
 def status_of(error: Exception) -> int:
     """Find the HTTP status in an error of aiohttp, gcsfs, the Hub's client or s3fs, or give 0."""
-    response = getattr(error, "response", None)
-    codes = (getattr(error, "status", None), getattr(error, "code", None), getattr(response, "status_code", None))
     if isinstance(error, OSError) and str(error).startswith("Forbidden: "):  # gcsfs keeps no more of a 403.
         return 403
-    return next((code for code in (*codes, _aws_metadata(error).get("HTTPStatusCode")) if isinstance(code, int)), 0)
+    status = (
+        getattr(error, "status", None)
+        or getattr(error, "code", None)
+        or getattr(getattr(error, "response", None), "status_code", None)
+        or _aws_metadata(error).get("HTTPStatusCode")
+    )
+    return status if isinstance(status, int) else 0
 
 
 def retry_after(error: Exception) -> float | None:

@@ -8,6 +8,8 @@ from formats.storage.store import FileInfo
 # Lists a folder's entries whose names start with a prefix. It may give others too, or for a subfolder its files.
 ListLevel = Callable[[str, str], list[FileInfo]]
 
+_MOST_ENTERED = 64  # Each folder costs a request, where a listing of all costs one for a thousand files.
+
 
 def glob_pattern(pattern: str) -> re.Pattern[str]:
     """Make a matcher of relative paths, in which `**` crosses folders."""
@@ -30,8 +32,12 @@ def walk_by_levels(
     if matcher is None:
         return list_all(folder)
     part, _, rest = glob.partition("/")
-    files = []
-    for entry in list_level(folder, re.split(r"[*?\[]", part)[0]):
-        if matcher.match(entry.url[len(folder) + 1 :].partition("/")[0]):
-            files += walk_by_levels(entry.url, rest, list_level, list_all) if entry.is_folder else [entry]
+    entries = list_level(folder, re.split(r"[*?\[]", part)[0])
+    matched = [entry for entry in entries if matcher.match(entry.url[len(folder) + 1 :].partition("/")[0])]
+    subfolders = [entry.url for entry in matched if entry.is_folder]
+    if len(subfolders) > _MOST_ENTERED:
+        return list_all(folder)
+    files = [entry for entry in matched if not entry.is_folder]
+    for subfolder in subfolders:
+        files += walk_by_levels(subfolder, rest, list_level, list_all)
     return files

@@ -73,7 +73,7 @@ def open_file(url: str, size: int, buffered: bool) -> IO[bytes]:
 def _commit_of(url: str) -> str:
     place = _HubPath.of(url)
     with _api(url) as api:
-        return str(api.repo_info(place.repository, **place.options).sha)
+        return str(api.repo_info(place.repository, expand=["sha"], **place.options).sha)
 
 
 def _tree(folder: str, recursive: bool) -> list[FileInfo]:
@@ -98,6 +98,10 @@ def _api(url: str) -> Iterator[Any]:
 
     try:
         yield HfApi()
+    except errors.GatedRepoError:
+        raise StorageError(f"Cannot read {url}: the dataset is gated. {HUB_ACCESS}") from None
+    except errors.RevisionNotFoundError:
+        raise StorageError(f"Cannot read {url}: the dataset has no such revision. Check what follows the @.") from None
     except errors.RepositoryNotFoundError:  # The Hub does not tell a private repository from none.
         raise StorageError(f"Cannot read {url}: the Hub shows no such dataset. Check its name. {HUB_ACCESS}") from None
     except errors.HFValidationError as error:

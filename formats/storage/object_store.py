@@ -50,6 +50,10 @@ def put_if(path: str, url: str, found: FileInfo | None) -> None:
     system = filesystem(url)
     try:
         system.pipe_file(urls.with_credentials(url), Path(path).read_bytes(), **_condition(system, url, found))
+    except FileNotFoundError:
+        if found is None:
+            raise
+        raise OSError(f"{url} was deleted meanwhile") from None  # So the next try looks again.
     except OSError as error:
         if faults.status_of(error) != 501:  # Some stores that speak S3 have no conditional writes.
             raise

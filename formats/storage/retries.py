@@ -14,15 +14,14 @@ RETRY_DELAYS = (0.1, 0.5, 2.0, 5.0)
 _MOST_TIMEOUTS = 2
 _LONGEST_THROTTLING = 900.0  # The Hub counts requests in windows of five minutes.
 _THROTTLED_DELAYS = (1.0, 60.0)  # The least, and the most where the store names none.
-# Of the timeout, for a caller who is stopping: a read's share, and a write's beside the time for its bytes.
-_READ_PATIENCE, _WRITE_PATIENCE, _SLOWEST_UPLOAD = 0.5, 1.0, 100_000
+_UPLOAD_A_TIMEOUT = 1_000_000  # Bytes. A write gets one more timeout for each so many.
 
 
 def attempt(action: str, url: str, work: Callable[[], T], is_brief: bool = False, upload: int | None = None) -> T:
     """Do some work on a location. A failure that outlasts the retries becomes a `StorageError` about `action`.
 
-    A transfer may take any time while bytes flow, which only its client sees. One that `is_brief` has a deadline.
-    `upload` is the size of a write.
+    A read may take any time while bytes flow, which only its client sees. Work that `is_brief` has a deadline. So has
+    a write, whose size is `upload`, since no client notices a store that stops taking bytes.
     """
     try:
         return work() if urls.is_local(url) else _with_retries(action, url, work, is_brief, upload)
@@ -36,7 +35,12 @@ def _with_retries(action: str, url: str, work: Callable[[], T], is_brief: bool, 
     import tenacity  # It brings asyncio, for which a command on local files should not wait.
 
     timeout, schedule = waiting.timeout(), _Schedule()
-    patience = timeout * _READ_PATIENCE if upload is None else timeout * _WRITE_PATIENCE + upload / _SLOWEST_UPLOAD
+    if upload is None:
+        patience = timeout / 2
+        deadline = 2 * timeout if is_brief else math.inf
+    else:
+        patience = timeout * (1 + upload / _UPLOAD_A_TIMEOUT)
+        deadline = timeout + patience
     wait = waiting.Wait(action, url, patience)
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(faults.may_pass),
@@ -45,7 +49,7 @@ def _with_retries(action: str, url: str, work: Callable[[], T], is_brief: bool, 
         sleep=lambda seconds: wait.sleep(seconds, schedule.cause),
         reraise=True,
     )
-    return retrying(wait.result_of, work, 2 * timeout if is_brief else math.inf)
+    return retrying(wait.result_of, work, deadline)
 
 
 class _Schedule:
