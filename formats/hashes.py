@@ -8,10 +8,8 @@ import xxhash
 from formats import storage
 from schemas.errors import DamagedError, NotFoundError
 
-REPACK = (
-    "Restore it from a copy, or run the same `tokenmill pack` or `import` again with --overwrite, "
-    "which reuses the finished tasks."
-)
+PACK_AGAIN = "run the same `tokenmill pack` or `import` again with --overwrite, which reuses the finished tasks."
+REPACK = f"Restore it from a copy, or {PACK_AGAIN}"
 
 
 def hash_bytes(data: bytes) -> str:

@@ -106,6 +106,7 @@ def export(
     return ExportResult(files=files, warnings=keeper.warnings)
 
 
+@notes_waits
 def gc(
     url: Location,
     *,
@@ -113,6 +114,7 @@ def gc(
     grace: float = 24.0,
     dry_run: bool = False,
     only: Collection[str] | None = None,
+    reporter: Reporter | None = None,
 ) -> GcResult:
     """Remove the files that none of the last `keep` versions names, sparing jobs active in the last `grace` hours.
 
@@ -129,7 +131,7 @@ def gc(
     if not grace >= 0:
         raise SettingsError(f"--grace cannot be {grace}. Give 0 hours or more.")
     layout = Layout(root)
-    garbage = find_garbage(layout, keep, grace * 3600)
+    garbage = find_garbage(layout, keep, grace * 3600, WarningKeeper(reporter).warn)
     if only is not None:
         approved = set(only)
         files = {file: size for file, size in garbage.files.items() if file in approved}

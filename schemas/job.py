@@ -1,6 +1,8 @@
 """What travels through a pipeline, whatever its stages do: the job, its tasks and their receipts."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from schemas.manifest import Hash
 from schemas.stored import Frozen
@@ -8,6 +10,9 @@ from schemas.stored import Frozen
 JOB_VERSION = 3
 RECEIPT_VERSION = 3
 FIRST_WITH_CHECKSUM = 3  # The version, of both.
+
+# A path that stays below a job's output: no part of it is empty or starts with a dot.
+InnerPath = Annotated[str, Meta(pattern=r"^[^/.][^/]*(/[^/.][^/]*)*$")]
 
 
 class Job(Frozen, frozen=True, kw_only=True):
@@ -18,11 +23,11 @@ class Job(Frozen, frozen=True, kw_only=True):
     """
 
     version: int = JOB_VERSION
-    name: str
+    name: Hash
     output: str
     stages: tuple[str, ...]
     plan: Hash
-    files: tuple[str, ...] = ()
+    files: tuple[InnerPath, ...] = ()
     settings: Any = None
 
 
@@ -34,7 +39,7 @@ class Task(Frozen, frozen=True, kw_only=True):
     """
 
     index: int
-    key: str
+    key: Hash
     size: int = 0
     oversized: bool = False
 
@@ -47,6 +52,6 @@ class Receipt(Frozen, frozen=True, kw_only=True):
     """
 
     version: int = RECEIPT_VERSION
-    key: str
+    key: Hash
     job: str
-    files: dict[str, int | None] = {}
+    files: dict[InnerPath, int | None] = {}

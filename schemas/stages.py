@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from schemas.job import Job, Receipt, Task
-from schemas.manifest import Hash, Kind, TokenizerInfo
+from schemas.manifest import Hash, Kind, SplitName, TokenizerInfo
 from schemas.sources import Piece
 from schemas.stored import Frozen
 
@@ -45,7 +45,7 @@ class EncodeTask(Task, frozen=True, kw_only=True, omit_defaults=True):
 
 class ShardEntry(Frozen, frozen=True, kw_only=True):
     hash: Hash
-    split: str
+    split: SplitName
     size: int
     documents: int
     tokens: int

@@ -2,7 +2,7 @@
 
 from formats import storage
 from formats.dataset.layout import Layout
-from formats.dataset.manifest import latest_copy
+from formats.dataset.manifest import copy_command, latest_copy
 from formats.sniff import HEAD_SIZE, TOKEN_FILES, Content, sniff
 from formats.storage import FileInfo, urls
 from schemas.errors import DatasetError, StorageError
@@ -18,9 +18,10 @@ def explain_absence(layout: Layout, version: str | None) -> DatasetError:
     found = storage.stat(root) or storage.stat(root + ".idx")
     files = [found] if found and not found.is_folder else sorted(storage.walk(root))
     if latest := latest_copy(layout):
+        command = copy_command(layout.manifest(latest.id), layout.manifest())
         return DatasetError(
-            f"{layout.manifest()} is missing: it was deleted, or a pack never finished. Copy "
-            f"{layout.manifest(latest.id)} to it, or run the same `tokenmill pack` command again."
+            f"{layout.manifest()} is missing: it was deleted, or a pack never finished. To restore the newest whole "
+            f"version, {command}. Or run the same `tokenmill pack` command again."
         )
     working_folders = layout.url("jobs/"), layout.url("receipts/")
     if any(file.url.startswith(working_folders) for file in files):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,15 @@ import msgspec
 
 from formats import storage
 from formats.dataset.layout import Layout
-from formats.hashes import REPACK, damaged_file, hash_json, passes_checksum, with_checksum
+from formats.hashes import PACK_AGAIN, REPACK, damaged_file, hash_json, passes_checksum, with_checksum
 from formats.storage import urls
 from schemas.errors import DatasetError, NotFoundError, SettingsError
 from schemas.manifest import Manifest
 from schemas.stored import for_version
 
 _MAX_SIZE = 16 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
+_COPY_PROGRAMS = {"": "cp", "s3": "aws s3 cp", "gs": "gcloud storage cp"}  # By the location's scheme.
 
 # For each version, what makes today's `Manifest` of its JSON.
 READERS: dict[int, Callable[[dict[str, Any]], Manifest]] = {1: lambda document: msgspec.convert(document, Manifest)}
@@ -70,13 +73,21 @@ def latest_copy(layout: Layout) -> Manifest | None:
     return max(copies, key=lambda manifest: manifest.provenance.sequence, default=None)
 
 
+def copy_command(source: str, target: str) -> str:
+    """Spell out, for a message, how to put one manifest in the place of another."""
+    program = _COPY_PROGRAMS.get(urls.scheme(target))
+    return f"run `{program} {shlex.join([source, target])}`" if program else f"copy {source} to {target}"
+
+
 def _remedy(layout: Layout, version: str | None) -> str:
+    whole = _read_if_whole(layout, None) if version else latest_copy(layout)
+    if version is None and whole:
+        command = copy_command(layout.manifest(whole.id), layout.manifest())
+        return f"To restore the newest whole version, {command}. Or {PACK_AGAIN}"
     if version is None:
-        latest = latest_copy(layout)
-        return f"Copy {layout.manifest(latest.id)} over it. Otherwise: {REPACK}" if latest else REPACK
-    current = _read_if_whole(layout, None)
-    if current and current.id == version:
-        return f"Copy {layout.manifest()} over it. Otherwise: {REPACK}"
+        return REPACK
+    if whole and whole.id == version:
+        return f"To restore it, {copy_command(layout.manifest(), layout.manifest(version))}. Or {PACK_AGAIN}"
     return "Restore it from a copy, pack that version's inputs again with --overwrite, or delete it to give it up."
 
 
@@ -88,13 +99,11 @@ def _read_if_whole(layout: Layout, version: str | None) -> Manifest | None:
 
 
 def _read(url: str, version: str | None) -> Manifest | None:
-    found = storage.stat(url)
-    if found is None:
-        return None
     try:
-        if found.size > _MAX_SIZE:
-            raise ValueError(f"it has {found.size:,} bytes")
-        document = json.loads(storage.read(url))
+        data = storage.read(url, 0, _MAX_SIZE)
+        if data.startswith(_GZIP_MAGIC):  # GCS undoes `Content-Encoding: gzip` only for a whole file.
+            data = storage.read(url)
+        document = json.loads(data)
         manifest = _reader_for(document, url)(document)
     except NotFoundError:
         return None
@@ -109,14 +118,20 @@ def _read(url: str, version: str | None) -> Manifest | None:
 
 def _reader_for(document: Any, url: str) -> Callable[[dict[str, Any]], Manifest]:
     """Choose the reader. A foreign or a later manifest is told from one whose `format` or `version` is damaged."""
-    if not isinstance(document, dict) or not (document.get("format") == "tokenmill" or "provenance" in document):
+    if not isinstance(document, dict) or _is_foreign(document):
         raise DatasetError(f"{url} is not a Tokenmill manifest. Give a folder that `tokenmill pack` wrote.")
     try:
         return for_version(READERS, document.get("version"), f"{url} has format", DatasetError)
     except DatasetError as error:
-        if "version" in document and not any(document.get("id") == _id_of(document | {"version": n}) for n in READERS):
+        known_ids = [_id_of(document | {"version": version}) for version in READERS]
+        if "version" in document and document.get("id") not in known_ids:
             raise
         raise _ManifestDamageError(f"it is damaged, unless a later release wrote it ({error})") from None
+
+
+def _is_foreign(document: dict[str, Any]) -> bool:
+    is_damaged = "provenance" in document and document.get("id") != _id_of(document)
+    return document.get("format") != "tokenmill" and not is_damaged
 
 
 def _id_of(document: dict[str, Any]) -> str:

@@ -144,7 +144,8 @@ def collect_garbage(
     from pipelines import api
 
     asks = not (yes or dry_run) and sys.stdin.isatty()
-    result = api.gc(url, keep=keep, grace=grace, dry_run=dry_run or asks)
+    with ConsoleReporter() as reporter:
+        result = api.gc(url, keep=keep, grace=grace, dry_run=dry_run or asks, reporter=reporter)
     terminal.show(display.garbage(result))
     if dry_run or not result.files:
         return

@@ -66,9 +66,12 @@ def read_plan(job: Job, stage: int, start: int = 0, stop: int | None = None) -> 
     """Read a stage's tasks, or those in a slice, still encoded."""
     url = Layout(job.output).job_plan(job.name, stage)
     try:
-        lines = storage.read(url, start, stop).splitlines()
+        data = storage.read(url, start, stop)
     except NotFoundError:
         raise damaged_file(url, "it is missing", RERUN) from None
+    if stop is not None and len(data) != stop - start:
+        raise damaged_file(url, "it is cut short", RERUN)
+    lines = data.splitlines()
     if job.version < FIRST_WITH_CHECKSUM:
         return lines
     tasks = [line[_CHECKSUM_SIZE:] for line in lines]

@@ -27,11 +27,20 @@ def read_versioned(url: str, readers: Mapping[int, Reader], document_type: type[
     """Read a document through the reader for its version. Version 1 has no `version` key."""
     try:
         document = {"version": 1} | load(storage.read(url), dict[str, Any])
+        read = _reader_for(document, readers, url)
         if "checksum" in document and not passes_checksum(document):
             raise ValueError("it fails its checksum")
-        read = for_version(readers, document["version"], f"{url} has format", DatasetError)
         if "checksum" not in document and document["version"] >= FIRST_WITH_CHECKSUM:
             raise ValueError("it has lost its checksum")
         return msgspec.convert(read(document), document_type)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged_file(url, f"it is damaged ({error})", RERUN) from None
+
+
+def _reader_for(document: dict[str, Any], readers: Mapping[int, Reader], url: str) -> Reader:
+    try:
+        return for_version(readers, document["version"], f"{url} has format", DatasetError)
+    except DatasetError as error:
+        if passes_checksum(document):
+            raise
+        raise DatasetError(f"{error} If no later release wrote it, it is damaged: delete it.") from None

@@ -1,9 +1,10 @@
 """Find the files of a dataset that no kept version names, and that no job in progress can need."""
 
+import contextlib
 import math
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -18,7 +19,7 @@ from formats.tokenizer.tokenizer import stored_paths
 from pipelines.job.files import read_job, read_plan
 from pipelines.job.receipts import read_receipt
 from schemas.errors import DamagedError, NotFoundError
-from schemas.job import Receipt, Task
+from schemas.job import Job, Receipt, Task
 from schemas.manifest import Manifest
 from schemas.results import GcResult
 from schemas.stored import load
@@ -39,9 +40,9 @@ class _Listing:
         self.files = {file.url: file for file in storage.in_parallel(storage.with_time, ours, layout.root)}
         self.of_jobs = [url for url in self.files if url.startswith(layout.url("jobs/"))]
 
-    def documents(self, folder: str) -> list[str]:
-        """List the hashes that name the JSON files of a folder."""
-        pattern = re.compile(re.escape(self.layout.url(folder)) + r"/([0-9a-f]{32})\.json")
+    def documents(self, folder: str, suffix: str = "json") -> list[str]:
+        """List the hashes that name a folder's files with a suffix."""
+        pattern = re.compile(re.escape(self.layout.url(folder)) + rf"/([0-9a-f]{{32}})\.{suffix}")
         return [match[1] for url in self.files if (match := pattern.fullmatch(url))]
 
     def modified(self, url: str) -> float:
@@ -54,9 +55,9 @@ class _Listing:
 
 
 class _OpenJob(NamedTuple):
-    """A job with no commit that was active lately: the files that describe it, and those that it has made.
+    """A job with no commit that was active lately: the files that describe it, and those that it needs.
 
-    `plan` is None where its files are damaged.
+    `plan` is None where its documents cannot be read.
     """
 
     plan: str | None
@@ -65,17 +66,18 @@ class _OpenJob(NamedTuple):
     products: set[str]
 
 
-def find_garbage(layout: Layout, keep: int | None, grace: float) -> GcResult:
+def find_garbage(layout: Layout, keep: int | None, grace: float, warn: Callable[[str], None]) -> GcResult:
     """Find what may go. `keep` counts versions, the current one included; None keeps all. `grace` is in seconds."""
     listing = _Listing(layout)
     versions = _versions(listing)
     kept, retired = (versions[:keep], versions[keep:]) if keep else (versions, [])
-    products = _products_by_task(listing)
+    receipts = _receipts(listing)
+    products = {receipt.key: _files_of(layout, receipt) for receipt in receipts}
 
     needed = {url for manifest in kept for url in _named_by(layout, manifest)}
     needed |= _reusable(layout, products, needed)
     now, unfinished = time.time(), []
-    for job in _open_jobs(listing, products, idle_since=now - grace):
+    for job in _open_jobs(listing, receipts, now - grace, warn):
         needed |= job.documents
         if not _was_finished_by_a_rerun(listing, job, versions):
             needed |= job.products
@@ -87,8 +89,7 @@ def find_garbage(layout: Layout, keep: int | None, grace: float) -> GcResult:
     first_start = min((job.started for job in unfinished), default=math.inf)
 
     def may_be_in_flight(file: FileInfo) -> bool:
-        precedes_its_job = storage.PARTIAL_PREFIX in file.url or file.url.endswith(".tasks")
-        if precedes_its_job and now - file.modified < min(grace, _WRITE_SECONDS):
+        if storage.PARTIAL_PREFIX in file.url and now - file.modified < min(grace, _WRITE_SECONDS):
             return True
         return file.url not in accounted and file.modified >= first_start
 
@@ -128,7 +129,10 @@ def _versions(listing: _Listing) -> list[Manifest]:
 
 
 def _named_by(layout: Layout, manifest: Manifest, lenient: bool = False) -> Iterator[str]:
-    """List a version's files. Unless `lenient`, a missing table stops gc, since its shards would be unknown."""
+    """List a version's files. Unless `lenient`, a missing or damaged table stops gc, since what it needs is unknown."""
+    snapshot = Snapshot(layout, manifest)
+    if not lenient and manifest.provenance.checksum is None:  # Only the table shows that its name is undamaged.
+        snapshot.table(manifest.provenance.locations, bytes)
     yield layout.manifest(manifest.id)
     yield layout.table(manifest.sources)
     yield layout.table(manifest.provenance.locations)
@@ -137,18 +141,19 @@ def _named_by(layout: Layout, manifest: Manifest, lenient: bool = False) -> Iter
         yield layout.rejects(manifest.rejects)
     for split, counts in manifest.splits.items():
         yield layout.table(counts.table)
-        if not lenient or storage.stat(layout.table(counts.table)):
-            table = Snapshot(layout, manifest).shards(split)
+        with contextlib.suppress(DamagedError) if lenient else contextlib.nullcontext():
+            table = snapshot.shards(split)
             yield from (layout.shard(table.name(index)) for index in range(len(table)))
 
 
-def _products_by_task(listing: _Listing) -> dict[str, set[str]]:
-    """Map the key of each receipt that can be read to its task's files, the receipt included."""
+def _receipts(listing: _Listing) -> list[Receipt]:
+    """Read the receipts that can be read."""
     layout, keys = listing.layout, listing.documents("receipts")
-    receipts = storage.in_parallel(lambda key: read_receipt(layout, key, Receipt), keys, layout.root)
-    return {
-        receipt.key: {layout.receipt(receipt.key), *map(layout.url, receipt.files)} for receipt in receipts if receipt
-    }
+    return list(filter(None, storage.in_parallel(lambda key: read_receipt(layout, key, Receipt), keys, layout.root)))
+
+
+def _files_of(layout: Layout, receipt: Receipt) -> set[str]:
+    return {layout.receipt(receipt.key), *map(layout.url, receipt.files)}
 
 
 def _reusable(layout: Layout, products: dict[str, set[str]], needed: set[str]) -> set[str]:
@@ -161,24 +166,39 @@ def _reusable(layout: Layout, products: dict[str, set[str]], needed: set[str]) -
     return reusable
 
 
-def _open_jobs(listing: _Listing, products: dict[str, set[str]], idle_since: float) -> Iterator[_OpenJob]:
+def _open_jobs(
+    listing: _Listing, receipts: list[Receipt], idle_since: float, warn: Callable[[str], None]
+) -> Iterator[_OpenJob]:
     layout = listing.layout
-    for name in listing.documents("jobs"):
+    for name in sorted({*listing.documents("jobs"), *listing.documents("jobs", "tasks")}):
         if layout.job_done(name) in listing.files:
             continue
         documents = {url for url in listing.of_jobs if url.startswith(layout.url(f"jobs/{name}."))}
         try:
-            job = msgspec.structs.replace(read_job(layout, name), output=layout.root)  # It may have been moved.
-            stages = [stage for stage in range(max(len(job.stages), 1)) if layout.job_plan(name, stage) in documents]
-            keys = [load(line, Task).key for stage in stages for line in read_plan(job, stage)]
-            made = {url for key in keys for url in products.get(key, ())}
-            plan, needed = job.plan, made | set(map(layout.url, job.files))
-        except NotFoundError:  # It has ended since the listing.
+            job, keys = _read_job_and_keys(listing, name)
+        except (NotFoundError, DamagedError, ValueError):
+            job, keys = None, set()
+        its_receipts = (receipt for receipt in receipts if receipt.key in keys or receipt.job == name)
+        made = {url for receipt in its_receipts for url in _files_of(layout, receipt)}
+        if max(map(listing.modified, documents | made)) < idle_since:
             continue
-        except (DamagedError, ValueError):  # Its workers may be running still, and any file may be theirs.
-            plan, made, needed = None, set(), {url for url in listing.files if not _is_manifest(layout, url)}
-        if max(map(listing.modified, documents | made)) >= idle_since:
-            yield _OpenJob(plan, listing.earliest(layout.job(name)), documents, needed)
+        started = listing.earliest(layout.job(name))
+        if job:
+            yield _OpenJob(job.plan, started, documents, made | set(map(layout.url, job.files)))
+            continue
+        warn(
+            f"{layout.job(name)} or its plan is damaged or missing, or the job is just starting or ending. Any file "
+            "may be that job's, so all are kept until it has been idle for --grace. If no job runs, give --grace 0."
+        )
+        yield _OpenJob(None, started, documents, {url for url in listing.files if not _is_manifest(layout, url)})
+
+
+def _read_job_and_keys(listing: _Listing, name: str) -> tuple[Job, set[str]]:
+    """Read a job, and the keys of the tasks that it has planned so far."""
+    layout = listing.layout
+    job = msgspec.structs.replace(read_job(layout, name), output=layout.root)  # It may have been moved.
+    later_stages = [stage for stage in range(1, len(job.stages)) if layout.job_plan(name, stage) in listing.files]
+    return job, {load(line, Task).key for stage in (0, *later_stages) for line in read_plan(job, stage)}
 
 
 def _was_finished_by_a_rerun(listing: _Listing, open_job: _OpenJob, versions: list[Manifest]) -> bool:

@@ -1,6 +1,8 @@
 """Hold a receipt against the files that it names, before it is reused and before it is committed."""
 
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from schemas.errors import DamagedError, DatasetError, NotFoundError
 from schemas.job import FIRST_WITH_CHECKSUM, Job
 from schemas.manifest import TokenizerInfo
 from schemas.stages import EncodeReceipt, EncodeTask, PackSettings, ShardEntry, Tally
+from schemas.stored import load
 
 _REDO = "Run the command again, which redoes its task."
 
@@ -25,22 +28,16 @@ def bears_out(job: Job, task: EncodeTask, receipt: EncodeReceipt) -> bool:
         check_rejects(layout, receipt)
         for shard in receipt.shards:
             _check_header(layout, shard, tokenizer)
-        if receipt.version >= FIRST_WITH_CHECKSUM:
-            return True
-        return (
-            adds_up(receipt.tallies, receipt.shards)
-            and all(map(_leaves_nothing_unproven, receipt.tallies))
-            and all(_has_its_lengths(layout, shard) for shard in receipt.shards)
-        )
-    except (DamagedError, NotFoundError):
+        return receipt.version >= FIRST_WITH_CHECKSUM or _proves_its_numbers(layout, receipt)
+    except (DamagedError, NotFoundError, ValueError):
         return False
 
 
-def adds_up(tallies: Iterable[Tally], shards: Iterable[ShardEntry]) -> bool:
+def adds_up(tallies: Sequence[Tally], shards: Sequence[ShardEntry]) -> bool:
     """Tell whether the shards hold as many documents and tokens as were read."""
-    counts = [(tally.documents, tally.tokens) for tally in tallies]
-    counts += [(-shard.documents, -shard.tokens) for shard in shards]
-    return not any(map(sum, zip(*counts, strict=True)))
+    read = sum(tally.documents for tally in tallies), sum(tally.tokens for tally in tallies)
+    stored = sum(shard.documents for shard in shards), sum(shard.tokens for shard in shards)
+    return read == stored
 
 
 def check_shards(layout: Layout, shards: Iterable[ShardEntry], tokenizer: TokenizerInfo) -> None:
@@ -74,12 +71,42 @@ def _check_header(layout: Layout, shard: ShardEntry, tokenizer: TokenizerInfo) -
         raise damaged(url, "its header differs from its task's receipt")
 
 
+def _proves_its_numbers(layout: Layout, receipt: EncodeReceipt) -> bool:
+    if not adds_up(receipt.tallies, receipt.shards) or not all(map(_leaves_nothing_unproven, receipt.tallies)):
+        return False
+    task_lines = sum(tally.lines for tally in receipt.tallies)
+    rejected_lines = _rejected_lines(layout, receipt)
+    for entry in receipt.shards:
+        shard = Shard(layout.shard(entry.hash), entry.size)
+        if entry.split not in ("train", "val") or entry.lengths != length_counts(np.diff(shard.offsets)):
+            return False
+        if shard.line(len(shard) - 1) >= task_lines or any(_holds_line(shard, line) for line in rejected_lines):
+            return False
+    return True
+
+
 def _leaves_nothing_unproven(tally: Tally) -> bool:
-    """Tell whether each count follows from the others. No shard shows rejects, repairs or blank lines."""
-    has_other_counts = tally.rejected or tally.repaired or tally.unknown_tokens
-    return tally.lines == tally.documents + tally.empty and not has_other_counts
+    """Tell whether each count follows from the others. No file shows blank lines, repairs or unknown tokens."""
+    records = tally.documents + tally.empty + tally.rejected
+    return tally.lines == records and not tally.repaired and not tally.unknown_tokens
 
 
-def _has_its_lengths(layout: Layout, shard: ShardEntry) -> bool:
-    offsets = Shard(layout.shard(shard.hash), shard.size).offsets
-    return shard.split in ("train", "val") and shard.lengths == length_counts(np.diff(offsets))
+def _rejected_lines(layout: Layout, receipt: EncodeReceipt) -> set[int]:
+    """Read the lines, among its task's, of a receipt's rejects. Raises ValueError where its tallies have others."""
+    tallies, lines = receipt.tallies, set[int]()
+    expected_pieces = [piece for piece, tally in enumerate(tallies) for _ in range(tally.rejected)]
+    if not expected_pieces:
+        return lines
+    first_lines = [0, *accumulate(tally.lines for tally in tallies)]
+    entries = storage.read(layout.url(rejects_path(receipt.key))).splitlines()
+    for entry, expected_piece in zip(entries, expected_pieces, strict=True):
+        piece, line, _ = load(entry, tuple[int, int, str])
+        if piece != expected_piece or not 0 <= line < tallies[piece].lines or first_lines[piece] + line in lines:
+            raise ValueError("a reject is out of place")
+        lines.add(first_lines[piece] + line)
+    return lines
+
+
+def _holds_line(shard: Shard, line: int) -> bool:
+    document = bisect_left(range(len(shard)), line, key=shard.line)
+    return document < len(shard) and shard.line(document) == line
