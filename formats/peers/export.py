@@ -1,7 +1,7 @@
 """Write a dataset in another tool's format: each split streams into files of its name, which appear whole."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from formats import storage
 from formats.dataset import Dataset, Snapshot
@@ -15,6 +15,8 @@ from schemas.manifest import Kind
 from schemas.reporter import Progress, Reporter
 
 _FORMATS = {"megatron": megatron, "modalities": modalities, "datatrove": datatrove, "llmc": llmc, "parquet": parquet}
+# For the formats whose files' names are common elsewhere.
+_IS_FOREIGN = {"megatron": megatron.is_foreign, "parquet": parquet.is_foreign}
 
 
 def export(
@@ -39,7 +41,7 @@ def export(
         Export(urls.join(folder, name), batches(name), manifest.tokenizer, manifest.kind, split.documents, masked)
         for name, split in manifest.splits.items()
     ]
-    _clear_earlier_export(target, folder, manifest.splits, overwrite)
+    _clear_earlier_export(target, folder, splits, overwrite)
     return [url for split in splits for url in _FORMATS[target].write(split)]
 
 
@@ -56,14 +58,26 @@ def _check_what_is_lost(target: str, kind: Kind, masked: bool, reporter: Reporte
         reporter.warn("llm.c files cannot hold an index of documents: each now starts with the delimiter token.")
 
 
-def _clear_earlier_export(target: str, folder: str, splits: Iterable[str], overwrite: bool) -> None:
+def _clear_earlier_export(target: str, folder: str, splits: list[Export], overwrite: bool) -> None:
     """Remove all of an earlier export in this format, so that no old index, shard or split lies beside the new."""
-    names = re.compile(f"({'|'.join(map(re.escape, ['train', 'val', *splits]))}){_FORMATS[target].ENDINGS}")
-    files = (file.url for file in storage.files_in(folder))
-    existing = sorted(url for url in files if names.fullmatch(urls.base_name(url)))
-    if existing and not overwrite:
-        raise SettingsError(f"{existing[0]} exists already. Give another --output, or replace it with --overwrite.")
-    for url in existing:
+    stems = ["train", "val", *(urls.base_name(split.stem) for split in splits)]
+    names = re.compile(f"({'|'.join(map(re.escape, stems))}){_FORMATS[target].ENDINGS}")
+    to_write = {url for split in splits for url in _FORMATS[target].files(split)}
+    is_foreign = _IS_FOREIGN.get(target, lambda file: False)
+    earlier = []
+    for file in sorted(storage.files_in(folder)):
+        if not names.fullmatch(urls.base_name(file.url)):
+            continue
+        if not is_foreign(file):
+            earlier.append(file.url)
+        elif file.url in to_write:
+            raise SettingsError(
+                f"{file.url} exists already, and is no whole export, so --overwrite does not replace it. "
+                "Give another --output, or remove the file."
+            )
+    if earlier and not overwrite:
+        raise SettingsError(f"{earlier[0]} exists already. Give another --output, or replace it with --overwrite.")
+    for url in earlier:
         storage.delete(url)
 
 

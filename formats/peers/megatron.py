@@ -129,6 +129,11 @@ def files(export: Export) -> list[str]:
     return [stem + suffix for stem in stems for suffix in (".bin", ".idx")]
 
 
+def is_foreign(file: storage.FileInfo) -> bool:
+    """Tell whether a file that is named like an export is none, such as nanoGPT's `val.bin`, which has no index."""
+    return file.url.endswith(".bin") and storage.stat(_index_url(file.url)) is None
+
+
 def write(export: Export) -> list[str]:
     if export.tokenizer.vocab_size > 2**31:
         raise SettingsError("Megatron's widest token is a signed 32-bit integer, too narrow here. Export to parquet.")

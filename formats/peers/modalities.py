@@ -22,9 +22,10 @@ from formats.peers.arrays import Export, fault
 from schemas.errors import InputError
 from schemas.sources import Piece, Source, TokenFile
 
+ENDINGS = r"\.pbin"
+
 # Today's header, then those before April and February 2024.
 _HEADERS = (struct.Struct("<QI"), struct.Struct(">QI"), struct.Struct(">Q"))
-ENDINGS = r"\.pbin"
 # The opcodes of a list of pairs of integers. An unpickler that forbids globals still allocates what an opcode claims.
 _PLAIN_PICKLE = re.compile(
     rb"(?:[\](\x94\x86aet]|[\x80Kqh].|M..|J....|[rj]...\0|\x95.{8}|\x8a(?:\0|"

@@ -37,3 +37,15 @@ def write(export: Export) -> list[str]:
             columns = [pyarrow.ListArray.from_arrays(offsets, flat) for flat in values[: len(names)]]
             writer.write_table(pyarrow.Table.from_arrays(columns, schema=schema))
     return files(export)
+
+
+def is_foreign(file: storage.FileInfo) -> bool:
+    """Tell whether a file that is named like an export is none, such as the raw text."""
+    require_extra("pack", "Writing Parquet", "pyarrow")
+    import pyarrow.parquet
+
+    with storage.reader(file.url, file.size, buffered=False) as stream:
+        try:
+            return KIND_KEY not in (pyarrow.parquet.read_schema(stream).metadata or {})
+        except (pyarrow.ArrowException, OSError):
+            return True
