@@ -1,6 +1,6 @@
 """From a file, a folder or a Hub id to a `Tokenizer` with its BOS, EOS and chat template settled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from formats.sniff import Content, sniff
@@ -41,6 +41,7 @@ def resolve_tokenizer(
     lowercase: bool = False,
     chat_template: str | None = None,
     needs_eos: bool = True,
+    warn: Callable[[str], None] = lambda message: None,
 ) -> Tokenizer:
     """Load a tokenizer. `bos` and `eos` are a token, "none", or None to leave the choice to its files.
 
@@ -48,8 +49,8 @@ def resolve_tokenizer(
     """
     folder = ModelFiles(spec, "tokenizer") if isinstance(spec, str) else spec
     name, data = _main_file(folder)
-    content = sniff(data[:4096])
-    files: dict[TokenizerFile, bytes] = {"tokenizer.json" if content is Content.JSONL else "tokenizer.model": data}
+    is_json = sniff(data[:4096]) is Content.JSONL
+    files: dict[TokenizerFile, bytes] = {"tokenizer.json" if is_json else "tokenizer.model": data}
     # The configs in a folder describe its standard tokenizer, not any file that lies beside them.
     config = _config(folder) if name in MAIN_FILES else {}
     if "" in add_tokens:
@@ -57,8 +58,8 @@ def resolve_tokenizer(
     engine = _usable_engine(folder, files, (), lowercase)
 
     reading = FolderReading()
-    if "tokenizer.model" in files and name in MAIN_FILES:
-        reading = read_folder(folder, data, for_chat=not needs_eos)
+    if name in MAIN_FILES and not is_json:
+        reading = read_folder(folder, data, for_chat=not needs_eos, warn=warn)
     if reading.additions:
         files["additions.json"] = dump(reading.additions)
         engine = _usable_engine(folder, files, (), lowercase)
@@ -66,23 +67,28 @@ def resolve_tokenizer(
     if added:
         engine = _usable_engine(folder, files, added, lowercase)
 
-    named = {key: text for key, value in config.items() if key.endswith("_token") and (text := _token_text(value))}
-    named |= {key: text for key, text in reading.named.items() if key in named}
-    if eos is None:
-        eos_id = _default_eos(engine, named | reading.named, folder, name, added)
-    else:
-        eos_id = _chosen(engine, "--eos", eos)
+    configured = {key: text for key, value in config.items() if key.endswith("_token") and (text := _token_text(value))}
+    named = configured | reading.named
+    eos_id = _default_eos(engine, named, folder, name, added) if eos is None else _chosen(engine, "--eos", eos)
     if eos_id is None and eos is None and needs_eos:
         raise TokenizerError(
             f"{folder} does not say which token ends a document. {_listing(engine)} Choose one with --eos TOKEN, "
             "add one with --add-token TOKEN --eos TOKEN, or do without: --eos none."
         )
     bos_id = _default_bos(engine, reading) if bos is None else _chosen(engine, "--bos", bos)
+
+    variables = {key: named[key] for key in configured}
     if template := _template(chat_template, folder, name, config, engine):
         files["chat_template.jinja"] = template.encode()
     if template and not needs_eos:
-        named |= _missing_variables(template, reading, bos_id, eos_id)
-    options = {"added_tokens": added, "lowercase": lowercase, "template_tokens": dict(sorted(named.items()))}
+        variables |= _missing_variables(template, reading, bos_id, eos_id)
+    if folder.assumed_absent:
+        warn(
+            f"HF_HUB_OFFLINE is set, and the cache does not say whether {folder} has "
+            f"{', '.join(folder.assumed_absent)}. If it has, the EOS or the chat template may be wrong. "
+            "To be sure, run the command once without it."
+        )
+    options = {"added_tokens": added, "lowercase": lowercase, "template_tokens": dict(sorted(variables.items()))}
     return Tokenizer.create(files, engine, bos_id=bos_id, eos_id=eos_id, **options)
 
 

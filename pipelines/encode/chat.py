@@ -49,8 +49,6 @@ class ChatEncoder(TokenizingEncoder):
         tools = tools if isinstance(tools, list) else None
         if _nests_too_deeply([messages, tools]):
             raise BadRecord(f"it nests too deeply (over {DEEPEST_CHAT} levels)")
-        for message in messages:
-            self._check_length(message["content"])
         return messages, tools
 
     def _message(self, turn: Any, number: int) -> Message:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from formats.storage.model_files import ModelFiles
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.engines import HuggingFace, is_fast_api
 from formats.tokenizer.resolve import resolve_tokenizer
@@ -34,13 +33,8 @@ def choose_recipe(config: PackConfig) -> DatasetRecipe:
 
 def choose_tokenizer(config: PackConfig, warn: Callable[[str], None]) -> Tokenizer:
     options = {name: getattr(config, name) for name in ("bos", "eos", "add_tokens", "lowercase", "chat_template")}
-    files = ModelFiles(config.tokenizer, "tokenizer")
-    tokenizer = resolve_tokenizer(files, needs_eos=not ENCODERS[config.kind].uses_template, **options)
-    if files.assumed_absent:
-        warn(
-            f"HF_HUB_OFFLINE is set, and the cache does not say whether {files} has {', '.join(files.assumed_absent)}. "
-            "If it has, the EOS or the chat template may be wrong. To be sure, run the command once without it."
-        )
+    needs_eos = not ENCODERS[config.kind].uses_template
+    tokenizer = resolve_tokenizer(config.tokenizer, needs_eos=needs_eos, warn=warn, **options)
     if _is_on_slow_library(tokenizer):
         warn(
             "The installed tokenizers is older than 1.0 and encodes about 40 times slower, with the same ids, wherever "

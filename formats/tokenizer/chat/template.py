@@ -69,8 +69,11 @@ class ChatTemplate:
 
     def encode(self, messages: Sequence[Message], tools: Any = None) -> tuple[Ids, Mask]:
         """Give the conversation's ids, and which of them are an assistant's content or end its turn."""
-        shield, blank = _unused_characters([messages, tools])
-        turns, tools = self._shielded([list(messages), tools], shield)
+        try:
+            shield, blank = _unused_characters([messages, tools])
+            turns, tools = self._shielded([list(messages), tools], shield)
+        except RecursionError:
+            raise ChatError("it nests too deeply") from None
         text = self._render(turns, tools, False)
         if reason := self._engine.why_too_long(text):
             raise ChatError(reason)
@@ -84,8 +87,8 @@ class ChatTemplate:
             """Find the token in which a character lies, and whether the token starts before it."""
             before = bisect_left(markers, position) - 1
             start, first = (markers[before], marker_tokens[before]) if before >= 0 else (0, 0)
-            head = self._ids(text[start:position], shield).tolist()
-            shared = _shared_length(head, ids[first : first + len(head)].tolist())
+            head = self._ids(text[start:position], shield)
+            shared = _shared_ids(head, ids[first:])
             return first + shared, shared < len(head)
 
         targets = np.zeros(len(ids), bool)
@@ -96,7 +99,9 @@ class ChatTemplate:
             other = self._render(blanked, tools, False)
             start = _shared_length(text, other)
             stop = len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
-            if blank not in other or not text[start:stop].strip():
+            is_rendered = blank in other
+            del other  # Its blank makes each of its characters take four bytes.
+            if not is_rendered or not text[start:stop].strip():
                 continue
             targets[token_at(start)[0] : sum(token_at(stop))] = True
             after = bisect_left(markers, stop)
@@ -143,7 +148,13 @@ def _unused_characters(value: Any) -> tuple[str, str]:
     return next(free), next(free)
 
 
-def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def _shared_ids(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _shared_length(first: str, second: str) -> int:
     """Measure the common prefix by halving: a comparison of slices runs in C."""
     low, high = 0, min(len(first), len(second))
     while low < high:

@@ -23,6 +23,9 @@ class AddedToken(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     rstrip: bool = False
     single_word: bool = False
 
+    def __post_init__(self) -> None:
+        self.content.encode()  # JSON can spell a lone surrogate, which is no text.
+
     @property
     def has_rules(self) -> bool:
         return self.lstrip or self.rstrip or self.single_word

@@ -12,7 +12,7 @@ from formats.documents import Ids
 from formats.tokenizer.engines import ALIAS_PATTERN, alias
 from formats.tokenizer.sentence_piece.additions import AddedToken, Additions
 from formats.tokenizer.sentence_piece.model import SPACE, without_dummy_prefix
-from formats.tokenizer.sentence_piece.parts import LONGEST_UNCUT, PartEncoder
+from formats.tokenizer.sentence_piece.parts import ALWAYS_FITS, LONGEST_UNCUT, PartEncoder
 from schemas.units import format_size
 
 _WORD = re.compile(r"\w")
@@ -40,7 +40,7 @@ class SentencePiece:
         self.specials = {str(self.vocabulary[token_id]): token_id for token_id in special_ids}
         self.unk_id: int | None = model.unk_id()
 
-        self._rules = {key: token for key, token in additions.tokens.items() if token.content not in added}
+        self._rules = {token_id: token for token_id, token in additions.tokens.items() if token.content not in added}
         ordinary = {token.content: token_id for token_id, token in self._rules.items() if not token.special}
         spellings = list(map(re.escape, sorted(ordinary, key=len, reverse=True)))
         self._in_text = re.compile("|".join(spellings) or "(?!)")
@@ -57,14 +57,14 @@ class SentencePiece:
         return self._encode_around(text, self._in_marked_text)
 
     def why_too_long(self, text: str) -> str | None:
-        if len(text) <= LONGEST_UNCUT // 4:
+        if len(text) <= ALWAYS_FITS:
             return None
         stretches = (part for _, part in self._split(text, self._in_text) if isinstance(part, str))
         if all(self._encoder.fits(self._cased(stretch)) for stretch in stretches):
             return None
         return (
             f"it has over {format_size(LONGEST_UNCUT)} of text that this SentencePiece model can only encode in one "
-            "go, in 50 times that much memory (split it into shorter records)"
+            "go, in up to 40 times that much memory (split it into shorter records)"
         )
 
     def decode(self, ids: list[int]) -> str:
@@ -77,9 +77,11 @@ class SentencePiece:
             run = list(group)
             if are_added:
                 text += "".join(str(self.vocabulary[token]) for token in run)
-            else:  # The library takes a run's first space for its dummy prefix, where the model has one.
-                spaced = bool(text) and str(self.vocabulary[run[0]]).startswith(SPACE)
-                text += " " * (spaced and self._drops_first_space) + self._model.decode(run)
+                continue
+            is_spaced = str(self.vocabulary[run[0]]).startswith(SPACE)
+            if text and is_spaced and self._drops_first_space:  # The library takes it for its dummy prefix.
+                text += " "
+            text += self._model.decode(run)
         return text
 
     def frame(self) -> tuple[int | None, int | None]:

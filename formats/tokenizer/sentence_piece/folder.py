@@ -1,8 +1,8 @@
 """Read the configs beside a `.model` as `transformers` 5 does: the added tokens with their ids, BOS and EOS."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -13,8 +13,13 @@ from schemas.errors import TokenizerError
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "legacy": False}
-_INFILLING = {"prefix_token": "\u2581<PRE>", "middle_token": "\u2581<MID>", "suffix_token": "\u2581<SUF>"}
-_INFILLING |= {"eot_token": "\u2581<EOT>", "fill_token": "<FILL_ME>"}
+_INFILLING = {
+    "prefix_token": "\u2581<PRE>",
+    "middle_token": "\u2581<MID>",
+    "suffix_token": "\u2581<SUF>",
+    "eot_token": "\u2581<EOT>",
+    "fill_token": "<FILL_ME>",
+}
 # The defaults of each class that has its own. Any other class is read as the model itself, with its configs' tokens.
 _CLASSES: dict[str, dict[str, Any]] = {
     "Llama": _LLAMA,
@@ -22,8 +27,21 @@ _CLASSES: dict[str, dict[str, Any]] = {
     "Gemma": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     "T5": {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>", "extra_ids": 100},
 }
+_PLAIN_CLASSES = ("", "PreTrained", "TokenizersBackend")
 # These give the model's own pieces other ids.
-_RENUMBERING = {"Camembert", "LayoutXLM", "MBart", "MBart50", "Nllb", "Pegasus", "PLBart", "XLMRoberta"}
+_RENUMBERING = {
+    "Bartpho",
+    "Camembert",
+    "LayoutXLM",
+    "M2M100",
+    "MBart",
+    "MBart50",
+    "Nllb",
+    "Pegasus",
+    "PLBart",
+    "SeamlessM4T",
+    "XLMRoberta",
+}
 _CLASS_BY_MODEL_TYPE = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "Gemma"),
     **dict.fromkeys(("t5", "mt5"), "T5"),
@@ -33,6 +51,7 @@ _CLASS_BY_MODEL_TYPE = {
     "xlm-roberta": "XLMRoberta",
 }
 _LLAMA_IN_NAME_ONLY = ("mistral", "mixtral", "phi3")
+_SentinelCount = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
 
 
 @dataclass(frozen=True)
@@ -48,18 +67,32 @@ class FolderReading:
     additions: Additions | None = None
 
 
-def read_folder(folder: ModelFiles, data: bytes, for_chat: bool) -> FolderReading:
-    """Read a model's configs. What bears only on the text around special tokens is left out unless it is `for_chat`."""
-    model = PieceModel(data)
+def read_folder(folder: ModelFiles, data: bytes, for_chat: bool, warn: Callable[[str], None]) -> FolderReading:
+    """Read a model's configs, unless the user has named the model's file and not its folder.
+
+    What bears only on the text around special tokens is left out unless it is `for_chat`.
+    """
     config = folder.json("tokenizer_config.json")
+    if folder.file:
+        if config.get("add_bos_token") or config.get("added_tokens_decoder") or folder.locate("added_tokens.json"):
+            warn(f"{folder} is read without the added tokens and the BOS of its configs. For those, give its folder.")
+        return FolderReading()
     if "added_tokens_decoder" not in config:
         config |= folder.json("special_tokens_map.json")
     kind = _class_name(folder, config)
+    if not (config or kind or folder.locate("added_tokens.json")):
+        return FolderReading()
+    if kind not in (*_CLASSES, *_PLAIN_CLASSES):
+        warn(
+            f"{folder} is for {kind}Tokenizer, which may add tokens and rules that its files do not state. "
+            "For exactly its ids, give its tokenizer.json, which `save_pretrained` of transformers writes."
+        )
+    model = PieceModel(data)
     config = (_CLASSES.get(kind) or _own_frame(model)) | config
     try:
         named = _named_tokens(config)
         tokens = _numbered(model, kind, config, named, _declared_tokens(folder, config))
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise TokenizerError(
             f"A token in tokenizer_config.json, special_tokens_map.json or added_tokens.json of {folder} is malformed "
             f"({error}). Mend it or fetch it again."
@@ -67,7 +100,7 @@ def read_folder(folder: ModelFiles, data: bytes, for_chat: bool) -> FolderReadin
     additions = _with_spacing(tokens, model, kind, config)
 
     texts = {key: token.content for key, token in named.items()}
-    adds_bos = config.get("add_bos_token") and kind != "T5"
+    adds_bos = config.get("add_bos_token") and kind != "T5"  # That class ignores the key.
     bos_token = texts.get("bos_token") if adds_bos else None
     if _changes_text(additions, model) or (for_chat and _changes_chats(additions)):
         return FolderReading(texts, bos_token, additions=additions)
@@ -83,8 +116,8 @@ def _class_name(folder: ModelFiles, config: Mapping[str, Any]) -> str:
     if name in _RENUMBERING:
         raise TokenizerError(
             f"{folder} is for {name}Tokenizer, whose ids are not those of its SentencePiece model. Give its "
-            "tokenizer.json, which `save_pretrained` of transformers writes. For the model's own ids, copy the "
-            ".model file out of the folder."
+            "tokenizer.json, which `save_pretrained` of transformers writes. For the model's own ids, name the "
+            ".model file itself."
         )
     if name == "Llama" and model_type in _LLAMA_IN_NAME_ONLY:
         return ""
@@ -135,14 +168,15 @@ def _numbered(
     named: Mapping[str, AddedToken],
     declared: Mapping[int, AddedToken],
 ) -> dict[int, AddedToken]:
-    """Give each token its id: its piece's, or else the next free one. A declared id only sets the order."""
+    """Give each token its id: its piece's, or else the next free one. A declared id mostly just sets the order."""
     ids = {piece.text: token_id for token_id, piece in enumerate(model.pieces)}
-    if model.is_bpe and kind not in _CLASSES:  # But here it gives a piece a new name.
+    declared_id_renames_piece = model.is_bpe and kind not in _CLASSES
+    if declared_id_renames_piece:
         for token_id, token in declared.items():
             if 0 <= token_id < len(model.pieces) and token.content not in ids:
                 del ids[model.pieces[token_id].text]
                 ids[token.content] = token_id
-    extra_ids = msgspec.convert(config["extra_ids"], int) if kind == "T5" else 0
+    extra_ids = msgspec.convert(config["extra_ids"], _SentinelCount) if kind == "T5" else 0
     sentinels = [f"<extra_id_{number}>" for number in reversed(range(extra_ids))]
     by_text = {text: AddedToken(content=text) for text in sentinels}
     by_text |= {token.content: token for _, token in sorted(declared.items())}
@@ -154,7 +188,8 @@ def _numbered(
     specials |= {*sentinels, *(token.content for token in named.values())}
     tokens = {}
     for text, token in by_text.items():
-        tokens[ids.setdefault(text, len(ids))] = _special(token) if text in specials else token
+        token_id = ids.setdefault(text, len(ids))
+        tokens[token_id] = _special(token) if text in specials else token
     return dict(sorted(tokens.items()))
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 SPACE = "\u2581"
 
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
+_PIECE, _TRAINER, _NORMALIZER, _DENORMALIZER = 1, 2, 3, 5
 _TEXT, _SCORE, _TYPE = 1, 2, 3  # Of a piece.
 _MODEL_TYPE, _BYTE_FALLBACK, _BOS_PIECE, _EOS_PIECE = 3, 35, 46, 47  # Of the trainer.
 _CHARSMAP, _DUMMY_PREFIX, _SQUEEZES_SPACES = 2, 3, 4  # Of the normalizer.
@@ -59,9 +59,14 @@ class PieceModel:
 
     def with_pieces(self, changed: Mapping[int, ModelPiece]) -> bytes:
         """Give the file with other pieces at these ids."""
-        pieces = [_write_piece(changed.get(token_id, piece)) for token_id, piece in enumerate(self.pieces)]
-        rest = [_write_sized(number, message) for number, message in self._fields if number in (_TRAINER, _NORMALIZER)]
-        return b"".join([*pieces, *rest])
+        messages = [message for number, message in self._fields if number == _PIECE]
+        for token_id, piece in changed.items():
+            messages[token_id] = _write_piece(piece)
+        pieces = [_write_sized(_PIECE, message) for message in messages]
+        # The library would refuse the model if its self-test, which is left out, no longer held.
+        kept = (_TRAINER, _NORMALIZER, _DENORMALIZER)
+        settings = [_write_sized(number, message) for number, message in self._fields if number in kept]
+        return b"".join([*pieces, *settings])
 
     def _merged(self, wanted: int) -> dict[int, Any]:
         return dict(_read_fields(b"".join(message for number, message in self._fields if number == wanted)))
@@ -83,7 +88,7 @@ def _read_piece(message: bytes) -> ModelPiece:
 
 def _write_piece(piece: ModelPiece) -> bytes:
     score = _write_varint(_SCORE << 3 | _FIXED_32) + struct.pack("<f", piece.score)
-    return _write_sized(_PIECE, _write_sized(_TEXT, piece.text.encode()) + score + _write_number(_TYPE, piece.type))
+    return _write_sized(_TEXT, piece.text.encode()) + score + _write_number(_TYPE, piece.type)
 
 
 def _read_fields(message: bytes) -> Iterator[tuple[int, Any]]:

@@ -1,4 +1,4 @@
-"""Encode a long text in parts, with the ids that the library gives the whole, for which it needs 50 times the memory.
+"""Encode a long text in parts, with the ids that the library gives the whole, for which it needs 40 times the memory.
 
 BPE merges two neighbours only into a piece of the vocabulary. So where two characters stand side by side in no piece,
 nothing on one side bears on the other. Such a place is a seam if no rule of the normalizer spans it or changes its
@@ -22,8 +22,9 @@ from formats.tokenizer.sentence_piece.model import SPACE, PieceModel, PieceType
 WHOLE_UP_TO = 1 << 20
 PART = 1 << 17
 _SEARCHED = 1 << 8  # Of each part's length, for a seam.
-# In bytes of UTF-8: the most that the library is given at once, for which it needs about 800 MB.
+# In bytes of UTF-8: the most that the library is given at once, for which it needs 400 to 700 MB.
 LONGEST_UNCUT = 16 << 20
+ALWAYS_FITS = LONGEST_UNCUT // 4  # Characters, however wide.
 
 _CANDIDATE = re.compile(r"(?=(\S\s?\S))")
 
@@ -53,7 +54,7 @@ class PartEncoder:
 
     def fits(self, text: str) -> bool:
         """Tell whether none of the text's parts is over the limit."""
-        if len(text) <= LONGEST_UNCUT // 4:
+        if len(text) <= ALWAYS_FITS:
             return True
         return all(_is_within_limit(text, left.start, right.stop) for left, right in self._parts(text))
 

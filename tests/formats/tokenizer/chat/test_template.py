@@ -74,3 +74,11 @@ def test_a_broken_or_missing_template_is_explained():
         template("a\n{% if %}")
     with pytest.raises(TokenizerError, match="no chat template.*--add-token"):
         ChatTemplate(resolve_tokenizer(str(TOKENIZER)))
+
+
+def test_tools_that_nest_deeper_than_python_can_follow_are_refused():
+    tools = []
+    for _ in range(5000):
+        tools = [tools]
+    with pytest.raises(ChatError, match="nests too deeply"):
+        template(CHATML)[0].encode(conversation("q", "a"), tools)
