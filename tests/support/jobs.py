@@ -23,9 +23,11 @@ from schemas.reporter import Reporter
 from tests.support.files import TOKENIZER
 
 
-def begun(corpus, output):
+def begun(corpus, output, **settings):
     """Store a pack that has run none of its tasks. Return its worker, and the tasks as they travel."""
-    config = PackConfig(inputs=(str(corpus),), output=str(output), tokenizer=str(TOKENIZER), task_size=20_000)
+    config = PackConfig(
+        inputs=(str(corpus),), output=str(output), tokenizer=str(TOKENIZER), task_size=20_000, **settings
+    )
     worker, _ = Worker.start(prepare_pack(config, find_sources(config.inputs, ()).sources, print))
     return worker, read_plan(worker.job, 0)
 

@@ -1,6 +1,7 @@
-"""Real servers on loopback: S3 behind a proxy that can fail, GCS, plain HTTP, and a small stand-in for the Hub."""
+"""Real servers on loopback: S3 and GCS behind proxies that can fail, plain HTTP, and a small stand-in for the Hub."""
 
 import contextlib
+import gzip
 import hashlib
 import http.client
 import json
@@ -13,7 +14,7 @@ import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
 
@@ -176,14 +177,31 @@ def fake_hub(tmp_path):
         yield server
 
 
+@pytest.fixture
+def hub_here(fake_hub, monkeypatch):
+    """`fake_hub`, as the Hub of this process."""
+    from huggingface_hub import constants
+
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, fake_hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", fake_hub.url)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", f"{fake_hub.env['HF_HOME']}/token")
+    monkeypatch.setenv("HF_TOKEN", "")
+    return fake_hub
+
+
+def _ask(port, method, path, body=None, headers=None):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as upstream:
+        kept = {key: value for key, value in (headers or {}).items() if key.lower() != "expect"}
+        upstream.request(method, path, body, kept)
+        response = upstream.getresponse()
+        return response.status, dict(response.getheaders()), response.read()
+
+
 @pytest.fixture(scope="session")
 def s3_server():
     def forward(request, body):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as upstream:
-            headers = {key: value for key, value in request.headers.items() if key.lower() != "expect"}
-            upstream.request(request.command, request.path, body, headers)
-            response = upstream.getresponse()
-            return response.status, dict(response.getheaders()), response.read()
+        return _ask(port, request.command, request.path, body, request.headers)
 
     with _server_process("moto.server") as port, _serving(forward) as proxy, pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", proxy.url)
@@ -202,12 +220,39 @@ def s3(s3_server):
 
 @pytest.fixture(scope="session")
 def gcs_server():
+    """The emulator, behind a proxy that adds two things from GCS's documents.
+
+    An upload obeys `ifGenerationMatch`, and an object whose name is in `gcs_server.gzipped` is served as one that was
+    stored with `Content-Encoding: gzip`.
+    """
+
+    def generation_of(name):
+        status, _, data = _ask(port, "GET", f"/storage/v1/b/bucket/o/{quote(name, safe='')}")
+        return str(json.loads(data)["generation"]) if status == 200 else "0"
+
+    def forward(request, body):
+        address = urlsplit(request.path)
+        query, name = parse_qs(address.query), unquote(address.path).partition("/o/")[2]
+        if "ifGenerationMatch" in query:
+            uploaded = re.search(rb'"name": "(.*?)"', body)[1].decode()
+            if query["ifGenerationMatch"] != [generation_of(uploaded)]:
+                return 412, {}, b""
+        if query.get("alt") != ["media"] or name not in proxy.gzipped:
+            return _ask(port, request.command, request.path, body, request.headers)
+        stored = _ask(port, "GET", request.path)[2]
+        if "gzip" not in request.headers.get("Accept-Encoding", ""):
+            return 200, {}, gzip.decompress(stored)
+        status, headers, data = _file_answer(request, stored)
+        return status, headers | {"Content-Encoding": "gzip"}, data
+
     script = ("gcp_storage_emulator", "start", "--in-memory", "--default-bucket", "bucket")
-    with _server_process(*script) as port, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
-        yield
+    with _server_process(*script) as port, _serving(forward) as proxy, pytest.MonkeyPatch.context() as patch:
+        proxy.gzipped = set()
+        patch.setenv("STORAGE_EMULATOR_HOST", proxy.url)
+        yield proxy
 
 
 @pytest.fixture
 def gcs(gcs_server):
-    return f"gs://bucket/{uuid.uuid4().hex}"
+    yield f"gs://bucket/{uuid.uuid4().hex}"
+    gcs_server.fault = lambda method, path: None

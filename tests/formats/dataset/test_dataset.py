@@ -13,7 +13,8 @@ import pytest
 
 from formats import open_dataset
 from formats.dataset import Snapshot, tables
-from formats.dataset.manifest import with_id, write_manifest
+from formats.dataset.layout import Layout
+from formats.dataset.manifest import read_manifest, with_id, write_manifest
 from formats.hashes import hash_json
 from schemas.errors import DamagedError, DatasetError
 from tests.support.commands import tokenmill
@@ -154,6 +155,35 @@ def test_a_manifest_is_not_trusted(dataset, change, seal, message):
     edit_manifest(dataset, change, seal)
     with pytest.raises(DatasetError, match=message):
         open_dataset(dataset)
+
+
+@pytest.mark.parametrize("name", ["../x", "/tmp/x", "a/b", "..", ""])
+def test_a_splits_name_cannot_lead_an_export_out_of_its_folder(dataset, tmp_path, name):
+    name = name.replace("/tmp", str(tmp_path))
+    edit_manifest(dataset, lambda manifest: manifest["splits"].update({name: manifest["splits"]["val"]}), seal=True)
+    tokenmill("export", dataset, "--to", "modalities", "--output", tmp_path / "files").refused(
+        "manifest.json", "splits"
+    )
+    assert list(tmp_path.iterdir()) == [dataset]
+
+
+def test_no_flipped_bit_makes_another_manifest(dataset):
+    """Each byte has one flipped, and each digit all of the four that leave it a digit."""
+    path, layout = dataset / "manifest.json", Layout(str(dataset))
+    data, whole = path.read_bytes(), read_manifest(layout)
+    for byte in range(len(data)):
+        for bit in range(4) if data[byte : byte + 1].isdigit() else [byte % 8]:
+            flip(path, byte, bit)
+            try:
+                found = read_manifest(layout)
+            except DamagedError as error:
+                message = str(error)
+                assert str(path) in message
+                assert "--overwrite" in message
+            else:
+                provenance = msgspec.structs.replace(found.provenance, checksum=whole.provenance.checksum)
+                assert msgspec.structs.replace(found, provenance=provenance) == whole
+            flip(path, byte, bit)
 
 
 def test_a_manifest_may_gain_keys(dataset):

@@ -1,6 +1,15 @@
 import json
 import os
+import time
+from datetime import UTC, datetime
 
+import fsspec
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+
+from pipelines import api
+from pipelines.job.files import collect
+from pipelines.tools import garbage
 from tests.support.commands import pack, tokenmill
 from tests.support.files import put, stories
 from tests.support.jobs import begun, files_of
@@ -58,3 +67,67 @@ def test_on_a_terminal_gc_asks_and_then_removes_only_what_it_showed(corpus, tmp_
     monkeypatch.setattr("typer.confirm", lambda *arguments, **options: shown.exists() and put(later, b"new"))
     assert "Removed 1 file." in tokenmill("gc", out).ok.out
     assert (shown.exists(), later.exists()) == (False, True)
+
+
+class TimeOnRequest(LocalFileSystem):
+    """A store whose listings have no time under any key that Tokenmill knows. `modified` gives it."""
+
+    protocol = "on-request"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return path.removeprefix(f"{cls.protocol}://")
+
+    def info(self, path, **options):
+        details = super().info(path, **options)
+        return {key: details[key] for key in ("name", "size", "type")}
+
+    def modified(self, path):
+        return datetime.fromtimestamp(os.path.getmtime(self._strip_protocol(path)), UTC)
+
+
+class LikeAzure(TimeOnRequest):
+    protocol = "like-azure"
+
+    def info(self, path, **options):
+        details = super().info(path, **options)
+        return details | {"last_modified": self.modified(details["name"])}
+
+
+class Timeless(TimeOnRequest):
+    protocol = "timeless"
+
+    def modified(self, path):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("store", [LikeAzure, TimeOnRequest, Timeless])
+def test_gc_learns_a_jobs_age_from_any_store_and_keeps_a_job_of_unknown_age(corpus, tmp_path, store):
+    fsspec.register_implementation(store.protocol, store)
+    out = tmp_path / "out"
+    worker, tasks = begun(corpus, out)
+    worker.do_task(0, tasks[0], 1)
+    during = files_of(out)
+    api.gc(f"{store.protocol}://{out}")
+    assert files_of(out) == during
+    for path in out.rglob("*"):
+        os.utime(path, (time.time() - 25 * 3600,) * 2)
+    api.gc(f"{store.protocol}://{out}")
+    assert files_of(out) == (during if store is Timeless else set())
+
+
+def test_gc_spares_a_job_that_commits_while_it_looks(corpus, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    worker, tasks = begun(corpus, out)
+    done = [worker.do_task(0, task, 1) for task in tasks]
+    read_versions = garbage._versions
+
+    def read_versions_and_be_overtaken(listing):
+        versions = read_versions(listing)
+        worker.commit(done)
+        collect(worker.job)
+        return versions
+
+    monkeypatch.setattr(garbage, "_versions", read_versions_and_be_overtaken)
+    api.gc(out)
+    assert api.verify(out).documents == 120

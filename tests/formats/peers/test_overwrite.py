@@ -1,0 +1,51 @@
+"""`export --overwrite` leaves the new export alone in its folder, with whatever was no export."""
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from formats.peers import llmc
+from tests.support.commands import tokenmill
+from tests.support.files import numbered, put, write_dataset
+
+TARGETS = ["megatron", "modalities", "datatrove", "llmc", "parquet"]
+
+
+@pytest.fixture
+def small(tmp_path):
+    return write_dataset(tmp_path / "small", numbered([[3]]))
+
+
+def export(source, target, folder, *flags):
+    return tokenmill("export", source, "--to", target, "--output", folder, *flags)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_nothing_stays_of_an_export_with_more_files_and_splits(small, tmp_path, target, monkeypatch):
+    monkeypatch.setattr(llmc, "FILE_TOKENS", 5)
+    large = write_dataset(tmp_path / "large", numbered([[4, 4, 4]]), val=numbered([[6, 6]]))
+    others = {"notes.txt": b"mine", "train.jsonl": b"{}", "old/val.pbin": b"1", "retrain.bin": b"2", "val.ds.bak": b"3"}
+    for name, data in others.items():
+        put(tmp_path / "files" / name, data)
+    assert export(large, target, tmp_path / "files").ok
+    assert export(small, target, tmp_path / "files", "--overwrite").ok
+    assert export(small, target, tmp_path / "fresh").ok
+    assert contents(tmp_path / "files") == contents(tmp_path / "fresh") | others
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("parquet", ".parquet"), ("megatron", ".bin")])
+def test_a_file_that_is_only_named_like_an_export_stays(small, tmp_path, target, suffix):
+    folder, theirs = tmp_path / "files", tmp_path / f"files/val{suffix}"
+    folder.mkdir()
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["the only copy"]}), theirs)
+    data = theirs.read_bytes()
+    assert export(small, target, folder).ok
+    assert export(small, target, folder, "--overwrite").ok
+    assert theirs.read_bytes() == data
+    in_the_way = put(tmp_path / f"other/train{suffix}", data)
+    export(small, target, in_the_way.parent, "--overwrite").refused(in_the_way, "no whole export")
+    assert in_the_way.read_bytes() == data
