@@ -32,8 +32,8 @@ NEEDS_dask = DASK_ADDRESS
 NEEDS_dataflow = PROJECT REGION
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo pack test test-gpu test-compat test-peers test-install test-kills fuzz lint lint-workflows \
-	bench bench-gpu images dataflow-template dataflow-launch schemas sample constraints
+.PHONY: help install demo pack test test-gpu test-compat test-peers test-install test-kills test-faults fuzz lint \
+	lint-workflows bench bench-gpu images dataflow-template dataflow-launch schemas sample constraints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-19s%s\n", $$1, $$2}' Makefile
@@ -69,6 +69,9 @@ test-install: install ## Install a wheel and a git URL afresh, then pack and tra
 
 test-kills: install ## Kill a pack at 20 random moments
 	$(BIN)/pytest -q tests/pipelines/execute/test_crashes.py -k kills --kills 20
+
+test-faults: install ## Strike pack, train and gc with 1,000 seeded faults
+	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/test_seeded_faults.py --faults 1000
 
 fuzz: install ## Fuzz the shard reader and each importer for FUZZ_SECONDS
 	$(BIN)/pytest -q -rP -n auto tests/pipelines/read/test_fuzz.py --fuzz-seconds $(FUZZ_SECONDS)

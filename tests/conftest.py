@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import socket
+from collections import Counter
 
 os.environ.update(
     AWS_ACCESS_KEY_ID="test-key-id",
@@ -36,6 +37,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="Fail, rather than skip, the GPU tests without CUDA.")
     parser.addoption("--kills", type=int, default=3, help="How often the crash test kills a pack.")
+    parser.addoption("--faults", type=int, default=6, help="How many seeded faults are tried.")
     parser.addoption("--fuzz-seconds", type=float, default=0, help="How long each fuzz test runs.")
 
 
@@ -43,6 +45,15 @@ def pytest_collection_finish():
     """Keep the garbage collector off the million objects of torch and Beam, as the commands do."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Count how the seeded faults ended."""
+    reports = terminalreporter.stats.get("passed", [])
+    endings = Counter(value for report in reports for key, value in report.user_properties if key == "fault")
+    if terminalreporter.config.getoption("--faults") >= 100:
+        for ending, count in sorted(endings.items()):
+            terminalreporter.write_line(f"{count:5}  {ending}")
 
 
 def pytest_runtest_setup(item):
