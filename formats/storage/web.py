@@ -57,7 +57,7 @@ def _read_only(url: str) -> StorageError:
 
 
 class _StreamedFile(RemoteFile):
-    """Reads on in one response until a seek or a fault."""
+    """Reads on in one response until a far seek or a fault."""
 
     def __init__(self, url: str, size: int, resolve: Resolver) -> None:
         super().__init__(url, size)
@@ -71,6 +71,9 @@ class _StreamedFile(RemoteFile):
         except Exception:
             self.hang_up()
             raise
+
+    def is_connected(self) -> bool:
+        return self._body is not None
 
     def hang_up(self) -> None:
         if self._body is not None:

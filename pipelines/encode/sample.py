@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from formats import storage
 from formats.sniff import HEAD_SIZE, Content, sniff
 from pipelines.encode.encoder import TokenizingEncoder
-from pipelines.read.pieces import place, read_piece
+from pipelines.read import parquet
+from pipelines.read.pieces import format_by_name, place, read_piece
 from pipelines.read.records import RecordBatch
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
@@ -109,7 +110,10 @@ def _seekable(sources: Sequence[Source], numbers: list[int]) -> set[int]:
     """Find which of these sources can be read from any byte: those that are plain JSONL."""
 
     def is_plain(number: int) -> bool:
-        return sniff(storage.read(sources[number].address, 0, HEAD_SIZE), sources[number].name) is Content.JSONL
+        source = sources[number]
+        if format_by_name(source) is parquet:
+            return False
+        return sniff(storage.read(source.address, 0, HEAD_SIZE), source.name) is Content.JSONL
 
     return set(compress(numbers, storage.in_parallel(is_plain, numbers, sources[0].url)))
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -185,10 +185,8 @@ def _distinct(files: list[tuple[str, str]]) -> list[str]:
     """Put as many folders in front of equal names as it takes to tell them apart."""
     names = [name for _, name in files]
     for _ in range(64):
-        holders = defaultdict(list)
-        for index, name in enumerate(names):
-            holders[name].append(index)
-        clashes = [index for group in holders.values() if len(group) > 1 for index in group]
+        counts = Counter(names)
+        clashes = [index for index, name in enumerate(names) if counts[name] > 1]
         if not clashes:
             break
         for index in clashes:

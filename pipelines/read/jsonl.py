@@ -18,6 +18,8 @@ from schemas.errors import InputError
 from schemas.sources import Piece, Source
 from schemas.units import format_size
 
+SUFFIXES: tuple[str, ...] = ()
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CR_ONLY = re.compile(rb"\}[ \t]*\r\s*\{")
 _REMEDIES = {

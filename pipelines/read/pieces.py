@@ -1,5 +1,6 @@
 """Cut and read any source, by the table of file formats."""
 
+import contextlib
 import io
 from collections.abc import Generator, Iterator, Sequence
 from typing import IO, Protocol
@@ -9,16 +10,21 @@ from formats.peers import read_documents
 from formats.sniff import HEAD_SIZE
 from formats.storage.faults import reporting
 from pipelines.read import jsonl, parquet
-from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser
+from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, WrongFormat
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
 
 class FileFormat(Protocol):
-    """What the module of a file format provides."""
+    """What the module of a file format provides.
+
+    A file with one of its `SUFFIXES` is handed to it unseen, which saves a request. It may then raise `WrongFormat`.
+    """
+
+    SUFFIXES: tuple[str, ...]
 
     def cut(self, source: Source, head: bytes, task_size: int) -> list[Piece]:
-        """Cut a file that is larger than a task. `head` is its first bytes."""
+        """Cut a file that is larger than a task. `head` is its first bytes, if they were seen."""
 
     def read(
         self, file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
@@ -44,10 +50,18 @@ def _format_by(head: bytes) -> FileFormat:
     return next(file_format for magic, file_format in FILE_FORMATS.items() if head.startswith(magic))
 
 
+def format_by_name(source: Source) -> FileFormat | None:
+    name = source.name.lower()
+    return next((file_format for file_format in FILE_FORMATS.values() if name.endswith(file_format.SUFFIXES)), None)
+
+
 def cut_records(source: Source, task_size: int) -> list[Piece]:
     """Cut a file of records into pieces. One that fits a task is not even opened."""
     if source.size <= task_size:
         return [Piece(source=source, size=source.size)]
+    if likely := format_by_name(source):
+        with contextlib.suppress(WrongFormat):
+            return likely.cut(source, b"", task_size)
     head = storage.read(source.address, 0, HEAD_SIZE)
     return _format_by(head).cut(source, head, task_size)
 
@@ -84,6 +98,11 @@ def read_piece(
         yield from _token_batches(piece, max_record)
         return
     with storage.reader(source.address, source.size) as file, reporting("read", source.url):
+        if likely := format_by_name(source):
+            with contextlib.suppress(WrongFormat):
+                yield from likely.read(file, piece, parser, max_record, batch_bytes)
+                return
+            file.seek(0)
         if piece.start:
             file_format = format_of(source)
         else:  # These bytes are needed anyway, so they cost no request.

@@ -26,6 +26,10 @@ class MissingField(BadRecord):
         return f"it has no field {self.path!r} (fields found: {listed}; choose one with {self.flag})"
 
 
+class WrongFormat(Exception):  # noqa: N818
+    """A file is not of the format that its name suggests."""
+
+
 class RecordParser(Protocol):
     """`paths` are the fields to read. `parse` gives a record's value, or None for an empty one."""
 
@@ -69,7 +73,7 @@ class RecordBatch:
 
 
 def joined(batches: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
-    """Join consecutive batches of values until each has about the usual size. Lines stay as they are numbered."""
+    """Join consecutive batches of values until each has about the usual size. Their tallies are left behind."""
     whole = RecordBatch()
     for batch in batches:
         whole.values += batch.values
