@@ -129,6 +129,11 @@ class _HubModel:
                 raise self._not_found(f"the Hub has no revision {self._revision} of it. Check the name.") from None
             if isinstance(error, errors.HFValidationError):
                 raise self._not_found("no model on the Hub can have that name. Check the name.") from None
+            if isinstance(error, OSError) and error.filename:
+                raise StorageError(
+                    f"Cannot keep {name} of {self._name} at {error.filename}: {faults.cause_of(error)}. "
+                    "Set HF_HUB_CACHE to a folder that you can write."
+                ) from None
             if (status := faults.status_of(error)) in (401, 403, 404):
                 refusal = f"the Hub refuses its {name} ({status}). Check the name. {faults.HUB_ACCESS}"
                 raise self._not_found(refusal) from None

@@ -187,3 +187,9 @@ def test_a_hub_that_falls_silent_at_any_request_times_out(model_hub, monkeypatch
     model_hub.fault = lambda name: "stall" if len(model_hub.requests) > answered else None
     with pytest.raises(StorageError, match=f"{CONFIG}.*does not answer"):
         ModelFiles(MODEL, "tokenizer").read(CONFIG)
+
+
+def test_a_cache_that_cannot_be_written_is_named(model_hub):
+    put(model_hub.cache, b"a file")
+    with pytest.raises(StorageError, match=f"{model_hub.cache}.*HF_HUB_CACHE"):
+        resolve_tokenizer(MODEL)
