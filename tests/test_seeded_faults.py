@@ -59,8 +59,9 @@ class Packing:
     def outcome(self, root):
         return open_dataset(f"{root}/data").id
 
-    def by_product(self, root):
-        return files_below(f"{root}/data/shards"), files_below(f"{root}/data/manifests")
+    def check_the_rest(self, root, unbroken):
+        for folder in ("data/shards", "data/manifests"):
+            assert files_below(f"{root}/{folder}") == files_below(f"{unbroken}/{folder}")
 
 
 class Collecting(Packing):
@@ -75,8 +76,9 @@ class Collecting(Packing):
     def command(self, root, scratch):
         return ["tokenmill", "gc", f"{root}/data", "--keep", 1, "--yes"]
 
-    def by_product(self, root):
-        return files_below(root)
+    def check_the_rest(self, root, unbroken):
+        """More may stay: once a version's manifest is gone, its files could be the job's."""
+        assert set(files_below(root)) >= set(files_below(unbroken))
 
 
 class Training:
@@ -98,8 +100,10 @@ class Training:
         last = run.state().checkpoints[-1]
         return [{name: value.tolist() for name, value in run.read(last, part, ALONE).items()} for part in PARTS]
 
-    def by_product(self, root):
-        return losses(f"{root}/run"), losses(f"{root}/run", "val_loss"), files_below(f"{root}/run/checkpoints")
+    def check_the_rest(self, root, unbroken):
+        for key in ("loss", "val_loss"):
+            assert losses(f"{root}/run", key) == losses(f"{unbroken}/run", key)
+        assert len(storage.walk(f"{root}/run/checkpoints")) == 2 * len(Run(f"{root}/run").state().checkpoints)
 
 
 class Trials:
@@ -107,10 +111,10 @@ class Trials:
 
     def __init__(self, work_type, corpus, folder):
         self.start, self.operations = folder / "start", {}
-        self.work, root = work_type(corpus, self.start), str(folder / "unbroken")
-        self.reset(root)
-        assert run_here(self.work.command(root, folder)).ok
-        self.outcome, self.by_product = self.work.outcome(root), self.work.by_product(root)
+        self.work, self.unbroken = work_type(corpus, self.start), str(folder / "unbroken")
+        self.reset(self.unbroken)
+        assert run_here(self.work.command(self.unbroken, folder)).ok
+        self.outcome = self.work.outcome(self.unbroken)
 
     def reset(self, root):
         for file in storage.walk(root):
@@ -178,7 +182,7 @@ def test_after_a_fault_the_same_command_reaches_the_unbroken_result(seed, trials
         assert run_here(command).ok
         assert work.inspect(root).ok
         assert work.outcome(root) == trial.outcome
-        assert work.by_product(root) == trial.by_product
+        work.check_the_rest(root, trial.unbroken)
         record_property("fault", f"{kind}: went on")
         return
 

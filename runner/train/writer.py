@@ -58,6 +58,7 @@ class RunWriter:
         elif strangers:
             raise self._not_ours(min(in_the_way), len(strangers))
         self._commit(state)
+        self._prune(state)
 
     def check_alone(self) -> None:
         """Refuse to go on if another process has taken the run over."""
