@@ -80,7 +80,7 @@ def verify(url: Url) -> None:
 
     with ConsoleReporter() as reporter:
         result = api.verify(url, reporter=reporter)
-    terminal.show(f"OK: {plural(result.shards, 'shard')}, {result.tokens:,} tokens, id {result.id}")
+    terminal.log(f"OK: {plural(result.shards, 'shard')}, {result.tokens:,} tokens, id {result.id}", sys.stdout)
 
 
 @app.command()
@@ -146,13 +146,16 @@ def collect_garbage(
     asks = not (yes or dry_run) and sys.stdin.isatty()
     with ConsoleReporter() as reporter:
         result = api.gc(url, keep=keep, grace=grace, dry_run=dry_run or asks, reporter=reporter)
-    terminal.show(display.garbage(result))
+    if dry_run or asks:
+        terminal.show(display.garbage(result))
+    else:
+        terminal.log(display.garbage(result), sys.stdout)
     if dry_run or not result.files:
         return
     if asks:
         typer.confirm("Remove them?", abort=True, err=True)
         result = api.gc(url, keep=keep, grace=grace, only=result.files)  # A job may have started meanwhile.
-    terminal.show(f"Removed {plural(len(result.files), 'file')}.")
+    terminal.log(f"Removed {plural(len(result.files), 'file')}.", sys.stdout)
 
 
 def _run_job(config: PackConfig | ImportConfig, invocation: _Invocation, as_json: bool) -> None:
@@ -167,7 +170,7 @@ def _run_job(config: PackConfig | ImportConfig, invocation: _Invocation, as_json
     elif as_json:
         print_json(result)
     else:
-        terminal.show(display.packed(result, time.monotonic() - started))
+        terminal.log(display.packed(result, time.monotonic() - started), sys.stdout)
 
 
 def main(arguments: list[str] | None = None) -> None:

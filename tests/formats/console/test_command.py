@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.support.commands import MODULES, finish, pack_arguments, start, tokenmill
-from tests.support.files import ROOT, put
+from tests.support.commands import MODULES, finish, start, tokenmill
+from tests.support.files import ROOT, TOKENIZER, put
 
 GOLDEN = ROOT / "tests/golden"
 # Starts a command as its installed script does, and presses Ctrl-C when a module is imported.
@@ -38,12 +38,12 @@ def test_ctrl_c_during_an_import_ends_a_command_quietly(command, arguments, modu
 
 
 @needs_a_full_device
-def test_a_pack_whose_warnings_meet_a_full_disk_goes_on(tmp_path):
+def test_a_pack_whose_log_is_on_a_full_disk_succeeds(tmp_path):
     put(tmp_path / "in/a.jsonl", ["text"])
     put(tmp_path / "in/empty.jsonl", b"")  # It causes a warning.
+    arguments = ("pack", tmp_path / "in", "--output", tmp_path / "out", "--tokenizer", TOKENIZER)
     with open("/dev/full", "w") as full:
-        result = finish(start("tokenmill", *pack_arguments(tmp_path / "in", tmp_path / "out"), stderr=full)).json
-    assert result["documents"] == 1
+        assert finish(start("tokenmill", *arguments, stdout=full, stderr=full)).code == 0
     assert tokenmill("verify", tmp_path / "out").ok
 
 
