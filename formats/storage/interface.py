@@ -125,6 +125,8 @@ def replace_if(url: str, data: bytes, may_replace: Callable[[bytes | None], bool
     store = _store(url)
 
     def try_once(path: str) -> None:
+        found: FileInfo | None
+        content: bytes | None
         try:
             found, content = store.stat(url), store.read(url, 0, None)
         except FileNotFoundError:

@@ -49,7 +49,7 @@ def _with_retries(action: str, url: str, work: Callable[[], T], is_brief: bool, 
         sleep=lambda seconds: wait.sleep(seconds, schedule.cause),
         reraise=True,
     )
-    return retrying(wait.result_of, work, deadline)
+    return retrying(lambda: wait.result_of(work, deadline))
 
 
 class _Schedule:

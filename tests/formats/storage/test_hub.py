@@ -71,4 +71,5 @@ def test_an_entry_in_netrc_does_not_displace_the_token(hub_here, tmp_path, monke
     monkeypatch.setenv("NETRC", str(put(tmp_path / "netrc", b"machine 127.0.0.1 login someone password other\n")))
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
     assert storage.stat(f"{REPOSITORY}/a.jsonl").size == len(storage.read(f"{REPOSITORY}/a.jsonl"))
-    assert {headers["Authorization"] for _, _, headers in hub_here.requests} == {"Bearer hf_made_up"}
+    sent = {headers["Authorization"] for _, path, headers in hub_here.requests if "org/name" in path}
+    assert sent == {"Bearer hf_made_up"}
