@@ -70,7 +70,7 @@ def find_garbage(layout: Layout, keep: int | None, grace: float, warn: Callable[
     """Find what may go. `keep` counts versions, the current one included; None keeps all. `grace` is in seconds."""
     listing = _Listing(layout)
     versions = _versions(listing)
-    kept, retired = (versions[:keep], versions[keep:]) if keep else (versions, [])
+    kept, retired = _kept_and_retired(versions, keep)
     receipts = _receipts(listing)
     products = {receipt.key: _files_of(layout, receipt) for receipt in receipts}
 
@@ -126,6 +126,18 @@ def _versions(listing: _Listing) -> list[Manifest]:
     if current is None:
         return stored
     return [current, *(manifest for manifest in stored if manifest.id != current.id)]
+
+
+def _kept_and_retired(versions: list[Manifest], keep: int | None) -> tuple[list[Manifest], list[Manifest]]:
+    """Divide the versions. One that is newer than the current stays, since its commit may be one write from its end."""
+    kept, retired = list[Manifest](), list[Manifest]()
+    for rank, manifest in enumerate(versions):
+        is_pending = manifest.provenance.sequence > versions[0].provenance.sequence
+        if keep is None or rank < keep or is_pending:
+            kept.append(manifest)
+        else:
+            retired.append(manifest)
+    return kept, retired
 
 
 def _named_by(layout: Layout, manifest: Manifest, lenient: bool = False) -> Iterator[str]:

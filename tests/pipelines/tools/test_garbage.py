@@ -131,3 +131,15 @@ def test_gc_spares_a_job_that_commits_while_it_looks(corpus, tmp_path, monkeypat
     monkeypatch.setattr(garbage, "_versions", read_versions_and_be_overtaken)
     api.gc(out)
     assert api.verify(out).documents == 120
+
+
+def test_gc_spares_a_commit_that_is_between_its_last_two_writes(corpus, tmp_path):
+    out = tmp_path / "out"
+    assert pack(corpus / "0.jsonl", out, *SMALL_TASKS).ok
+    earlier = (out / "manifest.json").read_bytes()
+    assert pack(corpus, out, *SMALL_TASKS).ok
+    later = (out / "manifest.json").read_bytes()
+    put(out / "manifest.json", earlier)
+    api.gc(out, keep=1)
+    put(out / "manifest.json", later)
+    assert api.verify(out).documents == 120
