@@ -64,17 +64,8 @@ def _clear_earlier_export(target: str, folder: str, splits: list[Export], overwr
     names = re.compile(f"({'|'.join(map(re.escape, stems))}){_FORMATS[target].ENDINGS}")
     to_write = {url for split in splits for url in _FORMATS[target].files(split)}
     is_foreign = _IS_FOREIGN.get(target, lambda file: False)
-    earlier = []
-    for file in sorted(storage.files_in(folder)):
-        if not names.fullmatch(urls.base_name(file.url)):
-            continue
-        if not is_foreign(file):
-            earlier.append(file.url)
-        elif file.url in to_write:
-            raise SettingsError(
-                f"{file.url} exists already, and is no whole export, so --overwrite does not replace it. "
-                "Give another --output, or remove the file."
-            )
+    named_alike = [file for file in storage.files_in(folder) if names.fullmatch(urls.base_name(file.url))]
+    earlier = sorted(file.url for file in named_alike if file.url in to_write or not is_foreign(file))
     if earlier and not overwrite:
         raise SettingsError(f"{earlier[0]} exists already. Give another --output, or replace it with --overwrite.")
     for url in earlier:

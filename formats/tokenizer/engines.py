@@ -39,8 +39,8 @@ class Engine(Protocol):
     def encode_marked(self, text: str) -> Ids:
         """Encode a text in which `alias(id)` stands for a special token."""
 
-    def why_too_long(self, text: str) -> str | None:
-        """Give the reason to reject a record with this text, if encoding it would take too much memory."""
+    def uncut_size(self, text: str) -> int:
+        """Give the bytes of the longest stretch that must be encoded in one go, where that takes much memory."""
 
     def decode(self, ids: list[int]) -> str: ...
 
@@ -104,8 +104,8 @@ class HuggingFace:
     def encode_marked(self, text: str) -> Ids:
         return self.encode([text])[0]
 
-    def why_too_long(self, text: str) -> str | None:
-        return None
+    def uncut_size(self, text: str) -> int:
+        return 0
 
     def decode(self, ids: list[int]) -> str:
         text = self._encoder.decode(ids, skip_special_tokens=False)

@@ -10,8 +10,19 @@ from formats.tokenizer import Tokenizer
 from pipelines.read.records import BadRecord, RecordBatch, RecordParser, describe, lookup
 from schemas.pack import PackConfig
 from schemas.stages import DatasetRecipe
+from schemas.units import format_size
 
 Tokenize = Callable[[Sequence[str]], list[Ids]]
+
+# What SentencePiece cannot encode in parts may have a 16th of --max-record-size, and never has less than by default.
+_UNCUT_SHARE, _LEAST_UNCUT_LIMIT = 16, 16 << 20
+
+
+class OversizeRecord(Exception):  # noqa: N818
+    """A record stops the job even where bad ones are skipped, so that the limit never decides a dataset's content."""
+
+    def __init__(self, line: int, reason: str) -> None:
+        self.line, self.reason = line, reason
 
 
 class Encoder(RecordParser, Protocol):
@@ -20,6 +31,9 @@ class Encoder(RecordParser, Protocol):
 
     def identity(self, batch: RecordBatch, documents: Documents) -> list[bytes]:
         """Give, for each document, the bytes whose hash chooses its split."""
+
+    def check_sizes(self, batch: RecordBatch, max_record: int) -> None:
+        """Raise `OversizeRecord` for a record that would take too much memory to encode."""
 
 
 class TokenizingEncoder(Encoder):
@@ -48,9 +62,18 @@ class TokenizingEncoder(Encoder):
     def identity(self, batch: RecordBatch, documents: Documents) -> list[bytes]:
         return ["\0".join(self.texts(value)).encode() for value in batch.values]
 
-    def _check_length(self, text: str) -> None:
-        if reason := self._engine.why_too_long(text):
-            raise BadRecord(reason)
+    def check_sizes(self, batch: RecordBatch, max_record: int) -> None:
+        limit = max(max_record // _UNCUT_SHARE, _LEAST_UNCUT_LIMIT)
+        if batch.size <= limit:
+            return
+        for line, value in zip(batch.lines, batch.values, strict=True):
+            if (size := self._engine.uncut_size("".join(self.texts(value)))) > limit:
+                raise OversizeRecord(
+                    line,
+                    f"it has {format_size(size)} of text that this SentencePiece model can only encode in one go, in "
+                    "up to 40 times that much memory. Split it into shorter records, or raise --max-record-size to "
+                    f"{size * _UNCUT_SHARE}.",
+                )
 
     def _count_unknown(self, batch: RecordBatch, documents: Documents, frame: Sequence[int | None]) -> None:
         """Count the unknown tokens, apart from those that `frame` put around each document."""

@@ -16,8 +16,6 @@ class PairEncoder(TokenizingEncoder):
 
     def parse(self, record: Mapping[str, Any]) -> tuple[str, str] | None:
         pair = text_field(record, self.paths[0], "--input-field"), text_field(record, self.paths[1], "--target-field")
-        for text in pair:
-            self._check_length(text)
         return pair if any(pair) else None
 
     def texts(self, value: tuple[str, str]) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from formats.documents import Documents, Ids, Int64, Mask
 from formats.peers.parquet import PREFIX, TARGETS
+from pipelines.encode.encoder import Encoder
 from pipelines.read.records import BadRecord, RecordBatch, describe, lookup
 from schemas.manifest import TokenizerInfo
 from schemas.stages import DatasetRecipe
@@ -15,7 +16,7 @@ _IGNORED_LABEL = -100
 Value = tuple[Ids, Mask | None, Mask | None]
 
 
-class TokenEncoder:
+class TokenEncoder(Encoder):
     def __init__(self, recipe: DatasetRecipe, tokenizer: TokenizerInfo) -> None:
         self._recipe, self._info = recipe, tokenizer
         self.paths = (*recipe.fields, TARGETS, PREFIX, "labels", "attention_mask")

@@ -18,7 +18,6 @@ class TextEncoder(TokenizingEncoder):
         value = record.get(self.paths[0])
         if type(value) is not str:
             value = text_field(record, self.paths[0], "--text-field")
-        self._check_length(value)
         return value or None
 
     def texts(self, value: str) -> list[str]:

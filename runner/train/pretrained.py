@@ -82,7 +82,7 @@ def open_pretrained(location: str, world: World = ALONE) -> Pretrained:
     files = ModelFiles(location, "run or model")
     shape, vocab_size = huggingface.read_architecture(files)
     if any(map(files.locate, MAIN_FILES)):
-        tokenizer = resolve_tokenizer(files, needs_eos=False)
+        tokenizer = resolve_tokenizer(files, needs_eos=False, warn=world.reporter.warn)
     else:
         eos = files.json("config.json").get("eos_token_id")
         tokenizer = Tokenizer.stand_in(vocab_size, eos[0] if isinstance(eos, list) else eos)

@@ -75,8 +75,6 @@ class ChatTemplate:
         except RecursionError:
             raise ChatError("it nests too deeply") from None
         text = self._render(turns, tools, False)
-        if reason := self._engine.why_too_long(text):
-            raise ChatError(reason)
         ids = self._ids(text, shield)
         markers = [match.start() for match in self._marker.finditer(text)]
         marker_tokens = np.flatnonzero(self._is_marker[ids]).tolist()

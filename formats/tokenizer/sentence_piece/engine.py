@@ -12,8 +12,7 @@ from formats.documents import Ids
 from formats.tokenizer.engines import ALIAS_PATTERN, alias
 from formats.tokenizer.sentence_piece.additions import AddedToken, Additions
 from formats.tokenizer.sentence_piece.model import SPACE, without_dummy_prefix
-from formats.tokenizer.sentence_piece.parts import ALWAYS_FITS, LONGEST_UNCUT, PartEncoder
-from schemas.units import format_size
+from formats.tokenizer.sentence_piece.parts import PartEncoder
 
 _WORD = re.compile(r"\w")
 _SPACES = re.compile(r"[^\S\x1c-\x1f]*")  # Unicode's white space, to which Python adds four separators.
@@ -56,16 +55,9 @@ class SentencePiece:
     def encode_marked(self, text: str) -> Ids:
         return self._encode_around(text, self._in_marked_text)
 
-    def why_too_long(self, text: str) -> str | None:
-        if len(text) <= ALWAYS_FITS:
-            return None
+    def uncut_size(self, text: str) -> int:
         stretches = (part for _, part in self._split(text, self._in_text) if isinstance(part, str))
-        if all(self._encoder.fits(self._cased(stretch)) for stretch in stretches):
-            return None
-        return (
-            f"it has over {format_size(LONGEST_UNCUT)} of text that this SentencePiece model can only encode in one "
-            "go, in up to 40 times that much memory (split it into shorter records)"
-        )
+        return max((self._encoder.longest_part(self._cased(stretch)) for stretch in stretches), default=0)
 
     def decode(self, ids: list[int]) -> str:
         special, text = set(self.specials.values()), ""

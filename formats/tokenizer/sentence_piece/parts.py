@@ -22,9 +22,6 @@ from formats.tokenizer.sentence_piece.model import SPACE, PieceModel, PieceType
 WHOLE_UP_TO = 1 << 20
 PART = 1 << 17
 _SEARCHED = 1 << 8  # Of each part's length, for a seam.
-# In bytes of UTF-8: the most that the library is given at once, for which it needs 400 to 700 MB.
-LONGEST_UNCUT = 16 << 20
-ALWAYS_FITS = LONGEST_UNCUT // 4  # Characters, however wide.
 
 _CANDIDATE = re.compile(r"(?=(\S\s?\S))")
 
@@ -52,11 +49,9 @@ class PartEncoder:
             return self._encode_whole(texts)
         return [self._encode_parts(text) for text in texts]
 
-    def fits(self, text: str) -> bool:
-        """Tell whether none of the text's parts is over the limit."""
-        if len(text) <= ALWAYS_FITS:
-            return True
-        return all(_is_within_limit(text, left.start, right.stop) for left, right in self._parts(text))
+    def longest_part(self, text: str) -> int:
+        """Count the most bytes of the text that the library is given at once."""
+        return max(len(text[left.start : right.stop].encode()) for left, right in self._parts(text))
 
     def _encode_whole(self, texts: Sequence[str]) -> list[Ids]:
         return list(self.processor.encode_as_numpy(list(texts), num_threads=1)) if texts else []
@@ -138,7 +133,3 @@ def _charsmap_pairs(data: bytes) -> frozenset[str]:
 
 def _pairs(texts: Iterable[str]) -> frozenset[str]:
     return frozenset(text[index : index + 2] for text in texts for index in range(len(text) - 1))
-
-
-def _is_within_limit(text: str, start: int, stop: int) -> bool:
-    return stop - start <= LONGEST_UNCUT and len(text[start:stop].encode()) <= LONGEST_UNCUT

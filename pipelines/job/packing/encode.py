@@ -16,15 +16,16 @@ from formats.documents import Documents, Mask
 from formats.tokenizer import Tokenizer
 from pipelines.encode.accelerator import Accelerator
 from pipelines.encode.choice import make_encoder
-from pipelines.encode.encoder import Encoder
+from pipelines.encode.encoder import Encoder, OversizeRecord
 from pipelines.encode.pretokenized import TokenEncoder
 from pipelines.job.packing import evidence
 from pipelines.job.packing.rejects import RejectLog
 from pipelines.job.packing.shards import ShardSeries
 from pipelines.job.packing.tallies import PieceTallies
 from pipelines.job.stage import Stage, TaskContext
-from pipelines.read.pieces import check_unchanged, read_pieces
+from pipelines.read.pieces import check_unchanged, place, read_pieces
 from pipelines.read.records import BATCH_BYTES, RecordBatch, joined
+from schemas.errors import InputError
 from schemas.job import Job
 from schemas.stages import EncodeReceipt, EncodeTask, PackSettings
 
@@ -73,8 +74,16 @@ def _batches(
     task: EncodeTask, settings: PackSettings, encoder: Encoder, counts: PieceTallies
 ) -> Generator[RecordBatch, None, None]:
     """Read the task's records. Small files share a batch, since each call of an encoder has a fixed cost."""
+
+    def enter(piece: int, batch: RecordBatch) -> RecordBatch:
+        try:
+            encoder.check_sizes(batch, settings.max_record_size)
+        except OversizeRecord as record:
+            raise InputError(f"{place(task.pieces[piece], record.line)}: {record.reason}") from None
+        return counts.enter_read(piece, batch)
+
     with contextlib.closing(read_pieces(task.pieces, encoder, settings.max_record_size)) as numbered:
-        batches = starmap(counts.enter_read, numbered)
+        batches = starmap(enter, numbered)
         # In an import, one record with a mask gives its whole batch one, so joining could change a shard.
         may_join = settings.recipe.command == "pack" and len(task.pieces) > 1
         yield from joined(batches) if may_join else batches

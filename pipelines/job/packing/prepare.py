@@ -45,7 +45,7 @@ def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> Plann
 
 
 def prepare_import(config: ImportConfig, sources: list[Source], warn: Warn) -> PlannedJob:
-    tokenizer = _import_tokenizer(config)
+    tokenizer = _import_tokenizer(config, warn)
     found = TokenSources(sources, tokenizer.info)
     shared = {name: getattr(config, name) for name in ("task_size", "shard_size", "val_fraction", "append_eos")}
     recipe = DatasetRecipe(command="import", kind=found.kind(), fields=(config.ids_field,), **shared)
@@ -84,9 +84,9 @@ def _new_job(
     )
 
 
-def _import_tokenizer(config: ImportConfig) -> Tokenizer:
+def _import_tokenizer(config: ImportConfig, warn: Warn) -> Tokenizer:
     if config.tokenizer is not None:
-        return resolve_tokenizer(config.tokenizer, eos=config.eos)
+        return resolve_tokenizer(config.tokenizer, eos=config.eos, warn=warn)
     assert config.vocab_size is not None
     return Tokenizer.stand_in(config.vocab_size, config.eos_id)
 

@@ -47,5 +47,7 @@ def test_a_file_that_is_only_named_like_an_export_stays(small, tmp_path, target,
     assert export(small, target, folder, "--overwrite").ok
     assert theirs.read_bytes() == data
     in_the_way = put(tmp_path / f"other/train{suffix}", data)
-    export(small, target, in_the_way.parent, "--overwrite").refused(in_the_way, "no whole export")
+    export(small, target, in_the_way.parent).refused(in_the_way, "--overwrite")
     assert in_the_way.read_bytes() == data
+    assert export(small, target, in_the_way.parent, "--overwrite").ok
+    assert in_the_way.read_bytes() == (folder / in_the_way.name).read_bytes()

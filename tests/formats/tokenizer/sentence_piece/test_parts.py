@@ -56,22 +56,23 @@ def test_the_ids_are_the_librarys_wherever_the_text_is_cut(tmp_path, monkeypatch
     tokenizer = resolve_tokenizer(str(put(tmp_path / "own.model", model)))
     words = [*stories(1)[0].split(), *" " * 30, *AWKWARD]
     monkeypatch.setattr(parts, "WHOLE_UP_TO", 0)
-    monkeypatch.setattr(parts, "ALWAYS_FITS", 0)
-    monkeypatch.setattr(parts, "LONGEST_UNCUT", 200)
     for _ in range(60):
         monkeypatch.setattr(parts, "PART", rng.randint(1, 9))
         text = "".join(rng.choices(words, k=100))
         assert tokenizer.encode(text).tolist() == library.encode(text), text
-    assert parts.PartEncoder(model).fits(text * 5), "it was not cut"
+    assert parts.PartEncoder(model).longest_part(text * 5) < len(text), "it was not cut"
 
 
 @pytest.mark.parametrize("kind", ["text", "pairs", "chat"])
-def test_a_unigram_model_rejects_a_text_over_the_limit(tmp_path, kind):
+def test_a_unigram_model_stops_at_a_text_over_the_limit_and_says_how_to_raise_it(tmp_path, kind):
     def record(text):
         chat = [{"role": "assistant", "content": text}]
         return {"text": {"text": text}, "pairs": {"inputs": "a", "targets": text}, "chat": {"messages": chat}}[kind]
 
     path = put(tmp_path / "a.jsonl", [record("otter"), record("the otter " * 1_700_000)])
     model = put(tmp_path / "own.model", trained_model(**LIKE_T5))
-    result = pack(path, tmp_path / "out", "--kind", kind, *CHATML_FLAGS, tokenizer=model)
-    result.refused("a.jsonl, line 2", "16.8 MB", "shorter records")
+    flags = ("--kind", kind, *CHATML_FLAGS, "--on-error", "skip")
+    result = pack(path, tmp_path / "out", *flags, tokenizer=model).refused("a.jsonl, line 2", "17.0 MB", "shorter")
+    if kind == "text":
+        enough = result.err.rpartition("--max-record-size to ")[2].strip(".\n")
+        assert pack(path, tmp_path / "out", *flags, "--max-record-size", enough, tokenizer=model).json["documents"] == 2
