@@ -7,7 +7,6 @@ import numpy as np
 
 from formats.documents import Documents, Ids, Int64, Mask
 from formats.peers.parquet import PREFIX, TARGETS
-from pipelines.encode.encoder import Encoder
 from pipelines.read.records import BadRecord, RecordBatch, describe, lookup
 from schemas.manifest import TokenizerInfo
 from schemas.stages import DatasetRecipe
@@ -16,7 +15,7 @@ _IGNORED_LABEL = -100
 Value = tuple[Ids, Mask | None, Mask | None]
 
 
-class TokenEncoder(Encoder):
+class TokenEncoder:
     def __init__(self, recipe: DatasetRecipe, tokenizer: TokenizerInfo) -> None:
         self._recipe, self._info = recipe, tokenizer
         self.paths = (*recipe.fields, TARGETS, PREFIX, "labels", "attention_mask")
@@ -65,6 +64,9 @@ class TokenEncoder(Encoder):
         keep = ~np.isin(np.arange(len(documents)), owners)
         batch.lines = np.array(batch.lines)[keep].tolist()
         return documents.select(keep)
+
+    def check_sizes(self, batch: RecordBatch, max_record: int) -> None:
+        """Tokens need no memory beyond their own, which their reader has limited."""
 
     def identity(self, batch: RecordBatch, documents: Documents) -> list[bytes]:
         return [ids.tobytes() for ids in documents.split()]
