@@ -137,22 +137,43 @@ def build(job: Job, first_slices: Sequence[PlanSlice], runner: RunnerChoice, poo
         if number == 0:
             slices = pipeline | "Slices" >> beam.Create(_plain(first_slices), reshuffle=False)
         else:
-            slices = _gather(receipts, stage.name) | f"Plan {stage.name}" >> beam.FlatMap(_plan, address, number)
+            gathered = _gather(receipts, stage.name, runner)
+            slices = gathered | f"Plan {stage.name}" >> beam.FlatMap(_plan, address, number)
         tasks = slices | f"Tasks of {stage.name}" >> beam.FlatMap(_read_slice, address, number)
         if pool:
             receipts.append(tasks | stage.name >> beam.ParDo(_DoInPool(address, number, handle)))
         else:
             tasks = tasks | f"Spread {stage.name}" >> beam.Reshuffle()
             receipts.append(tasks | stage.name >> beam.Map(_do_task, address, number))
-    _ = _gather(receipts, last.name) | last.name >> beam.Map(_commit, address)
+    _ = _gather(receipts, last.name, runner) | last.name >> beam.Map(_commit, address)
     pipeline.is_being_built = False
     return pipeline
 
 
-def _gather(receipts: list[beam.PCollection], name: str) -> beam.PCollection:
+def _gather(receipts: list[beam.PCollection], name: str, runner: RunnerChoice) -> beam.PCollection:
     """Bring the receipts of all stages so far to one worker, once the last of them is there."""
     joined = receipts[0] if len(receipts) == 1 else tuple(receipts) | f"Join for {name}" >> beam.Flatten()
+    if runner.name == "dask":
+        joined = joined | f"One partition for {name}" >> _OnePartition()
     return joined | f"Gather for {name}" >> beam.GroupByKey()
+
+
+class _OnePartition(beam.PTransform):  # type: ignore[misc]
+    """Joins a Dask bag's partitions, in one Dask task.
+
+    Dask groups by shuffling all partitions against each other, with dozens of its tasks for each, although receipts
+    have one key. Beam has no transform that changes their number, so this one enters itself in the runner's table.
+    """
+
+    def expand(self, receipts: beam.PCollection) -> beam.PCollection:
+        from apache_beam.runners.dask.transform_evaluator import TRANSLATIONS, DaskBagOp
+
+        class Repartition(DaskBagOp):  # type: ignore[misc]
+            def apply(self, input_bag: Any, side_inputs: Any = None) -> Any:
+                return input_bag.repartition(npartitions=1)
+
+        TRANSLATIONS[_OnePartition] = Repartition
+        return beam.PCollection.from_(receipts)
 
 
 def check_options(runner: RunnerChoice) -> None:

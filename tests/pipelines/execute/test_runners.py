@@ -4,11 +4,13 @@ from collections import Counter
 
 import pytest
 
+from pipelines.execute.runners import choose_runner
 from pipelines.job import worker
+from pipelines.job.files import PlanSlice
 from tests.support.commands import pack, pack_arguments
 from tests.support.files import STORIES, jsonl, put
 from tests.support.forks import fork
-from tests.support.jobs import count_words
+from tests.support.jobs import count_words, prepare_word_count
 
 FLAGS = ("--task-size", "50kB", "--val-fraction", 0.1)
 
@@ -61,9 +63,33 @@ def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path):
         assert pack(STORIES, f"{s3}/out", *FLAGS, *beam).json == local
         tasks_by_worker = client.run(lambda dask_worker: len(dask_worker.receipts)).values()
         assert 0 < min(tasks_by_worker) < sum(tasks_by_worker) == local["tasks"]["run"]
+        assert cluster.scheduler.n_tasks <= 2 * local["tasks"]["run"] + 10
         broken = put(tmp_path / "broken.jsonl", jsonl(["a"]) + b"{oops\n")
         pack(broken, f"{s3}/broken", *beam).refused("broken.jsonl, line 2: it is not valid JSON")
         assert count_words(tmp_path, ["a b", "b"], beam[1:]).counts == {"a": 1, "b": 2}
+
+
+def test_the_dask_graph_grows_with_the_tasks_and_no_faster(tmp_path, monkeypatch):
+    """The job has three stages, so it gathers twice. Its graph is counted as the runner submits it."""
+    from pipelines.execute import graph
+
+    sizes = []
+
+    class Counting:
+        def __init__(self, **options):
+            pass
+
+        def compute(self, bags):
+            sizes.append(len(bags[0].__dask_graph__()))
+
+    monkeypatch.setattr("dask.distributed.Client", Counting)
+    runner = choose_runner(["--runner=dask", "--dask_client_address=127.0.0.1:9"], str(tmp_path), ())
+    job = prepare_word_count(str(tmp_path), [], {}, print).job
+    for tasks in (10, 110, 1010):
+        graph.build(job, [PlanSlice(line, line + 1, tasks) for line in range(tasks)], runner, None).run()
+    few, more, many = sizes
+    assert many - few == 10 * (more - few)
+    assert 1000 <= many - few <= 5000
 
 
 def test_what_a_runner_lacks_is_named_before_anything_is_written(tmp_path):
