@@ -8,9 +8,8 @@ from pathlib import Path
 from benchmarks import packing, running
 from benchmarks.measure import Bench, Finding
 
-CASES = {
-    case.__name__: case for case in (packing.code, packing.prose, packing.tokenizers, packing.codecs, packing.verify)
-}
+CASES = {case.__name__: case for case in (packing.code, packing.prose, packing.tokenizers)}
+CASES |= {case.__name__: case for case in (packing.codecs, packing.tiny_files, packing.verify)}
 CASES |= {case.__name__: case for case in (running.loader, running.scale, running.start)}
 CASES |= {case.__name__: case for case in (running.record, running.cpu, running.gpu)}
 _PEERS = ("gigatoken", "datatrove", "litdata", "transformers")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from benchmarks.measure import GPT2, Bench, Command, Finding, hub_file, ours, peer, probe, run
+from benchmarks.measure import GPT2, HERE, Bench, Command, Finding, hub_file, ours, peer, probe, run
 
 
 def pack(bench: Bench, source: Path, tokenizer: str | None = None, *flags: object) -> Command:
@@ -107,6 +107,21 @@ def codecs(bench: Bench) -> Iterator[Finding]:
     yield Finding("pack code as one gzip, peak memory", "one gzip of a tenth", whole, part, "MB", 1.5)
     for folder in folders.values():
         shutil.rmtree(folder)
+
+
+def tiny_files(bench: Bench) -> Iterator[Finding]:
+    """The bundled sample's records, of about 300 bytes each, a hundred times over."""
+    lines = (HERE.parent / "examples/sample/stories.jsonl").read_bytes().splitlines(keepends=True)
+    folder, whole = bench.scratch / "tiny", bench.scratch / "tiny.jsonl"
+    for copy in range(100):
+        (subfolder := folder / f"{copy:03}").mkdir(parents=True)
+        for number, line in enumerate(lines):
+            (subfolder / f"{number:03}.jsonl").write_bytes(line)
+    whole.write_bytes(b"".join(lines) * 100)
+    found = bench.compare({"files": pack(bench, folder), "one file": pack(bench, whole)})
+    work = f"pack {100 * len(lines):,} files of one record"
+    yield Finding(work, "the same records in one file", found["files"]["seconds"], found["one file"]["seconds"], "s", 3)
+    shutil.rmtree(folder)
 
 
 def verify(bench: Bench) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 ROWS, SEQ_LEN = 32, 2048
+NO_HASH = "0" * 32
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -113,10 +114,10 @@ def _commit_copies(output: str, count: int, entry: Any, tokenizer: Any) -> dict[
         overwrite=False,
         accelerate=False,
     )
-    job = Job(name="job", output=output, stages=PACK_STAGES, plan="0" * 32, settings=settings)
+    job = Job(name=NO_HASH, output=output, stages=PACK_STAGES, plan=NO_HASH, settings=settings)
     tally = Tally(lines=entry.documents, documents=entry.documents, tokens=entry.tokens)
     files = {shard_path(entry.hash): entry.size}
-    receipt = dump(EncodeReceipt(key="", job="job", files=files, shards=(entry,), tallies=(tally,)))
+    receipt = dump(EncodeReceipt(key=NO_HASH, job=job.name, files=files, shards=(entry,), tallies=(tally,)))
     worker = Worker(job)
     return {
         "plan": timed(lambda: write_plan(job, 0, plan_tasks(sources, recipe, ""))),

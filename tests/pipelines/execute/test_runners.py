@@ -71,6 +71,8 @@ def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path):
 
 def test_the_dask_graph_grows_with_the_tasks_and_no_faster(tmp_path, monkeypatch):
     """The job has three stages, so it gathers twice. Its graph is counted as the runner submits it."""
+    import dask
+
     from pipelines.execute import graph
 
     sizes = []
@@ -85,8 +87,9 @@ def test_the_dask_graph_grows_with_the_tasks_and_no_faster(tmp_path, monkeypatch
     monkeypatch.setattr("dask.distributed.Client", Counting)
     runner = choose_runner(["--runner=dask", "--dask_client_address=127.0.0.1:9"], str(tmp_path), ())
     job = prepare_word_count(str(tmp_path), [], {}, print).job
-    for tasks in (10, 110, 1010):
-        graph.build(job, [PlanSlice(line, line + 1, tasks) for line in range(tasks)], runner, None).run()
+    with dask.config.set({"dataframe.shuffle.method": "tasks"}):  # As it is with a real client.
+        for tasks in (10, 110, 1010):
+            graph.build(job, [PlanSlice(line, line + 1, tasks) for line in range(tasks)], runner, None).run()
     few, more, many = sizes
     assert many - few == 10 * (more - few)
     assert 1000 <= many - few <= 5000
