@@ -21,9 +21,18 @@ def walk(folder: str, glob: str) -> list[FileInfo]:
 
 
 def read(url: str, start: int, stop: int | None) -> bytes:
-    with open(url, "rb") as file:
-        file.seek(start)
-        return file.read(-1 if stop is None else stop - start)
+    if stop is None:
+        with open(url, "rb") as file:
+            file.seek(start)
+            return file.read()
+    descriptor, chunks = os.open(url, os.O_RDONLY), []  # A file object doubles the cost of a small read.
+    try:
+        while start < stop and (chunk := os.pread(descriptor, stop - start, start)):
+            chunks.append(chunk)
+            start += len(chunk)
+    finally:
+        os.close(descriptor)
+    return b"".join(chunks)
 
 
 def open_file(url: str, size: int, buffered: bool) -> IO[bytes]:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 from formats import storage
@@ -24,7 +25,7 @@ _NOT_DATA = re.compile(
     r"|\.(md|py|ipynb|ya?ml|crc|lock|incomplete|crdownload|part|tmp|bak)$|~$",
     re.IGNORECASE,
 )
-_HELD_OUT = re.compile(r"(^|[^a-z])(validation|valid|val|test)([^a-z]|$)", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?=[vt])(?<![a-z])(validation|valid|val|test)(?![a-z])", re.IGNORECASE)
 
 
 FileFilter = Callable[[FileInfo, str], bool]
@@ -153,12 +154,9 @@ def _expand(location: str, wanted: FileFilter, passed: dict[str, str]) -> list[t
         is_hidden = _HIDDEN.search(name) and not asks_for_hidden
         return not is_hidden and not _NOT_DATA.search(name) and wanted(file, name)
 
-    kept = []
-    for (file, name), verdict in zip(files, storage.in_parallel(is_data, files, root), strict=True):
-        if verdict:
-            kept.append((file, name))
-        else:
-            passed[file.url] = name
+    verdicts = list(storage.in_parallel(is_data, files, root))
+    kept = list(compress(files, verdicts))
+    passed.update({file.url: name for (file, name), verdict in zip(files, verdicts, strict=True) if not verdict})
     if not kept:
         others = f" Passed over, as not data: {some(sorted(name for _, name in files))}." if files else ""
         raise InputError(f"No file to read matches {location}.{others} Check the path, or name a file itself.")
@@ -167,7 +165,8 @@ def _expand(location: str, wanted: FileFilter, passed: dict[str, str]) -> list[t
 
 def _matching(root: str, glob: str) -> list[tuple[FileInfo, str]]:
     """List the files below a folder that a glob matches, or with no glob all of them."""
-    files = [(file, file.url[len(root.rstrip("/")) + 1 :]) for file in storage.walk(root, glob)]
+    name_start = len(root.rstrip("/")) + 1
+    files = [(file, file.url[name_start:]) for file in storage.walk(root, glob)]
     if not glob:
         return files
     matcher = storage.glob_pattern(glob)

@@ -47,7 +47,7 @@ def format_of(source: Source) -> FileFormat:
 
 
 def _format_by(head: bytes) -> FileFormat:
-    return next(file_format for magic, file_format in FILE_FORMATS.items() if head.startswith(magic))
+    return FILE_FORMATS[next(filter(head.startswith, FILE_FORMATS))]
 
 
 def format_by_name(source: Source) -> FileFormat | None:
