@@ -35,7 +35,7 @@ def opened(file: IO[bytes], source: Source, paths: Sequence[str]) -> Iterator[An
 
     is_local = storage.is_local(source.url)
     if not is_local and source.size <= READ_AHEAD:
-        file = io.BytesIO(file.read())
+        file = io.BytesIO(file.read(source.size))
     with _explaining(source), contextlib.ExitStack() as stack:
         metadata = _metadata(_read_footer(file, source), paths)
         if is_local and source.url.isascii():  # Arrow then reads without the GIL, where it can spell the path.

@@ -142,6 +142,8 @@ def test_on_s3_a_task_takes_one_request_for_the_footer_and_one_for_each_8_mib(s3
     texts, data = wide
     storage.write(f"{s3}/a.parquet", data)
     assert requests_to_read(f"{s3}/a.parquet", s3_server, 17_000_000) == (texts, 1, [3, 3])
+    storage.write(f"{s3}/small.parquet", parquet({"text": texts[:3]}))
+    assert requests_to_read(f"{s3}/small.parquet", s3_server, 17_000_000) == (texts[:3], 0, [1])
 
 
 def test_a_small_file_takes_one_request_and_a_long_footer_one_more(web):
