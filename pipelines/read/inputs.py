@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import compress
-from typing import NamedTuple
+
+import msgspec
 
 from formats import storage
 from formats.dataset.layout import FOLDERS
@@ -38,11 +39,15 @@ class Inputs:
     warnings: list[str]
 
 
-class _Match(NamedTuple):
+class _Match(msgspec.Struct, frozen=True, gc=False):
     split: str
     file: FileInfo
     name: str
     commit: str
+
+    def as_source(self, name: str) -> Source:
+        file = self.file
+        return Source(url=file.url, name=name, size=file.size, stamp=file.stamp, split=self.split, commit=self.commit)
 
     def is_better_than(self, other: "_Match") -> bool:
         """Choose between two ways to one file within a split: the longer name, and then the earlier URL."""
@@ -72,12 +77,10 @@ def find_sources(inputs: Iterable[str], val: Iterable[str], wanted: FileFilter =
                     _check_same(chosen[place].file, file)
                 if place not in chosen or match.is_better_than(chosen[place]):
                     chosen[place] = match
-    matches = sorted(chosen.values(), key=lambda match: (match.split, os.fsencode(match.file.url)))
-    names = _distinct([(match.file.url, match.name) for match in matches])
-    sources = [
-        Source(url=file.url, name=_printable(name), size=file.size, stamp=file.stamp, split=split, commit=commit)
-        for (split, file, _, commit), name in zip(matches, names, strict=True)
-    ]
+    # This order is part of a dataset's id, so it never changes: by split, then by the bytes of the whole location.
+    matches = sorted(chosen.values(), key=lambda match: os.fsencode(f"{match.split} {match.file.url}"))
+    names = _distinct(matches)
+    sources = list(map(_Match.as_source, matches, map(_printable, names)))
     if not any(source.split == "train" for source in sources):
         raise InputError("--val matches every input file, which leaves nothing to train on. Narrow --val.")
     for source in sources:
@@ -180,9 +183,9 @@ def _with_folders(name: str) -> Iterable[str]:
         name = name.rpartition("/")[0]
 
 
-def _distinct(files: list[tuple[str, str]]) -> list[str]:
+def _distinct(matches: list[_Match]) -> list[str]:
     """Put as many folders in front of equal names as it takes to tell them apart."""
-    names = [name for _, name in files]
+    names = [match.name for match in matches]
     for _ in range(64):
         counts = Counter(names)
         clashes = [index for index, name in enumerate(names) if counts[name] > 1]
@@ -190,7 +193,7 @@ def _distinct(files: list[tuple[str, str]]) -> list[str]:
             break
         for index in clashes:
             depth = names[index].count("/") + 2
-            names[index] = "/".join(files[index][0].split("/")[-depth:]).lstrip("/")
+            names[index] = "/".join(matches[index].file.url.split("/")[-depth:]).lstrip("/")
     return names
 
 
