@@ -1,13 +1,13 @@
 """A step's rows as tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter, itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from formats.documents import Int64, Mask, offsets_of
+from formats.documents import Ids, Int64, Mask, offsets_of
 from formats.shard.reader import Shard
 from runner.data.objectives import IGNORE
 from runner.data.rows import RowSet, document_lengths
@@ -16,6 +16,8 @@ from schemas.errors import DamagedError
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+T = TypeVar("T")
 
 # A row to read: its set, shard and number there, then the key and the position that seed its objective.
 # A step has many, and a plain tuple costs a fifth of a named one.
@@ -65,16 +67,49 @@ class Batch:
         return _tensor(np.zeros(self._shape, bool) if self._prefix is None else self._prefix)
 
 
-def assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
-    """Make a batch of `rows` rows: the picks, then padding.
+class PlainRows(NamedTuple):
+    """Causal concat rows of plain text, copied out of their shards. Each has one token more than a batch's row."""
 
-    The shards' files are looked at before, since reading a map past a cut kills the process, and again after, since
-    what was written meanwhile was not checked.
+    tokens: Ids
+    lengths: list[list[int]]  # Of each row's segments.
+
+    def part(self, start: int, stop: int) -> "PlainRows":
+        return PlainRows(self.tokens[start:stop], self.lengths[start:stop])
+
+    def as_batch(self, rows: int, pad: int) -> Batch:
+        count, seq_len = len(self.tokens), self.tokens.shape[1] - 1
+        both = np.empty((2, rows, seq_len), np.int64)
+        both[0, :count], both[1, :count] = self.tokens[:, :-1], self.tokens[:, 1:]
+        return _padded(both[0], both[1], self.lengths, None, pad)
+
+
+def assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
+    """Make a batch of `rows` rows: the picks, then padding."""
+    if plain := gather_plain(picks, seq_len):
+        return plain.as_batch(rows, pad)
+    return _from_unchanged_files(picks, lambda: _assemble_any(picks, rows, seq_len, pad))
+
+
+def gather_plain(picks: Sequence[Pick], seq_len: int) -> PlainRows | None:
+    """Read the commonest rows in one gather from the maps, ten times as fast as one by one. For others, give None."""
+    row_sets = {pick[0] for pick in picks}
+    if len({row_set.width for row_set in row_sets}) != 1 or not all(row_set.is_plain for row_set in row_sets):
+        return None
+    try:
+        return _from_unchanged_files(picks, lambda: _gather(picks, seq_len))
+    except DamagedError:  # Reading the rows one by one fetches a cached copy again, or raises.
+        return None
+
+
+def _from_unchanged_files(picks: Sequence[Pick], read: Callable[[], T]) -> T:
+    """Read the picks, with a look at their shards' files on both sides.
+
+    Reading a map past a cut kills the process, and what is written during the read has not been checked.
     """
     in_use = set(map(itemgetter(0, 1), picks))
     _drop_changed(in_use)
-    batch = _assemble(picks, rows, seq_len, pad)
-    return _assemble(picks, rows, seq_len, pad) if _drop_changed(in_use) else batch
+    result = read()
+    return read() if _drop_changed(in_use) else result
 
 
 def _drop_changed(shards: set[tuple[RowSet, int]]) -> bool:
@@ -82,21 +117,23 @@ def _drop_changed(shards: set[tuple[RowSet, int]]) -> bool:
     return any(dropped)
 
 
-def _assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
-    both = np.empty((2, rows, seq_len), np.int64)
-    inputs, targets = both[0], both[1]
-    lengths, prefix = _fill_plain(picks, inputs, targets), None
-    if lengths is None:
-        lengths, prefix = _fill_any(picks, inputs, targets)
-    lengths += [[]] * (rows - len(picks))
-    if sum(map(sum, lengths)) < rows * seq_len:
-        for place, filled in enumerate(map(sum, lengths)):
-            inputs[place, filled:], targets[place, filled:] = pad, IGNORE
-    return Batch(inputs, targets, lengths, prefix)
+def _gather(picks: Sequence[Pick], seq_len: int) -> PlainRows | None:
+    shards = [pick[0].shards.open[pick[1]] for pick in picks]
+    if any(map(attrgetter("has_targets"), shards)):
+        return None
+    starts = [pick[2] * seq_len for pick in picks]
+    tokens, short = Shard.gather(shards, starts, seq_len + 1)
+    lengths = [[seq_len]] * len(picks)
+    for place, count in short.items():
+        lengths[place] = [count - 1]
+    if picks[0][0].config.document_mask:
+        stretches = zip(shards, starts, lengths, strict=True)
+        lengths = [document_lengths(shard, start, start + filled) for shard, start, (filled,) in stretches]
+    return PlainRows(tokens, lengths)
 
 
-def _fill_any(picks: Sequence[Pick], inputs: Int64, targets: Int64) -> tuple[list[list[int]], Mask | None]:
-    """Fill in rows one by one. Return their segments' lengths, and the prefix flags if any row has them."""
+def _assemble_any(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
+    inputs, targets = np.empty((2, rows, seq_len), np.int64)
     lengths = []
     prefix: Mask | None = None
     for place, (row_set, index, number, key, position) in enumerate(picks):
@@ -109,31 +146,13 @@ def _fill_any(picks: Sequence[Pick], inputs: Int64, targets: Int64) -> tuple[lis
             if prefix is None:
                 prefix = np.zeros(inputs.shape, bool)
             prefix[place, :filled] = row.prefix
-    return lengths, prefix
+    return _padded(inputs, targets, lengths, prefix, pad)
 
 
-def _fill_plain(picks: Sequence[Pick], inputs: Int64, targets: Int64) -> list[list[int]] | None:
-    """Fill in the commonest batch, causal concat rows of plain text, in one gather from the maps.
-
-    Return the segments' lengths, or None for any other batch. `_fill_any` gives the same rows at a tenth of the speed.
-    """
-    row_sets = {pick[0] for pick in picks}
-    if len({row_set.width for row_set in row_sets}) != 1 or not all(row_set.is_plain for row_set in row_sets):
-        return None
-    seq_len = inputs.shape[1]
-    try:
-        shards = [pick[0].shards.open[pick[1]] for pick in picks]
-        if any(map(attrgetter("has_targets"), shards)):
-            return None
-        starts = [pick[2] * seq_len for pick in picks]
-        tokens, short = Shard.gather(shards, starts, seq_len + 1)
-        lengths = [[seq_len]] * len(picks)
-        for place, count in short.items():
-            lengths[place] = [count - 1]
-        if picks[0][0].config.document_mask:
-            stretches = zip(shards, starts, lengths, strict=True)
-            lengths = [document_lengths(shard, start, start + filled) for shard, start, (filled,) in stretches]
-    except DamagedError:  # `_fill_any` fetches a cached copy again, or raises.
-        return None
-    inputs[: len(picks)], targets[: len(picks)] = tokens[:, :-1], tokens[:, 1:]
-    return lengths
+def _padded(inputs: Int64, targets: Int64, lengths: list[list[int]], prefix: Mask | None, pad: int) -> Batch:
+    """Make a batch of rows that are filled as far as their segments' `lengths` go."""
+    lengths = lengths + [[]] * (len(inputs) - len(lengths))
+    if sum(map(sum, lengths)) < inputs.size:
+        for place, filled in enumerate(map(sum, lengths)):
+            inputs[place, filled:], targets[place, filled:] = pad, IGNORE
+    return Batch(inputs, targets, lengths, prefix)

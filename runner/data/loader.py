@@ -18,6 +18,9 @@ from schemas.errors import SettingsError, require_extra
 from schemas.settings import Config, Natural, Positive, Size, build
 from schemas.train import DEFAULT_WINDOW, ObjectiveName, Overlong, Packing, RowConfig
 
+# A caller that asks for the steps in turn has more and more of them read at once.
+_STEPS_TO_EARN_ONE, _MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD = 4, 15, 1 << 20
+
 
 class _Settings(Config, frozen=True, kw_only=True):
     batch_size: Positive
@@ -76,6 +79,9 @@ class Loader:
         self.vocab_size = stored_vocab_size + row_sets[0].objective.extra_ids()
         self._steps = Steps(row_sets, settings.batch_size, settings.seed, window, () if weights is None else weights)
         self._share = rank_share(settings.batch_size, settings.rank, settings.world_size)
+        step_tokens = max(len(self._share), 1) * config.seq_len
+        self._most_ahead = min(_MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD // step_tokens)
+        self._last_step, self._in_a_row = -1, 0  # They decide how far to read ahead, and never which rows.
         folder = None if cache_dir is None else os.fspath(cache_dir)
         self._cache = attach_cache([row_set.shards for row_set in row_sets], (), window, folder, settings.cache_size)
         self._again = partial(Loader, [snapshot.url_with_credentials for snapshot in snapshots], **arguments)
@@ -89,7 +95,9 @@ class Loader:
     def __getitem__(self, step: SupportsIndex) -> Batch:
         if (number := operator.index(step)) < 0:
             raise IndexError(f"step {number} is negative: steps count from 0")
-        return self._steps.batch(number, self._share)
+        self._in_a_row = self._in_a_row + 1 if number == self._last_step + 1 else 0
+        self._last_step = number
+        return self._steps.batch(number, self._share, min(self._in_a_row // _STEPS_TO_EARN_ONE, self._most_ahead))
 
     def __iter__(self) -> Iterator[Batch]:
         """Give the first epoch."""

@@ -3,11 +3,12 @@
 import math
 import threading
 from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from runner.data.batch import Batch, Pick, assemble
+from runner.data.batch import Batch, Pick, PlainRows, assemble, gather_plain
 from runner.data.mixture import Mixture
 from runner.data.order import Order
 from runner.data.rows import RowSet
@@ -40,12 +41,15 @@ class Steps:
         self._laid_out = range(0)
         self._columns: list[list[Any]] = []
         self._windows = {row_set: range(0) for row_set in row_sets if row_set.shards.is_remote}
+        self._gathered: dict[tuple[int, range], PlainRows] = {}
+        self._may_gather = not self._windows
         self._lock = threading.Lock()
         share_one_bound([row_set.shards for row_set in row_sets])
 
     def reweight(self, step: int, weights: Sequence[float]) -> None:
         self._mixture.change(self._position(step), self._checked(weights))
         self._laid_out = range(0)
+        self._gathered.clear()
 
     def taken(self, steps: int) -> list[int]:
         """Count the rows that each dataset gives to the first `steps` steps."""
@@ -64,18 +68,39 @@ class Steps:
             position = self._laid_out.stop
         return picks
 
-    def batch(self, step: int, share: range) -> Batch:
+    def batch(self, step: int, share: range, ahead: int = 0) -> Batch:
+        """Read a share of a step. Plain rows on a disk are read together with those of up to `ahead` later steps.
+
+        That spreads the looks at the shards' files, which otherwise take as long as the rows, over all those steps.
+        """
+        first = self.row_sets[0]
         with self._lock:
+            if ahead and self._may_gather and (step, share) not in self._gathered:
+                self._gather(range(step, step + 1 + ahead), share)
+            if plain := self._gathered.pop((step, share), None):
+                return plain.as_batch(len(share), first.pad)
             picks = self.picks(step, share)
             if self._windows:
                 self._look_ahead(picks)
-            return assemble(picks, len(share), self.row_sets[0].config.seq_len, self.row_sets[0].pad)
+            return assemble(picks, len(share), first.config.seq_len, first.pad)
 
     def close(self) -> None:
         """Unmap every shard."""
         with self._lock:
+            self._gathered.clear()
             for row_set in self.row_sets:
                 row_set.shards.open.clear()
+
+    def _gather(self, steps: range, share: range) -> None:
+        """Read some steps' rows at once. Where that does not work, each step is read alone from then on."""
+        self._gathered.clear()
+        by_step = [self.picks(step, share) for step in steps]
+        plain = gather_plain(list(chain.from_iterable(by_step)), self.row_sets[0].config.seq_len)
+        if plain is None:
+            self._may_gather = False
+            return
+        edges = pairwise(accumulate(map(len, by_step), initial=0))
+        self._gathered = {(step, share): plain.part(*rows) for step, rows in zip(steps, edges, strict=True)}
 
     def _position(self, step: int) -> int:
         epoch, within = divmod(step, self.epoch_steps)

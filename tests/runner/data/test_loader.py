@@ -45,6 +45,33 @@ def test_threads_get_the_rows_of_their_own_steps(tmp_path):
     assert all(torch.equal(batch.inputs, inputs) for batch, inputs in zip(batches, expected, strict=True))
 
 
+@pytest.mark.parametrize("rank", [0, 2])
+def test_steps_that_are_read_ahead_equal_those_read_alone_and_need_fewer_looks(tmp_path, monkeypatch, rank):
+    write_dataset(tmp_path, numbered([[700, 33, 500]] * 3))
+    loader, has_changed, looks = Loader(tmp_path, 8, 7, 0, rank, 3, document_mask=True), Shard.has_changed, []
+    monkeypatch.setattr(Shard, "has_changed", lambda shard: looks.append(1) or has_changed(shard))
+    steps = range(3 * len(loader))
+    alone = {step: loader[step] for step in reversed(steps)}
+    looks_alone = len(looks)
+    for step in steps:
+        batch = loader[step]
+        for field in ("inputs", "targets", "segments", "positions"):
+            assert torch.equal(getattr(batch, field), getattr(alone[step], field))
+    assert len(looks) - looks_alone < looks_alone / 3
+
+
+def test_reading_ahead_meets_damage_only_at_its_own_step(tmp_path):
+    write_dataset(tmp_path, numbered([[2000]] * 4))
+    loader = Loader(tmp_path, 8, 2, shuffle_window=1)
+    in_second_shard = int(loader[130].inputs[0, 0])
+    (path,) = (path for path in tmp_path.glob("shards/*") if in_second_shard in Shard(str(path)).tokens(0, 2000))
+    flip(path, 4100)
+    for step in range(125):
+        loader[step]
+    with pytest.raises(DamagedError, match=path.name):
+        loader[125]
+
+
 def read_a_mixture_with_few_descriptors(url):
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     loader = Loader([url] * 8, 26, 100)
