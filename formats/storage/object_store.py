@@ -1,11 +1,12 @@
 """S3, GCS and any other store that fsspec has a file system for."""
 
+import contextlib
 import inspect
 import uuid
 from pathlib import Path
 from typing import IO, Any
 
-from formats.storage import faults, urls
+from formats.storage import faults, urls, waiting
 from formats.storage.clients import GCS, S3, filesystem
 from formats.storage.globs import walk_by_levels
 from formats.storage.remote_file import RemoteFile
@@ -34,8 +35,18 @@ def walk(folder: str, glob: str) -> list[FileInfo]:
 
 
 def read(url: str, start: int, stop: int | None) -> bytes:
+    """Read within a deadline of ours, since a client can hang past its own. A file counts as small until it is late."""
     bounds = {"start": start, "end": stop} if start or stop else {}
-    return bytes(filesystem(url, decodes=not bounds).cat_file(urls.with_credentials(url), **bounds))
+
+    def fetch() -> bytes:
+        return bytes(filesystem(url, decodes=not bounds).cat_file(urls.with_credentials(url), **bounds))
+
+    if stop is not None:
+        return waiting.within(waiting.deadline_for(stop - start), fetch)
+    with contextlib.suppress(TimeoutError):
+        return waiting.within(waiting.deadline_for(0), fetch)
+    size = waiting.within(waiting.deadline_for(0), lambda: stat(url).size)
+    return waiting.within(waiting.deadline_for(size), fetch)
 
 
 def open_file(url: str, size: int, buffered: bool) -> IO[bytes]:

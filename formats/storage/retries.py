@@ -14,14 +14,13 @@ RETRY_DELAYS = (0.1, 0.5, 2.0, 5.0)
 _MOST_TIMEOUTS = 2
 _LONGEST_THROTTLING = 900.0  # The Hub counts requests in windows of five minutes.
 _THROTTLED_DELAYS = (1.0, 60.0)  # The least, and the most where the store names none.
-_UPLOAD_A_TIMEOUT = 1_000_000  # Bytes. A write gets one more timeout for each so many.
 
 
 def attempt(action: str, url: str, work: Callable[[], T], is_brief: bool = False, upload: int | None = None) -> T:
     """Do some work on a location. A failure that outlasts the retries becomes a `StorageError` about `action`.
 
-    A read may take any time while bytes flow, which only its client sees. Work that `is_brief` has a deadline. So has
-    a write, whose size is `upload`, since no client notices a store that stops taking bytes.
+    Work that `is_brief` has a deadline. So has a write, whose size is `upload`, since no client notices a store that
+    stops taking bytes. Other work sets its own limits.
     """
     try:
         return work() if urls.is_local(url) else _with_retries(action, url, work, is_brief, upload)
@@ -37,10 +36,10 @@ def _with_retries(action: str, url: str, work: Callable[[], T], is_brief: bool, 
     timeout, schedule = waiting.timeout(), _Schedule()
     if upload is None:
         patience = timeout / 2
-        deadline = 2 * timeout if is_brief else math.inf
+        deadline = waiting.deadline_for(0) if is_brief else math.inf
     else:
-        patience = timeout * (1 + upload / _UPLOAD_A_TIMEOUT)
-        deadline = timeout + patience
+        deadline = waiting.deadline_for(upload)
+        patience = deadline - timeout
     wait = waiting.Wait(action, url, patience)
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(faults.may_pass),

@@ -37,6 +37,11 @@ def timeout() -> float:
     raise SettingsError(f"{TIMEOUT_VARIABLE} cannot be {text!r}. Give a number of seconds, such as 60.")
 
 
+def deadline_for(size: int) -> float:
+    """Give the seconds that a try may take to move so many bytes: two timeouts, and one more for each MB."""
+    return timeout() * (2 + size / 1e6)
+
+
 @dataclass
 class _Voice:
     """Speaks for many threads, of which one is enough to name the store."""

@@ -12,6 +12,7 @@ import pytest
 import tokenmill
 from formats import storage
 from formats.storage import retries, waiting
+from formats.storage.clients import filesystem
 from schemas.errors import StorageError
 from tests.support.commands import pack, pack_arguments, wait_for
 from tests.support.files import TOKENIZER, jsonl, put, stories
@@ -145,3 +146,18 @@ def test_a_403_is_not_tried_again(store, pauses):
 def test_a_timeout_that_is_no_number_is_refused(store, tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENMILL_STORE_TIMEOUT", "1min")
     pack(store.url, tmp_path / "out").refused("TOKENMILL_STORE_TIMEOUT cannot be '1min'")
+
+
+@pytest.mark.parametrize("stop", [None, len(DATA)])
+def test_a_read_in_which_the_client_itself_hangs_is_made_again(s3, monkeypatch, stop):
+    storage.write(url := f"{s3}/a.jsonl", DATA)
+    client, released, hangs = filesystem(url), threading.Event(), [True]
+    cat_file = client.cat_file
+
+    def hang_once(*arguments, **options):
+        return released.wait(60) if hangs and hangs.pop() else cat_file(*arguments, **options)
+
+    monkeypatch.setattr(client, "cat_file", hang_once)
+    monkeypatch.setattr(waiting, "deadline_for", lambda size: 0.2 if hangs else 60)
+    assert (storage.read(url, 0, stop), hangs) == (DATA, [])
+    released.set()
