@@ -19,7 +19,7 @@ from schemas.settings import Config, Natural, Positive, Size, build
 from schemas.train import DEFAULT_WINDOW, ObjectiveName, Overlong, Packing, RowConfig
 
 # A caller that asks for the steps in turn has more and more of them read at once.
-_STEPS_TO_EARN_ONE, _MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD = 4, 15, 1 << 20
+_STEPS_TO_EARN_ONE, _MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD = 4, 15, 400_000
 
 
 class _Settings(Config, frozen=True, kw_only=True):
