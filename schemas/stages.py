@@ -53,7 +53,10 @@ class ShardEntry(Frozen, frozen=True, kw_only=True):
 
 
 class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """What one piece held. `lines` counts blank lines too; in Parquet and token files it counts rows."""
+    """What one piece held. `lines` counts blank lines too; in Parquet and token files it counts rows.
+
+    Small files are encoded together, so `unknown_tokens` is exact only as a sum over the task's pieces.
+    """
 
     lines: int = 0
     documents: int = 0
