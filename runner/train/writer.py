@@ -56,7 +56,7 @@ class RunWriter:
         if found and found.version == 1 and len(strangers) == 1:  # Version 1 left no marker when a save was killed.
             self._mark(strangers)
         elif strangers:
-            raise self._not_ours(min(in_the_way), len(strangers))
+            raise self._not_ours(min(in_the_way), strangers)
         self._commit(state)
         self._prune(state)
 
@@ -114,7 +114,10 @@ class RunWriter:
 
     def _mark(self, steps: Iterable[int]) -> None:
         for step in steps:
-            storage.write(self._run.file(f"checkpoints/{step:08}.unlisted"), b"")
+            storage.write(self._marker(step), b"")
+
+    def _marker(self, step: int) -> str:
+        return self._run.file(f"checkpoints/{step:08}.unlisted")
 
     def _prune(self, state: RunState) -> None:
         """Remove the marked checkpoints that `state` does not list, and last the markers. A failure loses nothing."""
@@ -138,13 +141,17 @@ class RunWriter:
                 contents.unfinished.append(url)
         return contents
 
-    def _not_ours(self, first_file: str, count: int) -> RunError:
-        files = first_file if count == 1 else f"{first_file} and later checkpoints"
+    def _not_ours(self, first_file: str, steps: set[int]) -> RunError:
+        files = first_file if len(steps) == 1 else f"{first_file} and later checkpoints"
         cause = "is missing" if self._found is None else "does not list what is there"
-        return RunError(
+        message = (
             f"Training could overwrite {files}, since {self._run.file(STATE)} {cause}. Nothing was deleted. "
             "Restore the run.json that lists them, give another --output, or move those files away to go on without."
         )
+        if len(steps) == 1 and self._run.exists():
+            marker = self._marker(min(steps))
+            message += f" If a killed save of this run left them, its marker was lost: make the empty file {marker}."
+        return RunError(message)
 
     def _taken_over(self) -> RunError:
         return RunError(

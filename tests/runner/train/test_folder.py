@@ -103,6 +103,15 @@ def test_checkpoints_that_the_run_does_not_list_are_neither_deleted_nor_overwrit
     assert checkpoint_files(run) == checkpoint_files(runs / "unbroken") | {earlier.name: b"kept by hand"}
 
 
+def test_a_killed_save_that_lost_its_marker_is_refused_by_the_markers_name(story_data, runs, run):
+    left = put(run / "checkpoints/00000006-model.safetensors", b"its optimizer never came")
+    marker = run / "checkpoints/00000006.unlisted"
+    train(story_data, run, *FLAGS).refused(left, marker, "empty file")
+    marker.touch()
+    assert train(story_data, run, *FLAGS).ok
+    assert checkpoint_files(run) == checkpoint_files(runs / "unbroken")
+
+
 def test_a_run_of_version_1_that_was_killed_in_a_save_resumes(story_data, runs, run):
     as_version_1(run)
     put(run / "checkpoints/00000005-model.safetensors", b"its optimizer never came")
