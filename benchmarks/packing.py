@@ -120,7 +120,7 @@ def tiny_files(bench: Bench) -> Iterator[Finding]:
     whole.write_bytes(b"".join(lines) * 100)
     found = bench.compare({"files": pack(bench, folder), "one file": pack(bench, whole)})
     work = f"pack {100 * len(lines):,} files of one record"
-    yield Finding(work, "the same records in one file", found["files"]["seconds"], found["one file"]["seconds"], "s")
+    yield Finding(work, "the same records in one file", found["files"]["seconds"], found["one file"]["seconds"], "s", 3)
     shutil.rmtree(folder)
 
 
