@@ -107,7 +107,7 @@ def publish(path: str, url: str) -> None:
 def writer(url: str) -> Iterator[IO[bytes]]:
     """Open a file that appears at `url` if the block ends well."""
     with staging(urls.parent(url)) as path:
-        with open(path, "wb") as file:
+        with open(path, "r+b") as file:
             yield file
         publish(path, url)
 
@@ -138,7 +138,7 @@ def replace_if(url: str, data: bytes, may_replace: Callable[[bytes | None], bool
         store.put_if(path, url, found)
 
     with staging(urls.parent(url)) as path:
-        with open(path, "wb") as file:
+        with open(path, "r+b") as file:
             file.write(data)
         attempt("write", url, lambda: try_once(path), upload=len(data))
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import safetensors
 import safetensors.torch
@@ -20,7 +19,6 @@ Tensors = dict[str, Tensor]
 def write_tensors(url: str, tensors: Tensors) -> str:
     """Write a safetensors file, whole or not at all, and return its hash."""
     with storage.staging(urls.parent(url)) as path, _in_utf8(path) as plain_path:
-        Path(path).touch()
         usual_mode = os.stat(path).st_mode
         try:
             safetensors.torch.save_file(tensors, plain_path, {"format": "pt"})

@@ -62,7 +62,7 @@ def write_rejects(layout: Layout, tasks: Sequence[TaskWithRejects]) -> str:
     """Write a version's list of rejects, and return its hash."""
     digest = xxhash.xxh3_128()
     with storage.staging(layout.url("rejects")) as path:
-        with open(path, "wb") as file:
+        with open(path, "r+b") as file:
             for reject in read_rejects(layout, tasks):
                 line = dump(reject) + b"\n"
                 file.write(line)

@@ -58,7 +58,7 @@ class ShardSeries:
 
     def _begin(self) -> ShardWriter:
         self._path = self._cleanup.enter_context(storage.staging(self._layout.url("shards")))
-        self._file = self._cleanup.enter_context(open(self._path, "wb"))  # noqa: SIM115
+        self._file = self._cleanup.enter_context(open(self._path, "r+b"))  # noqa: SIM115
         self._handed_over = 0
         self._writer = ShardWriter(self._file, self._tokenizer.token_width, self._tokenizer.fingerprint)
         return self._writer
