@@ -39,7 +39,7 @@ from schemas.units import plural
 def pack(
     inputs: Locations = None, *, beam_options: Sequence[str] = (), reporter: Reporter | None = None, **settings: Any
 ) -> PackResult:
-    """Tokenize JSONL or Parquet into a dataset. A second call resumes, and appends new files.
+    """Tokenize raw files into a dataset. A second call resumes, and appends new files.
 
     The keywords are the flags of `tokenmill pack`, and `beam_options` what follows its `--`.
     """
@@ -150,6 +150,7 @@ def run_job(
 ) -> PackResult | Submission:
     """Run a pack or an import, or only submit it where `wait` or a Beam option says so."""
     from formats.machine import available_cores
+    from pipelines.encode.findings import finding_warnings
     from pipelines.execute.launch import JobRequest, launch
     from pipelines.execute.runners import choose_runner
     from pipelines.read.inputs import find_sources
@@ -179,6 +180,8 @@ def run_job(
         return Submission(job=job.name, url=job.output)
 
     snapshot = Snapshot.open(f"{job.output}#{receipt.id}")
+    for warning in finding_warnings(snapshot.manifest.provenance.findings):
+        keeper.warn(warning)
     if (config.val or config.val_fraction) and "val" not in snapshot.manifest.splits:
         keeper.warn("No document went to validation, so there is no such split. Raise --val-fraction, or check --val.")
     return PackResult(

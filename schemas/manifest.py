@@ -14,7 +14,11 @@ TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 # An export's files are named after the splits, so a name can hold no path.
 SplitName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=64)]
 Kind = Literal["text", "chat", "pairs"]
-TokenizerFile = Literal["tokenizer.json", "tokenizer.model", "additions.json", "chat_template.jinja"]
+TokenizerFile = Literal["tokenizer.json", "tokenizer.model", "additions.json", "chat_template.jinja", "tool_use.jinja"]
+TrainOn = Literal["assistant", "last", "all"]
+# What a chat template can leave out of a conversation.
+DroppedKind = Literal["tools", "calls", "results", "reasoning", "system", "text"]
+FindingKind = Literal[DroppedKind, "spelled"]
 
 
 class TokenizerInfo(Frozen, frozen=True, kw_only=True):
@@ -55,16 +59,28 @@ class Split(Frozen, frozen=True, kw_only=True):
     table: Hash
 
 
+class Finding(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """How many records lost content of one kind to a chat template, or spell a special `token`, and the first."""
+
+    records: Count
+    file: str
+    line: Count
+    token: str | None = None
+
+
 class Provenance(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """How this version came about. It is no part of the id, and so has a `checksum` of its own.
 
-    `commits` maps each Hub dataset among the inputs to the commit that was read.
+    `commits` maps each Hub dataset among the inputs to the commit that was read. `encoding` is the version of the
+    rules that made documents of the records.
     """
 
     sequence: Count
     plan: Hash
     locations: Hash
     commits: dict[str, str] = {}
+    encoding: int = 1
+    findings: dict[FindingKind, Finding] = {}
     checksum: Hash | None = None
 
 

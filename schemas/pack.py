@@ -1,9 +1,11 @@
 """The settings of `tokenmill pack`, `check` and `import`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from schemas.errors import SettingsError
-from schemas.manifest import Kind
+from schemas.manifest import Kind, TrainOn
 from schemas.settings import Config, Natural, Positive, Share, Size, about
 
 
@@ -33,16 +35,36 @@ class JobConfig(Config, frozen=True, kw_only=True):
 class PackConfig(JobConfig, frozen=True, kw_only=True):
     """Settings of `tokenmill pack`."""
 
-    tokenizer: Annotated[str, about("A tokenizer.json, a SentencePiece .model, a folder or a Hub id.")]
+    tokenizer: Annotated[
+        str, about("A tokenizer.json, a SentencePiece .model, a folder, a Hub id or a tiktoken encoding.")
+    ]
     kind: Annotated[Kind, about("What a record holds.")] = "text"
     text_field: Annotated[str, about("The field with the text; a dotted path reaches a nested one.")] = "text"
-    input_field: Annotated[str, about("For pairs: the field with the input.")] = "inputs"
-    target_field: Annotated[str, about("For pairs: the field with the target.")] = "targets"
+    input_field: Annotated[
+        tuple[str, ...],
+        about(
+            "For pairs or chat: a field of the input. Repeatable. Default: inputs, prompt, or instruction and input."
+        ),
+    ] = ()
+    target_field: Annotated[
+        tuple[str, ...],
+        about("For pairs or chat: a field of the target. Repeatable. Default: targets, completion or output."),
+    ] = ()
     messages_field: Annotated[
         str | None, about("For chat: the field with the turns. Default: messages, else conversations.")
     ] = None
     roles: Annotated[tuple[str, ...], about("For chat: rename a role, as FROM=TO. Repeatable.", flag="--role")] = ()
     chat_template: Annotated[str | None, about("A Jinja file, or chatml. Default: the tokenizer's.")] = None
+    train_on: Annotated[
+        TrainOn, about("For chat: loss falls on what the assistant writes, on its last turn, or on every token.")
+    ] = "assistant"
+    template_vars: Annotated[
+        tuple[str, ...], about("For chat: a variable of the template, as NAME=JSON. Repeatable.", flag="--template-var")
+    ] = ()
+    on_dropped_content: Annotated[
+        Literal["warn", "fail"], about("For chat: what to do when the template leaves out something of a record.")
+    ] = "warn"
+    parse_special_tokens: Annotated[bool, about("Read text that spells a special token as that token.")] = False
     bos: Annotated[
         str | None, about("The token that starts a document, or none. Default: what the post-processor adds.")
     ] = None
@@ -59,8 +81,32 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
         for role in self.roles:
             if not all(role.partition("=")):
                 raise SettingsError(f"--role cannot be {role!r}. Write FROM=TO, as in --role bot=assistant.")
-        if self.kind == "pairs" and self.input_field == self.target_field:
-            raise SettingsError(f"--input-field and --target-field both name {self.input_field!r}. Change one.")
+        for name in ("input_field", "target_field"):
+            if isinstance(field := getattr(self, name), str):  # A caller may give one field bare.
+                msgspec.structs.force_setattr(self, name, (field,))
+        shared = {*(self.input_field or ["inputs"])} & {*(self.target_field or ["targets"])}
+        if self.kind == "pairs" and shared:
+            raise SettingsError(f"--input-field and --target-field both name {min(shared)!r}. Change one.")
+        if self.kind != "chat" and (self.train_on != "assistant" or self.template_vars):
+            raise SettingsError("--train-on and --template-var are for conversations. Add --kind chat.")
+        self.template_variables()
+
+    def template_variables(self) -> dict[str, Any]:
+        return dict(sorted(dict(map(_template_variable, self.template_vars)).items()))
+
+
+def _template_variable(assignment: str) -> tuple[str, Any]:
+    name, _, value = assignment.partition("=")
+    if name in ("messages", "add_generation_prompt"):
+        raise SettingsError(f"--template-var cannot set {name}, which each conversation has of its own. Leave it out.")
+    try:
+        if name.isidentifier():
+            return name, msgspec.json.decode(value)
+    except (ValueError, RecursionError):
+        pass
+    raise SettingsError(
+        f"--template-var cannot be {assignment!r}. Write NAME=JSON, as in enable_thinking=false or 'effort=\"low\"'."
+    )
 
 
 # The settings of `pack` that `check` has no use for.

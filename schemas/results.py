@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from schemas.manifest import Kind, Records, TokenizerInfo
+from schemas.manifest import Finding, FindingKind, Kind, Records, TokenizerInfo
 from schemas.stages import Reject
 from schemas.stored import Frozen
 
@@ -43,6 +43,7 @@ class DatasetSummary(Result, frozen=True, kw_only=True):
     records: Records
     repaired_records: int
     unknown_tokens: int
+    findings: dict[FindingKind, Finding] = {}
     tokenizer: TokenizerInfo
     settings: dict[str, Any]
     rejects: str | None

@@ -1,11 +1,11 @@
 """The documents of the stages that pack and import: their settings, tasks and receipts."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from schemas.job import Job, Receipt, Task
-from schemas.manifest import Hash, Kind, SplitName, TokenizerInfo
+from schemas.manifest import FindingKind, Hash, Kind, SplitName, TokenizerInfo, TrainOn
 from schemas.sources import Piece
 from schemas.stored import Frozen
 
@@ -21,6 +21,11 @@ class DatasetRecipe(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     roles: dict[str, str] = {}
     val_fraction: float = 0.0
     append_eos: bool = False
+    input_fields: tuple[str, ...] = ()
+    target_fields: tuple[str, ...] = ()
+    train_on: TrainOn = "assistant"
+    template_vars: dict[str, Any] = {}
+    parse_special_tokens: bool = False
 
 
 class PackSettings(Frozen, frozen=True, kw_only=True):
@@ -33,6 +38,8 @@ class PackSettings(Frozen, frozen=True, kw_only=True):
     max_record_size: int
     overwrite: bool
     accelerate: bool
+    encoding: int = 1
+    stops_at_dropped: bool = False
 
     @classmethod
     def of(cls, job: Job) -> "PackSettings":
@@ -76,12 +83,22 @@ class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
         self.unknown_tokens += other.unknown_tokens
 
 
+class TaskFinding(Frozen, frozen=True, kw_only=True):
+    """A `Finding` in one task. The first record is known by its piece, and its line from the start of that."""
+
+    records: int
+    piece: int
+    line: int
+    token: str | None
+
+
 class EncodeReceipt(Receipt, frozen=True, kw_only=True):
     """A task's shards, a tally for each of its pieces, and the hash of its list of `rejects` if it has one."""
 
     shards: tuple[ShardEntry, ...]
     tallies: tuple[Tally, ...]
     rejects: Hash | None = None
+    findings: dict[FindingKind, TaskFinding] = {}
 
 
 class CommitReceipt(Receipt, frozen=True, kw_only=True):

@@ -47,7 +47,7 @@ def template_metadata() -> str:
         "helpText": "Default: this template's own image.",
         "isOptional": True,
     }
-    about = {"name": "Tokenmill pack", "description": "Tokenize JSONL or Parquet into a Tokenmill dataset."}
+    about = {"name": "Tokenmill pack", "description": "Tokenize raw files into a Tokenmill dataset."}
     return json.dumps(about | {"parameters": [*parameters, image]}, indent=2) + "\n"
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from formats.tokenizer.engines import HuggingFace
 from formats.tokenizer.sentence_piece.convert import tokenizer_json
 from formats.tokenizer.sentence_piece.engine import SentencePiece
-from formats.tokenizer.tokenizer import PROBES, Tokenizer
+from formats.tokenizer.tokenizer import PROBES, TOOL_TEMPLATE_FILE, Tokenizer
 
 
 def transformers_files(tokenizer: Tokenizer, warn: Callable[[str], None]) -> dict[str, bytes]:
@@ -38,6 +38,8 @@ def transformers_files(tokenizer: Tokenizer, warn: Callable[[str], None]) -> dic
     }
     if tokenizer.chat_template is not None:
         files["chat_template.jinja"] = tokenizer.chat_template
+    if tokenizer.tool_template is not None:
+        files[TOOL_TEMPLATE_FILE] = tokenizer.tool_template
     return {name: text.encode() for name, text in files.items()}
 
 

@@ -9,7 +9,7 @@ from formats.storage.model_files import ModelFiles
 from formats.tokenizer.chat import CHATML, CHATML_FLAGS, CHATML_MARKERS
 from formats.tokenizer.engines import Engine
 from formats.tokenizer.sentence_piece.folder import FolderReading, read_folder
-from formats.tokenizer.tokenizer import PROBES, Tokenizer, make_engine
+from formats.tokenizer.tokenizer import PROBES, TOOL_TEMPLATE_FILE, Tokenizer, make_engine
 from schemas.errors import TokenizerError, TokenmillError
 from schemas.manifest import TokenizerFile
 from schemas.stored import dump
@@ -81,7 +81,10 @@ def resolve_tokenizer(
     if template := _template(chat_template, folder, name, config, engine):
         files["chat_template.jinja"] = template.encode()
     if template and not needs_eos:
-        variables |= _missing_variables(template, reading, bos_id, eos_id)
+        tool_template = _tool_template(folder, name, config) if chat_template is None else None
+        if tool_template:
+            files["tool_use.jinja"] = tool_template.encode()
+        variables |= _missing_variables(template + (tool_template or ""), reading, bos_id, eos_id)
     if folder.assumed_absent:
         warn(
             f"HF_HUB_OFFLINE is set, and the cache does not say whether {folder} has "
@@ -189,8 +192,21 @@ def _template(asked: str | None, folder: ModelFiles, name: str, config: dict[str
         return text
     bundled = (folder.text("chat_template.jinja") if name in MAIN_FILES else None) or config.get("chat_template")
     if isinstance(bundled, list):
-        entries = [entry for entry in bundled if isinstance(entry, dict)]
-        bundled = next((entry.get("template") for entry in entries if entry.get("name") == "default"), None)
+        bundled = _named_template(bundled, "default")
     if isinstance(bundled, str):
         return bundled
     return CHATML if has_markers else None
+
+
+def _tool_template(folder: ModelFiles, name: str, config: dict[str, Any]) -> str | None:
+    """Find the template named `tool_use`. Files displace the config's list, as in `transformers`."""
+    if name in MAIN_FILES and folder.locate("chat_template.jinja"):
+        return folder.text(TOOL_TEMPLATE_FILE)
+    return _named_template(config.get("chat_template"), "tool_use")
+
+
+def _named_template(entries: Any, name: str) -> str | None:
+    for entry in entries if isinstance(entries, list) else ():
+        if isinstance(entry, dict) and entry.get("name") == name and isinstance(entry.get("template"), str):
+            return str(entry["template"])
+    return None

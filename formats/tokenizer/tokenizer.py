@@ -28,6 +28,7 @@ PROBES = (
     "a<|endoftext|>b </s> <s> [SEP] <|im_end|>",
 )
 NO_HASH = "0" * 32
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"  # Where `transformers` keeps it.
 
 
 def stored_paths(info: TokenizerInfo) -> dict[TokenizerFile, str]:
@@ -82,6 +83,16 @@ class Tokenizer:
         data = self.files.get("chat_template.jinja")
         return None if data is None else data.decode()
 
+    @property
+    def tool_template(self) -> str | None:
+        """The template for conversations that have tools, where that is another."""
+        data = self.files.get("tool_use.jinja")
+        return None if data is None else data.decode()
+
+    @property
+    def template_files(self) -> dict[TokenizerFile, bytes]:
+        return {name: data for name, data in self.files.items() if name.endswith(".jinja")}
+
     def encode(self, text: str) -> Ids:
         """Encode plain text, with no BOS or EOS."""
         return self.engine.encode([text])[0]
@@ -103,11 +114,13 @@ class Tokenizer:
             )
 
     def changed(self, add: Iterable[str] = (), files: Mapping[TokenizerFile, bytes] | None = None) -> "Tokenizer":
-        """Make a copy with more special tokens, or with another chat template."""
+        """Make a copy with more special tokens, or with other chat templates in place of its own."""
         add = list(add)
         if not self.files:
             return Tokenizer.stand_in(self.info.vocab_size + len(add), self.info.eos_id)
         merged = self.files | dict(files or {})
+        if files and "tool_use.jinja" not in files:
+            merged.pop("tool_use.jinja", None)
         added = (*self.info.added_tokens, *(token for token in add if token not in self.engine.specials))
         kept = {name: getattr(self.info, name) for name in ("bos_id", "eos_id", "lowercase", "template_tokens")}
         return Tokenizer.create(merged, make_engine(merged, added, self.info.lowercase), added_tokens=added, **kept)

@@ -41,7 +41,7 @@ class Target(StrEnum):
 @app.command()
 @with_flags(PackConfig)
 def pack(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
-    """Tokenize JSONL or Parquet into a dataset.
+    """Tokenize JSONL, JSON, Parquet, Arrow, CSV or text files into a dataset.
 
     A rerun resumes, and appends new files. Options after `--` go to Beam.
     """

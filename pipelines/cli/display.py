@@ -98,6 +98,8 @@ def _overview(summary: DatasetSummary) -> TableRows:
         rows.append(("unknown", f"{plural(summary.unknown_tokens, 'token')} ({share:.3%})"))
     if summary.repaired_records:
         rows.append(("repaired", f"{plural(summary.repaired_records, 'record')} with U+FFFD for a lone surrogate"))
+    if dropped := [f"{kind} in {found.records:,}" for kind, found in summary.findings.items() if kind != "spelled"]:
+        rows.append(("left out", f"by the chat template, in records: {', '.join(dropped)}"))
     if summary.rejects:
         rows.append(("rejects", f"one JSON line each in {urls.join(summary.url, summary.rejects)}"))
     return rows

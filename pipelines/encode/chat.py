@@ -7,84 +7,65 @@ import numpy as np
 
 from formats.documents import Documents, Mask
 from formats.tokenizer import Tokenizer
-from formats.tokenizer.chat import ChatError, ChatTemplate, Message
+from formats.tokenizer.chat import ChatError, ChatTemplate, Conversation
+from formats.tokenizer.chat.conversation import as_text
+from pipelines.encode.conversations import ConversationReader
 from pipelines.encode.encoder import Tokenize, TokenizingEncoder
-from pipelines.read.records import BadRecord, RecordBatch, describe, lookup
+from pipelines.read.records import Notice, RecordBatch
 from schemas.pack import PackConfig
 from schemas.stages import DatasetRecipe
-
-DEFAULT_ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("system", "user", "assistant", "tool")}
-CHAT_FIELDS = ("messages", "conversations")
-# Reading and rendering take one of Python's 1,000 frames for each level. A fixed limit gives every worker one verdict.
-DEEPEST_CHAT = 500
 
 
 class ChatEncoder(TokenizingEncoder):
     uses_template = True
+    version = 2
+    corrections = "tools, calls, reasoning, weights and generation tags now decide the tokens and the loss"
 
     def __init__(self, recipe: DatasetRecipe, tokenizer: Tokenizer, tokenize: Tokenize) -> None:
         super().__init__(recipe, tokenizer, tokenize)
-        self._fields = recipe.fields or CHAT_FIELDS
-        self.paths = (*self._fields, "tools")
-        self._roles = DEFAULT_ROLES | recipe.roles
-        self._template = ChatTemplate(tokenizer)
+        self._reader = ConversationReader(recipe)
+        self.paths = self._reader.paths
+        self._template = ChatTemplate(tokenizer, recipe.template_vars, recipe.parse_special_tokens)
+        self._learns_all = recipe.train_on == "all"
 
     @staticmethod
     def recipe_settings(config: PackConfig) -> dict[str, Any]:
-        fields = (config.messages_field,) if config.messages_field else ()
-        return {"fields": fields, "roles": dict(sorted(role.partition("=")[::2] for role in config.roles))}
+        return {
+            "fields": (config.messages_field,) if config.messages_field else (),
+            "input_fields": config.input_field,
+            "target_fields": config.target_field,
+            "roles": dict(sorted(role.partition("=")[::2] for role in config.roles)),
+            "train_on": config.train_on,
+            "template_vars": config.template_variables(),
+        }
 
-    def parse(self, record: Mapping[str, Any]) -> tuple[list[Message], Any]:
-        path = next((name for name in self._fields if record.get(name) is not None), self._fields[0])
-        turns = lookup(record, path, "--messages-field")
-        if not isinstance(turns, list):
-            raise BadRecord(f"its field {path!r} is {describe(turns)}, not a list of turns")
-        messages = [self._message(turn, number) for number, turn in enumerate(turns, 1)]
-        if not any(message["role"] == "assistant" for message in messages):
-            roles = ", ".join(dict.fromkeys(message["role"][:40] for message in messages)) or "none"
-            raise BadRecord(
-                f"it has no assistant turn, so no target (roles found: {roles}; map one with --role FROM=assistant)"
-            )
-        tools = record.get("tools")
-        tools = tools if isinstance(tools, list) else None
-        if _nests_too_deeply([messages, tools]):
-            raise BadRecord(f"it nests too deeply (over {DEEPEST_CHAT} levels)")
-        return messages, tools
+    def parse(self, record: Mapping[str, Any]) -> Conversation:
+        return self._reader.read(record)
 
-    def _message(self, turn: Any, number: int) -> Message:
-        if not isinstance(turn, dict):
-            raise BadRecord(f"its turn {number} is {describe(turn)}, not an object")
-        turn = {key: value for key, value in turn.items() if value is not None}  # Parquet fills absent keys with null.
-        # ShareGPT's keys are taken out even where OpenAI's stand beside them.
-        sharegpt_role = turn.pop("from", None)
-        sharegpt_content = turn.pop("value", "" if turn.get("tool_calls") else None)
-        role, content = turn.get("role", sharegpt_role), turn.get("content", sharegpt_content)
-        if isinstance(content, list) and all(map(_is_text_part, content)):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(role, str) or not isinstance(content, str):
-            raise BadRecord(f"its turn {number} lacks a role and a content (or from and value) that are text")
-        # "Assistant" taken for another role would silently take no loss.
-        role = self._roles.get(role) or self._roles.get(role.strip().lower(), role)
-        return {**turn, "role": role, "content": content}
-
-    def texts(self, value: tuple[list[Message], Any]) -> list[str]:
-        return [message["content"] for message in value[0]]
+    def texts(self, value: Conversation) -> list[str]:
+        return [as_text(message.get("content", "")) for message in value.messages]
 
     def encode(self, batch: RecordBatch) -> Documents:
         lines, values, runs, masks = [], [], [], []
-        for line, value in zip(batch.lines, batch.values, strict=True):
+        for line, conversation in zip(batch.lines, batch.values, strict=True):
             try:
-                ids, targets = self._template.encode(*value)
+                ids, targets, dropped, spelled = self._template.encode_conversation(conversation, self._learns_all)
             except ChatError as error:
                 batch.rejects.append((line, str(error)))
                 continue
-            if not targets.any():
-                batch.rejects.append((line, "its assistant turns are empty or not rendered, so it has no target"))
+            has_target = targets.any()
+            # One that only calls a tool is valid, and counts as empty where the template has no place for calls.
+            if not has_target and "calls" not in dropped:
+                batch.rejects.append((line, _why_no_target(conversation)))
                 continue
-            lines.append(line)
-            values.append(value)
-            runs.append(ids)
-            masks.append(targets)
+            batch.notices += [Notice(line, kind) for kind in sorted(dropped)]
+            if spelled:
+                batch.notices.append(Notice(line, "spelled", spelled))
+            if has_target:
+                lines.append(line)
+                values.append(conversation)
+                runs.append(ids)
+                masks.append(targets)
         batch.lines, batch.values = lines, values
         joined = Documents.of(runs, self._dtype)
         prefixes = [np.arange(len(mask)) < mask.argmax() for mask in masks]
@@ -93,18 +74,11 @@ class ChatEncoder(TokenizingEncoder):
         return documents
 
 
-def _nests_too_deeply(value: list[Any]) -> bool:
-    level: list[Any] = [value]
-    for _ in range(DEEPEST_CHAT):
-        contents = (nest.values() if isinstance(nest, dict) else nest for nest in level)
-        level = [item for items in contents for item in items if isinstance(item, dict | list | tuple)]
-        if not level:
-            return False
-    return True
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and type(part.get("text")) is str
+def _why_no_target(conversation: Conversation) -> str:
+    answers = {number for number, message in enumerate(conversation.messages) if message["role"] == "assistant"}
+    if answers <= conversation.unlearned:
+        return "each assistant turn that could take loss has weight 0, so it has no target"
+    return "its assistant turns are empty or not rendered, so it has no target"
 
 
 def _joined(masks: list[Mask]) -> Mask:

@@ -27,6 +27,7 @@ def choose_recipe(config: PackConfig) -> DatasetRecipe:
         task_size=config.task_size,
         shard_size=config.shard_size,
         val_fraction=config.val_fraction,
+        parse_special_tokens=config.parse_special_tokens,
         **ENCODERS[config.kind].recipe_settings(config),
     )
 
@@ -45,7 +46,7 @@ def choose_tokenizer(config: PackConfig, warn: Callable[[str], None]) -> Tokeniz
 
 def choose_accelerator(config: PackConfig, tokenizer: Tokenizer, sample: list[str], size: int) -> Accelerator | None:
     """Give the accelerator where it is allowed, pays for `size` bytes of input, and agrees on the sample."""
-    if config.engine == "reference" or ENCODERS[config.kind].uses_template:
+    if config.engine == "reference" or config.parse_special_tokens or ENCODERS[config.kind].uses_template:
         return None
     if size < _ACCELERATE_FROM and not _is_on_slow_library(tokenizer):
         return None

@@ -1,12 +1,14 @@
 """What turns records into documents, and what the encoders of text share."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from formats.documents import Documents, Ids
 from formats.tokenizer import Tokenizer
+from formats.tokenizer.markers import Markers
 from pipelines.read.records import BadRecord, RecordBatch, RecordParser, describe, lookup
 from schemas.pack import PackConfig
 from schemas.stages import DatasetRecipe
@@ -40,15 +42,20 @@ class TokenizingEncoder(Encoder):
     """Base of the encoders for the kinds of record that `pack` reads.
 
     One that `uses_template` takes its special tokens from the chat template: it needs no EOS, and no accelerator
-    serves it.
+    serves it. `version` goes up when a correction changes what a record becomes, and `corrections` says how.
     """
 
     uses_template = False
+    version = 1
+    corrections = ""
 
     def __init__(self, recipe: DatasetRecipe, tokenizer: Tokenizer, tokenize: Tokenize) -> None:
         self.paths, self._info, self._tokenize = recipe.fields, tokenizer.info, tokenize
         self._engine = tokenizer.engine
         self._dtype = np.dtype(f"<u{tokenizer.info.token_width}")
+        self._parses_special_tokens = recipe.parse_special_tokens
+        if self._parses_special_tokens:
+            self._tokenize = lambda texts: list(map(self._markers.encode, texts))
 
     @staticmethod
     def recipe_settings(config: PackConfig) -> dict[str, Any]:
@@ -58,6 +65,10 @@ class TokenizingEncoder(Encoder):
     def texts(self, value: Any) -> list[str]:
         """List the user's texts in a value."""
         raise NotImplementedError
+
+    def spelled_in(self, text: str) -> str | None:
+        """Name a special token that a text spells, and that will stay text."""
+        return None if self._parses_special_tokens else self._markers.first_in(text)
 
     def identity(self, batch: RecordBatch, documents: Documents) -> list[bytes]:
         return ["\0".join(self.texts(value)).encode() for value in batch.values]
@@ -74,6 +85,17 @@ class TokenizingEncoder(Encoder):
                     "up to 40 times that much memory. Split it into shorter records, or raise --max-record-size to "
                     f"{size * _UNCUT_SHARE}.",
                 )
+
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self._engine)
+
+    def _unframed(self, runs: list[Ids], bos: int | None, eos: int | None) -> list[Ids]:
+        """Take off the BOS and EOS that a text spells itself, so that a document has each once."""
+        if not self._parses_special_tokens:
+            return runs
+        without_bos = [run[1:] if len(run) and run[0] == bos else run for run in runs]
+        return [run[:-1] if len(run) and run[-1] == eos else run for run in without_bos]
 
     def _count_unknown(self, batch: RecordBatch, documents: Documents, frame: Sequence[int | None]) -> None:
         """Count the unknown tokens, apart from those that `frame` put around each document."""

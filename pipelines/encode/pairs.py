@@ -1,33 +1,82 @@
-"""A pair: BOS, the input, the target and EOS. The two texts are encoded apart, so no token spans both."""
+"""A pair: BOS, the input, the target and EOS, with nothing between the two texts.
+
+They are encoded apart, so that no token spans both, unless the tokenizer would then put a space before the target.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
-from formats.documents import Documents
-from pipelines.encode.encoder import TokenizingEncoder, text_field
-from pipelines.read.records import RecordBatch
+import numpy as np
+
+from formats.documents import Documents, Ids
+from formats.tokenizer import Tokenizer
+from pipelines.encode.encoder import Tokenize, TokenizingEncoder
+from pipelines.encode.pair_fields import DEFAULT_INPUT, DEFAULT_TARGET, PairFields
+from pipelines.read.records import Notice, RecordBatch
 from schemas.pack import PackConfig
+from schemas.stages import DatasetRecipe
+
+_SEAMS = (("the qz", "xj"), ("the\n", "the"), ("the", " the"), ("the ", "the"))
 
 
 class PairEncoder(TokenizingEncoder):
+    version = 2
+    corrections = "a target no longer gains a space from a tokenizer that puts one before each text"
+
+    def __init__(self, recipe: DatasetRecipe, tokenizer: Tokenizer, tokenize: Tokenize) -> None:
+        super().__init__(recipe, tokenizer, tokenize)
+        self._fields = PairFields(recipe.input_fields or recipe.fields[:1], recipe.target_fields or recipe.fields[1:])
+        self.paths = self._fields.paths
+        self._encodes_apart = all(_joins_cleanly(tokenizer, *seam) for seam in _SEAMS)
+
     @staticmethod
     def recipe_settings(config: PackConfig) -> dict[str, Any]:
-        return {"fields": (config.input_field, config.target_field)}
+        inputs, targets = config.input_field or (DEFAULT_INPUT,), config.target_field or (DEFAULT_TARGET,)
+        if len(inputs) == len(targets) == 1:
+            return {"fields": inputs + targets}
+        return {"input_fields": inputs, "target_fields": targets}
 
     def parse(self, record: Mapping[str, Any]) -> tuple[str, str] | None:
-        pair = text_field(record, self.paths[0], "--input-field"), text_field(record, self.paths[1], "--target-field")
+        pair = self._fields.values(record)
         return pair if any(pair) else None
 
     def texts(self, value: tuple[str, str]) -> list[str]:
         return list(value)
 
     def encode(self, batch: RecordBatch) -> Documents:
-        ids = self._tokenize([text for pair in batch.values for text in pair])
-        batch.keep(list(map(len, ids[1::2])), "its target is empty")
-        pairs = [(first, second) for first, second in zip(ids[::2], ids[1::2], strict=True) if len(second)]
+        halves = self._halves(batch.values)
+        batch.keep([len(target) for _, target in halves], "its target is empty")
+        halves = [(given, target) for given, target in halves if len(target)]
+        for line, (given, target) in zip(batch.lines, batch.values, strict=True):
+            if spelled := self.spelled_in(given) or self.spelled_in(target):
+                batch.notices.append(Notice(line, "spelled", spelled))
         bos, eos = self._info.bos_id, self._info.eos_id
-        inputs = Documents.of([first for first, _ in pairs], self._dtype, bos=bos)
-        targets = Documents.of([second for _, second in pairs], self._dtype, eos=eos)
+        inputs = Documents.of(self._unframed([given for given, _ in halves], bos, None), self._dtype, bos=bos)
+        targets = Documents.of(self._unframed([target for _, target in halves], None, eos), self._dtype, eos=eos)
         documents = Documents.paired(inputs, targets)
         self._count_unknown(batch, documents, (bos, eos))
         return documents
+
+    def _halves(self, pairs: list[tuple[str, str]]) -> list[tuple[Ids, Ids]]:
+        if self._encodes_apart:
+            ids = self._tokenize([text for pair in pairs for text in pair])
+            return list(zip(ids[::2], ids[1::2], strict=True))
+        ids = self._tokenize([text for given, target in pairs for text in (given, given + target)])
+        return list(map(_cut_after_input, ids[::2], ids[1::2]))
+
+
+def _joins_cleanly(tokenizer: Tokenizer, first: str, second: str) -> bool:
+    """Tell whether two texts that are encoded apart spell what they spell together."""
+
+    def spelling(text: str) -> str:
+        return "".join(tokenizer.engine.vocabulary[token] or "" for token in tokenizer.encode(text).tolist())
+
+    return spelling(first) + spelling(second) == spelling(first + second)
+
+
+def _cut_after_input(given: Ids, whole: Ids) -> tuple[Ids, Ids]:
+    """Cut the whole text's ids where they leave those of the input. A token that spans both goes to the target."""
+    length = min(len(given), len(whole))
+    differing = np.flatnonzero(given[:length] != whole[:length])
+    edge = int(differing[0]) if len(differing) else length
+    return whole[:edge], whole[edge:]

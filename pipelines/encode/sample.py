@@ -1,6 +1,8 @@
 """A quick look at a corpus of any size: records from spots that are spread evenly over its bytes."""
 
 import contextlib
+import math
+import random
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
@@ -8,9 +10,12 @@ from dataclasses import dataclass, field
 from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
+import msgspec
+
 from formats import storage
 from formats.sniff import HEAD_SIZE, Content, sniff
 from pipelines.encode.encoder import TokenizingEncoder
+from pipelines.encode.findings import spelled_warning
 from pipelines.read import parquet
 from pipelines.read.pieces import format_by_name, place, read_piece
 from pipelines.read.records import RecordBatch
@@ -18,13 +23,23 @@ from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
 _EXCERPT = 4096  # Characters of one text.
+_MOST_PICKS, _MOST_PICKED_BYTES = 4000, 8_000_000
+
+
+class Pick(NamedTuple):
+    """A whole record, and the number of the corpus's records that it stands for."""
+
+    piece: Piece
+    line: int
+    value: Any
+    weight: float
 
 
 @dataclass
 class Sample:
     """`texts` are excerpts. `characters` and `records` are estimates for the whole corpus."""
 
-    values: list[Any] = field(default_factory=list)
+    picks: list[Pick] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     sources: list[Source] = field(default_factory=list)
     read: int = 0
@@ -33,10 +48,12 @@ class Sample:
     records: float = 0.0
 
     def first_reject(self) -> str:
-        """Describe the first reject. Its line is counted out only where that is quick."""
         piece, line, reason = min(self.rejects, key=lambda reject: reject[0].start)
-        near = f"{piece.source.url}, soon after byte {piece.start:,}"
-        return f"{place(piece, line) if piece.start < 1 << 26 else near}: {reason}"
+        return f"{quick_place(piece, line)}: {reason}"
+
+    def spelled_warning(self, encoder: TokenizingEncoder) -> str | None:
+        token = next(filter(None, map(encoder.spelled_in, self.texts)), None)
+        return token and spelled_warning("Text in a sample", token)
 
     def refuse_if_all_bad(self) -> None:
         if self.rejects and len(self.rejects) == self.read:
@@ -44,6 +61,11 @@ class Sample:
                 f"All {self.read:,} sampled records are rejected, far past the ceiling of --max-rejected. "
                 f"The first: {self.first_reject()}."
             )
+
+
+def quick_place(piece: Piece, line: int) -> str:
+    """Say where a sampled record lies. Its line is counted out only where that is quick."""
+    return place(piece, line) if piece.start < 1 << 26 else f"{piece.source.url}, soon after byte {piece.start:,}"
 
 
 class _Spot(NamedTuple):
@@ -54,7 +76,7 @@ class _Spot(NamedTuple):
 
 
 def draw_sample(sources: Sequence[Source], encoder: TokenizingEncoder, max_record: int, thorough: bool) -> Sample:
-    """Draw a sample. A `thorough` one takes seconds and supports projections; the other takes a tenth of a second."""
+    """Draw a sample. A `thorough` one takes seconds and has picks for projections; the other a tenth of a second."""
     count, window, most_characters = (32, 2 << 20, 2_000_000) if thorough else (16, 128 << 10, 250_000)
     spread = _spread(sources, count, window)
     seekable = _seekable(sources, sorted({spot.source for spot in spread if spot.start}))
@@ -64,9 +86,11 @@ def draw_sample(sources: Sequence[Source], encoder: TokenizingEncoder, max_recor
 
     def look(spot: _Spot) -> tuple[Piece, RecordBatch]:
         source = sources[spot.source]
-        stop = source.size if spot.source in seekable else None
-        piece = Piece(source=source, size=source.size, start=spot.start, stop=stop)
-        return piece, _first_records(piece, encoder, max_record, window)
+        if spot.source in seekable:
+            piece = Piece(source=source, size=source.size, start=spot.start, stop=source.size)
+            return piece, _first_records(piece, encoder, max_record, window)
+        piece = Piece(source=source, size=source.size)  # All the looks that fall into it are spent at its start.
+        return piece, _first_records(piece, encoder, max_record, window * max(weights[spot] * thorough, 1))
 
     sample, weighed = Sample(), 0
     looks = storage.in_parallel(look, weights, sources[0].url)
@@ -75,7 +99,6 @@ def draw_sample(sources: Sequence[Source], encoder: TokenizingEncoder, max_recor
             sample.sources.append(piece.source)
         sample.read += len(batch.values) + len(batch.rejects) + batch.tally.empty
         sample.rejects += [(piece, *reject) for reject in batch.rejects]
-        sample.values += batch.values[:1]
         texts = [text for value in batch.values for text in encoder.texts(value)]
         characters = sum(map(len, texts))
         sample.texts += _excerpts(texts, stride=max(1, -(-characters * len(weights) // most_characters)))
@@ -83,10 +106,24 @@ def draw_sample(sources: Sequence[Source], encoder: TokenizingEncoder, max_recor
             weighed += weight
             sample.characters += weight * characters / batch.stored
             sample.records += weight * len(batch.values) / batch.stored
+            if thorough and batch.values:
+                sample.picks += _picks(piece, batch, weight / batch.stored, len(weights))
     scale = sum(source.size for source in sources) / max(weighed, 1)
     sample.characters *= scale
     sample.records *= scale
+    sample.picks = [pick._replace(weight=pick.weight * scale) for pick in sample.picks]
     return sample
+
+
+def _picks(piece: Piece, batch: RecordBatch, weight: float, looks: int) -> list[Pick]:
+    """Pick evenly among a look's records. Their size as JSON corrects for picks that happen to be long or short."""
+    sizes = [len(msgspec.json.encode(value, enc_hook=str)) for value in batch.values]
+    stride = math.ceil(looks * max(len(sizes) / _MOST_PICKS, sum(sizes) / _MOST_PICKED_BYTES))
+    # Seeded rather than every nth, since records may take turns by kind.
+    others = random.Random(0).sample(range(1, len(sizes)), (len(sizes) - 1) // stride)
+    chosen = [0, *sorted(others)]
+    weight *= sum(sizes) / sum(sizes[number] for number in chosen)
+    return [Pick(piece, batch.lines[number], batch.values[number], weight) for number in chosen]
 
 
 def _spread(sources: Sequence[Source], count: int, window: int) -> Counter[_Spot]:
@@ -128,6 +165,7 @@ def _first_records(piece: Piece, encoder: TokenizingEncoder, max_record: int, wi
     with contextlib.closing(read_piece(piece, encoder, max_record, 64 << 10)) as batches:
         for batch in batches:
             merged.values += batch.values
+            merged.lines += batch.lines
             merged.rejects += batch.rejects
             merged.tally.add(batch.tally)
             merged.size += batch.size

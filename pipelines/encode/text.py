@@ -24,11 +24,11 @@ class TextEncoder(TokenizingEncoder):
         return [value]
 
     def encode(self, batch: RecordBatch) -> Documents:
-        ids = self._tokenize(batch.values)
+        frame = self._info.bos_id, self._info.eos_id
+        ids = self._unframed(self._tokenize(batch.values), *frame)
         if not all(map(len, ids)):  # A tokenizer can make nothing of a text, as of spaces.
             batch.keep(list(map(len, ids)))
             ids = [run for run in ids if len(run)]
-        frame = self._info.bos_id, self._info.eos_id
         documents = Documents.of(ids, self._dtype, *frame)
         self._count_unknown(batch, documents, frame)
         return documents

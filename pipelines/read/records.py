@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from formats.documents import Documents, Mask
+from schemas.manifest import FindingKind
 from schemas.stages import Tally
 
 # Large enough to hide Python's cost for each call, small enough to stay in a core's cache.
@@ -38,6 +39,14 @@ class RecordParser(Protocol):
     def parse(self, record: Mapping[str, Any]) -> Any: ...
 
 
+class Notice(NamedTuple):
+    """Something about a record that its user must hear of, though it is no reject."""
+
+    line: int
+    kind: FindingKind
+    token: str | None = None
+
+
 @dataclass
 class RecordBatch:
     """`lines[i]` is the line of `values[i]`, from 0 at the start of its piece.
@@ -49,6 +58,7 @@ class RecordBatch:
     values: list[Any] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     rejects: list[tuple[int, str]] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     size: int = 0
     stored: int = 0

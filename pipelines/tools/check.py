@@ -5,15 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from formats.machine import available_cores
-from formats.text import bracketed, passages
 from formats.tokenizer import Tokenizer
 from pipelines.encode import fidelity
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
-from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.sample import Sample, draw_sample
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import format_of
-from pipelines.read.records import RecordBatch
+from pipelines.tools.trial import try_picks
 from schemas.errors import InputError, require_extra
 from schemas.pack import PackConfig
 from schemas.reporter import WarningKeeper
@@ -40,10 +38,18 @@ def check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     size = sum(source.size for source in inputs.sources)
     before, after = fidelity.marked(tokenizer, fidelity.excerpt(tokenizer, found.worst or sample.texts[0]))
     if config.kind == "text":
+        if warning := sample.spelled_warning(encoder):
+            reporter.warn(warning)
         example, added_tokens = _text_example(tokenizer, before, after)
+        tokens = round(sample.characters * found.tokens / found.characters + sample.records * added_tokens)
+        seconds = _seconds_to_tokenize(config, tokenizer, sample, size)
     else:
-        example, added_tokens = _masked_example(tokenizer, encoder, sample, before, after)
-    tokens = round(sample.characters * found.tokens / found.characters + sample.records * added_tokens)
+        trial = try_picks(sample.picks, encoder, tokenizer, config.on_dropped_content == "fail", reporter.warn)
+        example, tokens, seconds = (
+            RoundTrip(before=before, after=after, document=trial.shown),
+            trial.tokens,
+            trial.seconds,
+        )
     return CheckResult(
         files=len(inputs.sources),
         bytes=size,
@@ -55,7 +61,7 @@ def check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
         lost_share=found.lost_share,
         dropped_characters=_dropped_ascii(tokenizer),
         bytes_per_token=found.bytes / max(found.tokens, 1),
-        projected=_projection(config, tokenizer, sample, size, tokens),
+        projected=_projection(config, tokenizer, sample, tokens, seconds),
         warnings=reporter.warnings,
     )
 
@@ -78,36 +84,25 @@ def _text_example(tokenizer: Tokenizer, before: str, after: str) -> tuple[RoundT
     return RoundTrip(before=before, after=f"{bos}{after}{eos}"), bool(bos) + bool(eos)
 
 
-def _masked_example(
-    tokenizer: Tokenizer, encoder: TokenizingEncoder, sample: Sample, before: str, after: str
-) -> tuple[RoundTrip, float]:
-    """Add a whole document to a round trip, and measure the tokens that framing or a template adds to one."""
-    batch = RecordBatch(values=sample.values, lines=list(range(len(sample.values))))
-    documents = encoder.encode(batch)
-    if not len(documents):
-        raise InputError(f"No sampled record gives a document: {batch.rejects[0][1]}.")
-    text_tokens = sum(len(tokenizer.encode(text)) for value in batch.values for text in encoder.texts(value))
-    first = documents.slice(0, 1)
-    shown = bracketed(passages(tokenizer.decode, first.tokens[:400], first.targets, first.prefix))
-    return RoundTrip(before=before, after=after, document=shown), (len(documents.tokens) - text_tokens) / len(documents)
-
-
 def _dropped_ascii(tokenizer: Tokenizer) -> str:
     characters = map(chr, range(128))
     return "".join(letter for letter in characters if letter in fidelity.measure(tokenizer, [f"a{letter}a"]).lost)
 
 
-def _projection(config: PackConfig, tokenizer: Tokenizer, sample: Sample, size: int, tokens: int) -> Projection:
+def _seconds_to_tokenize(config: PackConfig, tokenizer: Tokenizer, sample: Sample, size: int) -> float:
     engine = choose_accelerator(config, tokenizer, sample.texts, size) or tokenizer.engine
     started = time.perf_counter()
     engine.encode(sample.texts)
-    seconds_a_character = (time.perf_counter() - started) / sum(map(len, sample.texts)) + 1 / _READ_RATE
+    return (time.perf_counter() - started) * sample.characters / sum(map(len, sample.texts))
+
+
+def _projection(config: PackConfig, tokenizer: Tokenizer, sample: Sample, tokens: int, seconds: float) -> Projection:
     cores = config.workers or available_cores()
     return Projection(
         documents=round(sample.records),
         tokens=tokens,
         bytes=round(tokens * tokenizer.info.token_width + 16 * sample.records),
-        seconds=_START_UP + sample.characters * seconds_a_character / cores,
+        seconds=_START_UP + (seconds + sample.characters / _READ_RATE) / cores,
         cores=cores,
     )
 

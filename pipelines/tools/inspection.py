@@ -32,6 +32,7 @@ def summary_fields(snapshot: Snapshot) -> dict[str, Any]:
         "records": manifest.records,
         "repaired_records": manifest.repaired_records,
         "unknown_tokens": manifest.unknown_tokens,
+        "findings": manifest.provenance.findings,
         "tokenizer": manifest.tokenizer,
         "settings": manifest.settings,
         "rejects": manifest.rejects and f"rejects/{manifest.rejects}",

@@ -16,6 +16,7 @@ from formats.storage.model_files import ModelFiles
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.chat import ChatTemplate
 from formats.tokenizer.export import transformers_files
+from formats.tokenizer.tokenizer import TOOL_TEMPLATE_FILE
 from runner.models.families import ASSUMED, CONFIG_KEYS, FAMILIES, weight_names
 from runner.models.tensors import Tensors, read_tensors, write_tensors
 from schemas.errors import RunError
@@ -105,7 +106,8 @@ def write_model(
     files["generation_config.json"] = json.dumps(tokens | {"eos_token_id": stops or None}, indent=2).encode()
     files["config.json"] = json.dumps(config, indent=2).encode()
     write_tensors(urls.join(folder, "model.safetensors"), _unstacked(shape, weights))
-    storage.delete(urls.join(folder, "chat_template.jinja"))
+    for name in ("chat_template.jinja", TOOL_TEMPLATE_FILE):
+        storage.delete(urls.join(folder, name))
     for name, data in files.items():
         storage.write(urls.join(folder, name), data)
     return [urls.join(folder, name) for name in ("model.safetensors", *files)]

@@ -18,7 +18,7 @@ from runner.train.folder import Run
 from runner.train.pretrained import Pretrained, open_pretrained
 from runner.train.ranks.world import World
 from runner.train.resume import open_datasets, resumed_state, saved_state
-from runner.train.vocabulary import check_covers, first_extra_id, widest_tokenizer
+from runner.train.vocabulary import check_covers, check_templates, first_extra_id, widest_tokenizer
 from schemas.errors import DamagedError, SettingsError
 from schemas.run import ORDER_VERSION, RunRecipe, RunState, Weighting
 from schemas.train import RowConfig, TrainConfig
@@ -105,6 +105,7 @@ def _choose_tokenizer(
 ) -> Tokenizer:
     """Keep a saved run's tokenizer or choose a new run's, after checking that all that meet in it go together."""
     tokenizers = tokenizers_of([*training, *held_out])
+    check_templates([*training, *held_out], world.reporter.warn)
     if saved:
         tokenizers[run.url] = _saved_tokenizer(run, saved, training, world)
         # With other data, the comparison of settings refuses the run, and says more.

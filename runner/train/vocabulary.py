@@ -1,6 +1,6 @@
 """Settle a run's vocabulary: its tokenizer, the ids that its objective adds, and the embeddings that it inherits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from formats.dataset import Snapshot
 from formats.tokenizer import Tokenizer
@@ -14,9 +14,21 @@ def widest_tokenizer(tokenizers: Sequence[Tokenizer], datasets: Sequence[Snapsho
     """Choose the vocabulary that holds all the others, with the template that the run's chats were rendered with."""
     widest = max(tokenizers, key=lambda tokenizer: (bool(tokenizer.files), tokenizer.info.vocab_size))
     of_chats = next((snapshot.tokenizer for snapshot in datasets if snapshot.manifest.kind == "chat"), widest)
-    if of_chats.chat_template in (None, widest.chat_template):
+    if of_chats.template_files in ({}, widest.template_files):
         return widest
-    return widest.changed(files={"chat_template.jinja": of_chats.files["chat_template.jinja"]})
+    return widest.changed(files=of_chats.template_files)
+
+
+def check_templates(datasets: Sequence[Snapshot], warn: Callable[[str], None]) -> None:
+    """Warn where a run's chats were rendered with different templates."""
+    chats = [snapshot for snapshot in datasets if snapshot.manifest.kind == "chat" and snapshot.tokenizer.chat_template]
+    for other in chats[1:]:
+        if other.tokenizer.chat_template != chats[0].tokenizer.chat_template:
+            warn(
+                f"{chats[0].layout.root} and {other.layout.root} were packed with different chat templates. The model "
+                "learns both, and `sample` and `export` use the first. Pack them with the same --chat-template."
+            )
+            return
 
 
 def first_extra_id(tokenizer: Tokenizer, objective: ObjectiveName) -> int:

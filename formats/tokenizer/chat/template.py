@@ -1,26 +1,36 @@
-"""Render a conversation with a chat template, and find the tokens that the assistant wrote.
+"""Render a conversation with a tokenizer's chat template, and find the tokens that the assistant wrote.
 
-A turn is found by rendering the conversation again with that turn replaced, and seeing what differs.
-That needs no generation tags, and is not misled when an answer repeats the question.
+A conversation is rendered twice whatever its length: as it is, and with marks that show where each message went.
 """
 
-import json
-import re
-from bisect import bisect_left
-from collections.abc import Sequence
-from functools import cached_property
-from itertools import repeat
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
-import numpy as np
+import msgspec
 
 from formats.documents import Ids, Mask
-from formats.tokenizer.chat.sandbox import compile_template
-from formats.tokenizer.engines import alias
+from formats.tokenizer.chat.borders import Borders
+from formats.tokenizer.chat.conversation import (
+    RESULT_ROLES,
+    SYSTEM_ROLES,
+    ChatError,
+    Conversation,
+    Message,
+    Tools,
+    as_text,
+    is_parts,
+)
+from formats.tokenizer.chat.marks import Mark, Rendering
+from formats.tokenizer.chat.positions import SpanEncoder
+from formats.tokenizer.chat.renderer import Renderer
+from formats.tokenizer.chat.sandbox import CompiledTemplate
+from formats.tokenizer.chat.spans import own_stretches, tagged_stretches, written_stretches
+from formats.tokenizer.chat.units import Units
+from formats.tokenizer.markers import Markers
 from formats.tokenizer.tokenizer import Tokenizer
 from schemas.errors import TokenizerError
-
-Message = dict[str, Any]
+from schemas.manifest import DroppedKind
 
 CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
 CHATML_FLAGS = " ".join(f"--add-token '{marker}'" for marker in CHATML_MARKERS)
@@ -32,130 +42,121 @@ CHATML = (
 )
 
 
-class ChatError(TokenizerError):
-    """The template refused a conversation."""
+class EncodedChat(NamedTuple):
+    """`dropped` is what the template left out, and `spelled` a special token in a text that stayed text."""
+
+    ids: Ids
+    targets: Mask
+    dropped: set[DroppedKind]
+    spelled: str | None
+
+
+class _Prepared(NamedTuple):
+    """A conversation as its template is to get it."""
+
+    borders: Borders
+    messages: list[Message]
+    tools: Tools
+    spelled: str | None
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    """`variables` go to the template with every conversation. Text stays text, unless it `parses_special_tokens`."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, variables: Mapping[str, Any] | None = None, parses_special_tokens: bool = False
+    ) -> None:
         if tokenizer.chat_template is None:
             raise TokenizerError(
                 f"The tokenizer has no chat template. Pack with --chat-template FILE, or with ChatML: {CHATML_FLAGS}"
             )
-        self._engine = engine = tokenizer.engine
-        self._template = compile_template(tokenizer.chat_template)
+        engine, tool_source = tokenizer.engine, tokenizer.tool_template
+        self._template = CompiledTemplate(tokenizer.chat_template)
+        self._tool_template = self._template if tool_source is None else CompiledTemplate(tool_source)
         frame = {"bos_token": tokenizer.info.bos_id, "eos_token": tokenizer.info.eos_id}
-        self._variables = {key: engine.vocabulary[token] for key, token in frame.items() if token is not None}
-        self._variables |= tokenizer.info.template_tokens
-        self._specials = {
-            text: token for text, token in engine.specials.items() if len(text) > 1 and token != engine.unk_id
-        }
-        longest_first = sorted(self._specials, key=len, reverse=True)
-        self._marker = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._is_marker = np.zeros(len(engine.vocabulary), bool)
-        self._is_marker[list(self._specials.values())] = True
+        tokens = {key: engine.vocabulary[token] for key, token in frame.items() if token is not None}
+        self._variables: dict[str, Any] = {**tokens, **tokenizer.info.template_tokens, **(variables or {})}
+        self._parses_special_tokens = parses_special_tokens
+        self._markers, self._units = Markers(engine), Units(engine)
+        self._span_encoder = SpanEncoder(engine, self._markers)
+        self._borders = lru_cache(64)(self._new_borders)
 
     def prompt(self, messages: Sequence[Message]) -> Ids:
         """Give the ids that ask the model for the next assistant turn."""
-        shield, _ = _unused_characters(messages)
-        return self._ids(self._render(self._shielded(list(messages), shield), None, True), shield)
+        borders, adapted, tools, _ = self._prepared(Conversation(list(messages)))
+        return self._markers.encode(borders.renderer.render(adapted, tools, prompts=True).text)
 
     @cached_property
     def end_of_turn(self) -> int | None:
-        """The token that closes a conversation's last answer, where the template writes one."""
-        text = self._render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "\ufdd0"}], None, False)
-        match = self._marker.match(text.rpartition("\ufdd0")[2].lstrip())
-        return self._specials[match[0]] if match else None
+        """The special token that stops an answer, where the template writes one."""
+        return self._markers.ids.get(self._borders(b"{}", False).stop_token or "")
 
     def encode(self, messages: Sequence[Message], tools: Any = None) -> tuple[Ids, Mask]:
-        """Give the conversation's ids, and which of them are an assistant's content or end its turn."""
+        """Give the conversation's ids, and which of them the assistant wrote."""
+        encoded = self.encode_conversation(Conversation(list(messages), tools))
+        return encoded.ids, encoded.targets
+
+    def encode_conversation(self, conversation: Conversation, learns_all: bool = False) -> EncodedChat:
+        """Encode a conversation. If it `learns_all`, all takes loss but its unlearned messages."""
+        borders, messages, tools, spelled = self._prepared(conversation)
+        renderer, unlearned = borders.renderer, conversation.unlearned
+        rendering = renderer.render(messages, tools)
+        if renderer.has_generation_tags:
+            stretches = tagged_stretches(rendering, messages)
+        else:
+            stretches = written_stretches(rendering, messages, borders)
+        if learns_all:
+            stretches += own_stretches(rendering)
+        chosen = [stretch for stretch in stretches if (stretch.message in unlearned) == learns_all]
+        ids, flags = self._span_encoder.encode(
+            rendering.text, [(start, stop) for start, stop, _ in chosen if start < stop]
+        )
+        return EncodedChat(
+            ids, ~flags if learns_all else flags, _dropped(rendering, messages, tools, renderer), spelled
+        )
+
+    def _prepared(self, conversation: Conversation) -> _Prepared:
         try:
-            shield, blank = _unused_characters([messages, tools])
-            turns, tools = self._shielded([list(messages), tools], shield)
+            variables, spelled = self._as_text(conversation.variables) if conversation.variables else ({}, None)
+            tools = conversation.tools or variables.get("tools") or self._variables.get("tools")
+            borders = self._borders(msgspec.json.encode(variables, enc_hook=str), bool(tools))
+            dialect = borders.renderer.dialect
+            messages = dialect.messages([self._with_whole_spellings(message) for message in conversation.messages])
+            (messages, tools), spelled_in_turns = self._as_text([messages, dialect.tools(tools)])
         except RecursionError:
             raise ChatError("it nests too deeply") from None
-        text = self._render(turns, tools, False)
-        ids = self._ids(text, shield)
-        markers = [match.start() for match in self._marker.finditer(text)]
-        marker_tokens = np.flatnonzero(self._is_marker[ids]).tolist()
-        if len(markers) != len(marker_tokens):
-            raise ChatError("the tokenizer does not keep the template's special tokens whole")
+        return _Prepared(borders, messages, tools, spelled_in_turns or spelled)
 
-        def token_at(position: int) -> tuple[int, bool]:
-            """Find the token in which a character lies, and whether the token starts before it."""
-            before = bisect_left(markers, position) - 1
-            start, first = (markers[before], marker_tokens[before]) if before >= 0 else (0, 0)
-            head = self._ids(text[start:position], shield)
-            shared = _shared_ids(head, ids[first:])
-            return first + shared, shared < len(head)
+    def _as_text(self, value: Any) -> tuple[Any, str | None]:
+        """Shield the special tokens that a value spells, and name the first."""
+        spelled = None if self._parses_special_tokens else self._markers.first_in(value)
+        return (self._markers.shielded(value) if spelled else value), spelled
 
-        targets = np.zeros(len(ids), bool)
-        for number, turn in enumerate(turns):
-            if turn["role"] != "assistant":
-                continue
-            blanked = [*turns[:number], {"role": "assistant", "content": blank}, *turns[number + 1 :]]
-            other = self._render(blanked, tools, False)
-            start = _shared_length(text, other)
-            stop = len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
-            is_rendered = blank in other
-            del other  # Its blank makes each of its characters take four bytes.
-            if not is_rendered or not text[start:stop].strip():
-                continue
-            targets[token_at(start)[0] : sum(token_at(stop))] = True
-            after = bisect_left(markers, stop)
-            if after < len(markers) and not text[stop : markers[after]].strip() and self.end_of_turn is not None:
-                targets[marker_tokens[after]] = True
-        return ids, targets
+    def _with_whole_spellings(self, message: Message) -> Message:
+        """Join a message's parts where they spell a special token, which might lie across two of them."""
+        content = message.get("content")
+        if type(content) is list and is_parts(content) and self._markers.first_in(as_text(content)):
+            return message | {"content": as_text(content)}
+        return message
 
-    def _render(self, messages: Any, tools: Any, add_generation_prompt: bool) -> str:
-        values = {
-            "messages": messages,
-            "tools": tools,
-            "documents": None,
-            "add_generation_prompt": add_generation_prompt,
-        }
-        try:
-            return str(self._template.render(self._variables | values))
-        except RecursionError:
-            raise ChatError("it nests too deeply for the chat template, or the template calls itself") from None
-        except Exception as error:  # A template is the user's code, and can raise anything.
-            raise ChatError(f"the chat template failed: {error}") from None
-
-    def _shielded(self, value: Any, shield: str) -> Any:
-        """Set a character into each special token that `value` spells, so that none is taken for a marker."""
-        if isinstance(value, str):
-            while self._marker.search(value):
-                value = self._marker.sub(lambda match: match[0][0] + shield + match[0][1:], value)
-            return value
-        # `map` takes no frame of its own, as a comprehension would at each level.
-        if isinstance(value, dict):
-            keys = map(self._shielded, value, repeat(shield))
-            return dict(zip(keys, map(self._shielded, value.values(), repeat(shield)), strict=True))
-        if isinstance(value, list | tuple):  # Parquet gives a map as a list of tuples.
-            return type(value)(map(self._shielded, value, repeat(shield)))
-        return value
-
-    def _ids(self, text: str, shield: str) -> Ids:
-        marked = self._marker.sub(lambda match: alias(self._specials[match[0]]), text)
-        return self._engine.encode_marked(marked.replace(shield, ""))
+    def _new_borders(self, variables_json: bytes, has_tools: bool) -> Borders:
+        variables = self._variables | msgspec.json.decode(variables_json)
+        renderer = Renderer(self._tool_template if has_tools else self._template, variables, has_tools)
+        return Borders(renderer, self._units, variables.get("eos_token"))
 
 
-def _unused_characters(value: Any) -> tuple[str, str]:
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    free = (character for character in map(chr, range(0x10FFFD, 0xE000, -1)) if character not in text)
-    return next(free), next(free)
+def _dropped(rendering: Rendering, messages: list[Message], tools: Tools, renderer: Renderer) -> set[DroppedKind]:
+    dropped = {_kind_of(mark, messages[mark.message]["role"]) for mark in rendering.missing}
+    if tools and not renderer.dialect.shows_tools(has_system=messages[0]["role"] in SYSTEM_ROLES):
+        dropped.add("tools")
+    return dropped
 
 
-def _shared_ids(first: Ids, second: Ids) -> int:
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
-
-
-def _shared_length(first: str, second: str) -> int:
-    """Measure the common prefix by halving: a comparison of slices runs in C."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
-    return low
+def _kind_of(mark: Mark, role: str) -> DroppedKind:
+    if role in SYSTEM_ROLES:
+        return "system"
+    if role in RESULT_ROLES:
+        return "results"
+    if mark.element == "call":
+        return "calls"
+    return "reasoning" if mark.element == "reasoning" else "text"

@@ -13,6 +13,7 @@ from formats.dataset import tables
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import latest_copy, with_id, write_manifest
 from formats.tokenizer import Tokenizer
+from pipelines.encode.findings import finding_warnings
 from pipelines.job.packing import evidence
 from pipelines.job.packing.ledger import Ledger, PlacedShard
 from pipelines.job.packing.rejects import read_rejects, write_rejects
@@ -68,6 +69,8 @@ def _check_counts(layout: Layout, ledger: Ledger, max_rejected: float) -> None:
             f"and the ceiling is {max_rejected * 100:g}%, so nothing was committed. The first: {first.file}, "
             f"line {first.line}: {first.reason}. Mend the cause, or raise --max-rejected: finished tasks are reused."
         )
+    if not records.kept and ledger.findings:
+        raise InputError(" ".join(["No record has anything left to learn.", *finding_warnings(ledger.findings)]))
     if not records.kept:
         raise InputError(
             f"No usable record: the inputs hold {records.read:,}, none with any text. Check INPUT and the field."
@@ -103,7 +106,12 @@ def _write_tables(layout: Layout, ledger: Ledger, settings: PackSettings, plan: 
         sources=_write_sources(layout, ledger),
         rejects=write_rejects(layout, ledger.with_rejects) if ledger.with_rejects else None,
         provenance=Provenance(
-            sequence=1, plan=plan, locations=_write_locations(layout, ledger), commits=_commits(ledger.sources)
+            sequence=1,
+            plan=plan,
+            locations=_write_locations(layout, ledger),
+            commits=_commits(ledger.sources),
+            encoding=settings.encoding,
+            findings=dict(sorted(ledger.findings.items())),
         ),
     )
     return with_id(manifest)

@@ -19,6 +19,7 @@ from pipelines.encode.choice import make_encoder
 from pipelines.encode.encoder import Encoder, OversizeRecord
 from pipelines.encode.pretokenized import TokenEncoder
 from pipelines.job.packing import evidence
+from pipelines.job.packing.findings import FindingLog
 from pipelines.job.packing.rejects import RejectLog
 from pipelines.job.packing.shards import ShardSeries
 from pipelines.job.packing.tallies import PieceTallies
@@ -39,6 +40,7 @@ class _Encoded(NamedTuple):
 def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
     settings, layout = PackSettings.of(context.job), Layout(context.job.output)
     counts, unreported = PieceTallies(len(task.pieces)), task.size
+    findings = FindingLog(task, settings.stops_at_dropped)
     with (
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "train") as train,
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "val") as val,
@@ -49,6 +51,7 @@ def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
         for batch, documents, is_val in encoded:
             for piece, line, reason in counts.enter_rejects(batch):
                 rejects.add(piece, [(line, reason)])
+            findings.add(counts.placed_notices(batch))
             lines = np.array(batch.lines, np.int64)
             counts.enter_encoded(batch, documents, lines)
             for series, chosen in ((train, ~is_val), (val, is_val)):
@@ -66,7 +69,13 @@ def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
     if any(tally.rejected for tally in tallies):
         files[rejects_path(task.key)] = None
     return EncodeReceipt(
-        key=task.key, job=context.job.name, files=files, shards=shards, tallies=tallies, rejects=rejects.hash
+        key=task.key,
+        job=context.job.name,
+        files=files,
+        shards=shards,
+        tallies=tallies,
+        rejects=rejects.hash,
+        findings=findings.finish(),
     )
 
 
@@ -119,10 +128,13 @@ def _encoded(
 
 
 def _accepts(job: Job, task: EncodeTask, receipt: EncodeReceipt) -> bool:
-    """Refuse a receipt that its files belie, and one with rejects to a job that must stop at them."""
+    """Refuse a receipt that its files belie, and one with rejects or dropped content to a job that must stop there."""
+    settings = PackSettings.of(job)
     if len(receipt.tallies) != len(task.pieces):
         return False
-    if any(tally.rejected for tally in receipt.tallies) and not PackSettings.of(job).skip_errors:
+    if any(tally.rejected for tally in receipt.tallies) and not settings.skip_errors:
+        return False
+    if settings.stops_at_dropped and receipt.findings.keys() - {"spelled"}:
         return False
     return evidence.bears_out(job, task, receipt)
 

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import msgspec
+
 from pipelines.job.packing.rejects import TaskWithRejects
-from schemas.manifest import Records
+from schemas.manifest import Finding, FindingKind, Records
 from schemas.sources import Source
 from schemas.stages import EncodeReceipt, EncodeTask, ShardEntry, Tally
 
@@ -20,6 +22,7 @@ class Ledger:
     tallies: list[Tally] = field(default_factory=list)
     shards: dict[str, list[PlacedShard]] = field(default_factory=lambda: defaultdict(list))
     with_rejects: list[TaskWithRejects] = field(default_factory=list)
+    findings: dict[FindingKind, Finding] = field(default_factory=dict)
     total: Tally = field(default_factory=Tally)
 
     def add(self, task: EncodeTask, receipt: EncodeReceipt) -> None:
@@ -36,6 +39,10 @@ class Ledger:
             self.total.add(tally)
         if self.total.rejected > rejected_before:
             self.with_rejects.append(TaskWithRejects(task, first_lines))
+        for kind, found in receipt.findings.items():
+            file, line = task.pieces[found.piece].source.name, first_lines[found.piece] + found.line + 1
+            first = self.findings.get(kind) or Finding(records=0, file=file, line=line, token=found.token)
+            self.findings[kind] = msgspec.structs.replace(first, records=first.records + found.records)
 
     @property
     def records(self) -> Records:

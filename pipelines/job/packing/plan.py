@@ -20,12 +20,13 @@ Cutter = Callable[[Source, int], list[Piece]]
 
 
 def plan_tasks(
-    sources: Sequence[Source], recipe: DatasetRecipe, fingerprint: str, cut: Cutter = cut_records
+    sources: Sequence[Source], recipe: DatasetRecipe, fingerprint: str, cut: Cutter = cut_records, encoding: int = 1
 ) -> list[EncodeTask]:
-    """Plan the tasks that cover the sources in order."""
+    """Plan the tasks that cover the sources in order. A new `encoding` gives them new keys, so none is reused."""
     remote = next((source.url for source in sources if not storage.is_local(source.url)), "")
     pieces = storage.in_parallel(lambda source: cut(source, recipe.task_size), sources, remote)
-    salt = hash_json([msgspec.to_builtins(recipe), fingerprint])
+    later_encoding = [encoding] if encoding > 1 else []
+    salt = hash_json([msgspec.to_builtins(recipe), fingerprint, *later_encoding])
     tasks = []
     for index, group in enumerate(_groups(pieces, recipe.task_size)):
         key = hash_bytes(dump([salt, list(map(_identity, group))]))

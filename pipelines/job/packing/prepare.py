@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -20,6 +21,7 @@ from pipelines.job.packing.replacing import check_replaces
 from pipelines.job.stage import PlannedJob
 from pipelines.read.token_files import TokenSources
 from schemas.job import Job
+from schemas.manifest import Manifest
 from schemas.pack import ImportConfig, JobConfig, PackConfig
 from schemas.sources import Piece, Source
 from schemas.stages import DatasetRecipe, EncodeTask, PackSettings
@@ -32,16 +34,37 @@ Warn = Callable[[str], None]
 
 def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> PlannedJob:
     tokenizer, recipe = choose_tokenizer(config, warn), choose_recipe(config)
-    check_replaces(Layout(urls.normalize(config.output)), recipe, tokenizer.info, sources, config.overwrite)
-    sample = draw_sample(sources, make_encoder(recipe, tokenizer), config.max_record_size, thorough=False)
+    layout, encoder = Layout(urls.normalize(config.output)), make_encoder(recipe, tokenizer)
+    current = check_replaces(layout, recipe, tokenizer.info, sources, config.overwrite)
+    if current and _has_older_encoding(current, recipe, encoder.version):
+        warn(
+            f"{layout.root} was packed with version {current.provenance.encoding} of the {recipe.kind} encoding, and "
+            f"in version {encoder.version} {encoder.corrections}. So all its tasks are done again, and its id may "
+            f"change. The old version still opens as {layout.root}#{current.id}."
+        )
+    sample = draw_sample(sources, encoder, config.max_record_size, thorough=False)
     if config.on_error == "skip" and config.max_rejected < 0.5:
         sample.refuse_if_all_bad()
     if warning := loss_warning(tokenizer, sample.texts):
         warn(warning)
+    if recipe.kind == "text" and (warning := sample.spelled_warning(encoder)):  # The other kinds count in each record.
+        warn(warning)
     accelerator = choose_accelerator(config, tokenizer, sample.texts, sum(source.size for source in sources))
-    tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint)
-    job = _new_job(config, PACK_STAGES, recipe, tokenizer, tasks, accelerate=accelerator is not None)
-    return PlannedJob(job, tasks, tokenizer.stored_files(), make_encoder(recipe, tokenizer, accelerator))
+    tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint, encoding=encoder.version)
+    options = {
+        "accelerate": accelerator is not None,
+        "encoding": encoder.version,
+        "stops_at_dropped": config.on_dropped_content == "fail",
+    }
+    job = _new_job(config, PACK_STAGES, recipe, tokenizer, tasks, **options)
+    if accelerator:
+        encoder = make_encoder(recipe, tokenizer, accelerator)
+    return PlannedJob(job, tasks, tokenizer.stored_files(), encoder)
+
+
+def _has_older_encoding(current: Manifest, recipe: DatasetRecipe, version: int) -> bool:
+    is_alike = current.kind == recipe.kind and current.settings.get("command") == recipe.command
+    return is_alike and current.provenance.encoding < version
 
 
 def prepare_import(config: ImportConfig, sources: list[Source], warn: Warn) -> PlannedJob:
@@ -63,7 +86,7 @@ def _new_job(
     recipe: DatasetRecipe,
     tokenizer: Tokenizer,
     tasks: Sequence[EncodeTask],
-    accelerate: bool,
+    **options: Any,
 ) -> Job:
     settings = PackSettings(
         recipe=recipe,
@@ -72,7 +95,7 @@ def _new_job(
         max_rejected=config.max_rejected,
         max_record_size=config.max_record_size,
         overwrite=config.overwrite,
-        accelerate=accelerate,
+        **options,
     )
     return Job(
         name=secrets.token_hex(16),

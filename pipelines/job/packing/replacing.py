@@ -33,8 +33,11 @@ def check_replaces(
         raise
     if current is None or overwrite:
         return current
-    saved = _described(current.settings, current.tokenizer)
-    if changes := differences(saved, _described(msgspec.to_builtins(recipe), tokenizer)):
+    saved, asked = _described(current.settings, current.tokenizer), _described(msgspec.to_builtins(recipe), tokenizer)
+    if current.provenance.encoding == 1 and "tool_use.jinja" in asked.keys() - saved.keys():
+        # The first encoding left that template behind, so this is the same tokenizer unless more differs.
+        saved |= {key: asked[key] for key in ("tool_use.jinja", "tokenizer fingerprint")}
+    if changes := differences(saved, asked):
         raise SettingsError(f"{layout.root} was made with another tokenizer or other settings:\n{changes}\n{_REMEDY}")
     if dropped := _dropped_sources(Snapshot(layout, current), sources):
         raise SettingsError(

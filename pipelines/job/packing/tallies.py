@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from formats.documents import Documents, Int64
-from pipelines.read.records import RecordBatch
+from pipelines.read.records import Notice, RecordBatch
 from schemas.stages import Tally
 
 
@@ -49,6 +49,12 @@ class PieceTallies:
             piece = bisect_right(self._first_lines, line) - 1
             self._tallies[piece].rejected += 1
             yield piece, line - self._first_lines[piece], reason
+
+    def placed_notices(self, batch: RecordBatch) -> Iterator[tuple[int, Notice]]:
+        """Yield each of an encoded batch's notices with its piece, and its line counted from the start of that."""
+        for notice in batch.notices:
+            piece = bisect_right(self._first_lines, notice.line) - 1
+            yield piece, notice._replace(line=notice.line - self._first_lines[piece])
 
     def finish(self) -> tuple[Tally, ...]:
         """Give the tallies. A record of which the encoder made no document and no reject was empty."""

@@ -1,0 +1,122 @@
+"""Find the conversation in a record, in whichever of the usual layouts it is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from formats.tokenizer.chat.conversation import SYSTEM_ROLES, Conversation, Tools, parsed
+from pipelines.encode.pair_fields import PairFields
+from pipelines.encode.turns import DEFAULT_ROLES, Turn, read_turns
+from pipelines.read.records import BadRecord, describe, lookup
+from schemas.stages import DatasetRecipe
+
+_TURN_FIELDS = ("messages", "conversations", "conversation")
+_TOOL_FIELDS = ("tools", "functions", "available_tools")
+_VARIABLES_FIELD = "chat_template_kwargs"
+# Reading and rendering take one of Python's 1,000 frames for each level. A fixed limit gives every worker one verdict.
+DEEPEST_CHAT = 500
+
+
+class ConversationReader:
+    def __init__(self, recipe: DatasetRecipe) -> None:
+        self._turn_fields = recipe.fields or _TURN_FIELDS
+        self._pair_fields = None if recipe.fields else PairFields(recipe.input_fields, recipe.target_fields)
+        self._roles, self._train_on = DEFAULT_ROLES | recipe.roles, recipe.train_on
+        pair_paths = (*self._pair_fields.paths, "history") if self._pair_fields else ()
+        self.paths = (*self._turn_fields, *_TOOL_FIELDS, _VARIABLES_FIELD, "system", *pair_paths)
+
+    def read(self, record: Mapping[str, Any]) -> Conversation:
+        turns = _with_system(self._turns(record), record.get("system"))
+        messages = [turn.message for turn in turns]
+        answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        if not answers and not (messages and self._train_on == "all"):
+            roles = ", ".join(dict.fromkeys(message["role"][:40] for message in messages)) or "none"
+            raise BadRecord(
+                f"it has no assistant turn, so no target (roles found: {roles}; map one with --role FROM=assistant)"
+            )
+        unlearned = {number for number, turn in enumerate(turns) if not turn.is_learned}
+        if self._train_on == "last":
+            unlearned.update(answers[:-1])
+        conversation = Conversation(messages, _tools(record), _variables(record), frozenset(unlearned))
+        if _nests_too_deeply([messages, conversation.tools, conversation.variables]):
+            raise BadRecord(f"it nests too deeply (over {DEEPEST_CHAT} levels)")
+        return conversation
+
+    def _turns(self, record: Mapping[str, Any]) -> list[Turn]:
+        path = next((name for name in self._turn_fields if record.get(name)), None)
+        if path is None and self._pair_fields and self._pair_fields.are_in(record):
+            return self._exchange(record, self._pair_fields)
+        path = path or next((name for name in self._turn_fields if name in record), self._turn_fields[0])
+        entries = parsed(lookup(record, path, "--messages-field"))
+        if not isinstance(entries, list):
+            raise BadRecord(f"its field {path!r} is {describe(entries)}, not a list of turns")
+        return read_turns(entries, self._roles)
+
+    def _exchange(self, record: Mapping[str, Any], fields: PairFields) -> list[Turn]:
+        """Read a prompt and its completion. Each is a text or a list of turns, and the prompt's answers are context."""
+        prompt, completion = fields.values(record, takes_lists=True)
+        asked = self._side(prompt, "user")
+        if self._train_on != "all":
+            asked = [Turn(turn.message, is_learned=False) for turn in asked]
+        return [*_history(record), *asked, *self._side(completion, "assistant")]
+
+    def _side(self, value: str | list[Any], role: str) -> list[Turn]:
+        if isinstance(value, list):
+            return read_turns(value, self._roles)
+        return [Turn({"role": role, "content": value})]
+
+
+def _history(record: Mapping[str, Any]) -> list[Turn]:
+    """Read Alpaca's earlier exchanges."""
+    history = parsed(record.get("history")) or []
+    if not isinstance(history, list) or not all(map(_is_two_texts, history)):
+        raise BadRecord("its field 'history' is not a list of [question, answer] lists")
+    roles = ("user", "assistant")
+    return [Turn({"role": role, "content": text}) for pair in history for role, text in zip(roles, pair, strict=True)]
+
+
+def _is_two_texts(value: Any) -> bool:
+    return isinstance(value, list) and list(map(type, value)) == [str, str]
+
+
+def _with_system(turns: list[Turn], system: Any) -> list[Turn]:
+    """Put a record's `system` field first, unless a turn already has that place."""
+    if not (system and isinstance(system, str)) or not turns or turns[0].message["role"] in SYSTEM_ROLES:
+        return turns
+    return [Turn({"role": "system", "content": system}), *turns]
+
+
+def _tools(record: Mapping[str, Any]) -> Tools:
+    for name in _TOOL_FIELDS:
+        tools = _nested_field(record, name)
+        if isinstance(tools, list):
+            return [parsed(tool) for tool in tools]
+        if isinstance(tools, dict):
+            return [tools]
+        if tools:
+            raise BadRecord(f"its field {name!r} is {describe(tools)}, not a list of tools or the JSON of one")
+    return None
+
+
+def _variables(record: Mapping[str, Any]) -> dict[str, Any]:
+    variables = _nested_field(record, _VARIABLES_FIELD) or {}
+    if not isinstance(variables, dict):
+        raise BadRecord(f"its field {_VARIABLES_FIELD!r} is {describe(variables)}, not an object")
+    return variables
+
+
+def _nested_field(record: Mapping[str, Any], name: str) -> Any:
+    """Give a field that may be JSON text, or None where it holds nothing."""
+    value = record.get(name)
+    if value is None or (isinstance(value, str) and value.strip() in ("", "null")):
+        return None
+    return parsed(value) or None
+
+
+def _nests_too_deeply(value: list[Any]) -> bool:
+    level: list[Any] = [value]
+    for _ in range(DEEPEST_CHAT):
+        contents = (nest.values() if isinstance(nest, dict) else nest for nest in level)
+        level = [item for items in contents for item in items if isinstance(item, dict | list | tuple)]
+        if not level:
+            return False
+    return True

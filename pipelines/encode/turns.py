@@ -1,0 +1,159 @@
+"""A record's turns, in OpenAI's or ShareGPT's spelling, as the messages that a chat template reads."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from formats.tokenizer.chat.conversation import (
+    REASONING_KEYS,
+    RESULT_ROLES,
+    Message,
+    as_parts,
+    calls_of,
+    function_of,
+    parsed,
+)
+from pipelines.read.records import BadRecord, describe
+
+_CALL_ROLE = "function_call"  # Its text is a call, which the assistant makes.
+DEFAULT_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
+    "human": "user",
+    **dict.fromkeys(("gpt", "model"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), _CALL_ROLE),
+    **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
+}
+_WEIGHT_KEYS = ("weight", "loss_weight")
+_LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+
+
+class Turn(NamedTuple):
+    message: Message
+    is_learned: bool = True
+
+
+def read_turns(entries: list[Any], roles: Mapping[str, str]) -> list[Turn]:
+    """Read a list of turns. A turn that is a call joins the assistant's turn before it."""
+    turns: list[Turn] = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            turn = _turn(entry, roles)
+            if turn.message["role"] == _CALL_ROLE:
+                turn = Turn(_calling(turn.message), turn.is_learned)
+                if turns and _continues(turns[-1], turn):
+                    earlier = turns.pop().message
+                    turn.message.update(earlier, tool_calls=calls_of(earlier) + calls_of(turn.message))
+        except BadRecord as error:
+            raise BadRecord(f"its turn {number} {error}") from None
+        turns.append(turn)
+    return turns
+
+
+def _continues(earlier: Turn, call: Turn) -> bool:
+    has_own_reasoning = any(key in call.message for key in REASONING_KEYS)
+    return earlier.message["role"] == "assistant" and earlier.is_learned == call.is_learned and not has_own_reasoning
+
+
+def _turn(entry: Any, roles: Mapping[str, str]) -> Turn:
+    entry = parsed(entry) if type(entry) is str else entry
+    if not isinstance(entry, dict):
+        raise BadRecord(f"is {describe(entry)}, not an object")
+    message = {key: value for key, value in entry.items() if value is not None}
+    # ShareGPT's keys are taken out even where OpenAI's stand beside them.
+    role = message.get("role", message.pop("from", None))
+    content = message.get("content", message.pop("value", None))
+    if not isinstance(role, str):
+        raise BadRecord("lacks a role and a content (or from and value) that are text")
+    # "Assistant" taken for another role would silently take no loss.
+    message["role"] = role = roles.get(role) or roles.get(role.strip().lower(), role)
+    if content is not None:
+        message["content"] = content
+    if len(message) == 2 and type(content) is str:
+        return Turn(message)
+    _settle_calls(message)
+    _settle_content(message)
+    return Turn(message, _is_learned(message))
+
+
+def _settle_calls(message: Message) -> None:
+    calls = parsed(message.get("tool_calls") or message.pop("function_call", None))
+    if not calls:
+        message.pop("tool_calls", None)
+    elif isinstance(calls, dict | list):
+        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+
+
+def _call(call: Any) -> Any:
+    call = parsed(call)
+    return {key: value for key, value in call.items() if value is not None} if isinstance(call, dict) else call
+
+
+def _settle_content(message: Message) -> None:
+    content = message.get("content")
+    if isinstance(content, str):
+        return
+    if message["role"] in RESULT_ROLES:
+        if isinstance(content, list) and content and all(_part_text(part) is not None for part in content):
+            _settle_parts(message, content)
+    elif message["role"] == _CALL_ROLE and content:
+        return
+    elif isinstance(content, list):
+        _settle_parts(message, content)
+    elif content is not None or not any(key in message for key in ("tool_calls", *REASONING_KEYS)):
+        raise BadRecord("lacks a role and a content (or from and value) that are text")
+
+
+def _settle_parts(message: Message, parts: list[Any]) -> None:
+    """Keep the parts that are text, and move reasoning and calls to their own keys."""
+    texts, thoughts, calls = [], [], []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in ("reasoning", "thinking") and isinstance(thought := part.get(kind, _any_text(part)), str):
+            thoughts.append(thought)
+        elif kind == "tool_call":
+            calls += _calls_in(part.get("value", part.get(kind)))
+        elif (text := _part_text(part)) is not None:
+            texts.append(text)
+        else:
+            what = f"of type {str(kind)[:40]!r}" if kind else f"that is {describe(part)}"
+            raise BadRecord(f"has a part {what}, and only text, reasoning and calls can be packed")
+    message["content"] = as_parts(*texts) if texts else ""
+    if thoughts:
+        message[REASONING_KEYS[0]] = "".join(thoughts)
+    if calls:
+        message["tool_calls"] = calls_of(message) + calls
+
+
+def _part_text(part: Any) -> str | None:
+    if isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text"):
+        return _any_text(part)
+    is_bare = isinstance(part, dict) and part.keys() == {"text"}
+    return _any_text(part) if is_bare else None
+
+
+def _any_text(part: dict[str, Any]) -> str | None:
+    return next((part[key] for key in ("text", "value", "content") if isinstance(part.get(key), str)), None)
+
+
+def _calling(message: Message) -> Message:
+    """Turn ShareGPT's `function_call` turn into the assistant's."""
+    content, reasoning = message.get("content"), {}
+    if isinstance(content, str) and (thought := _LEADING_THOUGHT.match(content)):
+        content, reasoning = content[thought.end() :], {REASONING_KEYS[0]: thought[1].strip()}
+    return message | {"role": "assistant", "content": "", "tool_calls": _calls_in(content)} | reasoning
+
+
+def _calls_in(value: Any) -> list[Any]:
+    value = parsed(value)
+    calls = value if isinstance(value, list) else [value]
+    if not calls or not all(map(function_of, calls)):
+        raise BadRecord("is a call, yet not JSON with a name and arguments (--role FROM=assistant takes it as text)")
+    return [call if "function" in call else {"type": "function", "function": call} for call in calls]
+
+
+def _is_learned(message: Message) -> bool:
+    weight = next((message[key] for key in _WEIGHT_KEYS if key in message), 1)
+    try:
+        return float(weight) != 0
+    except (TypeError, ValueError, OverflowError):
+        raise BadRecord(f"has a weight that is {describe(weight)}, not 0 or 1") from None
