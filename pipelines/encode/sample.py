@@ -13,11 +13,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from formats import storage
-from formats.sniff import HEAD_SIZE, Content, sniff
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.findings import spelled_warning
-from pipelines.read import parquet
-from pipelines.read.pieces import format_by_name, place, read_piece
+from pipelines.read.pieces import is_seekable, place, read_piece
 from pipelines.read.records import RecordBatch
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
@@ -26,7 +24,7 @@ _EXCERPT = 4096  # Characters of one text.
 _MOST_PICKS, _MOST_PICKED_BYTES = 4000, 8_000_000
 
 
-class Pick(NamedTuple):
+class SampledRecord(NamedTuple):
     """A whole record, and the number of the corpus's records that it stands for."""
 
     piece: Piece
@@ -39,7 +37,7 @@ class Pick(NamedTuple):
 class Sample:
     """`texts` are excerpts. `characters` and `records` are estimates for the whole corpus."""
 
-    picks: list[Pick] = field(default_factory=list)
+    picks: list[SampledRecord] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     sources: list[Source] = field(default_factory=list)
     read: int = 0
@@ -115,15 +113,15 @@ def draw_sample(sources: Sequence[Source], encoder: TokenizingEncoder, max_recor
     return sample
 
 
-def _picks(piece: Piece, batch: RecordBatch, weight: float, looks: int) -> list[Pick]:
-    """Pick evenly among a look's records. Their size as JSON corrects for picks that happen to be long or short."""
+def _picks(piece: Piece, batch: RecordBatch, weight: float, looks: int) -> list[SampledRecord]:
+    """SampledRecord evenly among a look's records. Their size as JSON corrects for picks that happen to be long or short."""
     sizes = [len(msgspec.json.encode(value, enc_hook=str)) for value in batch.values]
     stride = math.ceil(looks * max(len(sizes) / _MOST_PICKS, sum(sizes) / _MOST_PICKED_BYTES))
     # Seeded rather than every nth, since records may take turns by kind.
     others = random.Random(0).sample(range(1, len(sizes)), (len(sizes) - 1) // stride)
     chosen = [0, *sorted(others)]
     weight *= sum(sizes) / sum(sizes[number] for number in chosen)
-    return [Pick(piece, batch.lines[number], batch.values[number], weight) for number in chosen]
+    return [SampledRecord(piece, batch.lines[number], batch.values[number], weight) for number in chosen]
 
 
 def _spread(sources: Sequence[Source], count: int, window: int) -> Counter[_Spot]:
@@ -144,15 +142,8 @@ def _spread(sources: Sequence[Source], count: int, window: int) -> Counter[_Spot
 
 
 def _seekable(sources: Sequence[Source], numbers: list[int]) -> set[int]:
-    """Find which of these sources can be read from any byte: those that are plain JSONL."""
-
-    def is_plain(number: int) -> bool:
-        source = sources[number]
-        if format_by_name(source) is parquet:
-            return False
-        return sniff(storage.read(source.address, 0, HEAD_SIZE), source.name) is Content.JSONL
-
-    return set(compress(numbers, storage.in_parallel(is_plain, numbers, sources[0].url)))
+    verdicts = storage.in_parallel(is_seekable, [sources[number] for number in numbers], sources[0].url)
+    return set(compress(numbers, verdicts))
 
 
 def _excerpts(texts: list[str], stride: int) -> list[str]:

@@ -4,6 +4,7 @@ The libraries' file objects cannot promise that: some end quietly at a cut, othe
 """
 
 import bz2
+import io
 import lzma
 import sys
 from typing import IO, Any
@@ -28,18 +29,18 @@ def _decompressor(codec: Content) -> Any:
     return bz2.BZ2Decompressor() if codec is Content.BZ2 else lzma.LZMADecompressor()
 
 
-class Decompressed:
-    """Reads through any number of members or frames. `tell` gives the place in the compressed file."""
+class Decompressed(io.RawIOBase):
+    """Reads through any number of members or frames."""
 
     def __init__(self, file: IO[bytes], codec: Content, url: str) -> None:
         self._file, self._codec, self._url = file, codec, url
         self._member: Any = None
         self._rest = b""
 
-    def tell(self) -> int:
-        return self._file.tell()
+    def readable(self) -> bool:
+        return True
 
-    def readinto(self, buffer: memoryview) -> int:
+    def readinto(self, buffer: Any) -> int:
         count = 0
         while count < len(buffer) and (data := self._next(min(len(buffer) - count, 1 << 20))):
             buffer[count : count + len(data)] = data

@@ -3,33 +3,20 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import compress
 
 import msgspec
 
 from formats import storage
-from formats.dataset.layout import FOLDERS
-from formats.sniff import COMPRESSED, HEAD_SIZE, Content, sniff
 from formats.storage import FileInfo, urls
+from pipelines.read.folders import FileRanker, choose_files, how_to_read, is_named_like_data, rank_of
 from schemas.errors import InputError
 from schemas.sources import HUB_URL, Source, pinned
 from schemas.units import some
 
-_CODEC = r"(gz|gzip|zst|zstd|bz2|xz)"
-_DATA_NAME = re.compile(rf"\.(jsonl|json|ndjson|jl|parquet|pq)(\.{_CODEC})?$|(^|/)[^./]+\.{_CODEC}$", re.IGNORECASE)
-_HIDDEN = re.compile(r"(^|/)[._]")
-_NOT_DATA = re.compile(
-    rf"(^|/)({'|'.join(FOLDERS)})/[0-9a-f]{{32}}"  # The files of a Tokenmill dataset, such as the output's.
-    r"|(^|/)(manifest|dataset_infos?|dataset_dict|state|metadata|croissant|tokenizer|tokenizer_config)\.json$"
-    r"|\.(md|py|ipynb|ya?ml|crc|lock|incomplete|crdownload|part|tmp|bak)$|~$",
-    re.IGNORECASE,
-)
 _HELD_OUT = re.compile(r"(?=[vt])(?<![a-z])(validation|valid|val|test)(?![a-z])", re.IGNORECASE)
-
-
-FileFilter = Callable[[FileInfo, str], bool]
 
 
 @dataclass(frozen=True)
@@ -54,15 +41,7 @@ class _Match(msgspec.Struct, frozen=True, gc=False):
         return self.split == other.split and (len(self.name), other.file.url) > (len(other.name), self.file.url)
 
 
-def holds_records(file: FileInfo, name: str) -> bool:
-    """Tell whether a file found in a folder is one to pack: by its name, or failing that by its first bytes."""
-    if _DATA_NAME.search(name):
-        return True
-    content = sniff(storage.read(file.url, 0, min(HEAD_SIZE, file.size)), name)
-    return content in (Content.JSONL, Content.PARQUET) or content in COMPRESSED
-
-
-def find_sources(inputs: Iterable[str], val: Iterable[str], wanted: FileFilter = holds_records) -> Inputs:
+def find_sources(inputs: Iterable[str], val: Iterable[str], rank: FileRanker = rank_of) -> Inputs:
     """Expand the INPUTs into sources. A file that both `inputs` and `val` match goes to validation alone."""
     chosen: dict[str, _Match] = {}  # By the file's real place, whatever links lead to it.
     passed: dict[str, str] = {}
@@ -71,7 +50,7 @@ def find_sources(inputs: Iterable[str], val: Iterable[str], wanted: FileFilter =
         for pattern in patterns:
             location = urls.normalize(pattern)
             commit = _commit_for(location, commits)
-            for file, name in _expand_at(location, commit, wanted, passed):
+            for file, name in _expand_at(location, commit, rank, passed):
                 match, place = _Match(split, file, name, commit), file.target or file.url
                 if place in chosen:
                     _check_same(chosen[place].file, file)
@@ -98,7 +77,7 @@ def _warnings(sources: list[Source], passed_over: list[str]) -> Iterator[str]:
             f"Named like validation or test data, yet they would be trained on: {some(held_out)}. "
             "Give them to --val, or narrow INPUT."
         )
-    if unread := [name for name in passed_over if _DATA_NAME.search(name) and not _NOT_DATA.search(name)]:
+    if unread := list(filter(is_named_like_data, passed_over)):
         yield f"Passed over, though named like data: {some(unread)}. Name them as INPUT to read them."
 
 
@@ -121,10 +100,10 @@ def _commit_for(location: str, commits: dict[tuple[str, ...], str]) -> str:
     return commits[revision]
 
 
-def _expand_at(location: str, commit: str, wanted: FileFilter, passed: dict[str, str]) -> list[tuple[FileInfo, str]]:
+def _expand_at(location: str, commit: str, rank: FileRanker, passed: dict[str, str]) -> list[tuple[FileInfo, str]]:
     """List an INPUT's files as they are in a commit, under URLs that do not name it."""
     if not commit:
-        return _expand(location, wanted, passed)
+        return _expand(location, rank, passed)
     address, passed_there = pinned(location, commit), dict[str, str]()
     path_length = len(address.partition(f"@{commit}")[2])
     repository = location[: len(location) - path_length]
@@ -132,12 +111,12 @@ def _expand_at(location: str, commit: str, wanted: FileFilter, passed: dict[str,
     def unpinned(url: str) -> str:
         return repository + url.partition(f"@{commit}")[2]
 
-    files = [(file._replace(url=unpinned(file.url)), name) for file, name in _expand(address, wanted, passed_there)]
+    files = [(file._replace(url=unpinned(file.url)), name) for file, name in _expand(address, rank, passed_there)]
     passed.update({unpinned(url): name for url, name in passed_there.items()})
     return files
 
 
-def _expand(location: str, wanted: FileFilter, passed: dict[str, str]) -> list[tuple[FileInfo, str]]:
+def _expand(location: str, rank: FileRanker, passed: dict[str, str]) -> list[tuple[FileInfo, str]]:
     """List the files of one INPUT with their relative names. A path that exists is never read as a glob."""
     info = storage.stat(location)
     if info and not info.is_folder:
@@ -150,19 +129,13 @@ def _expand(location: str, wanted: FileFilter, passed: dict[str, str]) -> list[t
     if info is None:
         raise InputError(f"No file matches {location}. Check the path; quote a glob, and write ** to cross folders.")
     files = _matching(root, glob)
-    asks_for_hidden = _HIDDEN.search(glob)  # What the glob itself spells out, such as a leading underscore, is wanted.
-
-    def is_data(entry: tuple[FileInfo, str]) -> bool:
-        file, name = entry
-        is_hidden = _HIDDEN.search(name) and not asks_for_hidden
-        return not is_hidden and not _NOT_DATA.search(name) and wanted(file, name)
-
-    verdicts = list(storage.in_parallel(is_data, files, root))
+    verdicts = choose_files(files, root, glob, rank)
     kept = list(compress(files, verdicts))
     passed.update({file.url: name for (file, name), verdict in zip(files, verdicts, strict=True) if not verdict})
     if not kept:
-        others = f" Passed over, as not data: {some(sorted(name for _, name in files))}." if files else ""
-        raise InputError(f"No file to read matches {location}.{others} Check the path, or name a file itself.")
+        names = sorted(name for _, name in files)
+        others = f" Passed over: {some(names)}. {how_to_read(names)}" if files else " Check the path."
+        raise InputError(f"No file to read matches {location}.{others}")
     return kept
 
 

@@ -1,53 +1,37 @@
 """Read JSONL, plain or compressed. Only byte 0x0A ends a record, and a byte range owns the lines that start in it."""
 
 import contextlib
-import json
 import re
 from collections.abc import Iterator
-from functools import cache
-from typing import IO, Any, TypedDict
-
-import msgspec
+from typing import IO, Any
 
 from formats import storage
 from formats.peers.arrays import even_edges
-from formats.sniff import COMPRESSED, HEAD_SIZE, TOKEN_FILES, Content, sniff
-from pipelines.read.decompress import Decompressed
-from pipelines.read.records import BadRecord, MissingField, RecordBatch, RecordParser, describe, field_paths
+from formats.sniff import HEAD_SIZE, Content, sniff
+from pipelines.read.heads import Head, check_content, decompressed
+from pipelines.read.json_records import FAULTS, add_leniently, fast_decoder, load_record
+from pipelines.read.records import BadRecord, RecordBatch, RecordParser, field_paths
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 from schemas.units import format_size
 
-SUFFIXES: tuple[str, ...] = ()
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _CR_ONLY = re.compile(rb"\}[ \t]*\r\s*\{")
-_REMEDIES = {
-    Content.JSON_ARRAY: "Write one object a line: jq -c '.[]' FILE > FILE.jsonl",
-    Content.UTF16: "Convert it to UTF-8: iconv -f UTF-16 -t UTF-8 FILE > FILE.jsonl",
-    Content.LFS_POINTER: "Fetch the file itself: git lfs pull",
-    Content.HTML: "Download it again.",
-    Content.ARCHIVE: "Unpack it first.",
-    Content.ARROW: "Save it as Parquet.",
-    Content.SHARD: "It is packed already: give its dataset to `runner train`.",
-    **dict.fromkeys(TOKEN_FILES, "Convert it with `tokenmill import`."),
-    **dict.fromkeys((*COMPRESSED, Content.PARQUET), "It is compressed once more on the outside: undo that first."),
-}
 
 
-def check_head(head: bytes, source: Source) -> None:
-    """Refuse a file that is something else altogether, where skipping its records one by one would hide that."""
+def recognises(head: Head) -> bool:
+    """Take any file. One that is not JSONL is then refused with what it is."""
+    return True
+
+
+def _check_head(head: bytes, source: Source) -> None:
     content = sniff(head, source.name)
-    if content in _REMEDIES or (content is Content.BINARY and b'\n{"' not in head):
-        remedy = _REMEDIES.get(content, "Give JSONL or Parquet.")
-        raise InputError(f"{source.url} is {content.value}, not JSONL. {remedy}")
+    if content is not Content.BINARY or b'\n{"' not in head:
+        check_content(content, source, "JSONL")
 
 
-def cut(source: Source, head: bytes, task_size: int) -> list[Piece]:
-    """Cut a plain file into byte ranges. A compressed one stays whole."""
-    if sniff(head, source.name) in COMPRESSED:
-        return [Piece(source=source, size=source.size)]
-    check_head(head, source)
+def cut(source: Source, head: Head, task_size: int) -> list[Piece]:
+    """Cut a plain file into byte ranges."""
+    _check_head(head.data, source)
     edges = even_edges(source.size, source.size, task_size)
     return [Piece(source=source, size=stop - start, start=start, stop=stop) for start, stop in edges]
 
@@ -67,22 +51,15 @@ def _lines_before(piece: Piece) -> int:
     return count
 
 
-def fields(source: Source) -> list[str]:
+def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
     """List the fields of a file's first records, each once for every record that has it."""
     with storage.reader(source.address, source.size) as file:
-        head = bytearray(4 << 20)
-        del head[_decompressed(file, source).readinto(memoryview(head)) :]
+        head = decompressed(file, source.url, source.name).read(4 << 20)
     found = []
     for line in head.split(b"\n", 200)[:200]:
         with contextlib.suppress(BadRecord):
-            found += field_paths(load_record(bytes(line)))
+            found += field_paths(load_record(line))
     return found
-
-
-def _decompressed(file: IO[bytes], source: Source) -> Any:
-    codec = sniff(file.read(HEAD_SIZE), source.name)
-    file.seek(0)
-    return Decompressed(file, codec, source.url) if codec in COMPRESSED else file
 
 
 def read(
@@ -91,16 +68,16 @@ def read(
     """Read the piece's records. `file` is at its start."""
     source = piece.source
     if piece.stop is None:
-        stream, limit = _decompressed(file, source), None
+        stream, limit = decompressed(file, source.url, source.name), None
     else:
         stream, limit = file, piece.stop - _seek_line(file, piece.start, piece.stop)
-    decode, parse = _decoder(parser.paths).decode, parser.parse
-    line, position = 0, stream.tell()
+    decode, parse = fast_decoder(parser.paths).decode, parser.parse
+    line, position = 0, file.tell()
     if stream is file:  # Clearing a whole batch's buffer would take longer than reading a small file.
         batch_bytes = min(batch_bytes, source.size + 1)
     try:
         for buffer, end in _blocks(stream, limit, max_record, batch_bytes, None if piece.start else source):
-            batch = RecordBatch(size=end, stored=stream.tell() - position)
+            batch = RecordBatch(size=end, stored=file.tell() - position)
             start, first = 0, line
             position += batch.stored
             with memoryview(buffer) as view:
@@ -111,8 +88,10 @@ def read(
                         raise _Oversize(bytes(view[start : start + HEAD_SIZE]))
                     try:
                         batch.add(line, parse(decode(view[start:stop])))
-                    except (ValueError, BadRecord, RecursionError):
-                        _retry(bytes(view[start:stop]), line, parser, batch, source)
+                    except FAULTS:
+                        raw = bytes(view[start:stop])
+                        _check_line_ends(raw, source)
+                        add_leniently(raw, line, parser, batch)
                     start, line = stop + 1, line + 1
             batch.tally.lines = line - first
             yield batch
@@ -150,7 +129,7 @@ def _blocks(
         with memoryview(buffer) as view:
             count = stream.readinto(view[filled : filled + size])
         if unchecked:
-            check_head(bytes(buffer[: min(count, HEAD_SIZE)]), unchecked)
+            _check_head(bytes(buffer[: min(count, HEAD_SIZE)]), unchecked)
             unchecked = None
         searched, filled = filled, filled + count
         end = buffer.rfind(b"\n", searched, filled) + 1 if count else filled
@@ -164,56 +143,6 @@ def _blocks(
             raise _Oversize(bytes(buffer[: min(filled, 1 << 20)]))
         if not count:
             return
-
-
-@cache
-def _decoder(paths: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
-    """Make a decoder that builds only the fields that lead to `paths`, and skips the rest."""
-    keys = {key: Any for path in paths for key in (path, path.partition(".")[0])}
-    if any(re.search(r'["\\\x00-\x1f]', key) for key in keys):  # msgspec cannot match such a key.
-        return msgspec.json.Decoder(dict)
-    return msgspec.json.Decoder(TypedDict("Wanted", keys, total=False))  # type: ignore[operator]
-
-
-def load_record(raw: bytes) -> dict[str, Any] | None:
-    """Parse a line slowly and leniently, taking NaN, a BOM and lone surrogates. A blank line gives None."""
-    try:
-        text = raw.decode().lstrip("\ufeff").strip()
-    except UnicodeDecodeError as error:
-        raise BadRecord(f"it is not valid UTF-8 (byte 0x{raw[error.start]:02x} at column {error.start + 1})") from None
-    if not text.strip("\x1a"):
-        return None
-    try:
-        record = json.loads(text, parse_int=lambda digits: int(digits) if len(digits) < 100 else float("inf"))
-    except RecursionError:
-        raise BadRecord("it nests too deeply") from None
-    except json.JSONDecodeError as error:
-        if text.startswith(("```", "#", "//", "/*")):
-            raise BadRecord("it is a code fence or a comment, not JSON") from None
-        if text == "{":
-            raise BadRecord("it opens an object that runs over several lines (`jq -c .` puts each on one)") from None
-        raise BadRecord(f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
-    if not isinstance(record, dict):
-        raise BadRecord(f"it is {describe(record)}, not a JSON object")
-    return record
-
-
-def _retry(raw: bytes, line: int, parser: RecordParser, batch: RecordBatch, source: Source) -> None:
-    """Read again a line that the fast decoder refused: to take it after all, or to say what is wrong with it."""
-    record = None
-    try:
-        if (record := load_record(raw)) is None:
-            return
-        wanted = {key: record[key] for path in parser.paths for key in (path, path.partition(".")[0]) if key in record}
-        text, repairs = _SURROGATE.subn("\ufffd", json.dumps(wanted, ensure_ascii=False))
-        batch.add(line, parser.parse(json.loads(text) if repairs else wanted))
-        batch.tally.repaired += bool(repairs)
-    except MissingField as error:
-        batch.rejects.append((line, error.reason(field_paths(record))))
-    except (BadRecord, RecursionError) as error:
-        if record is None:
-            _check_line_ends(raw, source)
-        batch.rejects.append((line, str(error) if isinstance(error, BadRecord) else "it nests too deeply"))
 
 
 def _check_line_ends(raw: bytes, source: Source) -> None:

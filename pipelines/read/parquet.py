@@ -1,16 +1,17 @@
 """Read Parquet by row groups, and only the columns that are needed."""
 
-import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any, NamedTuple
 
-from pipelines.read.parquet_file import footer_of, opened
-from pipelines.read.parquet_rows import is_number_list, parts_of
-from pipelines.read.records import BadRecord, MissingField, RecordBatch, RecordParser
-from schemas.errors import InputError
+from pipelines.read.columns import check_size, column_paths, parse_rows
+from pipelines.read.heads import Head
+from pipelines.read.parquet_file import MAGIC, footer_of, opened
+from pipelines.read.parquet_rows import parts_of
+from pipelines.read.records import RecordBatch, RecordParser
 from schemas.sources import Piece, Source
 
-SUFFIXES: tuple[str, ...] = (".parquet", ".pq")
+SUFFIXES = (".parquet", ".pq")
 
 
 class _RowGroup(NamedTuple):
@@ -33,7 +34,11 @@ def _groups(table: Any, source: Source) -> list[_RowGroup]:
     return list(map(_RowGroup, [group.num_rows for group in groups], sizes, shares))
 
 
-def cut(source: Source, head: bytes, task_size: int) -> list[Piece]:
+def recognises(head: Head) -> bool:
+    return head.data.startswith(MAGIC) and not head.is_compressed
+
+
+def cut(source: Source, head: Head | None, task_size: int) -> list[Piece]:
     """Cut a file into runs of row groups, each of about `task_size` bytes once decompressed."""
     with footer_of(source) as table:
         groups = _groups(table, source)
@@ -57,85 +62,26 @@ def metadata(source: Source) -> dict[bytes, bytes]:
         return dict(table.schema_arrow.metadata or {})
 
 
-def fields(source: Source) -> list[str]:
+def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
     with footer_of(source) as table:
-        return _paths(table.schema_arrow)
-
-
-def _paths(schema: Any) -> list[str]:
-    """List the columns, and a struct's by their dotted paths."""
-    import pyarrow
-
-    paths = []
-    for column in schema:
-        inner = _paths(column.type) if pyarrow.types.is_struct(column.type) else []
-        paths += [f"{column.name}.{path}" for path in inner] or [column.name]
-    return paths
+        return column_paths(table.schema_arrow)
 
 
 def read(
     file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
 ) -> Iterator[RecordBatch]:
     with opened(file, piece.source, parser.paths) as table:
-        found = _paths(table.schema_arrow)
+        found = column_paths(table.schema_arrow)
         wanted = [path for path in parser.paths if any(f"{name}.".startswith(f"{path}.") for name in found)]
         # With none of the columns there, one is read all the same, so that each row is counted as a reject.
         columns, line = wanted or found[:1], 0
         for number, (total, _, stored) in list(enumerate(_groups(table, piece.source)))[piece.start : piece.stop]:
             first = line
             for part in parts_of(table, number, columns, batch_bytes):
-                if part.nbytes > max_record and part.num_rows == 1:
-                    raise InputError(
-                        f"{place(piece, line)}: the record has "
-                        f"{part.nbytes:,} bytes, which is over the limit. Raise --max-record-size."
-                    )
-                batch = _parsed(part, line, parser, found)
+                check_size(part, max_record, partial(place, piece, line))
+                batch = parse_rows(part, line, parser, found)
                 batch.stored = stored * part.num_rows // max(total, 1)
                 line += part.num_rows
                 yield batch
             if line - first != total:
                 raise OSError(f"row group {number} gave {line - first:,} of its {total:,} rows")
-
-
-def _parsed(rows: Any, first: int, parser: RecordParser, found: list[str]) -> RecordBatch:
-    batch = RecordBatch(size=rows.nbytes)
-    batch.tally.lines = rows.num_rows
-    records: list[dict[str, Any]] = [{} for _ in range(rows.num_rows)]
-    undecodable = set()
-    for name, column in zip(rows.schema.names, rows.columns, strict=True):
-        values = _values(column)
-        if UnicodeDecodeError in map(type, values):
-            undecodable |= {line for line, value in enumerate(values, first) if isinstance(value, UnicodeDecodeError)}
-        for record, value in zip(records, values, strict=True):
-            record[name] = value
-    for line, record in enumerate(records, first):
-        try:
-            if line in undecodable:
-                raise BadRecord("it is not valid UTF-8")
-            batch.add(line, parser.parse(record))
-        except MissingField as error:
-            batch.rejects.append((line, error.reason(found)))
-        except BadRecord as error:
-            batch.rejects.append((line, str(error)))
-    return batch
-
-
-def _values(column: Any) -> list[Any]:
-    """Convert a column's values. Lists of numbers stay arrays, and text that does not decode becomes its error."""
-    import pyarrow
-
-    column_type = column.type
-    if is_number_list(column_type):
-        if not column.flatten().null_count:
-            return list(column.to_numpy(zero_copy_only=False))
-    elif pyarrow.types.is_binary(column_type) or pyarrow.types.is_large_binary(column_type):
-        column = column.view(pyarrow.string() if pyarrow.types.is_binary(column_type) else pyarrow.large_string())
-    with contextlib.suppress(UnicodeDecodeError):
-        return list(column.to_pylist())
-    values = []
-    for cell in column:
-        try:
-            values.append(cell.as_py())
-        except UnicodeDecodeError as error:
-            values.append(error)
-    return values

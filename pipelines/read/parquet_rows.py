@@ -7,6 +7,8 @@ counts once, and says nothing of how that size is spread over the rows.
 from collections.abc import Iterator
 from typing import Any
 
+from pipelines.read.columns import halved, is_number_list
+
 _MOST_ROWS = 4096
 # Rows that are decoded unseen. Where long rows follow short ones, so many are in memory at once. A call costs 4 µs.
 _STEP = 8
@@ -16,14 +18,7 @@ def parts_of(table: Any, group: int, columns: list[str], batch_bytes: int) -> It
     """Yield a row group's rows as Arrow batches, each near `batch_bytes` or of one record."""
     read = _by_average if _holds_tokens(table.schema_arrow, columns) else _by_steps
     for rows in read(table, group, columns, batch_bytes):
-        yield from _halved(rows, batch_bytes)
-
-
-def is_number_list(column_type: Any) -> bool:
-    import pyarrow
-
-    inner = getattr(column_type, "value_type", None)
-    return inner is not None and (pyarrow.types.is_integer(inner) or pyarrow.types.is_boolean(inner))
+        yield from halved(rows, batch_bytes)
 
 
 def _holds_tokens(schema: Any, columns: list[str]) -> bool:
@@ -64,13 +59,3 @@ def _concatenated(batches: list[Any]) -> Any:
     import pyarrow
 
     return pyarrow.Table.from_batches(batches).combine_chunks().to_batches()[0]
-
-
-def _halved(rows: Any, batch_bytes: int) -> Iterator[Any]:
-    pending = [rows]
-    while pending:
-        part = pending.pop()
-        if part.num_rows > 1 and part.nbytes > 2 * batch_bytes:
-            pending += [part.slice(part.num_rows // 2), part.slice(0, part.num_rows // 2)]
-        else:
-            yield part

@@ -3,28 +3,23 @@
 import contextlib
 import io
 from collections.abc import Generator, Iterator, Sequence
-from typing import IO, Protocol
+from typing import IO, Protocol, runtime_checkable
 
 from formats import storage
 from formats.peers import read_documents
-from formats.sniff import HEAD_SIZE
+from formats.sniff import COMPRESSED, HEAD_SIZE, Content, sniff
 from formats.storage.faults import reporting
-from pipelines.read import jsonl, parquet
+from pipelines.read import arrow, delimited, json_array, jsonl, parquet, plain_text
+from pipelines.read.heads import Head, fetch_head, head_of
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, WrongFormat
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
 
 class FileFormat(Protocol):
-    """What the module of a file format provides.
+    """What the module of a file format provides."""
 
-    A file with one of its `SUFFIXES` is handed to it unseen, which saves a request. It may then raise `WrongFormat`.
-    """
-
-    SUFFIXES: tuple[str, ...]
-
-    def cut(self, source: Source, head: bytes, task_size: int) -> list[Piece]:
-        """Cut a file that is larger than a task. `head` is its first bytes, if they were seen."""
+    def recognises(self, head: Head) -> bool: ...
 
     def read(
         self, file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
@@ -33,37 +28,64 @@ class FileFormat(Protocol):
     def place(self, piece: Piece, line: int) -> str:
         """Say where a line of a piece, from 0, lies in its file."""
 
-    def fields(self, source: Source) -> list[str]: ...
+    def fields(self, source: Source, paths: tuple[str, ...]) -> list[str]:
+        """List the fields of a file from which `paths` are wanted."""
 
 
-# A file has the first format whose magic it starts with.
-FILE_FORMATS: dict[bytes, FileFormat] = {b"PAR1": parquet, b"": jsonl}
-_MAGIC_SIZE = max(map(len, FILE_FORMATS))
+@runtime_checkable
+class DivisibleFormat(Protocol):
+    """A format whose files can be read from the middle, unless they are compressed."""
+
+    def cut(self, source: Source, head: Head, task_size: int) -> list[Piece]:
+        """Cut a file that is larger than a task."""
+
+
+# A file has the first format that recognises it.
+FILE_FORMATS: tuple[FileFormat, ...] = (parquet, arrow, delimited, plain_text, json_array, jsonl)
 _TINY_FILE = 64 << 10  # Bytes. Such files are fetched whole, some hundreds ahead of their turn.
 
 
 def format_of(source: Source) -> FileFormat:
-    return _format_by(storage.read(source.address, 0, _MAGIC_SIZE))
+    return format_by(_head(source))
 
 
-def _format_by(head: bytes) -> FileFormat:
-    return FILE_FORMATS[next(filter(head.startswith, FILE_FORMATS))]
+def format_by(head: Head) -> FileFormat:
+    return next(file_format for file_format in FILE_FORMATS if file_format.recognises(head))
 
 
-def format_by_name(source: Source) -> FileFormat | None:
-    name = source.name.lower()
-    return next((file_format for file_format in FILE_FORMATS.values() if name.endswith(file_format.SUFFIXES)), None)
+def _head(source: Source) -> Head:
+    return fetch_head(source.address, source.name, source.size)
+
+
+def _is_named_parquet(source: Source) -> bool:
+    """Such a file goes to its reader unseen, which saves a request. The reader may raise `WrongFormat`."""
+    return source.name.lower().endswith(parquet.SUFFIXES)
+
+
+def is_seekable(source: Source) -> bool:
+    """Tell whether a file can be read from any byte, as only plain JSONL can."""
+    if _is_named_parquet(source):
+        return False
+    data = storage.read(source.address, 0, HEAD_SIZE)
+    if sniff(data, source.name) is not Content.JSONL:
+        return False
+    return format_by(head_of(io.BytesIO(data), source.url, source.name)) is jsonl
 
 
 def cut_records(source: Source, task_size: int) -> list[Piece]:
     """Cut a file of records into pieces. One that fits a task is not even opened."""
+    whole = [Piece(source=source, size=source.size)]
     if source.size <= task_size:
-        return [Piece(source=source, size=source.size)]
-    if likely := format_by_name(source):
+        return whole
+    if _is_named_parquet(source):
         with contextlib.suppress(WrongFormat):
-            return likely.cut(source, b"", task_size)
-    head = storage.read(source.address, 0, HEAD_SIZE)
-    return _format_by(head).cut(source, head, task_size)
+            return parquet.cut(source, None, task_size)
+    data = storage.read(source.address, 0, HEAD_SIZE)
+    if sniff(data, source.name) in COMPRESSED:
+        return whole
+    head = head_of(io.BytesIO(data), source.url, source.name)
+    file_format = format_by(head)
+    return file_format.cut(source, head, task_size) if isinstance(file_format, DivisibleFormat) else whole
 
 
 def read_pieces(
@@ -75,7 +97,7 @@ def read_pieces(
         if content is None:
             batches: Iterator[RecordBatch] = read_piece(piece, parser, max_record)
         else:
-            batches = _format_by(content).read(io.BytesIO(content), piece, parser, max_record, BATCH_BYTES)
+            batches = _read_file(io.BytesIO(content), piece, parser, max_record, BATCH_BYTES)
         for batch in batches:
             yield number, batch
 
@@ -98,17 +120,21 @@ def read_piece(
         yield from _token_batches(piece, max_record)
         return
     with storage.reader(source.address, source.size) as file, reporting("read", source.url):
-        if likely := format_by_name(source):
+        if _is_named_parquet(source):
             with contextlib.suppress(WrongFormat):
-                yield from likely.read(file, piece, parser, max_record, batch_bytes)
+                yield from parquet.read(file, piece, parser, max_record, batch_bytes)
                 return
             file.seek(0)
-        if piece.start:
-            file_format = format_of(source)
-        else:  # These bytes are needed anyway, so they cost no request.
-            file_format = _format_by(file.read(_MAGIC_SIZE))
-            file.seek(0)
-        yield from file_format.read(file, piece, parser, max_record, batch_bytes)
+        yield from _read_file(file, piece, parser, max_record, batch_bytes)
+
+
+def _read_file(
+    file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
+) -> Iterator[RecordBatch]:
+    source = piece.source
+    # A first piece needs the file's first bytes anyway, so they cost no request.
+    head = _head(source) if piece.start else head_of(file, source.url, source.name)
+    return format_by(head).read(file, piece, parser, max_record, batch_bytes)
 
 
 def check_unchanged(sources: Sequence[Source]) -> None:

@@ -82,6 +82,18 @@ class RecordBatch:
         self.values = [value for value, kept in zip(self.values, flags, strict=False) if kept]
 
 
+def add_record(
+    batch: RecordBatch, line: int, record: Mapping[str, Any], parser: RecordParser, found: list[str]
+) -> None:
+    """Parse a record into a batch's values or its rejects. `found` are the fields that its file has."""
+    try:
+        batch.add(line, parser.parse(record))
+    except MissingField as error:
+        batch.rejects.append((line, error.reason(found)))
+    except BadRecord as error:
+        batch.rejects.append((line, str(error)))
+
+
 def joined(batches: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
     """Join consecutive batches of values until each has about the usual size. Their tallies are left behind."""
     whole = RecordBatch()

@@ -9,7 +9,8 @@ from formats.peers.parquet import KIND_KEY
 from formats.sniff import HEAD_SIZE, Content, sniff
 from formats.storage import FileInfo, urls
 from pipelines.read import parquet
-from pipelines.read.inputs import Inputs, find_sources, holds_records
+from pipelines.read.folders import FileRank, rank_of
+from pipelines.read.inputs import Inputs, find_sources
 from pipelines.read.pieces import cut_records, format_of
 from schemas.errors import InputError
 from schemas.manifest import Kind, TokenizerInfo
@@ -23,7 +24,7 @@ _INPUTS_ENDING, _TARGETS_ENDING = megatron.INPUTS + ".bin", megatron.TARGETS + "
 def find_token_files(inputs: Iterable[str], val: Iterable[str]) -> Inputs:
     train_urls = [url for pattern in inputs for url in _spelled_out(pattern)]
     val_urls = [url for pattern in val for url in _spelled_out(pattern)]
-    found = find_sources(train_urls, val_urls, _may_hold_tokens)
+    found = find_sources(train_urls, val_urls, _rank_for_tokens)
     raw: set[Source] = set()
     if any(source.url.endswith(_TOKEN_SUFFIXES) for source in found.sources):
         # In a folder of token files, JSONL is the raw text that they were made from.
@@ -50,8 +51,10 @@ def _spelled_out(pattern: str) -> list[str]:
     return [_main_file(url)]
 
 
-def _may_hold_tokens(file: FileInfo, name: str) -> bool:
-    return name.endswith(_TOKEN_SUFFIXES) or (_main_file(name) == name and holds_records(file, name))
+def _rank_for_tokens(file: FileInfo, name: str) -> FileRank | None:
+    if name.endswith(_TOKEN_SUFFIXES):
+        return FileRank.RECORDS
+    return rank_of(file, name) if _main_file(name) == name else None
 
 
 class TokenSources:

@@ -55,7 +55,7 @@ def check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
         bytes=size,
         passed_over=len(inputs.passed_over),
         sampled_records=sample.read,
-        fields=_fields(sample.sources),
+        fields=_fields(sample.sources, encoder.paths),
         example=example,
         unknown_rate=found.unknown_rate,
         lost_share=found.lost_share,
@@ -107,8 +107,8 @@ def _projection(config: PackConfig, tokenizer: Tokenizer, sample: Sample, tokens
     )
 
 
-def _fields(sources: Sequence[Source]) -> list[str]:
+def _fields(sources: Sequence[Source], paths: tuple[str, ...]) -> list[str]:
     """List the fields of some sources' first records, the commonest first."""
     stride = -(-len(sources) // 16)
-    found = Counter(name for source in sources[::stride] for name in format_of(source).fields(source))
+    found = Counter(name for source in sources[::stride] for name in format_of(source).fields(source, paths))
     return [name for name, _ in found.most_common(40)]

@@ -9,7 +9,7 @@ from formats.text import bracketed, passages
 from formats.tokenizer import Tokenizer
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.findings import dropped_reason, finding_warning
-from pipelines.encode.sample import Pick, quick_place
+from pipelines.encode.sample import SampledRecord, quick_place
 from pipelines.read.records import RecordBatch
 from schemas.errors import InputError
 from schemas.results import Passage
@@ -27,7 +27,7 @@ class Trial(NamedTuple):
 
 
 def try_picks(
-    picks: Sequence[Pick],
+    picks: Sequence[SampledRecord],
     encoder: TokenizingEncoder,
     tokenizer: Tokenizer,
     stops_at_dropped: bool,

@@ -8,6 +8,7 @@ import xxhash
 
 from formats import storage
 from formats.hashes import hash_bytes, hash_json
+from pipelines.read.heads import TABLE_SUFFIXES, TEXT_SUFFIXES, suffix_of
 from pipelines.read.pieces import cut_records
 from schemas.sources import Piece, Source
 from schemas.stages import DatasetRecipe, EncodeTask
@@ -40,7 +41,10 @@ def plan_tasks(
 def _identity(piece: Piece) -> tuple[Any, ...]:
     """List what of a piece decides its output. Its source's name can change with other INPUTs, and no shard has it."""
     source = piece.source
-    return source.url, source.size, source.stamp, source.split, piece.start, piece.stop, piece.token_file
+    identity = source.url, source.size, source.stamp, source.split, piece.start, piece.stop, piece.token_file
+    # Earlier releases read such a file as JSONL, so their receipts for it must not match.
+    suffix = suffix_of(source.name)
+    return (*identity, suffix) if suffix in TABLE_SUFFIXES + TEXT_SUFFIXES else identity
 
 
 def _groups(pieces_by_source: Iterable[list[Piece]], task_size: int) -> Iterator[list[Piece]]:

@@ -133,8 +133,6 @@ def test_a_compressed_file_cut_anywhere_or_damaged_is_never_a_shorter_one(tmp_pa
         (CLEAN.decode().encode("utf-16"), "UTF-16"),
         (gzip.compress(CLEAN.decode().encode("utf-16")), "UTF-16"),
         (CLEAN.replace(b"\n", b"\r"), "CR-only"),
-        (json.dumps([{"text": text} for text in TEXTS]).encode(), "one JSON array"),
-        (json.dumps([{"text": text} for text in TEXTS], indent=2).encode(), "one JSON array"),
         (json.dumps({"text": "a"}, indent=2).encode(), "several lines"),
         (b"```json\n" + CLEAN, "code fence"),
         (b"# exported\n" + CLEAN, "comment"),

@@ -39,9 +39,9 @@ def test_the_loss_falls_on_each_answer_and_its_end_even_when_it_repeats_the_ques
 
 
 def test_other_shapes_of_template():
-    assert target_texts(TRIMMING, "q", "  otter.\n") == [" otter.", "<|im_end|>"]
+    assert target_texts(TRIMMING, "q", "  otter.\n") == [" otter. <|im_end|>"]
     assert target_texts(TAGGED, "q", "a", "q", "b") == ["a<|im_end|>", "b<|im_end|>"]
-    assert target_texts(UNCLOSED, "q", "a", "q", "b") == ["a", "b"]
+    assert target_texts(UNCLOSED, "q", "a", "q", "b") == ["a\n<|im_start|>", "b"]
 
 
 def test_a_message_that_spells_a_marker_stays_text():

@@ -1,0 +1,168 @@
+"""Read CSV and TSV with a header, as spreadsheets save them. A record's line is the one that it starts in."""
+
+import contextlib
+import io
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import IO
+
+from formats import storage
+from formats.sniff import Content
+from pipelines.read.delimited_header import HEADER_LINES, TableHeader, csv_module, find_header, names_in
+from pipelines.read.heads import TABLE_SUFFIXES, Head, check_content, decompressed, head_of
+from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record
+from schemas.errors import InputError
+from schemas.sources import Piece, Source
+from schemas.units import format_size, plural
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_QUOTE_RULE = "in a cell that starts with a quote, each other quote is doubled, and one ends the cell"
+
+
+def recognises(head: Head) -> bool:
+    return head.goes_by_name(TABLE_SUFFIXES)
+
+
+def place(piece: Piece, line: int) -> str:
+    return f"{piece.source.url}, line {line + 1}"
+
+
+def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
+    with storage.reader(source.address, source.size) as file, _opened(file, source, BATCH_BYTES) as lines:
+        header = find_header(lines.first(), paths)
+    return _listed(header) if header else []
+
+
+def read(
+    file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
+) -> Iterator[RecordBatch]:
+    with _opened(file, piece.source, max_record) as lines:
+        header = find_header(lines.first(), parser.paths)
+        if header is None:
+            return
+        table = _RowReader(header, parser, piece.source.url)
+        batch, first, position = RecordBatch(), 0, 0
+        for line, cells in _rows(lines, header, piece):
+            table.add(batch, line, cells)
+            batch.size += lines.row_size
+            if batch.size >= batch_bytes:
+                batch.tally.lines, first = lines.count - first, lines.count
+                batch.stored, position = file.tell() - position, file.tell()
+                yield batch
+                batch = RecordBatch()
+        batch.tally.lines, batch.stored = lines.count - first, file.tell() - position
+        yield batch
+
+
+class _TableLines:
+    """Hands a file's lines to the parser, counts them, and stops a row that outgrows the limit."""
+
+    def __init__(self, text: IO[str], url: str, max_record: int) -> None:
+        self._text, self._url, self._max_record = text, url, max_record
+        self._ahead: deque[str] = deque()
+        self.count = self.row_start = self.row_size = 0
+
+    def first(self) -> list[str]:
+        """Look at the lines among which the header is. They are handed out all the same."""
+        size = 0
+        while len(self._ahead) < HEADER_LINES and size < BATCH_BYTES and (line := self._read()):
+            self._ahead.append(line)
+            size += len(line)
+        return [line[:BATCH_BYTES] for line in self._ahead]
+
+    def start_row(self) -> None:
+        self.row_start, self.row_size = self.count, 0
+
+    def __iter__(self) -> "_TableLines":
+        return self
+
+    def __next__(self) -> str:
+        line = self._ahead.popleft() if self._ahead else self._read()
+        if not line:
+            raise StopIteration
+        self.count += 1
+        self.row_size += len(line)
+        if self.row_size > self._max_record:
+            raise InputError(
+                f"{self._url}, line {self.row_start + 1}: the record is over {format_size(self._max_record)}. "
+                "Check that its quotes are closed, or raise --max-record-size."
+            )
+        return line
+
+    def _read(self) -> str:
+        return self._text.readline(self._max_record + 1)
+
+
+@contextlib.contextmanager
+def _opened(file: IO[bytes], source: Source, max_record: int) -> Iterator[_TableLines]:
+    head = head_of(file, source.url, source.name)
+    if head.content is not Content.BINARY or b"\0" in head.data:  # A cell may hold a control character.
+        check_content(head.content, source, "CSV or TSV")
+    content = decompressed(file, source.url, source.name)
+    with io.TextIOWrapper(content, "utf-8-sig", "surrogateescape", newline="") as text:
+        yield _TableLines(text, source.url, max_record)
+
+
+def _rows(lines: _TableLines, header: TableHeader, piece: Piece) -> Iterator[tuple[int, list[str] | None]]:
+    """Yield the line and the cells of each row below the header. A row whose quotes are wrong has no cells."""
+    csv = csv_module()
+    while lines.count < header.stop:
+        next(lines)
+    reader = csv.reader(lines, delimiter=header.separator, strict=True)
+    while True:
+        lines.start_row()
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            if lines.count > lines.row_start + 1:  # The lines that it took may have been rows.
+                raise InputError(
+                    f"{place(piece, lines.row_start)}: a quote opens a cell, and is not closed as it should be by line "
+                    f"{lines.count}. The file may be cut short. Otherwise mend it: {_QUOTE_RULE}."
+                ) from None
+            cells = None
+        yield lines.row_start, cells
+
+
+class _RowReader:
+    """Makes records of the rows below a header."""
+
+    def __init__(self, header: TableHeader, parser: RecordParser, url: str) -> None:
+        self._parser, self._names, self._found = parser, header.names, _listed(header)
+        self._columns = header.columns(parser.paths, url)
+        self._width = max(number for number, name in enumerate(header.names, 1) if name)
+
+    def add(self, batch: RecordBatch, line: int, cells: list[str] | None) -> None:
+        if cells is None:
+            batch.rejects.append((line, f"its quotes are wrong ({_QUOTE_RULE})"))
+        elif self._is_blank(cells) or self._repeats_header(cells):
+            pass
+        elif fault := self._fault(cells):
+            batch.rejects.append((line, fault))
+        else:
+            record = {path: cells[number] for path, number in self._columns.items()}
+            add_record(batch, line, record, self._parser, self._found)
+
+    def _is_blank(self, cells: list[str]) -> bool:
+        return not any(cell.strip(" \t\x1a") for cell in cells)
+
+    def _repeats_header(self, cells: list[str]) -> bool:
+        """Joined files repeat it. In a single column, it cannot be told from a text."""
+        return len(cells) > 1 and self._names[-1] in cells[-1] and names_in(cells) == self._names
+
+    def _fault(self, cells: list[str]) -> str | None:
+        if len(cells) < self._width or any(map(str.strip, cells[len(self._names) :])):
+            return (
+                f"it has {plural(len(cells), 'cell')}, and the header has {self._width} "
+                "(a cell with a separator or a line break needs quotes)"
+            )
+        for number in self._columns.values():
+            if not cells[number].isascii() and (byte := _UNDECODED.search(cells[number])):
+                return f'it is not valid UTF-8 (byte 0x{ord(byte[0]) & 0xFF:02x}; save the file as "CSV UTF-8")'
+        return None
+
+
+def _listed(header: TableHeader) -> list[str]:
+    return [name[:60].encode("utf-8", "replace").decode() for name in header.names if name]

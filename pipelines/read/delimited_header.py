@@ -1,0 +1,83 @@
+"""Find the header and the separator of a CSV or TSV file, from its first lines."""
+
+import contextlib
+import importlib.util
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from schemas.errors import InputError
+
+HEADER_LINES = 30  # The header starts within so many lines.
+_SEPARATORS = ",;\t|"
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]*', re.IGNORECASE)  # A first line that Excel reads.
+_NO_SEPARATOR = "\ud800"  # No decoded text holds it.
+
+
+class TableHeader(NamedTuple):
+    """The header takes the lines from `start` up to `stop`, counted from 0."""
+
+    start: int
+    stop: int
+    separator: str
+    names: list[str]
+
+    def columns(self, paths: Sequence[str], url: str) -> dict[str, int]:
+        """Find each wanted field's column: by its exact name, or else in any letter case."""
+        columns = {}
+        for path in paths:
+            exact = [number for number, name in enumerate(self.names) if name == path]
+            numbers = exact or [number for number, name in enumerate(self.names) if name.casefold() == path.casefold()]
+            if len(numbers) > 1:
+                raise InputError(
+                    f"{url}, line {self.start + 1}: columns {numbers[0] + 1} and {numbers[1] + 1} are both named "
+                    f"{path!r}. Rename one."
+                )
+            if numbers:
+                columns[path] = numbers[0]
+        return columns
+
+
+@cache
+def csv_module() -> Any:
+    """Load the standard parser once more. Its limit on a cell's size is the module's, and a host program's stays."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(sys.maxsize)
+    return module
+
+
+def names_in(cells: Iterable[str]) -> list[str]:
+    return [cell.lstrip("\ufeff").strip() for cell in cells]
+
+
+def find_header(lines: Sequence[str], paths: Sequence[str]) -> TableHeader | None:
+    """Give the first row that names a wanted field, or else the first row. The separator is the one that fits it."""
+    separators = _SEPARATORS
+    if lines and (declared := _DECLARED.fullmatch(lines[0])):
+        separators, lines = declared[1], ["\n", *lines[1:]]
+    wanted = {path.casefold() for path in paths}
+    rows = [row for separator in separators for row in _possible_headers(lines, separator)]
+    naming = [row for row in rows if wanted & set(map(str.casefold, row.names))]
+    header = min(naming or rows, key=lambda row: (row.start, -len(row.names)), default=None)
+    if header and len(header.names) == 1:  # A single column's cells need no quotes around a comma.
+        return header._replace(separator=_NO_SEPARATOR)
+    return header
+
+
+def _possible_headers(lines: Sequence[str], separator: str) -> Iterator[TableHeader]:
+    """Yield each row that has only titles above it: rows with fewer cells, or rows that an empty one sets apart."""
+    csv = csv_module()
+    reader, start, widest, is_set_apart = csv.reader(lines, delimiter=separator), 0, 0, False
+    with contextlib.suppress(csv.Error):
+        for cells in reader:
+            names = names_in(cells)
+            width = sum(map(bool, names))
+            if width > widest or (width and is_set_apart):
+                yield TableHeader(start, reader.line_num, separator, names)
+            start, widest, is_set_apart = reader.line_num, max(widest, width), not width
