@@ -72,6 +72,9 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
         tuple[str, ...], about("A special token to add to the vocabulary. Repeatable.", flag="--add-token")
     ] = ()
     lowercase: Annotated[bool, about("Lower-case the text, here and wherever the tokenizer goes.")] = False
+    split_pattern: Annotated[
+        str | None, about("For a tiktoken ranks file: its regular expression, or the encoding that has the same.")
+    ] = None
     engine: Annotated[
         Literal["auto", "reference"], about("auto encodes with gigatoken where that gives the same ids.")
     ] = "auto"

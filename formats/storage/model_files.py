@@ -28,7 +28,7 @@ class ModelFiles:
         hub_id = None if found or urls.scheme(spec) else _HUB_ID.fullmatch(spec)
         if found and not found.is_folder:
             self._folder, self.file = urls.parent(url), urls.base_name(url)
-        elif not (found or urls.is_http(url)) and (not hub_id or spec.endswith((".json", ".model"))):
+        elif not (found or urls.is_http(url)) and (not hub_id or spec.endswith((".json", ".model", ".tiktoken"))):
             raise NotFoundError(f"No {purpose} at {self}: no such file or folder. Check the path, or give a Hub id.")
         self._hub = _HubModel(hub_id[1], hub_id[2] or "main", purpose) if hub_id else None
 

@@ -1,4 +1,4 @@
-"""From a file, a folder or a Hub id to a `Tokenizer` with its BOS, EOS and chat template settled."""
+"""From what `--tokenizer` names to a `Tokenizer` with its BOS, EOS and chat template settled."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from formats.storage import urls
 from formats.storage.model_files import ModelFiles
 from formats.tokenizer.chat import CHATML, CHATML_FLAGS, CHATML_MARKERS
 from formats.tokenizer.engines import Engine
+from formats.tokenizer.ranked.encodings import convert_file, convert_named, is_encoding_name, is_ranks_file
 from formats.tokenizer.sentence_piece.folder import FolderReading, read_folder
 from formats.tokenizer.tokenizer import PROBES, TOOL_TEMPLATE_FILE, Tokenizer, make_engine
 from schemas.errors import TokenizerError, TokenmillError
@@ -40,6 +41,7 @@ def resolve_tokenizer(
     add_tokens: Sequence[str] = (),
     lowercase: bool = False,
     chat_template: str | None = None,
+    split_pattern: str | None = None,
     needs_eos: bool = True,
     warn: Callable[[str], None] = lambda message: None,
 ) -> Tokenizer:
@@ -48,7 +50,12 @@ def resolve_tokenizer(
     It is for chats unless it `needs_eos`, since a chat's template ends it.
     """
     folder = ModelFiles(spec, "tokenizer") if isinstance(spec, str) else spec
-    name, data = _main_file(folder)
+    is_named_encoding = isinstance(spec, str) and is_encoding_name(spec)
+    name, data = ("", convert_named(str(spec))) if is_named_encoding else _main_file(folder)
+    if is_ranks_file(data):
+        data = convert_file(data, str(folder), split_pattern, add_tokens, warn)
+    elif split_pattern is not None:
+        raise TokenizerError(f"--split-pattern is for a tiktoken ranks file, and {folder} has its own. Leave it out.")
     is_json = sniff(data[:4096]) is Content.JSONL
     files: dict[TokenizerFile, bytes] = {"tokenizer.json" if is_json else "tokenizer.model": data}
     # The configs in a folder describe its standard tokenizer, not any file that lies beside them.
@@ -114,7 +121,7 @@ def _usable_engine(
     except Exception as error:  # Both libraries raise bare Exceptions.
         raise TokenizerError(
             f"{folder} is not a usable tokenizer ({_cause(error, files)}). Give a tokenizer.json, a SentencePiece "
-            ".model, a folder with one of them, or a Hub id."
+            ".model, a folder with one of them, a Hub id or a tiktoken encoding."
         ) from None
     return engine
 

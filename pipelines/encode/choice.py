@@ -33,7 +33,8 @@ def choose_recipe(config: PackConfig) -> DatasetRecipe:
 
 
 def choose_tokenizer(config: PackConfig, warn: Callable[[str], None]) -> Tokenizer:
-    options = {name: getattr(config, name) for name in ("bos", "eos", "add_tokens", "lowercase", "chat_template")}
+    names = ("bos", "eos", "add_tokens", "lowercase", "chat_template", "split_pattern")
+    options = {name: getattr(config, name) for name in names}
     needs_eos = not ENCODERS[config.kind].uses_template
     tokenizer = resolve_tokenizer(config.tokenizer, needs_eos=needs_eos, warn=warn, **options)
     if _is_on_slow_library(tokenizer):

@@ -114,7 +114,7 @@ def draw_sample(sources: Sequence[Source], encoder: TokenizingEncoder, max_recor
 
 
 def _picks(piece: Piece, batch: RecordBatch, weight: float, looks: int) -> list[SampledRecord]:
-    """SampledRecord evenly among a look's records. Their size as JSON corrects for picks that happen to be long or short."""
+    """Pick evenly among a look's records. Their size as JSON corrects for picks that happen to be long or short."""
     sizes = [len(msgspec.json.encode(value, enc_hook=str)) for value in batch.values]
     stride = math.ceil(looks * max(len(sizes) / _MOST_PICKS, sum(sizes) / _MOST_PICKED_BYTES))
     # Seeded rather than every nth, since records may take turns by kind.

@@ -15,12 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from formats import open_dataset
-from pipelines.encode.encoder import text_field
 from pipelines.read.inputs import find_sources
-from pipelines.read.pieces import cut_records, read_piece
 from schemas.errors import InputError
 from tests.support.commands import pack, pack_arguments, spawn
 from tests.support.files import documents_of, expected_ids, jsonl, put, stories
+from tests.support.readers import read
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -30,26 +29,6 @@ else:
 TEXTS = [*stories(6), "line\u2028separators\u2029and\u0085more", "😀 你好\r\n\x0b\x0c"]
 CLEAN = jsonl(TEXTS)
 CODECS = {"gzip": gzip.compress, "zstd": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
-
-
-class TextField:
-    paths = ("text",)
-
-    def parse(self, record):
-        return text_field(record, "text", "--text-field") or None
-
-
-def read(path, task_size=10**9, batch_bytes=4096):
-    """The texts with their line numbers, from the planner and the readers alone."""
-    found, before = [], 0
-    for piece in cut_records(find_sources([str(path)], []).sources[0], task_size):
-        lines = 0
-        for batch in read_piece(piece, TextField(), 1 << 20, batch_bytes):
-            assert batch.rejects == []
-            found += [(before + line + 1, text) for line, text in zip(batch.lines, batch.values, strict=True)]
-            lines += batch.tally.lines
-        before += lines
-    return found
 
 
 def long_window(data):
