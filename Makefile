@@ -87,7 +87,7 @@ lint-workflows: ## actionlint, from the PATH or else installed with micromamba
 		micromamba create -q -y -p "$(CURDIR)/.venv-tools" -c conda-forge actionlint
 	PATH="$$PATH:$(CURDIR)/.venv-tools/bin" actionlint -config-file .github/actionlint.yaml .github/workflows/*.yml
 
-bench: install $(foreach peer,compat gigatoken datatrove litdata,.venv-$(peer)/ready) ## Measure beside the peers, on CORPUS
+bench: install $(foreach peer,compat datasets gigatoken datatrove litdata,.venv-$(peer)/ready) ## Measure beside the peers, on CORPUS
 	$(call need,CORPUS)
 	$(BIN)/python -m benchmarks $(call quote,$(CORPUS)) $(FLAGS)
 
@@ -124,8 +124,11 @@ constraints: ## Write the versions now in .venv to constraints.txt
 	$(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9]*$$//' > constraints.txt
 
 # Other tools get environments of their own: transformers and datatrove need tokenizers 0.23, and litdata would
-# replace torch. `bare` packages are installed without their dependencies, of which only the readers' are needed.
+# replace torch. `bare` packages are installed without their dependencies, since only their readers or
+# templates are used.
 PACKAGES_compat = -e '.[all]' 'tokenizers<1' transformers==5.27.1 pytest hypothesis
+BARE_compat = trl==1.20.0
+PACKAGES_datasets = datasets transformers==5.27.1 jinja2
 PACKAGES_gigatoken = gigatoken
 PACKAGES_datatrove = datatrove==0.10.1 'tokenizers<1' orjson regex fasteners
 PACKAGES_litdata = torch numpy lightning-utilities boto3 requests tifffile obstore

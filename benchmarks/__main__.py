@@ -5,11 +5,11 @@ import html
 import tempfile
 from pathlib import Path
 
-from benchmarks import packing, running
+from benchmarks import chats, packing, running
 from benchmarks.measure import Bench, Finding
 
 CASES = {case.__name__: case for case in (packing.code, packing.prose, packing.tokenizers)}
-CASES |= {case.__name__: case for case in (packing.codecs, packing.tiny_files, packing.verify)}
+CASES |= {case.__name__: case for case in (packing.codecs, packing.tiny_files, packing.verify, chats.chats)}
 CASES |= {case.__name__: case for case in (running.loader, running.scale, running.start)}
 CASES |= {case.__name__: case for case in (running.record, running.cpu, running.gpu)}
 _PEERS = ("gigatoken", "datatrove", "litdata", "transformers")

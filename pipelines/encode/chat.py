@@ -9,6 +9,7 @@ from formats.documents import Documents, Mask
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.chat import ChatError, ChatTemplate, Conversation
 from formats.tokenizer.chat.conversation import as_text
+from formats.tokenizer.engines import HuggingFace, is_fast_api
 from pipelines.encode.conversations import ConversationReader
 from pipelines.encode.encoder import Tokenize, TokenizingEncoder
 from pipelines.read.records import Notice, RecordBatch
@@ -26,6 +27,7 @@ class ChatEncoder(TokenizingEncoder):
         self._reader = ConversationReader(recipe)
         self.paths = self._reader.paths
         self._template = ChatTemplate(tokenizer, recipe.template_vars, recipe.parse_special_tokens)
+        self.gains_from_threads = not (isinstance(tokenizer.engine, HuggingFace) and is_fast_api())
         self._learns_all = recipe.train_on == "all"
 
     @staticmethod

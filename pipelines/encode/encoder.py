@@ -28,6 +28,10 @@ class OversizeRecord(Exception):  # noqa: N818
 
 
 class Encoder(RecordParser, Protocol):
+    """One whose work is mostly Python's does not gain from threads, which would only contend for the GIL."""
+
+    gains_from_threads: bool
+
     def encode(self, batch: RecordBatch) -> Documents:
         """Make a batch's documents. What gives none leaves `values` and `lines`, and is counted or rejected."""
 
@@ -46,6 +50,7 @@ class TokenizingEncoder(Encoder):
     """
 
     uses_template = False
+    gains_from_threads = True
     version = 1
     corrections = ""
 

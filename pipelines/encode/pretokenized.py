@@ -16,6 +16,8 @@ Value = tuple[Ids, Mask | None, Mask | None]
 
 
 class TokenEncoder:
+    gains_from_threads = True
+
     def __init__(self, recipe: DatasetRecipe, tokenizer: TokenizerInfo) -> None:
         self._recipe, self._info = recipe, tokenizer
         self.paths = (*recipe.fields, TARGETS, PREFIX, "labels", "attention_mask")

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from formats import storage
-from formats.sniff import Content
 from pipelines.read.delimited_header import HEADER_LINES, TableHeader, csv_module, find_header, names_in
-from pipelines.read.heads import TABLE_SUFFIXES, Head, check_content, decompressed, head_of
+from pipelines.read.heads import TABLE_SUFFIXES, Head, check_text, decompressed, head_of
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
@@ -96,9 +95,7 @@ class _TableLines:
 
 @contextlib.contextmanager
 def _opened(file: IO[bytes], source: Source, max_record: int) -> Iterator[_TableLines]:
-    head = head_of(file, source.url, source.name)
-    if head.content is not Content.BINARY or b"\0" in head.data:  # A cell may hold a control character.
-        check_content(head.content, source, "CSV or TSV")
+    check_text(head_of(file, source.url, source.name), source, "CSV or TSV")
     content = decompressed(file, source.url, source.name)
     with io.TextIOWrapper(content, "utf-8-sig", "surrogateescape", newline="") as text:
         yield _TableLines(text, source.url, max_record)
@@ -109,7 +106,7 @@ def _rows(lines: _TableLines, header: TableHeader, piece: Piece) -> Iterator[tup
     csv = csv_module()
     while lines.count < header.stop:
         next(lines)
-    reader = csv.reader(lines, delimiter=header.separator, strict=True)
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True)
     while True:
         lines.start_row()
         try:

@@ -17,12 +17,13 @@ _NO_SEPARATOR = "\ud800"  # No decoded text holds it.
 
 
 class TableHeader(NamedTuple):
-    """The header takes the lines from `start` up to `stop`, counted from 0."""
+    """Its lines are from `start` up to `stop`, from 0. A space follows each separator if it `is_spaced`."""
 
     start: int
     stop: int
     separator: str
     names: list[str]
+    is_spaced: bool
 
     def columns(self, paths: Sequence[str], url: str) -> dict[str, int]:
         """Find each wanted field's column: by its exact name, or else in any letter case."""
@@ -73,11 +74,13 @@ def find_header(lines: Sequence[str], paths: Sequence[str]) -> TableHeader | Non
 def _possible_headers(lines: Sequence[str], separator: str) -> Iterator[TableHeader]:
     """Yield each row that has only titles above it: rows with fewer cells, or rows that an empty one sets apart."""
     csv = csv_module()
-    reader, start, widest, is_set_apart = csv.reader(lines, delimiter=separator), 0, 0, False
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    start, widest, is_set_apart = 0, 0, False
     with contextlib.suppress(csv.Error):
         for cells in reader:
             names = names_in(cells)
             width = sum(map(bool, names))
             if width > widest or (width and is_set_apart):
-                yield TableHeader(start, reader.line_num, separator, names)
+                is_spaced = lines[start].count(f"{separator} ") >= len(names) - 1 > 0
+                yield TableHeader(start, reader.line_num, separator, names, is_spaced)
             start, widest, is_set_apart = reader.line_num, max(widest, width), not width

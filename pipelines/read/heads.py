@@ -77,6 +77,12 @@ def decompressed(file: IO[bytes], url: str, name: str) -> IO[bytes]:
     return io.BufferedReader(Decompressed(file, codec, url)) if codec in COMPRESSED else file
 
 
+def check_text(head: Head, source: Source, expected: str) -> None:
+    """Refuse a file that is not text. Text may hold a control character, and a few NULs."""
+    if head.content is not Content.BINARY or 16 * head.data.count(0) > len(head.data):
+        check_content(head.content, source, expected)
+
+
 def check_content(content: Content, source: Source, expected: str) -> None:
     """Refuse a file that is something else altogether, where skipping its records one by one would hide that."""
     if content in _REMEDIES or content is Content.BINARY:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import IO
 
-from formats.sniff import HEAD_SIZE, Content, sniff
-from pipelines.read.heads import TEXT_SUFFIXES, Head, check_content, decompressed
+from formats.sniff import Content
+from pipelines.read.heads import TEXT_SUFFIXES, Head, check_text, decompressed, head_of
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
@@ -45,12 +45,10 @@ def read(
 
 
 def _content(file: IO[bytes], source: Source, max_record: int) -> bytearray:
-    stream = decompressed(file, source.url, source.name)
-    data = bytearray(stream.read(HEAD_SIZE))
-    content = sniff(bytes(data), source.name)
-    # Markdown may start with a tag, and text may hold a control character.
-    if content not in (Content.HTML, Content.BINARY) or b"\0" in data:
-        check_content(content, source, "UTF-8 text")
+    head = head_of(file, source.url, source.name)
+    if head.content is not Content.HTML:  # Markdown may start with a tag.
+        check_text(head, source, "UTF-8 text")
+    stream, data = decompressed(file, source.url, source.name), bytearray()
     while len(data) <= max_record and (chunk := stream.read(BATCH_BYTES)):
         data += chunk
     if len(data) > max_record:

@@ -27,7 +27,7 @@ from formats.tokenizer.chat.conversation import (
 ContentShape = Literal["text", "part", "parts", "object", "list"]
 Blank = Literal["absent", "empty", "null"]
 
-_WORD, _NAME, _KEY, _VALUE = "probeword", "probename", "probekey", "probevalue"
+_WORD, _NAME, _KEY, _VALUE, _ROLE = "probeword", "probename", "probekey", "probevalue", "proberole"
 _CONTENTS: dict[ContentShape, Any] = {
     "text": _WORD,
     "part": as_parts(_WORD),
@@ -64,6 +64,7 @@ class Dialect:
         self._render, self._has_tools = render, has_tools
         self._reads = cache(self._reads_content)
         self._call_shape = cache(self._find_call_shape)
+        self._writes_any_role = cache(self._find_writes_any_role)
         self._reads_tools = cache(self._reads_tool_shape)
 
     def messages(self, messages: list[Message]) -> list[Message]:
@@ -104,9 +105,19 @@ class Dialect:
         return {role for role in ("system", "user", "assistant") if self._reads(role, "text")}
 
     def _role(self, role: str) -> str:
+        """Give the name by which the template knows a role. One that writes any name at all knows no other."""
         synonyms = next((roles for roles in (SYSTEM_ROLES, RESULT_ROLES) if role in roles), ())
-        candidates = (role, *synonyms) if synonyms else ()
-        return next((name for name in candidates if self._reads(name, "text") or self._reads(name, "part")), role)
+        if not synonyms or self._reads_role(role) or self._writes_any_role(synonyms[0]):
+            return role
+        return next(filter(self._reads_role, synonyms), role)
+
+    def _reads_role(self, role: str) -> bool:
+        return self._reads(role, "text") or self._reads(role, "part")
+
+    def _find_writes_any_role(self, in_place_of: str) -> bool:
+        messages = self._around(in_place_of, _WORD)
+        renamed = [turn | {"role": _ROLE} if turn["role"] == in_place_of else turn for turn in messages]
+        return _WORD in self._render(renamed, self.probe_tools)
 
     def _content(self, role: str, content: Any) -> Any:
         probed = role if role in ("assistant", *SYSTEM_ROLES, *RESULT_ROLES) else "user"

@@ -19,7 +19,7 @@ class Stretch(NamedTuple):
     message: int
 
 
-class _Stretch(NamedTuple):
+class _AnchorRun(NamedTuple):
     """Consecutive anchors of one message. A message has several runs where a result is written inside it."""
 
     start: int
@@ -51,7 +51,7 @@ def tagged_stretches(rendering: Rendering, messages: list[Message]) -> list[Stre
     return stretches
 
 
-def _nearest_answer(runs: list[_Stretch], following: int, messages: list[Message]) -> int:
+def _nearest_answer(runs: list[_AnchorRun], following: int, messages: list[Message]) -> int:
     """Find whose a block without text is: it ends the answer before it, or else it belongs to the next one."""
     previous = runs[following - 1].message if following else 0
     answers = (number for number in range(previous, len(messages)) if messages[number]["role"] == "assistant")
@@ -85,11 +85,11 @@ def written_stretches(rendering: Rendering, messages: list[Message], borders: Bo
     return stretches
 
 
-def _runs(rendering: Rendering) -> list[_Stretch]:
+def _runs(rendering: Rendering) -> list[_AnchorRun]:
     runs = []
     for message, group in groupby(rendering.anchors, attrgetter("message")):
         anchors = list(group)
-        runs.append(_Stretch(anchors[0].position, anchors[-1].position, message, anchors[-1].element == "call"))
+        runs.append(_AnchorRun(anchors[0].position, anchors[-1].position, message, anchors[-1].element == "call"))
     return runs
 
 
@@ -110,7 +110,7 @@ def _after_header(borders: Borders, prompt: Prompt, system: str | None, text: st
     return None
 
 
-def _after_ending(borders: Borders, run: _Stretch, text: str, limit: int) -> int:
+def _after_ending(borders: Borders, run: _AnchorRun, text: str, limit: int) -> int:
     ending = borders.call_ending if run.ends_in_call else borders.text_ending
     # A call's arguments follow its anchor, and may hold a plain ending such as a brace.
     search = text.rfind if run.ends_in_call and not ending.ends_in_token else text.find

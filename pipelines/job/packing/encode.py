@@ -114,7 +114,7 @@ def _encoded(
         batch.values = []
         return _Encoded(batch, documents, is_val)
 
-    if threads == 1:
+    if threads == 1 or not encoder.gains_from_threads:
         yield from map(encode, batches)
         return
     with ThreadPoolExecutor(threads) as pool:

@@ -16,6 +16,7 @@ from schemas.stored import dump
 
 _SMALL_SHARE = 16  # A file below this fraction of a task shares one with its neighbours.
 _MOST_FILES = 4096  # A group has about this many files at most, since each costs a request.
+_CHAT_PIECES, _LEAST_CHAT_PIECE = 32, 4_000_000
 
 Cutter = Callable[[Source, int], list[Piece]]
 
@@ -36,6 +37,11 @@ def plan_tasks(
             EncodeTask(index=index, key=key, size=size, oversized=size > recipe.task_size, pieces=tuple(group))
         )
     return tasks
+
+
+def cut_chats(source: Source, task_size: int) -> list[Piece]:
+    """Cut a file of chats finer. Rendering holds the GIL, so only more tasks bring more cores."""
+    return cut_records(source, min(task_size, max(source.size // _CHAT_PIECES, _LEAST_CHAT_PIECE)))
 
 
 def _identity(piece: Piece) -> tuple[Any, ...]:

@@ -16,9 +16,10 @@ from formats.tokenizer.tokenizer import stored_paths
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
 from pipelines.encode.fidelity import loss_warning
 from pipelines.encode.sample import draw_sample
-from pipelines.job.packing.plan import plan_tasks
+from pipelines.job.packing.plan import cut_chats, plan_tasks
 from pipelines.job.packing.replacing import check_replaces
 from pipelines.job.stage import PlannedJob
+from pipelines.read.pieces import cut_records
 from pipelines.read.token_files import TokenSources
 from schemas.job import Job
 from schemas.manifest import Manifest
@@ -50,7 +51,8 @@ def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> Plann
     if recipe.kind == "text" and (warning := sample.spelled_warning(encoder)):  # The other kinds count in each record.
         warn(warning)
     accelerator = choose_accelerator(config, tokenizer, sample.texts, sum(source.size for source in sources))
-    tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint, encoding=encoder.version)
+    cut = cut_chats if encoder.uses_template else cut_records
+    tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint, cut, encoder.version)
     options = {
         "accelerate": accelerator is not None,
         "encoding": encoder.version,

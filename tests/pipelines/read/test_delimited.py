@@ -15,7 +15,7 @@ from tests.support.commands import pack, tokenmill
 from tests.support.files import CHATML_FLAGS, TOKENIZER, documents_of, put, stories
 from tests.support.readers import read, read_with_rejects, values_in
 
-TEXTS = [*stories(2), 'a, "b"; c\td|e', "two\nlines\r\nor three", " 007 ", "NA", "😀 你好\x08"]
+TEXTS = [*stories(2), 'a, "b"; c\td|e', "two\nlines\r\nor three", " 007 ", "NA", "😀 你好\x08\x00"]
 ROWS = [["id", "text", "note"], *([number, text, ""] for number, text in enumerate(TEXTS))]
 
 
@@ -35,6 +35,7 @@ SAME = {
     "tabs.tsv": table(delimiter="\t"),
     "tabs.csv": table(delimiter="\t"),
     "declared.csv": b"sep=:\r\n" + table(delimiter=":"),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace(b'","', b'", "'),
     "mac.csv": table(lineterminator="\r", quoting=csv.QUOTE_ALL),
     "unended.csv": CLEAN[:-2],
     "compressed.csv.gz": gzip.compress(CLEAN),

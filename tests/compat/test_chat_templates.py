@@ -1,0 +1,113 @@
+"""Published chat templates, against `transformers`. TRL's package has those of most families, also with tags."""
+
+import json
+import re
+from importlib.metadata import distribution
+from pathlib import Path
+from types import SimpleNamespace
+
+import jinja2
+import pytest
+import tokenizers
+import transformers
+from transformers.utils import chat_template_utils
+
+from formats.tokenizer.chat import ChatError, ChatTemplate
+from formats.tokenizer.chat.sandbox import TEMPLATE_DATE
+from formats.tokenizer.resolve import resolve_tokenizer
+from pipelines.encode.conversations import ConversationReader
+from schemas.stages import DatasetRecipe
+from tests.support.chats import TOOLS, answer, call, question, result, system
+from tests.support.files import TOKENIZER, put
+
+TEMPLATES = sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja"))
+MARKER = re.compile(r"<[|｜][^<>\s'\"{}]{1,40}>|<[a-z_]+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?s>")
+# Each text has a word that says whose it is: GIVEN or WRITTEN, and a number.
+RECORDS = {
+    "plain": {"messages": [question("GIVEN1 a"), answer("WRITTEN1 b.")]},
+    "turns": {
+        "messages": [
+            system("GIVEN0"),
+            question("GIVEN1"),
+            answer("WRITTEN1\n"),
+            question(" GIVEN2"),
+            answer("WRITTEN2"),
+        ]
+    },
+    "reasoning": {
+        "messages": [question("GIVEN1"), answer("WRITTEN2", reasoning_content="WRITTEN1", thinking="WRITTEN1")]
+    },
+    "tool": {
+        "messages": [question("GIVEN1"), answer("", call("WRITTEN1")), result("GIVEN2"), answer("WRITTEN2")],
+        "tools": TOOLS,
+    },
+    "last call": {"messages": [question("GIVEN1"), answer("", call("WRITTEN1"))], "tools": TOOLS},
+    "parallel": {
+        "messages": [
+            question("GIVEN1"),
+            answer("WRITTEN0", call("WRITTEN1"), call("WRITTEN2", "call00002")),
+            result("GIVEN2"),
+            result("GIVEN3", "call00002"),
+            answer("WRITTEN3"),
+        ],
+        "tools": TOOLS,
+    },
+}
+WORD = re.compile(r"(?:GIVEN|WRITTEN)\d")
+READER = ConversationReader(DatasetRecipe(command="pack", kind="chat", task_size=1, shard_size=1))
+
+
+def both_tokenizers(template, folder):
+    """The sample's tokenizer with the template's markers, as each library reads it."""
+    source, library = template.read_text(), tokenizers.Tokenizer.from_file(str(TOKENIZER))
+    library.add_special_tokens(sorted({"<s>", "</s>", *MARKER.findall(source)}))
+    path = put(folder / "tokenizer.json", library.to_str().encode())
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": source}
+    put(folder / "tokenizer_config.json", json.dumps(config).encode())
+    return resolve_tokenizer(str(folder)), transformers.PreTrainedTokenizerFast(tokenizer_file=str(path), **config)
+
+
+def their_encoding(theirs, record, has_tags):
+    """Their ids and mask, or None where they refuse the record."""
+    try:
+        return theirs.apply_chat_template(
+            record["messages"], record.get("tools"), return_assistant_tokens_mask=has_tags
+        )
+    except jinja2.TemplateError:
+        return None
+    except TypeError as error:  # The template wants the arguments as JSON text.
+        if "can only concatenate str" not in str(error):
+            raise
+        return None
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_ids_and_masks(path, tmp_path, record_property, monkeypatch):
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: TEMPLATE_DATE))
+    ours, theirs = both_tokenizers(path, tmp_path)
+    template, has_tags = ChatTemplate(ours), bool(re.search(r"\{%-?\s*generation", path.read_text()))
+    for name, record in RECORDS.items():
+        expected = their_encoding(theirs, record, has_tags)
+        try:
+            ids, targets, dropped, _ = template.encode_conversation(READER.read(record))
+        except ChatError:
+            assert (expected, record.get("tools")) == (None, None), name
+            record_property("chat", "refused by both")
+            continue
+        words, learned = set(WORD.findall(ours.decode(ids))), set(WORD.findall(ours.decode(ids[targets])))
+        assert words == set(WORD.findall(json.dumps(record))) or dropped, name
+        if not has_tags:
+            assert learned == {word for word in words if word.startswith("WRITTEN")}, name
+        if expected is None:
+            record_property("chat", "rendered by Tokenmill alone")
+        elif set(WORD.findall(theirs.decode(expected["input_ids"]))) < words:
+            record_property("chat", "transformers loses text")
+        else:
+            record_property("chat", "equal, with the mask" if has_tags else "equal")
+            assert ours.decode(ids) == theirs.decode(expected["input_ids"]), name
+            assert ids.tolist() == expected["input_ids"], name
+            assert not has_tags or targets.tolist() == list(map(bool, expected["assistant_masks"])), name
+
+
+def test_the_package_has_the_templates():
+    assert len(TEMPLATES) > 200
