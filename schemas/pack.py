@@ -122,7 +122,7 @@ class ImportConfig(JobConfig, frozen=True, kw_only=True):
     tokenizer: Annotated[str | None, about("The tokenizer that made the tokens: a file, a folder or a Hub id.")] = None
     vocab_size: Annotated[Positive | None, about("Without a tokenizer: the size of its vocabulary.")] = None
     eos_id: Annotated[Natural | None, about("Without a tokenizer: the id that ends a document.")] = None
-    ids_field: Annotated[str, about("For Parquet and JSONL: the field with the ids.")] = "input_ids"
+    ids_field: Annotated[str, about("For Parquet, Arrow and JSON: the field with the ids.")] = "input_ids"
     append_eos: Annotated[bool, about("Add EOS to each document that does not end in it.")] = False
 
     def __post_init__(self) -> None:

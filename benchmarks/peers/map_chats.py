@@ -1,6 +1,5 @@
 """`apply_chat_template` with assistant masks, through `datasets.map` on all cores."""
 
-import json
 import os
 import sys
 
@@ -16,5 +15,4 @@ if __name__ == "__main__":
         return {"input_ids": encoded["input_ids"], "assistant_masks": encoded["assistant_masks"]}
 
     chats = datasets.Dataset.from_json(source, cache_dir=output)
-    encoded = chats.map(encode, batched=True, num_proc=len(os.sched_getaffinity(0)), remove_columns=chats.column_names)
-    print(json.dumps({"documents": len(encoded)}))
+    chats.map(encode, batched=True, num_proc=len(os.sched_getaffinity(0)), remove_columns=chats.column_names)

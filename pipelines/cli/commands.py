@@ -104,7 +104,7 @@ def show(
 def import_(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
     """Convert another tool's token files into a dataset.
 
-    It reads Megatron, Modalities, datatrove and llm.c files, and Parquet or JSONL that holds ids.
+    It reads Megatron, Modalities, datatrove and llm.c files, and Parquet, Arrow or JSON that holds ids.
     """
     _run_job(configure(ImportConfig, flags), context.obj, as_json)
 
