@@ -8,7 +8,8 @@ from formats.storage import urls
 from formats.storage.model_files import ModelFiles
 from formats.tokenizer.chat import CHATML, CHATML_FLAGS, CHATML_MARKERS
 from formats.tokenizer.engines import Engine
-from formats.tokenizer.ranked.encodings import convert_file, convert_named, is_encoding_name, is_ranks_file
+from formats.tokenizer.ranked.named import convert_named, is_encoding_name
+from formats.tokenizer.ranked.ranks_file import convert_file, is_ranks_file
 from formats.tokenizer.sentence_piece.folder import FolderReading, read_folder
 from formats.tokenizer.tokenizer import PROBES, TOOL_TEMPLATE_FILE, Tokenizer, make_engine
 from schemas.errors import TokenizerError, TokenmillError

@@ -11,7 +11,7 @@ import tiktoken
 from tiktoken_ext import openai_public
 
 from formats import open_dataset
-from formats.tokenizer.ranked.encodings import PATTERNS, PUBLISHED
+from formats.tokenizer.ranked.ranks_file import PATTERNS, PUBLISHED
 from formats.tokenizer.resolve import resolve_tokenizer
 from schemas.errors import TokenizerError
 from tests.support.commands import pack, pack_arguments, spawn

@@ -1,22 +1,18 @@
-"""Find a tiktoken encoding: by its name, or from a ranks file, which holds neither a pattern nor special tokens."""
+"""Read a tiktoken ranks file, which holds neither a pattern nor special tokens."""
 
 import base64
 import binascii
 import hashlib
-import importlib.util
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from formats import storage
-from formats.storage import urls, waiting
 from formats.tokenizer.ranked.convert import GPT2_PATTERN, Ranks, tokenizer_json
 from schemas.errors import TokenizerError
 
 _END = "<|endoftext|>"
 _RANKS_START = re.compile(rb"\s*[A-Za-z0-9+/]+={0,2}[ \t]+\d+\s*\n")
 _LONGEST_TOKEN = 1024  # Bytes. A token's cost here is the square of its length.
-_LARGEST_DOWNLOAD = 4_000_000
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -50,32 +46,6 @@ PUBLISHED = {
         "o200k_base", {_END: 199999, "<|endofprompt|>": 200018}
     ),
 }
-
-
-def is_encoding_name(spec: str) -> bool:
-    """Tell whether tiktoken knows the name. A path of that name comes first, and `gpt2` is the Hub's."""
-    if spec == "gpt2" or not re.fullmatch(r"[\w-]+", spec) or storage.stat(urls.normalize(spec)):
-        return False
-    if importlib.util.find_spec("tiktoken") is None:
-        return False
-    import tiktoken
-
-    return spec in tiktoken.list_encoding_names()
-
-
-def convert_named(name: str) -> bytes:
-    """Have tiktoken fetch an encoding, or take it from its cache."""
-    import tiktoken
-
-    try:
-        encoding = waiting.within(waiting.deadline_for(_LARGEST_DOWNLOAD), lambda: tiktoken.get_encoding(name))
-    except (OSError, ValueError) as error:
-        raise TokenizerError(
-            f"tiktoken cannot fetch the encoding {name} ({type(error).__name__}: {str(error)[:300]}). Check the "
-            f"network, set TIKTOKEN_CACHE_DIR to a cache that has it, or give its ranks file: --tokenizer FILE.tiktoken"
-        ) from None
-    # tiktoken's own guide to extending an encoding reads these.
-    return tokenizer_json(encoding._mergeable_ranks, encoding._pat_str, encoding._special_tokens)
 
 
 def is_ranks_file(data: bytes) -> bool:
