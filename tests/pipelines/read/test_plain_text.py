@@ -21,6 +21,7 @@ TEXT = "# Otters\n\nThey hold hands. 你好\n"
         ("windows.txt", b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode()),
         ("a.md.gz", gzip.compress(TEXT.encode())),
     ],
+    ids=["plain", "upper case", "windows", "compressed"],
 )
 def test_a_file_is_a_document(tmp_path, name, data):
     assert read(put(tmp_path / name, data), task_size=5) == [(1, TEXT)]
