@@ -26,6 +26,12 @@ def alias(token_id: int) -> str:
     return f"<q{_SECRET}x{token_id}>"
 
 
+def special_entry(token: str, token_id: int) -> dict[str, Any]:
+    """Describe a special token as a tokenizer.json's `added_tokens` does."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    return {"id": token_id, "content": token, **flags}
+
+
 class Engine(Protocol):
     """`vocabulary[id]` is None where no token has the id. `added` tokens are special, and follow those of the file."""
 
@@ -77,12 +83,11 @@ class HuggingFace:
         self.vocabulary: list[str | None] = [None] * size
         for token, token_id in (*ids.items(), *((entry["content"], entry["id"]) for entry in entries)):
             self.vocabulary[token_id] = token
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
         for token in added:
             if token not in self.vocabulary:
                 self.vocabulary.append(token)
             entries = [entry for entry in entries if entry["content"] != token]
-            entries.append({"id": self.vocabulary.index(token), "content": token, **flags})
+            entries.append(special_entry(token, self.vocabulary.index(token)))
         entries.sort(key=lambda entry: entry["id"])
         self.specials: dict[str, int] = {entry["content"]: entry["id"] for entry in entries if entry.get("special")}
         self.unk_id: int | None = model.get("unk_id", ids.get(model.get("unk_token")))

@@ -12,7 +12,7 @@ from formats import storage
 from formats.sniff import Content
 from pipelines.read.columns import check_size, column_paths, halved, parse_rows
 from pipelines.read.heads import Head, decompressed, head_of
-from pipelines.read.records import RecordBatch, RecordParser
+from pipelines.read.records import RecordBatch, RecordParser, top_keys
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
@@ -39,8 +39,7 @@ def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
 def read(
     file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
 ) -> Iterator[RecordBatch]:
-    names = {name for path in parser.paths for name in (path, path.partition(".")[0])}
-    line = 0
+    names, line = top_keys(parser.paths), 0
     with _explaining(piece.source), contextlib.closing(_record_batches(file, piece.source)) as batches:
         for rows, stored in batches:
             found = column_paths(rows.schema)
@@ -112,7 +111,7 @@ def _file_batches(file: IO[bytes], size: int) -> Iterator[tuple[Any, int]]:
         yield rows, size * read // length
 
 
-def _columns(rows: Any, names: set[str]) -> Any:
+def _columns(rows: Any, names: list[str]) -> Any:
     """Take the named columns, or else the first, so that each row is counted as a reject."""
     import pyarrow
 

@@ -10,7 +10,7 @@ from typing import IO
 from formats import storage
 from pipelines.read.delimited_header import HEADER_LINES, TableHeader, csv_module, find_header, names_in
 from pipelines.read.heads import TABLE_SUFFIXES, Head, check_text, decompressed, head_of
-from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record
+from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record, shown_name
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 from schemas.units import format_size, plural
@@ -162,4 +162,4 @@ class _RowReader:
 
 
 def _listed(header: TableHeader) -> list[str]:
-    return [name[:60].encode("utf-8", "replace").decode() for name in header.names if name]
+    return [shown_name(name) for name in header.names if name]

@@ -6,9 +6,9 @@ from enum import IntEnum
 
 from formats import storage
 from formats.dataset.layout import FOLDERS
-from formats.sniff import COMPRESSED, HEAD_SIZE, Content, sniff
+from formats.sniff import Content
 from formats.storage import FileInfo
-from pipelines.read.heads import CODEC_SUFFIX, TABLE_SUFFIXES, TEXT_SUFFIXES, fetch_head, suffix_of
+from pipelines.read.heads import CODEC_SUFFIX, TABLE_SUFFIXES, TEXT_SUFFIXES, fetch_head, fetch_plain_head, suffix_of
 
 _ARROW_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
 _OTHER_SUFFIXES = _ARROW_SUFFIXES + TABLE_SUFFIXES + TEXT_SUFFIXES
@@ -52,8 +52,8 @@ def rank_of(file: FileInfo, name: str) -> FileRank | None:
         if head.content is Content.PARQUET or (may_be_jsonl and not head.goes_by_name(TABLE_SUFFIXES + TEXT_SUFFIXES)):
             return FileRank.RECORDS
         return FileRank.TEXT if suffix in TEXT_SUFFIXES else FileRank.TABLE
-    content = sniff(storage.read(file.url, 0, min(HEAD_SIZE, file.size)), name)
-    return FileRank.RECORDS if content in (Content.JSONL, Content.PARQUET) or content in COMPRESSED else None
+    plain = fetch_plain_head(file.url, name, file.size)
+    return FileRank.RECORDS if plain is None or plain.content in (Content.JSONL, Content.PARQUET) else None
 
 
 def choose_files(files: Sequence[tuple[FileInfo, str]], root: str, glob: str, rank: FileRanker) -> list[bool]:

@@ -63,11 +63,17 @@ def head_of(file: IO[bytes], url: str, name: str) -> Head:
 
 def fetch_head(url: str, name: str, size: int) -> Head:
     """Look at a file with one small request. A compressed one needs a second."""
-    data = storage.read(url, 0, min(HEAD_SIZE, size))
-    if sniff(data, name) not in COMPRESSED:
-        return head_of(io.BytesIO(data), url, name)
+    if head := fetch_plain_head(url, name, size):
+        return head
     with storage.reader(url, size, buffered=False) as file:
         return head_of(file, url, name)
+
+
+def fetch_plain_head(url: str, name: str, size: int) -> Head | None:
+    """Look at a file with one small request, or return None where it is compressed."""
+    data = storage.read(url, 0, min(HEAD_SIZE, size))
+    content = sniff(data, name)
+    return None if content in COMPRESSED else Head(data, content, suffix_of(name), is_compressed=False)
 
 
 def decompressed(file: IO[bytes], url: str, name: str) -> IO[bytes]:

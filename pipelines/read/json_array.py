@@ -4,14 +4,13 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
 from typing import IO
 
 from formats import storage
 from formats.sniff import Content
 from pipelines.read.heads import Head, decompressed
-from pipelines.read.json_records import FAULTS, add_leniently, fast_decoder, load_record
-from pipelines.read.records import BATCH_BYTES, BadRecord, RecordBatch, RecordParser, field_paths
+from pipelines.read.json_records import FAULTS, add_leniently, fast_decoder, first_fields
+from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 from schemas.units import format_size
@@ -31,13 +30,10 @@ def place(piece: Piece, line: int) -> str:
 
 
 def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
-    """List the fields of a file's first records, each once for every record that has it."""
-    found = []
+    found: list[str] = []
     # The reading of the records reports any fault.
     with storage.reader(source.address, source.size) as file, contextlib.suppress(InputError):
-        for item in islice(_ArrayItems(file, source, 16 * BATCH_BYTES, BATCH_BYTES), 200):
-            with contextlib.suppress(BadRecord):
-                found += field_paths(load_record(item))
+        found += first_fields(_ArrayItems(file, source, 16 * BATCH_BYTES, BATCH_BYTES))
     return found
 
 

@@ -1,23 +1,27 @@
 """Parse one JSON record: quickly as a rule, and leniently where that fails."""
 
+import contextlib
 import json
 import re
+from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import islice
 from typing import Any, TypedDict
 
 import msgspec
 
-from pipelines.read.records import BadRecord, MissingField, RecordBatch, RecordParser, describe, field_paths
+from pipelines.read.records import BadRecord, MissingField, RecordBatch, RecordParser, describe, field_paths, top_keys
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # What the fast decoder and a parser raise for a record that `add_leniently` must look at.
 FAULTS = (ValueError, BadRecord, RecursionError)
+LISTED_RECORDS = 200
 
 
 @cache
 def fast_decoder(paths: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
     """Make a decoder that builds only the fields that lead to `paths`, and skips the rest."""
-    keys = {key: Any for path in paths for key in (path, path.partition(".")[0])}
+    keys = dict.fromkeys(top_keys(paths), Any)
     if any(re.search(r'["\\\x00-\x1f]', key) for key in keys):  # msgspec cannot match such a key.
         return msgspec.json.Decoder(dict)
     return msgspec.json.Decoder(TypedDict("Wanted", keys, total=False))  # type: ignore[operator]
@@ -46,13 +50,20 @@ def load_record(raw: bytes) -> dict[str, Any] | None:
     return record
 
 
+def first_fields(records: Iterable[bytes]) -> Iterator[str]:
+    """Yield the fields of the first records, each once for every record that has it."""
+    for raw in islice(records, LISTED_RECORDS):
+        with contextlib.suppress(BadRecord):
+            yield from field_paths(load_record(raw))
+
+
 def add_leniently(raw: bytes, line: int, parser: RecordParser, batch: RecordBatch) -> None:
     """Read again a record that the fast decoder refused: to take it after all, or to say what is wrong with it."""
     record = None
     try:
         if (record := load_record(raw)) is None:
             return
-        wanted = {key: record[key] for path in parser.paths for key in (path, path.partition(".")[0]) if key in record}
+        wanted = {key: record[key] for key in top_keys(parser.paths) if key in record}
         text, repairs = _SURROGATE.subn("\ufffd", json.dumps(wanted, ensure_ascii=False))
         batch.add(line, parser.parse(json.loads(text) if repairs else wanted))
         batch.tally.repaired += bool(repairs)

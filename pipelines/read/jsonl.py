@@ -1,6 +1,5 @@
 """Read JSONL, plain or compressed. Only byte 0x0A ends a record, and a byte range owns the lines that start in it."""
 
-import contextlib
 import re
 from collections.abc import Iterator
 from typing import IO, Any
@@ -9,8 +8,8 @@ from formats import storage
 from formats.peers.arrays import even_edges
 from formats.sniff import HEAD_SIZE, Content, sniff
 from pipelines.read.heads import Head, check_content, decompressed
-from pipelines.read.json_records import FAULTS, add_leniently, fast_decoder, load_record
-from pipelines.read.records import BadRecord, RecordBatch, RecordParser, field_paths
+from pipelines.read.json_records import FAULTS, LISTED_RECORDS, add_leniently, fast_decoder, first_fields
+from pipelines.read.records import RecordBatch, RecordParser
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 from schemas.units import format_size
@@ -52,14 +51,9 @@ def _lines_before(piece: Piece) -> int:
 
 
 def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
-    """List the fields of a file's first records, each once for every record that has it."""
     with storage.reader(source.address, source.size) as file:
         head = decompressed(file, source.url, source.name).read(4 << 20)
-    found = []
-    for line in head.split(b"\n", 200)[:200]:
-        with contextlib.suppress(BadRecord):
-            found += field_paths(load_record(line))
-    return found
+    return list(first_fields(head.split(b"\n", LISTED_RECORDS)))
 
 
 def read(

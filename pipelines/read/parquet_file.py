@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from formats import storage
 from formats.storage.store import READ_AHEAD
-from pipelines.read.records import WrongFormat
+from pipelines.read.records import WrongFormat, top_keys
 from schemas.errors import InputError
 from schemas.sources import Source
 
@@ -87,7 +87,7 @@ def _metadata(footer: bytes, paths: Sequence[str]) -> Any:
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(io.BytesIO(footer))
-    names = {name for path in paths for name in (path, path.partition(".")[0])}
+    names = top_keys(paths)
     if any(column.name in names and "dictionary<" in str(column.type) for column in table.schema_arrow):
         table = pyarrow.parquet.ParquetFile(io.BytesIO(footer.replace(_ARROW_TYPES, _UNKNOWN_KEY)))
     return table.metadata

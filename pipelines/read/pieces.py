@@ -7,10 +7,10 @@ from typing import IO, Protocol, runtime_checkable
 
 from formats import storage
 from formats.peers import read_documents
-from formats.sniff import COMPRESSED, HEAD_SIZE, Content, sniff
+from formats.sniff import Content
 from formats.storage.faults import reporting
 from pipelines.read import arrow, delimited, json_array, jsonl, parquet, plain_text
-from pipelines.read.heads import Head, fetch_head, head_of
+from pipelines.read.heads import Head, fetch_head, fetch_plain_head, head_of
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, WrongFormat
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
@@ -46,10 +46,10 @@ _TINY_FILE = 64 << 10  # Bytes. Such files are fetched whole, some hundreds ahea
 
 
 def format_of(source: Source) -> FileFormat:
-    return format_by(_head(source))
+    return _format_by(_head(source))
 
 
-def format_by(head: Head) -> FileFormat:
+def _format_by(head: Head) -> FileFormat:
     return next(file_format for file_format in FILE_FORMATS if file_format.recognises(head))
 
 
@@ -66,10 +66,8 @@ def is_seekable(source: Source) -> bool:
     """Tell whether a file can be read from any byte, as only plain JSONL can."""
     if _is_named_parquet(source):
         return False
-    data = storage.read(source.address, 0, HEAD_SIZE)
-    if sniff(data, source.name) is not Content.JSONL:
-        return False
-    return format_by(head_of(io.BytesIO(data), source.url, source.name)) is jsonl
+    head = fetch_plain_head(source.address, source.name, source.size)
+    return head is not None and head.content is Content.JSONL and _format_by(head) is jsonl
 
 
 def cut_records(source: Source, task_size: int) -> list[Piece]:
@@ -80,11 +78,10 @@ def cut_records(source: Source, task_size: int) -> list[Piece]:
     if _is_named_parquet(source):
         with contextlib.suppress(WrongFormat):
             return parquet.cut(source, None, task_size)
-    data = storage.read(source.address, 0, HEAD_SIZE)
-    if sniff(data, source.name) in COMPRESSED:
+    head = fetch_plain_head(source.address, source.name, source.size)
+    if head is None:
         return whole
-    head = head_of(io.BytesIO(data), source.url, source.name)
-    file_format = format_by(head)
+    file_format = _format_by(head)
     return file_format.cut(source, head, task_size) if isinstance(file_format, DivisibleFormat) else whole
 
 
@@ -134,7 +131,7 @@ def _read_file(
     source = piece.source
     # A first piece needs the file's first bytes anyway, so they cost no request.
     head = _head(source) if piece.start else head_of(file, source.url, source.name)
-    return format_by(head).read(file, piece, parser, max_record, batch_bytes)
+    return _format_by(head).read(file, piece, parser, max_record, batch_bytes)
 
 
 def check_unchanged(sources: Sequence[Source]) -> None:

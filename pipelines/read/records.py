@@ -122,13 +122,22 @@ def lookup(record: Mapping[str, Any], path: str, flag: str) -> Any:
     return value
 
 
+def top_keys(paths: Iterable[str]) -> list[str]:
+    """List the keys of a record in which `lookup` may look for these paths."""
+    return list(dict.fromkeys(key for path in paths for key in (path, path.partition(".")[0])))
+
+
+def shown_name(key: str) -> str:
+    return key[:60].encode("utf-8", "replace").decode()
+
+
 def field_paths(record: Any, depth: int = 3) -> list[str]:
     """List a record's fields, nested ones by their dotted paths."""
     if not isinstance(record, dict):
         return []
     paths = []
     for key, value in record.items():
-        name = key[:60].encode("utf-8", "replace").decode()
+        name = shown_name(key)
         inner = field_paths(value, depth - 1) if depth > 1 else []
         paths += [f"{name}.{path}" for path in inner] or [name]
     return paths

@@ -45,11 +45,8 @@ def check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
         seconds = _seconds_to_tokenize(config, tokenizer, sample, size)
     else:
         trial = try_picks(sample.picks, encoder, tokenizer, config.on_dropped_content == "fail", reporter.warn)
-        example, tokens, seconds = (
-            RoundTrip(before=before, after=after, document=trial.shown),
-            trial.tokens,
-            trial.seconds,
-        )
+        example = RoundTrip(before=before, after=after, document=trial.shown)
+        tokens, seconds = trial.tokens, trial.seconds
     return CheckResult(
         files=len(inputs.sources),
         bytes=size,

@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from formats.tokenizer.engines import special_entry
+
 Ranks = Mapping[bytes, int]
 
 # tiktoken's spelling of the pattern that `tokenizers` has built in.
@@ -30,10 +32,9 @@ def tokenizer_json(ranks: Ranks, pattern: str, specials: Mapping[str, int]) -> b
     names = {token_id: name for name, token_id in reversed(list(specials.items()))}  # An id keeps its first name.
     vocabulary = {_spelled(token): ranks[token] for token in tokens} | {name: at for at, name in sorted(names.items())}
     halves = (_last_parts(token, ranks) for token in tokens if len(token) > 1)
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
     spec = {
         "version": "1.0",
-        "added_tokens": [{"id": token_id, "content": name, **flags} for token_id, name in sorted(names.items())],
+        "added_tokens": [special_entry(name, token_id) for token_id, name in sorted(names.items())],
         "normalizer": None,
         "pre_tokenizer": _pre_tokenizer(pattern),
         "post_processor": None,

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import msgspec
 
@@ -53,12 +52,16 @@ def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> Plann
     accelerator = choose_accelerator(config, tokenizer, sample.texts, sum(source.size for source in sources))
     cut = cut_chats if encoder.uses_template else cut_records
     tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint, cut, encoder.version)
-    options = {
-        "accelerate": accelerator is not None,
-        "encoding": encoder.version,
-        "stops_at_dropped": config.on_dropped_content == "fail",
-    }
-    job = _new_job(config, PACK_STAGES, recipe, tokenizer, tasks, **options)
+    job = _new_job(
+        config,
+        PACK_STAGES,
+        recipe,
+        tokenizer,
+        tasks,
+        accelerate=accelerator is not None,
+        encoding=encoder.version,
+        stops_at_dropped=config.on_dropped_content == "fail",
+    )
     if accelerator:
         encoder = make_encoder(recipe, tokenizer, accelerator)
     return PlannedJob(job, tasks, tokenizer.stored_files(), encoder)
@@ -88,7 +91,9 @@ def _new_job(
     recipe: DatasetRecipe,
     tokenizer: Tokenizer,
     tasks: Sequence[EncodeTask],
-    **options: Any,
+    accelerate: bool,
+    encoding: int = 1,
+    stops_at_dropped: bool = False,
 ) -> Job:
     settings = PackSettings(
         recipe=recipe,
@@ -97,7 +102,9 @@ def _new_job(
         max_rejected=config.max_rejected,
         max_record_size=config.max_record_size,
         overwrite=config.overwrite,
-        **options,
+        accelerate=accelerate,
+        encoding=encoding,
+        stops_at_dropped=stops_at_dropped,
     )
     return Job(
         name=secrets.token_hex(16),

@@ -46,15 +46,19 @@ class PieceTallies:
     def enter_rejects(self, batch: RecordBatch) -> Iterator[tuple[int, int, str]]:
         """Count an encoded batch's rejects. Yield each in order: its piece, its line in that piece, and the reason."""
         for line, reason in sorted(batch.rejects):
-            piece = bisect_right(self._first_lines, line) - 1
+            piece, line_in_piece = self._place(line)
             self._tallies[piece].rejected += 1
-            yield piece, line - self._first_lines[piece], reason
+            yield piece, line_in_piece, reason
 
     def placed_notices(self, batch: RecordBatch) -> Iterator[tuple[int, Notice]]:
         """Yield each of an encoded batch's notices with its piece, and its line counted from the start of that."""
         for notice in batch.notices:
-            piece = bisect_right(self._first_lines, notice.line) - 1
-            yield piece, notice._replace(line=notice.line - self._first_lines[piece])
+            piece, line_in_piece = self._place(notice.line)
+            yield piece, notice._replace(line=line_in_piece)
+
+    def _place(self, line: int) -> tuple[int, int]:
+        piece = bisect_right(self._first_lines, line) - 1
+        return piece, line - self._first_lines[piece]
 
     def finish(self) -> tuple[Tally, ...]:
         """Give the tallies. A record of which the encoder made no document and no reject was empty."""
