@@ -4,6 +4,9 @@ import ast
 import sys
 from collections import Counter
 
+import pytest
+
+from tests.support.commands import spawn
 from tests.support.files import ROOT
 
 PACKAGES = ("schemas", "formats", "pipelines", "runner")
@@ -48,3 +51,10 @@ def test_the_library_changes_nothing_of_its_process():
     with_effects = [str(path) for path, module in MODULES.items() if any(effects(module))]
     assert any("/cli/" in path for path in with_effects)
     assert [path for path in with_effects if not any(part in path for part in OWNS_ITS_PROCESS)] == []
+
+
+@pytest.mark.parametrize("command", ["tokenmill", "runner"])
+def test_help_does_not_wait_for_numpy(command):
+    imports = spawn(command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).ok.err
+    assert "| typer" in " ".join(imports.split())
+    assert "numpy" not in imports

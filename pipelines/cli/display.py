@@ -6,7 +6,6 @@ from formats.console import terminal
 from formats.console.terminal import styled, table
 from formats.storage import urls
 from formats.text import one_line, visible
-from pipelines.read.folders import how_to_read
 from schemas.manifest import TokenizerInfo
 from schemas.results import CheckResult, DatasetSummary, GcResult, InspectResult, PackResult, ShowResult
 from schemas.units import format_duration, format_size, plural, some
@@ -20,6 +19,8 @@ def packed(result: PackResult, seconds: float) -> str:
     rows = _overview(result)
     rows.append(("tasks", f"{tasks.run:,} run, {tasks.reused:,} reused, in {format_duration(seconds)}{rate}"))
     if result.passed_over:
+        from pipelines.read.folders import how_to_read  # It brings numpy, which `--help` must not wait for.
+
         names = result.passed_over_files
         rows.append(("passed over", f"{plural(len(names), 'file')}: {some(names)}. {how_to_read(names)}"))
     rows.append(("next", f"runner train {shlex.quote(result.url)} --output RUN"))
