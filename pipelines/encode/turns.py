@@ -114,6 +114,8 @@ def _settle_parts(message: Message, parts: list[Any]) -> None:
             calls += _calls_in(part.get("value", part.get(kind)))
         elif (text := _part_text(part)) is not None:
             texts.append(text)
+        elif kind is None and isinstance(part, dict) and isinstance(part.get("text"), str):
+            texts.append(part["text"])
         else:
             what = f"of type {str(kind)[:40]!r}" if kind else f"that is {describe(part)}"
             raise BadRecord(f"has a part {what}, and only text, reasoning and calls can be packed")

@@ -69,6 +69,14 @@ def test_each_layout_of_a_tool_conversation_gives_the_same(tmp_path):
     assert packed(tmp_path, records) == [TOOL_TEXT] * len(records)
 
 
+def test_a_part_with_text_needs_no_type_and_an_image_is_refused(tmp_path):
+    parts = [{"text": "a", "type": None}, {"text": "b", "language": "en"}]
+    (text,) = packed(tmp_path, [{"messages": [question("q"), answer(parts)]}], template=BARE)
+    assert text.endswith("assistant:«ab<|im_end|>»")
+    source = put(tmp_path / "b.jsonl", [{"messages": [question([{"type": "image", "text": ""}]), answer("a")]}])
+    pack(source, tmp_path / "image", *flags_for(tmp_path, BARE)).refused("line 1", "a part of type 'image'")
+
+
 def test_parquet_gives_what_the_same_records_give_as_jsonl(tmp_path):
     records, file = [TOOL_CHAT, with_arguments({"days": 2}), {"messages": TWO_ANSWERS, "tools": None}], io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
