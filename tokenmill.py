@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from formats.dataset import Dataset, open_dataset
-    from pipelines.api import check, export, gc, import_, inspect, pack, show, verify
+    from pipelines.api import check, curate, drops, export, gc, import_, inspect, pack, show, verify, why
     from runner.api import batch, evaluate, export_model, sample, train
     from runner.data import Batch, Loader
     from schemas.errors import TokenmillError
@@ -22,6 +22,8 @@ __all__ = [
     "TokenmillError",
     "batch",
     "check",
+    "curate",
+    "drops",
     "evaluate",
     "export",
     "export_model",
@@ -34,11 +36,24 @@ __all__ = [
     "show",
     "train",
     "verify",
+    "why",
 ]
 
 _NAMES_BY_MODULE = {
     "formats.dataset": ("Dataset", "open_dataset"),
-    "pipelines.api": ("check", "export", "gc", "import_", "inspect", "pack", "show", "verify"),
+    "pipelines.api": (
+        "check",
+        "curate",
+        "drops",
+        "export",
+        "gc",
+        "import_",
+        "inspect",
+        "pack",
+        "show",
+        "verify",
+        "why",
+    ),
     "runner.api": ("batch", "evaluate", "export_model", "sample", "train"),
     "runner.data": ("Batch", "Loader"),
     "schemas.errors": ("TokenmillError",),

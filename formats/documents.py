@@ -1,9 +1,10 @@
 """Many documents in flat arrays: the form in which tokens move between a tokenizer, a shard and an export."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 Ids = NDArray[np.integer[Any]]
 Int64 = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+_LEAST_SLICE = 256  # Tokens, on average, from which slices copy faster than a flag for each token selects.
 
 
 def offsets_of(lengths: Ids | Sequence[int]) -> Int64:
@@ -74,11 +77,17 @@ class Documents:
         return [self.tokens[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
     def slice(self, start: int, stop: int) -> "Documents":
-        return self._take(slice(self.offsets[start], self.offsets[stop]), self.lengths[start:stop])
+        return self._take(itemgetter(slice(self.offsets[start], self.offsets[stop])), self.lengths[start:stop])
 
     def select(self, keep: Mask) -> "Documents":
-        return self if keep.all() else self._take(np.repeat(keep, self.lengths), self.lengths[keep])
+        if keep.all():
+            return self
+        edges = self.offsets[np.flatnonzero(np.diff(keep, prepend=False, append=False))].tolist()
+        if not edges or len(edges) * _LEAST_SLICE > len(self.tokens):
+            return self._take(itemgetter(np.repeat(keep, self.lengths)), self.lengths[keep])
+        runs = list(map(slice, edges[::2], edges[1::2]))
+        return self._take(lambda values: np.concatenate([values[run] for run in runs]), self.lengths[keep])
 
-    def _take(self, where: Any, lengths: Int64) -> "Documents":
-        targets, prefix = (None if flags is None else flags[where] for flags in (self.targets, self.prefix))
-        return Documents(self.tokens[where], lengths, targets, prefix)
+    def _take(self, pick: Callable[[Any], Any], lengths: Int64) -> "Documents":
+        targets, prefix = (None if flags is None else pick(flags) for flags in (self.targets, self.prefix))
+        return Documents(pick(self.tokens), lengths, targets, prefix)

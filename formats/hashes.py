@@ -50,5 +50,15 @@ def read_checked(url: str, expected: str, remedy: str = REPACK) -> bytes:
     return data
 
 
+def check_file(url: str, expected: str) -> int:
+    """Check a file against its hash without holding it in memory, and return its size."""
+    found = storage.stat(url)
+    if found is None:
+        raise damaged_file(url, "it is missing")
+    if hash_file(url, found.size) != expected:
+        raise damaged_file(url, "it fails its checksum")
+    return found.size
+
+
 def damaged_file(url: str, fault: str, remedy: str = REPACK) -> DamagedError:
     return DamagedError(f"{url} cannot be used: {fault}. {remedy}")

@@ -3,34 +3,32 @@
 Each imports what it needs when it is called, so that none waits for another's libraries.
 """
 
-import contextlib
 import os
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from formats.dataset import Snapshot, open_dataset
-from formats.dataset.manifest import check_not_a_version, parse_location
+from formats.dataset.manifest import parse_location
 from formats.keywords import Location, Locations, configure, notes_waits, takes_settings
-from formats.storage import urls
 from pipelines.tools import inspection
-from schemas.errors import DamagedError, SettingsError, require_extra
+from schemas.curate import CurateConfig
+from schemas.errors import DamagedError, SettingsError
 from schemas.pack import WRITING_SETTINGS, ImportConfig, PackConfig
 from schemas.reporter import Progress, Reporter, WarningKeeper
 from schemas.results import (
     CheckResult,
     DatasetSummary,
+    Drop,
     ExportResult,
     GcResult,
     InspectResult,
     PackResult,
     ShowResult,
     Submission,
-    TaskCounts,
+    WhyResult,
 )
-from schemas.stages import CommitReceipt
 from schemas.units import plural
 
 
@@ -43,7 +41,7 @@ def pack(
 
     The keywords are the flags of `tokenmill pack`, and `beam_options` what follows its `--`.
     """
-    return _committed(run_job(configure(PackConfig, {"inputs": inputs, **settings}), beam_options, reporter))
+    return _committed(configure(PackConfig, {"inputs": inputs, **settings}), beam_options, reporter)
 
 
 @notes_waits
@@ -52,7 +50,16 @@ def import_(
     inputs: Locations = None, *, beam_options: Sequence[str] = (), reporter: Reporter | None = None, **settings: Any
 ) -> PackResult:
     """Convert another tool's token files into a dataset. The keywords are the flags of `tokenmill import`."""
-    return _committed(run_job(configure(ImportConfig, {"inputs": inputs, **settings}), beam_options, reporter))
+    return _committed(configure(ImportConfig, {"inputs": inputs, **settings}), beam_options, reporter)
+
+
+@notes_waits
+@takes_settings(CurateConfig)
+def curate(
+    url: Location | None = None, *, beam_options: Sequence[str] = (), reporter: Reporter | None = None, **settings: Any
+) -> PackResult:
+    """Make a dataset of what stays of another, with no tokenizing. The keywords are the flags of `tokenmill curate`."""
+    return _committed(configure(CurateConfig, {"url": url, **settings}), beam_options, reporter)
 
 
 @notes_waits
@@ -86,6 +93,20 @@ def verify(url: Location, *, reporter: Reporter | None = None) -> DatasetSummary
 def show(url: Location, *, doc: int = 0, split: str = "train", ids: bool = False) -> ShowResult:
     """Decode a document, and name its source file and line. With `ids`, leave it undecoded."""
     return inspection.show(open_dataset(url, split), doc, ids)
+
+
+def drops(url: Location, *, reason: str | None = None) -> Iterator[Drop]:
+    """Yield the dropped records in the order of the sources: all, or those of one `reason` or filter."""
+    from pipelines.tools.fates import list_drops
+
+    return list_drops(Snapshot.open(url), reason)
+
+
+def why(url: Location, record: str) -> WhyResult:
+    """Tell what became of the `record` at FILE:LINE."""
+    from pipelines.tools.fates import why
+
+    return why(Snapshot.open(url), record)
 
 
 @notes_waits
@@ -141,60 +162,12 @@ def gc(
     return garbage
 
 
-def run_job(
-    config: PackConfig | ImportConfig,
-    beam_options: Sequence[str],
-    reporter: Reporter | None,
-    wait: bool = True,
-    importing_beam: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
-) -> PackResult | Submission:
-    """Run a pack or an import, or only submit it where `wait` or a Beam option says so."""
-    from formats.machine import available_cores
-    from pipelines.encode.findings import finding_warnings
-    from pipelines.execute.launch import JobRequest, launch
-    from pipelines.execute.runners import choose_runner
-    from pipelines.read.inputs import find_sources
-    from pipelines.read.token_files import find_token_files
+def _committed(
+    config: PackConfig | ImportConfig | CurateConfig, beam_options: Sequence[str], reporter: Reporter | None
+) -> PackResult:
+    from pipelines.submit import run_job
 
-    is_pack, keeper = isinstance(config, PackConfig), WarningKeeper(reporter)
-    command = "pack" if is_pack else "import"
-    require_extra("pack", f"`tokenmill {command}`", "apache_beam", "isal")
-    if urls.is_http(output := urls.normalize(config.output)):
-        raise SettingsError(f"--output {output} is read-only, as all HTTP is. Give a local path, s3:// or gs://.")
-    check_not_a_version(output)
-    if isinstance(beam_options, str):
-        raise SettingsError(f"beam_options cannot be one string. Give a list, as in {beam_options.split()}.")
-    runner = choose_runner(beam_options, config.output, (*config.inputs, *config.val), wait)
-    inputs = find_sources(config.inputs, config.val) if is_pack else find_token_files(config.inputs, config.val)
-    for warning in inputs.warnings:
-        keeper.warn(warning)
-
-    request = JobRequest(
-        preparer=f"pipelines.job.packing.prepare:prepare_{command}",
-        arguments=(config, inputs.sources),
-        input_bytes=sum(source.size for source in inputs.sources),
-        cores=config.workers or available_cores(),
-    )
-    job, receipt = launch(request, runner, keeper, importing_beam)
-    if not isinstance(receipt, CommitReceipt):
-        return Submission(job=job.name, url=job.output)
-
-    snapshot = Snapshot.open(f"{job.output}#{receipt.id}")
-    for warning in finding_warnings(snapshot.manifest.provenance.findings):
-        keeper.warn(warning)
-    if (config.val or config.val_fraction) and "val" not in snapshot.manifest.splits:
-        keeper.warn("No document went to validation, so there is no such split. Raise --val-fraction, or check --val.")
-    return PackResult(
-        **inspection.summary_fields(snapshot),
-        tasks=TaskCounts(run=receipt.run, reused=receipt.reused),
-        passed_over=len(inputs.passed_over),
-        passed_over_files=inputs.passed_over,
-        input_bytes=receipt.input_bytes,
-        warnings=keeper.warnings,
-    )
-
-
-def _committed(outcome: PackResult | Submission) -> PackResult:
+    outcome = run_job(config, beam_options, reporter)
     if isinstance(outcome, Submission):
         raise SettingsError(
             f"Job {outcome.job} was built and not run, as the Beam options ask, so it has no result. "

@@ -20,6 +20,7 @@ class Job(Frozen, frozen=True, kw_only=True):
 
     `stages` are import paths, as `module:NAME`. `settings` is for the stages to read. `plan` is a hash of the first
     stage's keys, and `files` are the paths, below `output`, of what was stored for the workers beforehand.
+    `width` is about how many tasks a later stage has, for a runner that must know before they are planned.
     """
 
     version: int = JOB_VERSION
@@ -28,6 +29,7 @@ class Job(Frozen, frozen=True, kw_only=True):
     stages: tuple[str, ...]
     plan: Hash
     files: tuple[InnerPath, ...] = ()
+    width: int = 1
     settings: Any = None
 
 

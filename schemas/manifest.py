@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from schemas.stored import Frozen
 
@@ -39,13 +39,22 @@ class TokenizerInfo(Frozen, frozen=True, kw_only=True):
         return 2 if self.vocab_size <= 1 << 16 else 4
 
 
-class Records(Frozen, frozen=True, kw_only=True):
-    """Every record is accounted for: read = kept + empty + rejected."""
+class Records(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """Every record is accounted for: read = kept + empty + rejected + dropped. `dropped_by` counts by reason."""
 
-    read: Count = 0
-    kept: Count = 0
-    empty: Count = 0
-    rejected: Count = 0
+    read: Count
+    kept: Count
+    empty: Count
+    rejected: Count
+    dropped: Count = 0
+    dropped_by: dict[str, Count] = {}
+
+
+class DropsInfo(Frozen, frozen=True, kw_only=True):
+    """The `table` of the lists of drops, and by reason the `tokens` of the documents that went."""
+
+    table: Hash
+    tokens: dict[str, Count]
 
 
 class Split(Frozen, frozen=True, kw_only=True):
@@ -99,4 +108,9 @@ class Manifest(Frozen, frozen=True, kw_only=True):
     settings: dict[str, Any]
     sources: Hash
     rejects: Hash | None
+    drops: DropsInfo | UnsetType = UNSET
     provenance: Provenance
+
+    @property
+    def dropped_tokens(self) -> dict[str, int]:
+        return {} if self.drops is UNSET else self.drops.tokens

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from schemas import curate
+from schemas.conditions import parse_condition
 from schemas.errors import SettingsError
 from schemas.manifest import Kind, TrainOn
 from schemas.settings import Config, Natural, Positive, Share, Size, about
@@ -22,8 +24,8 @@ class JobConfig(Config, frozen=True, kw_only=True):
     max_record_size: Annotated[Size, about("A larger record stops the job.")] = 256 << 20
     task_size: Annotated[Size, about("Input bytes for one task.")] = 64_000_000
     shard_size: Annotated[Size, about("Most token bytes in a shard; a larger document gets its own.")] = 128_000_000
-    workers: Annotated[Positive | None, about("Cores to use on the local runner. Default: all.")] = None
-    overwrite: Annotated[bool, about("Replace a dataset that has other settings or other sources.")] = False
+    workers: curate.WorkersFlag = None
+    overwrite: curate.OverwriteFlag = False
 
     def __post_init__(self) -> None:
         if not self.inputs:
@@ -78,6 +80,20 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
     engine: Annotated[
         Literal["auto", "reference"], about("auto encodes with gigatoken where that gives the same ids.")
     ] = "auto"
+    where: Annotated[tuple[str, ...], about("Keep the records for which 'FIELD OP VALUE' holds. Repeatable.")] = ()
+    maps: Annotated[
+        tuple[str, ...],
+        about("Your package.module:function, from a record to a record or to None. Repeatable.", flag="--map"),
+    ] = ()
+    sample: curate.SampleFlag = 1.0
+    min_tokens: curate.MinTokensFlag = None
+    max_tokens: curate.MaxTokensFlag = None
+    filters: curate.FiltersFlag = ()
+    filter_options: curate.FilterOptionsFlag = ()
+    dedup: curate.DedupFlag = None
+    against: curate.AgainstFlag = ()
+    decontaminate: curate.DecontaminateFlag = ()
+    decontaminate_field: curate.DecontaminateFieldFlag = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,6 +109,13 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
         if self.kind != "chat" and (self.train_on != "assistant" or self.template_vars):
             raise SettingsError("--train-on and --template-var are for conversations. Add --kind chat.")
         self.template_variables()
+        for condition in self.where:
+            parse_condition(condition)
+        curate.check_curation(self)
+
+    @property
+    def curates(self) -> bool:
+        return bool(self.where or self.maps) or curate.curates_tokens(self)
 
     def template_variables(self) -> dict[str, Any]:
         return dict(sorted(dict(map(_template_variable, self.template_vars)).items()))

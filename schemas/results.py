@@ -8,6 +8,8 @@ from schemas.manifest import Finding, FindingKind, Kind, Records, TokenizerInfo
 from schemas.stages import Reject
 from schemas.stored import Frozen
 
+_ONLY_IF_CURATED = ("dropped_by", "dropped_tokens", "signatures")
+
 
 class Result(Frozen, frozen=True, kw_only=True):
     """Base of the results. Where a command has `--json`, its result has those keys as fields, and may have more."""
@@ -16,7 +18,8 @@ class Result(Frozen, frozen=True, kw_only=True):
 
     def as_dict(self) -> dict[str, Any]:
         """Give what `--json` prints."""
-        return {key: value for key, value in msgspec.to_builtins(self).items() if key not in self._BEYOND_JSON}
+        hidden = {*self._BEYOND_JSON, *(key for key in _ONLY_IF_CURATED if not getattr(self, key, None))}
+        return {key: value for key, value in msgspec.to_builtins(self).items() if key not in hidden}
 
 
 class SplitCounts(Frozen, frozen=True, kw_only=True):
@@ -27,7 +30,10 @@ class SplitCounts(Frozen, frozen=True, kw_only=True):
 
 
 class DatasetSummary(Result, frozen=True, kw_only=True):
-    """One version of the dataset at `url`. `rejects` is the path, below `url`, of the list of rejected records."""
+    """One version of the dataset at `url`. `rejects` is the path, below `url`, of the list of rejected records.
+
+    `dropped_by` counts the dropped records by reason, and `dropped_tokens` the tokens of those that had any.
+    """
 
     _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("url",)
 
@@ -41,6 +47,8 @@ class DatasetSummary(Result, frozen=True, kw_only=True):
     token_width: int
     splits: dict[str, SplitCounts]
     records: Records
+    dropped_by: dict[str, int] = {}
+    dropped_tokens: dict[str, int] = {}
     repaired_records: int
     unknown_tokens: int
     findings: dict[FindingKind, Finding] = {}
@@ -56,11 +64,15 @@ class TaskCounts(Frozen, frozen=True, kw_only=True):
 
 
 class PackResult(DatasetSummary, frozen=True, kw_only=True):
-    """What `pack` or `import` committed. `passed_over` counts the files that were found and are not data."""
+    """What `pack`, `import` or `curate` committed. `passed_over` counts the files that were found and are not data.
+
+    A job that deduplicates counts the shards whose `signatures` it computed, and those whose it found stored.
+    """
 
     _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("url", "passed_over_files", "input_bytes", "warnings")
 
     tasks: TaskCounts
+    signatures: TaskCounts | None = None
     passed_over: int
     passed_over_files: list[str]
     input_bytes: int
@@ -108,6 +120,8 @@ class RoundTrip(Frozen, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class CheckResult(Result, frozen=True, kw_only=True):
+    """`dropped_by` projects, for each reason, the records that would go. Duplicates are not among them."""
+
     files: int
     bytes: int
     passed_over: int
@@ -119,6 +133,7 @@ class CheckResult(Result, frozen=True, kw_only=True):
     dropped_characters: str
     bytes_per_token: float
     projected: Projection
+    dropped_by: dict[str, int] = {}
     warnings: list[str]
 
 
@@ -137,6 +152,47 @@ class ShowResult(Result, frozen=True, kw_only=True):
     ids: list[int]
     text: str | None
     passages: list[Passage]
+
+
+class RecordPlace(Frozen, frozen=True, kw_only=True):
+    file: str
+    line: int
+
+
+class Drop(Result, frozen=True, kw_only=True, omit_defaults=True):
+    """A dropped record. `measure` is what its rule found, or the share of its signature that its `twin`'s has too.
+
+    `against` is the id of the twin's dataset, where that is another. `item` is the benchmark item that it quotes.
+    """
+
+    file: str
+    line: int
+    reason: str
+    tokens: int | None = None
+    measure: float | None = None
+    twin: RecordPlace | None = None
+    against: str | None = None
+    item: RecordPlace | None = None
+
+
+class WhyResult(Result, frozen=True, kw_only=True, omit_defaults=True):
+    """A record's fate, with its `split` and `document` or the fields of its `Drop`. The texts are excerpts."""
+
+    file: str
+    line: int
+    fate: Literal["kept", "empty", "rejected", "dropped"]
+    split: str | None = None
+    document: int | None = None
+    reason: str | None = None
+    tokens: int | None = None
+    measure: float | None = None
+    threshold: float | None = None
+    twin: RecordPlace | None = None
+    against: str | None = None
+    item: RecordPlace | None = None
+    text: str | None = None
+    twin_text: str | None = None
+    item_text: str | None = None
 
 
 class ExportResult(Result, frozen=True, kw_only=True):

@@ -4,10 +4,18 @@ from typing import Any, Literal
 
 import msgspec
 
+from schemas.conditions import Condition
 from schemas.job import Job, Receipt, Task
 from schemas.manifest import FindingKind, Hash, Kind, SplitName, TokenizerInfo, TrainOn
 from schemas.sources import Piece
 from schemas.stored import Frozen
+
+
+class MapFunction(Frozen, frozen=True, kw_only=True):
+    """A function of `--map`, as `package.module:function`, and the hash of its module's `source`."""
+
+    name: str
+    source: Hash
 
 
 class DatasetRecipe(Frozen, frozen=True, kw_only=True, omit_defaults=True):
@@ -26,6 +34,8 @@ class DatasetRecipe(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     train_on: TrainOn = "assistant"
     template_vars: dict[str, Any] = {}
     parse_special_tokens: bool = False
+    where: tuple[Condition, ...] = ()
+    maps: tuple[MapFunction, ...] = ()
 
 
 class PackSettings(Frozen, frozen=True, kw_only=True):
@@ -72,6 +82,7 @@ class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     rejected: int = 0
     repaired: int = 0
     unknown_tokens: int = 0
+    dropped: int = 0
 
     def add(self, other: "Tally") -> None:
         self.lines += other.lines
@@ -81,6 +92,7 @@ class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
         self.rejected += other.rejected
         self.repaired += other.repaired
         self.unknown_tokens += other.unknown_tokens
+        self.dropped += other.dropped
 
 
 class TaskFinding(Frozen, frozen=True, kw_only=True):
@@ -93,21 +105,31 @@ class TaskFinding(Frozen, frozen=True, kw_only=True):
 
 
 class EncodeReceipt(Receipt, frozen=True, kw_only=True):
-    """A task's shards, a tally for each of its pieces, and the hash of its list of `rejects` if it has one."""
+    """A task's shards, a tally for each of its pieces, and the hashes of its lists of `rejects` and `drops`.
+
+    `absent_fields` are those of `--where` that none of its records has.
+    """
 
     shards: tuple[ShardEntry, ...]
     tallies: tuple[Tally, ...]
     rejects: Hash | None = None
     findings: dict[FindingKind, TaskFinding] = {}
+    drops: Hash | None = None
+    dropped_by: dict[str, int] = {}
+    absent_fields: tuple[str, ...] = ()
 
 
 class CommitReceipt(Receipt, frozen=True, kw_only=True):
-    """The version that a job committed, how many of its tasks it ran and reused, and the bytes that they cover."""
+    """The version that a job committed, how many of its tasks it ran and reused, and the bytes that they cover.
+
+    A job that deduplicates also counts the shards whose signatures it computed, and those whose it found stored.
+    """
 
     id: Hash
     run: int
     reused: int
     input_bytes: int
+    signatures: tuple[int, int] | None = None
 
 
 class Reject(Frozen, frozen=True, kw_only=True):

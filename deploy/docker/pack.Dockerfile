@@ -7,7 +7,7 @@ FROM python:3.11-slim
 COPY --from=beam /opt/apache/beam /opt/apache/beam
 COPY --from=launcher /opt/google/dataflow/python_template_launcher /opt/google/dataflow/python_template_launcher
 COPY . /src
-RUN pip install --no-cache-dir -c /src/constraints.txt "/src[dataflow,dask,s3]"
+RUN pip install --no-cache-dir -c /src/constraints.txt "/src[curate,dataflow,dask,s3]"
 ENV FLEX_TEMPLATE_PYTHON_PY_FILE=/src/deploy/dataflow/launcher.py
 # The name that this image is pushed under. The launcher gives it to the workers, so both run the same code.
 ARG IMAGE

@@ -4,7 +4,8 @@ from formats import storage
 from formats.hashes import hash_bytes
 from formats.storage import urls
 
-FOLDERS = ("manifests", "tables", "shards", "tokenizers", "receipts", "rejects", "jobs")
+FOLDERS = ("manifests", "tables", "shards", "tokenizers", "receipts", "rejects", "drops", "signatures", "jobs")
+SIGNATURE_KINDS = ("exact", "near")
 
 
 def shard_path(name: str) -> str:
@@ -14,6 +15,15 @@ def shard_path(name: str) -> str:
 def rejects_path(key: str) -> str:
     """Name the list of a task's rejects. It lies beside the task's receipt, and lasts as long."""
     return f"receipts/{key}.rejects"
+
+
+def drops_path(name: str) -> str:
+    return f"drops/{name}"
+
+
+def signatures_path(shard: str, kind: str) -> str:
+    """Name the signatures of a shard's documents. They last as long as a version names the shard."""
+    return f"signatures/{shard}.{kind}"
 
 
 def work_path(key: str, name: str) -> str:
@@ -39,6 +49,9 @@ class Layout:
 
     def rejects(self, name: str) -> str:
         return self.url(f"rejects/{name}")
+
+    def drops(self, name: str) -> str:
+        return self.url(drops_path(name))
 
     def receipt(self, key: str) -> str:
         return self.url(f"receipts/{key}.json")

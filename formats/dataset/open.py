@@ -7,8 +7,10 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, SupportsIndex, TypeVar
 
 import numpy as np
+from msgspec import UNSET
 
 from formats.dataset.absence import explain_absence
+from formats.dataset.drops import decode_drop_table
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import parse_location, read_manifest
 from formats.dataset.tables import ShardTable, SourceTable
@@ -18,8 +20,9 @@ from formats.shard.header import damaged
 from formats.shard.reader import Shard
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
+from schemas.drops import DropList
 from schemas.errors import DatasetError, NotFoundError
-from schemas.manifest import Manifest
+from schemas.manifest import Manifest, TokenizerInfo
 
 T = TypeVar("T")
 
@@ -68,12 +71,12 @@ class Snapshot:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.layout.root, self.manifest.tokenizer)
 
+    @cached_property
+    def drop_lists(self) -> list[DropList]:
+        return [] if self.manifest.drops is UNSET else self.table(self.manifest.drops.table, decode_drop_table)
+
     def table(self, name: str, decode: Callable[[bytes], T]) -> T:
-        url = self.layout.table(name)
-        try:
-            return decode(read_checked(url, name))
-        except ValueError as error:
-            raise damaged_file(url, str(error)) from None
+        return read_table(self.layout, name, decode)
 
     def shards(self, split: str) -> ShardTable:
         counts = self.manifest.splits.get(split)
@@ -90,17 +93,32 @@ class Snapshot:
 
     def open_shard(self, table: ShardTable, index: int, copy: str | None = None) -> Shard:
         """Open the shard, or a local `copy` of it, once it is known to be the one that the manifest names."""
-        name = table.name(index)
-        url = self.layout.shard(name)
-        try:
-            shard = Shard(copy or url, int(table.size[index]), url)
-        except NotFoundError:
-            raise damaged(url, "it is missing") from None
-        header, tokenizer = shard.header, self.manifest.tokenizer
-        found = (shard.hash, header.documents, header.tokens, header.fingerprint, header.width)
-        if found != (name, table.documents[index], table.tokens[index], tokenizer.fingerprint, tokenizer.token_width):
-            raise damaged(url, "it is not the shard that the manifest names; another has taken its place")
-        return shard
+        counts = int(table.size[index]), int(table.documents[index]), int(table.tokens[index])
+        return open_named_shard(self.layout, table.name(index), counts, self.manifest.tokenizer, copy)
+
+
+def read_table(layout: Layout, name: str, decode: Callable[[bytes], T]) -> T:
+    url = layout.table(name)
+    try:
+        return decode(read_checked(url, name))
+    except ValueError as error:
+        raise damaged_file(url, str(error)) from None
+
+
+def open_named_shard(
+    layout: Layout, name: str, counts: tuple[int, int, int], tokenizer: TokenizerInfo, copy: str | None = None
+) -> Shard:
+    """Open a shard that must have this name, this tokenizer, and these `counts` of bytes, documents and tokens."""
+    url, (size, documents, tokens) = layout.shard(name), counts
+    try:
+        shard = Shard(copy or url, size, url)
+    except NotFoundError:
+        raise damaged(url, "it is missing") from None
+    header = shard.header
+    found = (shard.hash, header.documents, header.tokens, header.fingerprint, header.width)
+    if found != (name, documents, tokens, tokenizer.fingerprint, tokenizer.token_width):
+        raise damaged(url, "it is not the shard that the manifest names; another has taken its place")
+    return shard
 
 
 def tokenizers_of(snapshots: Sequence[Snapshot]) -> dict[str, Tokenizer]:
@@ -164,24 +182,26 @@ class Dataset:
         return self._shard(number).documents(local, local + 1)
 
     def origin(self, index: SupportsIndex) -> Origin:
+        sources = self._snapshot.sources
+        (source,), (line,) = sources.place(np.array([self.line(index)]))
+        return Origin(sources.name[source], int(line))
+
+    def line(self, index: SupportsIndex) -> int:
+        """Give a document's line among those of all the sources, from 0. It rises with the index."""
         number, local = self._locate(index)
         line = int(self._table.first_line[number]) + self._shard(number).line(local)
-        sources = self._snapshot.sources
-        if line >= sources.first_line[-1]:
+        if line >= self._snapshot.sources.first_line[-1]:
             raise damaged(self._shard(number).name, "it names a line that no source has")
-        source = int(np.searchsorted(sources.first_line, line, "right")) - 1
-        return Origin(sources.name[source], line - int(sources.first_line[source]) + 1)
+        return line
 
     def batches(self, tokens: int = 1 << 22) -> Iterator[Documents]:
         """Yield the documents in order, about `tokens` at a time, as flat `tokens` with their `lengths` and flags."""
         for number in range(len(self._table)):
-            shard, start = self._snapshot.open_shard(self._table, number), 0
-            while start < len(shard):
+            shard = self._snapshot.open_shard(self._table, number)
+            for start, stop in shard.runs(0, len(shard), tokens):
                 if shard.has_changed():
                     shard = self._snapshot.open_shard(self._table, number)
-                stop = min(int(np.searchsorted(shard.offsets, shard.offsets[start] + max(tokens, 1))), len(shard))
                 yield shard.documents(start, stop)
-                start = stop
 
     def _shard(self, number: int) -> Shard:
         shard = self._open(number)

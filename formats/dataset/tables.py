@@ -103,6 +103,11 @@ class SourceTable:
         lines, documents, tokens = (table.numbers(name, len(names)) for name in ("lines", "documents", "tokens"))
         return cls(names, offsets_of(lines), documents, tokens)
 
+    def place(self, lines: Int64) -> tuple[Int64, Int64]:
+        """Give, for lines among those of all the sources, each one's source and its line there, from 1."""
+        numbers = np.searchsorted(self.first_line, lines, "right") - 1
+        return numbers, lines - self.first_line[numbers] + 1
+
 
 @dataclass(frozen=True)
 class LocationTable:

@@ -7,7 +7,7 @@ from itertools import islice
 from formats import storage
 from formats.dataset.open import Snapshot
 from formats.dataset.tables import LocationTable, ShardTable
-from formats.hashes import damaged_file, hash_file
+from formats.hashes import check_file
 from formats.machine import available_cores
 from schemas.errors import DatasetError
 
@@ -30,7 +30,9 @@ def verify(snapshot: Snapshot, advance: Callable[[int], None] = lambda size: Non
         yield lambda: snapshot.tokenizer
         yield lambda: snapshot.table(manifest.provenance.locations, LocationTable.decode)
         if manifest.rejects:
-            yield partial(_check_file, snapshot.layout.rejects(manifest.rejects), manifest.rejects)
+            yield partial(check_file, snapshot.layout.rejects(manifest.rejects), manifest.rejects)
+        for listed in snapshot.drop_lists:
+            yield partial(check_file, snapshot.layout.drops(listed.hash), listed.hash)
         for split in manifest.splits:
             table = snapshot.shards(split)
             yield from (partial(shard, table, index) for index in range(len(table)))
@@ -40,11 +42,3 @@ def verify(snapshot: Snapshot, advance: Callable[[int], None] = lambda size: Non
         while chunk := list(islice(pending, 1024)):
             list(pool.map(attempt, chunk))
     return sorted(faults)
-
-
-def _check_file(url: str, expected: str) -> None:
-    found = storage.stat(url)
-    if found is None:
-        raise damaged_file(url, "it is missing")
-    if hash_file(url, found.size) != expected:
-        raise damaged_file(url, "it fails its checksum")

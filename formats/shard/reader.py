@@ -1,7 +1,7 @@
 """Read a shard. Each block is checked when it is first touched, so opening is free and no damaged byte is returned."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -112,6 +112,19 @@ class Shard:
     def line(self, document: int) -> int:
         """Give the document's line among those that its task read, from 0."""
         return int.from_bytes(self._section(SectionType.LINES, 8 * document, 8 * document + 8), "little")
+
+    def lines(self, start: int, stop: int) -> Int64:
+        return np.frombuffer(self._section(SectionType.LINES, 8 * start, 8 * stop), "<i8")
+
+    def runs(self, start: int, stop: int, tokens: int, documents: int = 1 << 62) -> Iterator[tuple[int, int]]:
+        """Cut the documents from `start` to `stop` into runs of about so many `tokens`, and at most `documents`."""
+        offsets = self.offsets[start : stop + 1].copy()  # The caller may go on after the file has changed.
+        first = start
+        while start < stop:
+            end = first + int(np.searchsorted(offsets, offsets[start - first] + max(tokens, 1)))
+            end = min(end, stop, start + documents)
+            yield start, end
+            start = end
 
     def documents(self, start: int, stop: int) -> Documents:
         offsets = self.offsets[start : stop + 1]

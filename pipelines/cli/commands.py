@@ -1,9 +1,11 @@
 """The subcommands. Each imports the library when it runs, so that `--help` does not wait for it."""
 
 import contextlib
+import json
 import sys
 import time
 from enum import StrEnum
+from itertools import islice
 from typing import Annotated, NamedTuple
 
 import typer
@@ -13,7 +15,8 @@ from formats.console.command import AsJson, Keywords, application, print_json, r
 from formats.console.progress import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line
-from pipelines.cli import display, startup
+from pipelines.cli import display, fate_display, startup
+from schemas.curate import CurateConfig
 from schemas.pack import WRITING_SETTINGS, ImportConfig, PackConfig
 from schemas.results import Submission
 from schemas.units import plural
@@ -62,8 +65,53 @@ def check(flags: Keywords, as_json: AsJson = False) -> None:
 
 
 @app.command()
+@with_flags(CurateConfig)
+def curate(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
+    """Filter, deduplicate and decontaminate a dataset into a new one, without tokenizing again.
+
+    Options after `--` go to Beam.
+    """
+    _run_job(configure(CurateConfig, flags), context.obj, as_json)
+
+
+@app.command()
+def drops(
+    url: Url,
+    reason: Annotated[str | None, typer.Option(help="Only those of this reason, or of this filter.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each.")] = False,
+) -> None:
+    """List the records that were dropped, each with its reason."""
+    from pipelines import api
+
+    found = api.drops(url, reason=reason)
+    lines = (json.dumps(drop.as_dict()) for drop in found) if as_json else map(fate_display.drop_line, found)
+    is_empty = True
+    while some_lines := list(islice(lines, 1000)):
+        terminal.show("\n".join(some_lines))
+        is_empty = False
+    if is_empty:
+        terminal.note("No record was dropped" + (" for that reason." if reason else "."))
+
+
+@app.command()
+def why(
+    url: Url,
+    record: Annotated[str, typer.Argument(metavar="FILE:LINE", help="A source file, and a line or row of it from 1.")],
+    as_json: AsJson = False,
+) -> None:
+    """Tell what became of one record, with its twin or the benchmark item that it quotes."""
+    from pipelines import api
+
+    result = api.why(url, record)
+    if as_json:
+        print_json(result)
+    else:
+        terminal.show(fate_display.fate(result))
+
+
+@app.command()
 def inspect(url: Url, as_json: AsJson = False) -> None:
-    """Show a dataset's counts, sources, lengths and tokenizer."""
+    """Show a dataset's counts, drops, sources, lengths and tokenizer."""
     from pipelines import api
 
     result = api.inspect(url, details=not as_json)
@@ -158,13 +206,13 @@ def collect_garbage(
     terminal.log(f"Removed {plural(len(result.files), 'file')}.", sys.stdout)
 
 
-def _run_job(config: PackConfig | ImportConfig, invocation: _Invocation, as_json: bool) -> None:
-    from pipelines import api
+def _run_job(config: PackConfig | ImportConfig | CurateConfig, invocation: _Invocation, as_json: bool) -> None:
+    from pipelines.submit import run_job
 
     importing_beam = startup.without_cloud_clients if invocation.has_the_process else contextlib.nullcontext
     started = time.monotonic()
     with ConsoleReporter() as reporter:
-        result = api.run_job(config, invocation.beam_options, reporter, importing_beam=importing_beam)
+        result = run_job(config, invocation.beam_options, reporter, importing_beam=importing_beam)
     if isinstance(result, Submission):
         terminal.note(f"Job {result.job} was built and not waited for. Its commit writes {result.url}/manifest.json.")
     elif as_json:
@@ -179,7 +227,7 @@ def main(arguments: list[str] | None = None) -> None:
         startup.tune_process()
     arguments = sys.argv[1:] if arguments is None else arguments
     beam_options: list[str] = []
-    if arguments[:1] in (["pack"], ["import"]) and "--" in arguments:
+    if arguments[:1] in (["pack"], ["import"], ["curate"]) and "--" in arguments:
         separator = arguments.index("--")
         arguments, beam_options = arguments[:separator], arguments[separator + 1 :]
     run_application(app, "tokenmill", arguments, _Invocation(beam_options, has_the_process))

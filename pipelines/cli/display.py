@@ -6,6 +6,7 @@ from formats.console import terminal
 from formats.console.terminal import styled, table
 from formats.storage import urls
 from formats.text import one_line, visible
+from pipelines.cli.fate_display import funnel
 from schemas.manifest import TokenizerInfo
 from schemas.results import CheckResult, DatasetSummary, GcResult, InspectResult, PackResult, ShowResult
 from schemas.units import format_duration, format_size, plural, some
@@ -15,16 +16,19 @@ TableRows = list[tuple[str, str]]
 
 def packed(result: PackResult, seconds: float) -> str:
     tasks = result.tasks
-    rate = "" if tasks.reused else f", {result.input_bytes / seconds / 1e6:,.1f} MB/s"
+    rate = "" if tasks.reused or not result.input_bytes else f", {result.input_bytes / seconds / 1e6:,.1f} MB/s"
     rows = _overview(result)
     rows.append(("tasks", f"{tasks.run:,} run, {tasks.reused:,} reused, in {format_duration(seconds)}{rate}"))
+    if result.signatures:
+        signed = plural(result.signatures.run, "shard")
+        rows.append(("signatures", f"computed for {signed}, reused for {result.signatures.reused:,}"))
     if result.passed_over:
         from pipelines.read.folders import how_to_read  # It brings numpy, which `--help` must not wait for.
 
         names = result.passed_over_files
         rows.append(("passed over", f"{plural(len(names), 'file')}: {some(names)}. {how_to_read(names)}"))
     rows.append(("next", f"runner train {shlex.quote(result.url)} --output RUN"))
-    return table(rows)
+    return f"{table(rows)}\n\n{funnel(result)}" if result.dropped_by else table(rows)
 
 
 def checked(result: CheckResult) -> str:
@@ -43,6 +47,7 @@ def checked(result: CheckResult) -> str:
         ("text lost", f"{result.lost_share:.3%}"),
         ("ASCII it cannot keep", result.dropped_characters or "none"),
         ("bytes a token", f"{result.bytes_per_token:.2f}"),
+        *_projected_drops(result),
         ("projected tokens", f"{projected.tokens:,} in {plural(projected.documents, 'document')}"),
         ("projected storage", format_size(projected.bytes)),
         ("projected time", f"{format_duration(projected.seconds)} on {plural(projected.cores, 'core')}"),
@@ -57,6 +62,7 @@ def inspected(result: InspectResult) -> str:
     ]
     sections = {
         "Dataset": table([*_overview(result), ("kind", result.kind)]),
+        **({"Funnel": funnel(result)} if result.dropped_by else {}),
         "Splits": table([("split", "documents", "tokens", "shards"), *splits], right=(1, 2, 3)),
         "Sources": _sources(result),
         "Document lengths, in tokens": _histogram(result.lengths),
@@ -88,6 +94,8 @@ def garbage(result: GcResult) -> str:
 def _overview(summary: DatasetSummary) -> TableRows:
     records = summary.records
     fates = f"{records.kept:,} kept, {records.empty:,} empty, {records.rejected:,} rejected"
+    if records.dropped:
+        fates += f", {records.dropped:,} dropped"
     by_split = ", ".join(f"{name} {split.tokens:,}" for name, split in summary.splits.items())
     rows = [
         ("dataset", summary.url),
@@ -106,6 +114,14 @@ def _overview(summary: DatasetSummary) -> TableRows:
     if summary.rejects:
         rows.append(("rejects", f"one JSON line each in {urls.join(summary.url, summary.rejects)}"))
     return rows
+
+
+def _projected_drops(result: CheckResult) -> TableRows:
+    records = result.projected.documents + sum(result.dropped_by.values())
+    return [
+        (f"drops by {reason}", f"{count / records:.1%}, about {plural(count, 'record')}")
+        for reason, count in result.dropped_by.items()
+    ]
 
 
 def _sources(result: InspectResult) -> str:

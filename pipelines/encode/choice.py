@@ -1,6 +1,6 @@
 """From `pack`'s settings to its recipe, its tokenizer and its encoder, by the table of kinds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.engines import HuggingFace, is_fast_api
@@ -10,9 +10,10 @@ from pipelines.encode.chat import ChatEncoder
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.pairs import PairEncoder
 from pipelines.encode.text import TextEncoder
+from schemas.conditions import parse_condition
 from schemas.manifest import Kind
 from schemas.pack import PackConfig
-from schemas.stages import DatasetRecipe
+from schemas.stages import DatasetRecipe, MapFunction
 
 ENCODERS: dict[Kind, type[TokenizingEncoder]] = {"text": TextEncoder, "pairs": PairEncoder, "chat": ChatEncoder}
 
@@ -20,7 +21,7 @@ ENCODERS: dict[Kind, type[TokenizingEncoder]] = {"text": TextEncoder, "pairs": P
 _ACCELERATE_FROM = 16_000_000
 
 
-def choose_recipe(config: PackConfig) -> DatasetRecipe:
+def choose_recipe(config: PackConfig, maps: Iterable[MapFunction] = ()) -> DatasetRecipe:
     return DatasetRecipe(
         command="pack",
         kind=config.kind,
@@ -28,6 +29,8 @@ def choose_recipe(config: PackConfig) -> DatasetRecipe:
         shard_size=config.shard_size,
         val_fraction=config.val_fraction,
         parse_special_tokens=config.parse_special_tokens,
+        where=tuple(map(parse_condition, config.where)),
+        maps=tuple(maps),
         **ENCODERS[config.kind].recipe_settings(config),
     )
 

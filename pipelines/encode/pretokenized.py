@@ -7,6 +7,7 @@ import numpy as np
 
 from formats.documents import Documents, Ids, Int64, Mask
 from formats.peers.parquet import PREFIX, TARGETS
+from pipelines.encode.encoder import Encoder
 from pipelines.read.records import BadRecord, RecordBatch, describe, lookup
 from schemas.manifest import TokenizerInfo
 from schemas.stages import DatasetRecipe
@@ -15,7 +16,7 @@ _IGNORED_LABEL = -100
 Value = tuple[Ids, Mask | None, Mask | None]
 
 
-class TokenEncoder:
+class TokenEncoder(Encoder):
     gains_from_threads = True
 
     def __init__(self, recipe: DatasetRecipe, tokenizer: TokenizerInfo) -> None:

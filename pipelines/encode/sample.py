@@ -4,7 +4,7 @@ import contextlib
 import math
 import random
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, compress
@@ -16,7 +16,7 @@ from formats import storage
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.findings import spelled_warning
 from pipelines.read.pieces import is_seekable, place, read_piece
-from pipelines.read.records import RecordBatch
+from pipelines.read.records import RecordBatch, RecordParser
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
@@ -35,7 +35,7 @@ class SampledRecord(NamedTuple):
 
 @dataclass
 class Sample:
-    """`texts` are excerpts. `characters` and `records` are estimates for the whole corpus."""
+    """`texts` are excerpts. `characters`, `records` and `dropped_by` are estimates for the whole corpus."""
 
     picks: list[SampledRecord] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
@@ -44,6 +44,7 @@ class Sample:
     rejects: list[tuple[Piece, int, str]] = field(default_factory=list)
     characters: float = 0.0
     records: float = 0.0
+    dropped_by: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def first_reject(self) -> str:
         piece, line, reason = min(self.rejects, key=lambda reject: reject[0].start)
@@ -73,7 +74,9 @@ class _Spot(NamedTuple):
     start: int
 
 
-def draw_sample(sources: Sequence[Source], encoder: TokenizingEncoder, max_record: int, thorough: bool) -> Sample:
+def draw_sample(
+    sources: Sequence[Source], encoder: TokenizingEncoder, parser: RecordParser, max_record: int, thorough: bool
+) -> Sample:
     """Draw a sample. A `thorough` one takes seconds and has picks for projections; the other a tenth of a second."""
     count, window, most_characters = (32, 2 << 20, 2_000_000) if thorough else (16, 128 << 10, 250_000)
     spread = _spread(sources, count, window)
@@ -86,16 +89,16 @@ def draw_sample(sources: Sequence[Source], encoder: TokenizingEncoder, max_recor
         source = sources[spot.source]
         if spot.source in seekable:
             piece = Piece(source=source, size=source.size, start=spot.start, stop=source.size)
-            return piece, _first_records(piece, encoder, max_record, window)
+            return piece, _first_records(piece, parser, max_record, window)
         piece = Piece(source=source, size=source.size)  # All the looks that fall into it are spent at its start.
-        return piece, _first_records(piece, encoder, max_record, window * max(weights[spot] * thorough, 1))
+        return piece, _first_records(piece, parser, max_record, window * max(weights[spot] * thorough, 1))
 
     sample, weighed = Sample(), 0
     looks = storage.in_parallel(look, weights, sources[0].url)
     for weight, (piece, batch) in zip(weights.values(), looks, strict=True):
         if piece.source not in sample.sources[-1:]:
             sample.sources.append(piece.source)
-        sample.read += len(batch.values) + len(batch.rejects) + batch.tally.empty
+        sample.read += len(batch.values) + len(batch.rejects) + len(batch.drops) + batch.tally.empty
         sample.rejects += [(piece, *reject) for reject in batch.rejects]
         texts = [text for value in batch.values for text in encoder.texts(value)]
         characters = sum(map(len, texts))
@@ -104,11 +107,15 @@ def draw_sample(sources: Sequence[Source], encoder: TokenizingEncoder, max_recor
             weighed += weight
             sample.characters += weight * characters / batch.stored
             sample.records += weight * len(batch.values) / batch.stored
+            for _, reason in batch.drops:
+                sample.dropped_by[reason] += weight / batch.stored
             if thorough and batch.values:
                 sample.picks += _picks(piece, batch, weight / batch.stored, len(weights))
     scale = sum(source.size for source in sources) / max(weighed, 1)
     sample.characters *= scale
     sample.records *= scale
+    for reason in sample.dropped_by:
+        sample.dropped_by[reason] *= scale
     sample.picks = [pick._replace(weight=pick.weight * scale) for pick in sample.picks]
     return sample
 
@@ -151,13 +158,14 @@ def _excerpts(texts: list[str], stride: int) -> list[str]:
     return [text[start : start + _EXCERPT] for text, start in stretches[::stride]]
 
 
-def _first_records(piece: Piece, encoder: TokenizingEncoder, max_record: int, window: int) -> RecordBatch:
+def _first_records(piece: Piece, parser: RecordParser, max_record: int, window: int) -> RecordBatch:
     merged = RecordBatch()
-    with contextlib.closing(read_piece(piece, encoder, max_record, 64 << 10)) as batches:
+    with contextlib.closing(read_piece(piece, parser, max_record, 64 << 10)) as batches:
         for batch in batches:
             merged.values += batch.values
             merged.lines += batch.lines
             merged.rejects += batch.rejects
+            merged.drops += batch.drops
             merged.tally.add(batch.tally)
             merged.size += batch.size
             merged.stored += batch.stored

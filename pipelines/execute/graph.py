@@ -28,6 +28,8 @@ from schemas.stored import dump, load
 # Runners hand back a worker's error as text. This carries one of ours through it.
 _CARRIED = re.compile(r"tokenmill-error:(\w+):([0-9a-f]+)")
 
+_MOST_PARTITIONS = 2048
+
 Bounds = tuple[int, int, int]  # A `PlanSlice` as the plain tuple that every runner can encode.
 
 
@@ -139,6 +141,8 @@ def build(job: Job, first_slices: Sequence[PlanSlice], runner: RunnerChoice, poo
         else:
             gathered = _gather(receipts, stage.name, runner)
             slices = gathered | f"Plan {stage.name}" >> beam.FlatMap(_plan, address, number)
+            if runner.name == "dask":
+                slices = slices | f"Partitions of {stage.name}" >> _Partitions(min(job.width, _MOST_PARTITIONS))
         tasks = slices | f"Tasks of {stage.name}" >> beam.FlatMap(_read_slice, address, number)
         if pool:
             receipts.append(tasks | stage.name >> beam.ParDo(_DoInPool(address, number, handle)))
@@ -154,25 +158,30 @@ def _gather(receipts: list[beam.PCollection], name: str, runner: RunnerChoice) -
     """Bring the receipts of all stages so far to one worker, once the last of them is there."""
     joined = receipts[0] if len(receipts) == 1 else tuple(receipts) | f"Join for {name}" >> beam.Flatten()
     if runner.name == "dask":
-        joined = joined | f"One partition for {name}" >> _OnePartition()
+        joined = joined | f"One partition for {name}" >> _Partitions(1)
     return joined | f"Gather for {name}" >> beam.GroupByKey()
 
 
-class _OnePartition(beam.PTransform):  # type: ignore[misc]
-    """Joins a Dask bag's partitions, in one Dask task.
+class _Partitions(beam.PTransform):  # type: ignore[misc]
+    """Joins or splits a Dask bag's partitions.
 
     Dask groups by shuffling all partitions against each other, with dozens of its tasks for each, although receipts
-    have one key. Beam has no transform that changes their number, so this one enters itself in the runner's table.
+    have one key. And a stage that one worker has planned would stay in one partition, and so on that worker.
+    Beam has no transform that changes their number, so this one enters itself in the runner's table.
     """
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
 
     def expand(self, receipts: beam.PCollection) -> beam.PCollection:
         from apache_beam.runners.dask.transform_evaluator import TRANSLATIONS, DaskBagOp
 
         class Repartition(DaskBagOp):  # type: ignore[misc]
             def apply(self, input_bag: Any, side_inputs: Any = None) -> Any:
-                return input_bag.repartition(npartitions=1)
+                return input_bag.repartition(npartitions=self.transform.count)
 
-        TRANSLATIONS[_OnePartition] = Repartition
+        TRANSLATIONS[_Partitions] = Repartition
         return beam.PCollection.from_(receipts)
 
 

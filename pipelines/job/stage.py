@@ -60,3 +60,8 @@ class PlannedJob(NamedTuple):
 
 def stages_of(job: Job) -> list[Stage[Any, Any]]:
     return [pkgutil.resolve_name(path) for path in job.stages]
+
+
+def finished_stage(job: Job, earlier: Sequence[FinishedStage[Any, Any]], stage: Stage[T, R]) -> FinishedStage[T, R]:
+    """Find one of the earlier stages, wherever this job has it."""
+    return earlier[stages_of(job).index(stage)]

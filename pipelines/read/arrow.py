@@ -12,7 +12,7 @@ from formats import storage
 from formats.sniff import Content
 from pipelines.read.columns import check_size, column_paths, halved, parse_rows
 from pipelines.read.heads import Head, decompressed, head_of
-from pipelines.read.records import RecordBatch, RecordParser, top_keys
+from pipelines.read.records import RecordBatch, RecordParser, paths_to_read, top_keys
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
@@ -39,10 +39,11 @@ def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
 def read(
     file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
 ) -> Iterator[RecordBatch]:
-    names, line = top_keys(parser.paths), 0
+    line = 0
     with _explaining(piece.source), contextlib.closing(_record_batches(file, piece.source)) as batches:
         for rows, stored in batches:
             found = column_paths(rows.schema)
+            names = top_keys(paths_to_read(parser, rows.schema.names))
             for part in halved(_columns(rows, names), batch_bytes):
                 check_size(part, max_record, partial(place, piece, line))
                 batch = parse_rows(part, line, parser, found)

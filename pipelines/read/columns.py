@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pipelines.read.records import RecordBatch, RecordParser, add_record
+from pipelines.read.records import RecordBatch, RecordParser, add_record, top_keys
 from schemas.errors import InputError
 
 _Restorer = Callable[[Any], Any]
@@ -56,8 +56,12 @@ def parse_rows(rows: Any, first: int, parser: RecordParser, found: list[str]) ->
     for name, column in zip(rows.schema.names, rows.columns, strict=True):
         values = _values(column)
         if UnicodeDecodeError in map(type, values):
-            undecodable |= {line for line, value in enumerate(values, first) if isinstance(value, UnicodeDecodeError)}
-            values = [None if isinstance(value, UnicodeDecodeError) else value for value in values]
+            faulty = [number for number, value in enumerate(values) if isinstance(value, UnicodeDecodeError)]
+            is_needed = name in top_keys(parser.paths)  # Any other column may hold bytes, such as an image.
+            for number in faulty:
+                values[number] = None if is_needed else values[number].object
+            if is_needed:
+                undecodable |= {first + number for number in faulty}
         if restore := _restorer(column.type, name, parser.paths):
             values = [value and restore(value) for value in values]
         for record, value in zip(records, values, strict=True):

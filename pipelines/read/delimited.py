@@ -10,7 +10,7 @@ from typing import IO
 from formats import storage
 from pipelines.read.delimited_header import HEADER_LINES, TableHeader, csv_module, find_header, names_in
 from pipelines.read.heads import TABLE_SUFFIXES, Head, check_text, decompressed, head_of
-from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record, shown_name
+from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record, paths_to_read, shown_name
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 from schemas.units import format_size, plural
@@ -128,7 +128,7 @@ class _RowReader:
 
     def __init__(self, header: TableHeader, parser: RecordParser, url: str) -> None:
         self._parser, self._names, self._found = parser, header.names, _listed(header)
-        self._columns = header.columns(parser.paths, url)
+        self._columns = header.columns(paths_to_read(parser, filter(None, header.names)), url)
         self._width = max(number for number, name in enumerate(header.names, 1) if name)
 
     def add(self, batch: RecordBatch, line: int, cells: list[str] | None) -> None:

@@ -40,7 +40,7 @@ def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
 def read(
     file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
 ) -> Iterator[RecordBatch]:
-    decode, batch, position = fast_decoder(parser.paths).decode, RecordBatch(), 0
+    decode, batch, position = fast_decoder(parser).decode, RecordBatch(), 0
     for number, item in enumerate(_ArrayItems(file, piece.source, max_record, min(batch_bytes, 64 << 10))):
         try:
             batch.add(number, parser.parse(decode(item)))

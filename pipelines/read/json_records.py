@@ -10,20 +10,34 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from pipelines.read.records import BadRecord, MissingField, RecordBatch, RecordParser, describe, field_paths, top_keys
+from pipelines.read.records import (
+    BadRecord,
+    MissingField,
+    RecordBatch,
+    RecordParser,
+    describe,
+    field_paths,
+    paths_to_read,
+    top_keys,
+)
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # What the fast decoder and a parser raise for a record that `add_leniently` must look at.
 FAULTS = (ValueError, BadRecord, RecursionError)
 LISTED_RECORDS = 200
+_WHOLE = msgspec.json.Decoder(dict)
+
+
+def fast_decoder(parser: RecordParser) -> msgspec.json.Decoder[Any]:
+    """Give a decoder that builds only the fields that the parser needs, and skips the rest."""
+    return _WHOLE if parser.further_paths is None else _decoder_of(parser.paths + parser.further_paths)
 
 
 @cache
-def fast_decoder(paths: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
-    """Make a decoder that builds only the fields that lead to `paths`, and skips the rest."""
+def _decoder_of(paths: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
     keys = dict.fromkeys(top_keys(paths), Any)
     if any(re.search(r'["\\\x00-\x1f]', key) for key in keys):  # msgspec cannot match such a key.
-        return msgspec.json.Decoder(dict)
+        return _WHOLE
     return msgspec.json.Decoder(TypedDict("Wanted", keys, total=False))  # type: ignore[operator]
 
 
@@ -63,7 +77,7 @@ def add_leniently(raw: bytes, line: int, parser: RecordParser, batch: RecordBatc
     try:
         if (record := load_record(raw)) is None:
             return
-        wanted = {key: record[key] for key in top_keys(parser.paths) if key in record}
+        wanted = {key: record[key] for key in top_keys(paths_to_read(parser, record)) if key in record}
         text, repairs = _SURROGATE.subn("\ufffd", json.dumps(wanted, ensure_ascii=False))
         batch.add(line, parser.parse(json.loads(text) if repairs else wanted))
         batch.tally.repaired += bool(repairs)

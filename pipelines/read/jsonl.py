@@ -65,7 +65,7 @@ def read(
         stream, limit = decompressed(file, source.url, source.name), None
     else:
         stream, limit = file, piece.stop - _seek_line(file, piece.start, piece.stop)
-    decode, parse = fast_decoder(parser.paths).decode, parser.parse
+    decode, parse = fast_decoder(parser).decode, parser.parse
     line, position = 0, file.tell()
     if stream is file:  # Clearing a whole batch's buffer would take longer than reading a small file.
         batch_bytes = min(batch_bytes, source.size + 1)

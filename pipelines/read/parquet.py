@@ -8,7 +8,7 @@ from pipelines.read.columns import check_size, column_paths, parse_rows
 from pipelines.read.heads import Head
 from pipelines.read.parquet_file import MAGIC, footer_of, opened
 from pipelines.read.parquet_rows import parts_of
-from pipelines.read.records import RecordBatch, RecordParser
+from pipelines.read.records import RecordBatch, RecordParser, paths_to_read
 from schemas.sources import Piece, Source
 
 SUFFIXES = (".parquet", ".pq")
@@ -70,9 +70,11 @@ def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
 def read(
     file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
 ) -> Iterator[RecordBatch]:
-    with opened(file, piece.source, parser.paths) as table:
+    with opened(file, piece.source, parser) as table:
         found = column_paths(table.schema_arrow)
-        wanted = [path for path in parser.paths if any(f"{name}.".startswith(f"{path}.") for name in found)]
+        paths = paths_to_read(parser, table.schema_arrow.names)
+        wanted = [path for path in paths if any(f"{name}.".startswith(f"{path}.") for name in found)]
+        wanted += [name for name in found if any(path.startswith(f"{name}.") for path in paths)]  # A map, or JSON.
         # With none of the columns there, one is read all the same, so that each row is counted as a reject.
         columns, line = wanted or found[:1], 0
         for number, (total, _, stored) in list(enumerate(_groups(table, piece.source)))[piece.start : piece.stop]:

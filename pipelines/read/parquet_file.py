@@ -2,12 +2,12 @@
 
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import IO, Any
 
 from formats import storage
 from formats.storage.store import READ_AHEAD
-from pipelines.read.records import WrongFormat, top_keys
+from pipelines.read.records import RecordParser, WrongFormat, paths_to_read, top_keys
 from schemas.errors import InputError
 from schemas.sources import Source
 
@@ -28,8 +28,8 @@ def footer_of(source: Source) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def opened(file: IO[bytes], source: Source, paths: Sequence[str]) -> Iterator[Any]:
-    """Open a file to read the columns that lead to `paths`."""
+def opened(file: IO[bytes], source: Source, parser: RecordParser) -> Iterator[Any]:
+    """Open a file to read the columns that the parser needs."""
     import pyarrow
     import pyarrow.parquet
 
@@ -37,7 +37,7 @@ def opened(file: IO[bytes], source: Source, paths: Sequence[str]) -> Iterator[An
     if not is_local and source.size <= READ_AHEAD:
         file = io.BytesIO(file.read(source.size))
     with _explaining(source), contextlib.ExitStack() as stack:
-        metadata = _metadata(_read_footer(file, source), paths)
+        metadata = _metadata(_read_footer(file, source), parser)
         if is_local and source.url.isascii():  # Arrow then reads without the GIL, where it can spell the path.
             file = stack.enter_context(pyarrow.OSFile(source.url))
         # Columns that are read in turns each use up all that a request brings.
@@ -78,8 +78,8 @@ def _read_footer(file: IO[bytes], source: Source) -> bytes:
     return file.read(tail_start - start) + tail
 
 
-def _metadata(footer: bytes, paths: Sequence[str]) -> Any:
-    """Parse a footer so that no column on `paths` is read as an Arrow dictionary.
+def _metadata(footer: bytes, parser: RecordParser) -> Any:
+    """Parse a footer so that no column that the parser needs is read as an Arrow dictionary.
 
     Each batch of such a column comes with a copy of all its row group's values so far. pyarrow has no option against
     it, so the stored Arrow types are hidden, which leaves Parquet's own.
@@ -87,7 +87,7 @@ def _metadata(footer: bytes, paths: Sequence[str]) -> Any:
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(io.BytesIO(footer))
-    names = top_keys(paths)
+    names = top_keys(paths_to_read(parser, table.schema_arrow.names))
     if any(column.name in names and "dictionary<" in str(column.type) for column in table.schema_arrow):
         table = pyarrow.parquet.ParquetFile(io.BytesIO(footer.replace(_ARROW_TYPES, _UNKNOWN_KEY)))
     return table.metadata

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from typing import IO, Protocol, runtime_checkable
 
@@ -47,6 +48,13 @@ _TINY_FILE = 64 << 10  # Bytes. Such files are fetched whole, some hundreds ahea
 
 def format_of(source: Source) -> FileFormat:
     return _format_by(_head(source))
+
+
+def common_fields(sources: Sequence[Source], paths: tuple[str, ...]) -> list[str]:
+    """List the fields of some sources' first records, the commonest first."""
+    stride = -(-len(sources) // 16)
+    found = Counter(name for source in sources[::stride] for name in format_of(source).fields(source, paths))
+    return [name for name, _ in found.most_common(40)]
 
 
 def _format_by(head: Head) -> FileFormat:

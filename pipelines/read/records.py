@@ -32,11 +32,27 @@ class WrongFormat(Exception):  # noqa: N818
 
 
 class RecordParser(Protocol):
-    """`paths` are the fields to read. `parse` gives a record's value, or None for an empty one."""
+    """`parse` gives a record's value, None for an empty one, or a `Dropped`.
+
+    `paths` are the fields of the value. `further_paths` are to be read as well, and None means all that a record has.
+    """
 
     paths: tuple[str, ...]
+    further_paths: tuple[str, ...] | None = ()
 
     def parse(self, record: Mapping[str, Any]) -> Any: ...
+
+
+class Dropped(NamedTuple):
+    """What a parser gives for a record that its user does not want."""
+
+    reason: str
+
+
+def paths_to_read(parser: RecordParser, everything: Iterable[str]) -> tuple[str, ...]:
+    """List the fields that a parser needs, of a record or a file that has `everything`."""
+    further = everything if parser.further_paths is None else parser.further_paths
+    return tuple(dict.fromkeys((*parser.paths, *further)))
 
 
 class Notice(NamedTuple):
@@ -58,6 +74,7 @@ class RecordBatch:
     values: list[Any] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     rejects: list[tuple[int, str]] = field(default_factory=list)
+    drops: list[tuple[int, str]] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     size: int = 0
@@ -67,6 +84,9 @@ class RecordBatch:
     def add(self, line: int, value: Any) -> None:
         if value is None:
             self.tally.empty += 1
+        elif type(value) is Dropped:
+            self.drops.append((line, value.reason))
+            self.tally.dropped += 1
         else:
             self.values.append(value)
             self.lines.append(line)

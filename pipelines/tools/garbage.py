@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import msgspec
+from msgspec import UNSET
 
 from formats import storage
 from formats.dataset import Snapshot
 from formats.dataset.absence import explain_absence
-from formats.dataset.layout import FOLDERS, Layout
+from formats.dataset.layout import FOLDERS, SIGNATURE_KINDS, Layout, signatures_path
 from formats.dataset.manifest import read_manifest
 from formats.storage import FileInfo
 from formats.tokenizer.tokenizer import stored_paths
@@ -155,7 +156,13 @@ def _named_by(layout: Layout, manifest: Manifest, lenient: bool = False) -> Iter
         yield layout.table(counts.table)
         with contextlib.suppress(DamagedError) if lenient else contextlib.nullcontext():
             table = snapshot.shards(split)
-            yield from (layout.shard(table.name(index)) for index in range(len(table)))
+            for name in map(table.name, range(len(table))):
+                yield layout.shard(name)
+                yield from (layout.url(signatures_path(name, kind)) for kind in SIGNATURE_KINDS)
+    if manifest.drops is not UNSET:
+        yield layout.table(manifest.drops.table)
+        with contextlib.suppress(DamagedError) if lenient else contextlib.nullcontext():
+            yield from (layout.drops(listed.hash) for listed in snapshot.drop_lists)
 
 
 def _receipts(listing: _Listing) -> list[Receipt]:

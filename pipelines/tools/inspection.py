@@ -30,6 +30,8 @@ def summary_fields(snapshot: Snapshot) -> dict[str, Any]:
         "token_width": manifest.tokenizer.token_width,
         "splits": splits,
         "records": manifest.records,
+        "dropped_by": manifest.records.dropped_by,
+        "dropped_tokens": manifest.dropped_tokens,
         "repaired_records": manifest.repaired_records,
         "unknown_tokens": manifest.unknown_tokens,
         "findings": manifest.provenance.findings,

@@ -1,15 +1,13 @@
 """A user's model, from `--model package.module:factory`. It gets `(inputs, positions, mask)` and returns logits."""
 
-import contextlib
 import importlib
 import os
-import sys
-from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from formats.imports import importing_from
 from runner.data.objectives import IGNORE
 from runner.models.attention import dense_mask, prefix_mask
 from runner.models.model import MicroBatch, Model, Predictor
@@ -20,7 +18,7 @@ class CustomModel(Model):
     draws_random_numbers = True
 
     def __init__(self, factory: str, vocab_size: int, seq_len: int) -> None:
-        with _importing_from(os.getcwd()):
+        with importing_from(os.getcwd()):
             super().__init__(_call_factory(factory, vocab_size, seq_len))
         self._seq_len = seq_len
 
@@ -60,15 +58,3 @@ def _call_factory(factory: str, vocab_size: int, seq_len: int) -> nn.Module:
     if not isinstance(network, nn.Module):
         raise SettingsError(f"--model {factory} returned {type(network).__name__}. It must return a torch.nn.Module.")
     return network
-
-
-@contextlib.contextmanager
-def _importing_from(folder: str) -> Iterator[None]:
-    if folder in sys.path:
-        yield
-        return
-    sys.path.append(folder)
-    try:
-        yield
-    finally:
-        sys.path.remove(folder)

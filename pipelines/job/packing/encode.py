@@ -11,21 +11,23 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from formats.dataset.layout import Layout, rejects_path, shard_path
+from formats.dataset.layout import Layout, drops_path, rejects_path, shard_path
 from formats.documents import Documents, Mask
 from formats.tokenizer import Tokenizer
+from pipelines.curate.selection.selector import Selector
 from pipelines.encode.accelerator import Accelerator
 from pipelines.encode.choice import make_encoder
 from pipelines.encode.encoder import Encoder, OversizeRecord
 from pipelines.encode.pretokenized import TokenEncoder
 from pipelines.job.packing import evidence
+from pipelines.job.packing.drop_log import DropLog
 from pipelines.job.packing.findings import FindingLog
 from pipelines.job.packing.rejects import RejectLog
 from pipelines.job.packing.shards import ShardSeries
 from pipelines.job.packing.tallies import PieceTallies
 from pipelines.job.stage import Stage, TaskContext
 from pipelines.read.pieces import check_unchanged, place, read_pieces
-from pipelines.read.records import BATCH_BYTES, RecordBatch, joined
+from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, joined
 from schemas.errors import InputError
 from schemas.job import Job
 from schemas.stages import EncodeReceipt, EncodeTask, PackSettings
@@ -41,11 +43,13 @@ def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
     settings, layout = PackSettings.of(context.job), Layout(context.job.output)
     counts, unreported = PieceTallies(len(task.pieces)), task.size
     findings = FindingLog(task, settings.stops_at_dropped)
+    selector = Selector.of(context.tools, settings.recipe)
     with (
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "train") as train,
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "val") as val,
         RejectLog(layout, task, settings.skip_errors) as rejects,
-        contextlib.closing(_batches(task, settings, context.tools, counts)) as batches,
+        DropLog(layout) as drops,
+        contextlib.closing(_batches(task, settings, context.tools, selector.parser, counts, drops)) as batches,
         contextlib.closing(_encoded(task, batches, settings, context.tools, context.threads)) as encoded,
     ):
         for batch, documents, is_val in encoded:
@@ -63,11 +67,14 @@ def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
         check_unchanged([piece.source for piece in task.pieces])
         train.finish()
         val.finish()
+        drop_list = drops.finish()
     context.advance(unreported)
     shards, tallies = (*train.entries, *val.entries), counts.finish()
     files: dict[str, int | None] = {shard_path(shard.hash): shard.size for shard in shards}
     if any(tally.rejected for tally in tallies):
         files[rejects_path(task.key)] = None
+    if drop_list:
+        files[drops_path(drop_list)] = None
     return EncodeReceipt(
         key=task.key,
         job=context.job.name,
@@ -76,11 +83,19 @@ def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
         tallies=tallies,
         rejects=rejects.hash,
         findings=findings.finish(),
+        drops=drop_list,
+        dropped_by=dict(drops.counts),
+        absent_fields=tuple(sorted(selector.absent_fields)),
     )
 
 
 def _batches(
-    task: EncodeTask, settings: PackSettings, encoder: Encoder, counts: PieceTallies
+    task: EncodeTask,
+    settings: PackSettings,
+    encoder: Encoder,
+    parser: RecordParser,
+    counts: PieceTallies,
+    drops: DropLog,
 ) -> Generator[RecordBatch, None, None]:
     """Read the task's records. Small files share a batch, since each call of an encoder has a fixed cost."""
 
@@ -89,9 +104,10 @@ def _batches(
             encoder.check_sizes(batch, settings.max_record_size)
         except OversizeRecord as record:
             raise InputError(f"{place(task.pieces[piece], record.line)}: {record.reason}") from None
-        return counts.enter_read(piece, batch)
+        drops.enter(counts.enter_read(piece, batch))
+        return batch
 
-    with contextlib.closing(read_pieces(task.pieces, encoder, settings.max_record_size)) as numbered:
+    with contextlib.closing(read_pieces(task.pieces, parser, settings.max_record_size)) as numbered:
         batches = starmap(enter, numbered)
         # In an import, one record with a mask gives its whole batch one, so joining could change a shard.
         may_join = settings.recipe.command == "pack" and len(task.pieces) > 1

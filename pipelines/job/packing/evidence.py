@@ -25,9 +25,9 @@ def bears_out(job: Job, task: EncodeTask, receipt: EncodeReceipt) -> bool:
     """Tell whether an earlier job's receipt agrees with its files. One with no checksum must prove every number."""
     layout, tokenizer = Layout(job.output), PackSettings.of(job).tokenizer
     try:
-        check_rejects(layout, receipt)
+        check_lists(layout, receipt)
         for shard in receipt.shards:
-            _check_header(layout, shard, tokenizer)
+            check_header(layout, shard, tokenizer)
         return receipt.version >= FIRST_WITH_CHECKSUM or _proves_its_numbers(layout, receipt)
     except (DamagedError, NotFoundError, ValueError):
         return False
@@ -51,18 +51,20 @@ def check_shards(layout: Layout, shards: Iterable[ShardEntry], tokenizer: Tokeni
                 f"{url} is gone since its task ended, so nothing was committed. "
                 "Check that every worker sees the same --output, and run the command again."
             )
-        _check_header(layout, shard, tokenizer)
+        check_header(layout, shard, tokenizer)
 
     for _ in storage.in_parallel(check, dict.fromkeys(shards), layout.root):
         pass
 
 
-def check_rejects(layout: Layout, receipt: EncodeReceipt) -> None:
+def check_lists(layout: Layout, receipt: EncodeReceipt) -> None:
     if receipt.rejects:
         read_checked(layout.url(rejects_path(receipt.key)), receipt.rejects, _REDO)
+    if receipt.drops:
+        read_checked(layout.drops(receipt.drops), receipt.drops, _REDO)
 
 
-def _check_header(layout: Layout, shard: ShardEntry, tokenizer: TokenizerInfo) -> None:
+def check_header(layout: Layout, shard: ShardEntry, tokenizer: TokenizerInfo) -> None:
     url = layout.shard(shard.hash)
     page = storage.read(url, 0, HEADER_SIZE)
     header = Header.decode(page, shard.size, url)

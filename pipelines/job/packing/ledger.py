@@ -1,12 +1,15 @@
 """Add up the receipts of a job's tasks: by source, by split and in all."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 
 from pipelines.job.packing.rejects import TaskWithRejects
+from schemas.drops import DropList
 from schemas.manifest import Finding, FindingKind, Records
+from schemas.rules import in_order_of_reasons
 from schemas.sources import Source
 from schemas.stages import EncodeReceipt, EncodeTask, ShardEntry, Tally
 
@@ -23,12 +26,18 @@ class Ledger:
     shards: dict[str, list[PlacedShard]] = field(default_factory=lambda: defaultdict(list))
     with_rejects: list[TaskWithRejects] = field(default_factory=list)
     findings: dict[FindingKind, Finding] = field(default_factory=dict)
+    drop_lists: list[DropList] = field(default_factory=list)
+    dropped_by: Counter[str] = field(default_factory=Counter)
     total: Tally = field(default_factory=Tally)
 
     def add(self, task: EncodeTask, receipt: EncodeReceipt) -> None:
         """Enter a task. Tasks come in the order of the plan."""
         for shard in receipt.shards:
             self.shards[shard.split].append((shard, self.total.lines))
+        if receipt.drops:
+            lines = sum(tally.lines for tally in receipt.tallies)
+            self.drop_lists.append(DropList(hash=receipt.drops, first_line=self.total.lines, lines=lines))
+            self.dropped_by.update(receipt.dropped_by)
         rejected_before, first_lines = self.total.rejected, []
         for piece, tally in zip(task.pieces, receipt.tallies, strict=True):
             if not piece.start:
@@ -47,4 +56,16 @@ class Ledger:
     @property
     def records(self) -> Records:
         kept, empty, rejected = self.total.documents, self.total.empty, self.total.rejected
-        return Records(read=kept + empty + rejected, kept=kept, empty=empty, rejected=rejected)
+        return records_of(kept, empty, rejected, self.dropped_by)
+
+
+def records_of(kept: int, empty: int, rejected: int, dropped_by: Mapping[str, int]) -> Records:
+    dropped = sum(dropped_by.values())
+    return Records(
+        read=kept + empty + rejected + dropped,
+        kept=kept,
+        empty=empty,
+        rejected=rejected,
+        dropped=dropped,
+        dropped_by=in_order_of_reasons(dropped_by),
+    )

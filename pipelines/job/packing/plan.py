@@ -30,7 +30,7 @@ def plan_tasks(
     later_encoding = [encoding] if encoding > 1 else []
     salt = hash_json([msgspec.to_builtins(recipe), fingerprint, *later_encoding])
     tasks = []
-    for index, group in enumerate(_groups(pieces, recipe.task_size)):
+    for index, group in enumerate(group_pieces(pieces, recipe.task_size)):
         key = hash_bytes(dump([salt, list(map(_identity, group))]))
         size = sum(piece.size for piece in group)
         tasks.append(
@@ -53,7 +53,7 @@ def _identity(piece: Piece) -> tuple[Any, ...]:
     return (*identity, suffix) if suffix in TABLE_SUFFIXES + TEXT_SUFFIXES else identity
 
 
-def _groups(pieces_by_source: Iterable[list[Piece]], task_size: int) -> Iterator[list[Piece]]:
+def group_pieces(pieces_by_source: Iterable[list[Piece]], task_size: int) -> Iterator[list[Piece]]:
     """Group the small files. A hash of its name decides whether one ends its group, so a new file moves no edge."""
     group: list[Piece] = []
     group_weight = 0

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -12,11 +13,13 @@ from formats.storage import urls
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.resolve import resolve_tokenizer
 from formats.tokenizer.tokenizer import stored_paths
+from pipelines.curate.selection.functions import UserFunction
+from pipelines.curate.selection.selector import Selector, absence_message
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
 from pipelines.encode.fidelity import loss_warning
 from pipelines.encode.sample import draw_sample
 from pipelines.job.packing.plan import cut_chats, plan_tasks
-from pipelines.job.packing.replacing import check_replaces
+from pipelines.job.packing.replacing import as_known, check_replaces
 from pipelines.job.stage import PlannedJob
 from pipelines.read.pieces import cut_records
 from pipelines.read.token_files import TokenSources
@@ -30,19 +33,31 @@ PACK_STAGES = ("pipelines.job.packing.encode:ENCODE", "pipelines.job.packing.com
 IMPORT_STAGES = ("pipelines.job.packing.encode:CONVERT", "pipelines.job.packing.commit:COMMIT")
 
 Warn = Callable[[str], None]
+SettingsChange = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> PlannedJob:
-    tokenizer, recipe = choose_tokenizer(config, warn), choose_recipe(config)
+    return plan_pack(config, sources, choose_tokenizer(config, warn), dict, warn)
+
+
+def plan_pack(
+    config: PackConfig, sources: list[Source], tokenizer: Tokenizer, finally_set: SettingsChange, warn: Warn
+) -> PlannedJob:
+    """Plan a pack. `finally_set` gives, for the recipe's settings, those that the committed version will have."""
+    recipe = choose_recipe(config, (UserFunction(name).identity for name in config.maps))
     layout, encoder = Layout(urls.normalize(config.output)), make_encoder(recipe, tokenizer)
-    current = check_replaces(layout, recipe, tokenizer.info, sources, config.overwrite)
+    settings = finally_set(msgspec.to_builtins(recipe))
+    current = check_replaces(layout, settings, tokenizer.info, as_known(sources), config.overwrite)
     if current and _has_older_encoding(current, recipe, encoder.version):
         warn(
             f"{layout.root} was packed with version {current.provenance.encoding} of the {recipe.kind} encoding, and "
             f"in version {encoder.version} {encoder.corrections}. So all its tasks are done again, and its id may "
             f"change. The old version still opens as {layout.root}#{current.id}."
         )
-    sample = draw_sample(sources, encoder, config.max_record_size, thorough=False)
+    selector = Selector.of(encoder, recipe)
+    sample = draw_sample(sources, encoder, selector.parser, config.max_record_size, thorough=False)
+    if selector.absent_fields:  # Only the whole job can show that no record has it.
+        warn(absence_message(selector.absent_fields, "in a sample", sources, encoder.paths))
     if config.on_error == "skip" and config.max_rejected < 0.5:
         sample.refuse_if_all_bad()
     if warning := loss_warning(tokenizer, sample.texts):
@@ -77,7 +92,8 @@ def prepare_import(config: ImportConfig, sources: list[Source], warn: Warn) -> P
     found = TokenSources(sources, tokenizer.info)
     shared = {name: getattr(config, name) for name in ("task_size", "shard_size", "val_fraction", "append_eos")}
     recipe = DatasetRecipe(command="import", kind=found.kind(), fields=(config.ids_field,), **shared)
-    check_replaces(Layout(urls.normalize(config.output)), recipe, tokenizer.info, found.sources, config.overwrite)
+    layout = Layout(urls.normalize(config.output))
+    check_replaces(layout, msgspec.to_builtins(recipe), tokenizer.info, as_known(found.sources), config.overwrite)
     tasks = plan_tasks(found.sources, recipe, tokenizer.info.fingerprint, found.cut)
     if not config.append_eos:
         _warn_if_open_ended(tasks[0].pieces[0], tokenizer.info.eos_id, config.max_record_size, warn)

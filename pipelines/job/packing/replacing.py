@@ -1,8 +1,8 @@
 """Guard a dataset's current version: without --overwrite, only an extension of it may take its place."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
@@ -15,14 +15,35 @@ from schemas.errors import DamagedError, SettingsError
 from schemas.manifest import Manifest, TokenizerInfo
 from schemas.settings import differences
 from schemas.sources import Source
-from schemas.stages import DatasetRecipe
 from schemas.units import some
 
 _REMEDY = "Give another --output, or replace it with --overwrite."
 
 
+class KnownSource(NamedTuple):
+    """What a version remembers of a source. `location` is a hash of its split and URL."""
+
+    location: bytes
+    name: str
+    size: int
+    split: str
+
+
+def as_known(sources: Iterable[Source]) -> Iterator[KnownSource]:
+    return (KnownSource(location_hash(source), source.name, source.size, source.split) for source in sources)
+
+
+def known_sources(snapshot: Snapshot) -> Iterator[KnownSource]:
+    table = snapshot.table(snapshot.manifest.provenance.locations, LocationTable.decode)
+    yield from map(KnownSource, map(bytes, table.hash), snapshot.sources.name, table.size.tolist(), table.split)
+
+
 def check_replaces(
-    layout: Layout, recipe: DatasetRecipe, tokenizer: TokenizerInfo, sources: Sequence[Source], overwrite: bool
+    layout: Layout,
+    settings: Mapping[str, Any],
+    tokenizer: TokenizerInfo,
+    sources: Iterable[KnownSource],
+    overwrite: bool,
 ) -> Manifest | None:
     """Return the current version, if any, after refusing to replace it with anything but an extension of itself."""
     try:
@@ -33,7 +54,7 @@ def check_replaces(
         raise
     if current is None or overwrite:
         return current
-    saved, asked = _described(current.settings, current.tokenizer), _described(msgspec.to_builtins(recipe), tokenizer)
+    saved, asked = _described(current.settings, current.tokenizer), _described(settings, tokenizer)
     if current.provenance.encoding == 1 and "tool_use.jinja" in asked.keys() - saved.keys():
         # The first encoding left that template behind, so this is the same tokenizer unless more differs.
         saved |= {key: asked[key] for key in ("tool_use.jinja", "tokenizer fingerprint")}
@@ -51,19 +72,20 @@ def location_hash(source: Source) -> bytes:
     return xxhash.xxh3_128_digest(os.fsencode(f"{source.split}:{source.url}"))
 
 
-def _dropped_sources(current: Snapshot, sources: Sequence[Source]) -> list[str]:
+def _dropped_sources(current: Snapshot, sources: Iterable[KnownSource]) -> list[str]:
     """Name the version's sources that are not among these. A corpus that was moved is known by names and sizes."""
-    locations = set(map(location_hash, sources))
-    looks = {(source.name, source.size, source.split) for source in sources}
-    old = current.table(current.manifest.provenance.locations, LocationTable.decode)
-    dropped = []
-    for name, size, split, location in zip(current.sources.name, old.size.tolist(), old.split, old.hash, strict=True):
-        if bytes(location) not in locations and (name, size, split) not in looks:
-            dropped.append(name)
-    return dropped
+    locations, looks = set(), set()
+    for source in sources:
+        locations.add(source.location)
+        looks.add((source.name, source.size, source.split))
+    elsewhere = [old for old in known_sources(current) if old.location not in locations]
+    return [old.name for old in elsewhere if (old.name, old.size, old.split) not in looks]
 
 
 def _described(settings: Mapping[str, Any], tokenizer: TokenizerInfo) -> dict[str, Any]:
     described = {**settings, **{f"tokenizer {key}": value for key, value in msgspec.to_builtins(tokenizer).items()}}
     described |= described.pop("tokenizer files")
+    for number, curation in enumerate(described.pop("curation", [])):  # A row for each, so that the change shows.
+        named = {key: value for key, value in curation.items() if key != "thresholds"} | curation.get("thresholds", {})
+        described |= {key + f" (curation {number + 1})" * bool(number): value for key, value in named.items()}
     return dict(msgspec.json.decode(msgspec.json.encode(described)))

@@ -19,7 +19,7 @@ LONG = "The hare ran. " * 10_000
 
 class Field:
     def __init__(self, path="text"):
-        self.paths = (path,)
+        self.paths, self.further_paths = (path,), ()
 
     def parse(self, record):
         return lookup(record, self.paths[0], "--text-field")

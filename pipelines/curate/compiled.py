@@ -1,0 +1,75 @@
+"""What the compiled loops share.
+
+numba keeps a compiled function until the function's own file changes. After a change here, or to a function that
+another file's loop calls, delete the `__pycache__` folders below this one.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+F = TypeVar("F", bound=Callable[..., Any])
+Hashes = NDArray[np.uint64]
+
+ODD = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio: the multiplier of each running hash.
+# numba makes a float of the sum of a signed and an unsigned number, so a loop casts what it reads from an array.
+signed = cast(Callable[[Any], int], np.int64)
+
+
+def kernel(function: F) -> F:
+    """Compile a function on first use, and keep the result on disk. It checks no index, and runs without the GIL."""
+    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def helper(function: F) -> F:
+    """Compile a part of a kernel that makes no array. Counting references to its arguments would treble its time."""
+    return cast(F, numba.njit(error_model="numpy", _nrt=False)(function))
+
+
+@helper
+def mixed(value: Any) -> Any:
+    """Make each bit of a 64-bit value depend on all the others."""
+    value = (value ^ (value >> np.uint64(32))) * ODD
+    value = (value ^ (value >> np.uint64(29))) * ODD
+    return value ^ (value >> np.uint64(32))
+
+
+@kernel
+def first_equals(keys: Hashes) -> NDArray[np.uint32]:
+    """Give, for each key, the place of the first key that equals it."""
+    bits = 4
+    while 1 << bits < 2 * len(keys):
+        bits += 1
+    shift, last_slot = np.uint64(64 - bits), np.uint64((1 << bits) - 1)
+    table = np.zeros(1 << bits, np.uint32)  # A place plus one.
+    firsts = np.empty(len(keys), np.uint32)
+    for place in range(len(keys)):
+        key = keys[place]
+        slot = (key * ODD) >> shift
+        while table[slot] and keys[np.uint32(table[slot] - 1)] != key:
+            slot = (slot + np.uint64(1)) & last_slot
+        if not table[slot]:
+            table[slot] = place + 1
+        firsts[place] = table[slot] - 1
+    return firsts
+
+
+def _copy_16(typing_context: Any, source: Any, source_start: Any, target: Any, target_start: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def address(number: int) -> Any:
+            array = context.make_array(signature.args[number])(context, builder, arguments[number])
+            return builder.bitcast(builder.gep(array.data, [arguments[number + 1]]), ir.IntType(128).as_pointer())
+
+        builder.store(builder.load(address(0), align=1), address(2), align=1)
+        return context.get_dummy_value()
+
+    return numba.void(source, numba.int64, target, numba.int64), generate
+
+
+# Copies 16 bytes from one array to another in one step, where a slice would cost a loop.
+copy_16: Callable[[Any, Any, Any, Any], None] = intrinsic(_copy_16)

@@ -1,0 +1,1 @@
+"""The measures of the rules in `schemas/rules.py`, in compiled loops."""

@@ -1,0 +1,81 @@
+"""Hold texts against the rules of the chosen filters."""
+
+import math
+
+import numpy as np
+
+from formats.documents import Int64, Mask
+from pipelines.curate.compiled import Hashes, helper, kernel
+from pipelines.curate.quality.fineweb import measure_fineweb
+from pipelines.curate.quality.gopher import measure_gopher, stop_word_hashes
+from pipelines.curate.quality.repetition import measure_repetition
+from pipelines.curate.quality.spans import Measures, span_hashes
+from pipelines.curate.quality.splitting import decode, split_lines, split_words
+from pipelines.curate.text.characters import Bytes, Classes, character_classes
+from pipelines.curate.text.texts import Texts
+from schemas.rules import RULES, SHORT_LINE, Thresholds
+
+PASSED = -1
+# Where each filter's rules start among all.
+_GOPHER, _REPETITION, _FINEWEB = (
+    next(number for number, rule in enumerate(RULES) if rule.name.startswith(name))
+    for name in ("gopher", "repetition", "fineweb")
+)
+
+
+class QualityFilters:
+    def __init__(self, thresholds: Thresholds) -> None:
+        self._is_on = np.array([thresholds.get(rule.name) is not None for rule in RULES])
+        self._floors, self._ceilings = np.full(len(RULES), -math.inf), np.full(len(RULES), math.inf)
+        for number in np.flatnonzero(self._is_on):
+            limits = self._floors if RULES[number].is_floor else self._ceilings
+            limits[number] = thresholds[RULES[number].name]
+        self._short_line = float(thresholds.get(SHORT_LINE.name) or 0)
+        self._stop_words = stop_word_hashes()
+
+    def judge(self, texts: Texts) -> tuple[Int64, Measures]:
+        """Give each text's first failed rule, or `PASSED`, and its row of measures. Those of later filters are NaN."""
+        rules = self._is_on, self._floors, self._ceilings, self._short_line, self._stop_words
+        return _judge(texts.data, texts.starts, texts.stops, character_classes(), *rules)
+
+
+@kernel
+def _judge(
+    data: Bytes,
+    starts: Int64,
+    stops: Int64,
+    classes: Classes,
+    is_on: Mask,
+    floors: Measures,
+    ceilings: Measures,
+    short_line: float,
+    stop_words: Hashes,
+) -> tuple[Int64, Measures]:
+    failed, measures = np.full(len(starts), PASSED), np.full((len(starts), len(floors)), np.nan)
+    has_gopher, has_repetition = is_on[:_REPETITION].any(), is_on[_REPETITION:_FINEWEB].any()
+    has_fineweb = is_on[_FINEWEB:].any()
+    for text in range(len(starts)):
+        row = measures[text]
+        codes, kinds, running = decode(data[starts[text] : stops[text]], classes)
+        lines, words = split_lines(codes), split_words(codes, kinds)
+        word_hashes = span_hashes(running, words)
+        if has_gopher:
+            measure_gopher(codes, kinds, lines, words, word_hashes, stop_words, row[_GOPHER:_REPETITION])
+            failed[text] = _first_failed(row, floors, ceilings)
+        if failed[text] != PASSED or not (has_repetition or has_fineweb):
+            continue
+        line_hashes = span_hashes(running, lines)
+        if has_repetition:
+            measure_repetition(kinds, running, lines, line_hashes, words, word_hashes, row[_REPETITION:_FINEWEB])
+        if has_fineweb:
+            measure_fineweb(codes, kinds, lines, line_hashes, len(words), short_line, row[_FINEWEB:])
+        failed[text] = _first_failed(row, floors, ceilings)
+    return failed, measures
+
+
+@helper
+def _first_failed(measures: Measures, floors: Measures, ceilings: Measures) -> int:
+    for rule in range(len(measures)):
+        if measures[rule] < floors[rule] or measures[rule] > ceilings[rule]:
+            return rule
+    return PASSED

@@ -1,0 +1,1 @@
+"""`--where` and `--map`: the choice among records, before they are tokenized."""

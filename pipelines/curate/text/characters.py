@@ -1,0 +1,78 @@
+"""The classes of characters, as a table that compiled loops can read, and the decoding of UTF-8 in such a loop."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import regex
+from numpy.typing import NDArray
+
+from pipelines.curate.compiled import Hashes, helper
+
+Bytes = NDArray[np.uint8]
+Classes = NDArray[np.uint16]
+
+LETTER, MARK, DIGIT, UPPER, CJK, SPACE, PUNCTUATION, TERMINAL, PICTURE, QUOTE, DETACHED, CURRENCY = (
+    1 << bit for bit in range(12)
+)
+_PATTERNS = {
+    LETTER: r"\p{L}",
+    MARK: r"[\p{M}--\p{Variation_Selector}]",
+    DIGIT: r"\p{N}",
+    UPPER: r"\p{Lu}",
+    CJK: r"[[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\u30fc]&&[\p{L}\p{N}]]",
+    SPACE: r"[\s\x1c-\x1f]",
+    PUNCTUATION: r"[\p{P}\p{Cc}$+<=>^`|~]",
+    TERMINAL: r"\p{Sentence_Terminal}",
+    PICTURE: r"\p{So}",
+    QUOTE: r"[\p{Quotation_Mark}`\u00b4,\uff08\uff09\u3008-\u3015]",
+    # What stands apart from a word at either of its ends.
+    DETACHED: r"[\p{Quotation_Mark}\p{So}`\u00b4\uff08\uff09\u3008-\u3015,:;!?()\[\]{}<>_#*&\u2013\u2014\u2026"
+    r"\u00a1\u00b7\u00bf\u060c\u061b\u061f\u066a\u06d4\u0964\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f\uff5e]",
+    CURRENCY: r"\p{Sc}",
+}
+_REPLACEMENT = 0xFFFD
+_LAST = 0x3FFFF  # No later character is a letter or a digit, and each is read as this one.
+FOLD_BITS = 21
+
+
+@cache
+def _all_characters() -> str:
+    return np.arange(_LAST + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+@cache
+def character_classes() -> Classes:
+    classes = np.zeros(_LAST + 1, np.uint16)
+    for flag, pattern in _PATTERNS.items():
+        for run in regex.finditer(f"(?V1){pattern}+", _all_characters()):
+            classes[run.start() : run.end()] |= flag
+    return classes
+
+
+@cache
+def folded_characters() -> Hashes:
+    """Give each letter and digit without its case, as up to three characters in one number, and all else as 0."""
+    is_in_words = character_classes() & (LETTER | MARK | DIGIT) != 0
+    folded = np.arange(_LAST + 1, dtype=np.uint64)
+    for character in regex.findall(r"\p{Cased}", _all_characters()):
+        plain = character.upper().casefold()
+        folded[ord(character)] = sum(ord(part) << FOLD_BITS * number for number, part in enumerate(plain))
+    folded[~is_in_words] = 0
+    return folded
+
+
+@helper
+def wide_character(data: Bytes, position: int, stop: int) -> tuple[Any, int]:
+    """Decode a character that is not ASCII, and give the next position. A byte that starts none is U+FFFD."""
+    lead = np.int64(data[position])
+    size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+    if lead < 0xC2 or position + size > stop:
+        return _REPLACEMENT, position + 1
+    code = lead & (0x7F >> size)
+    for following in range(position + 1, position + size):
+        byte = data[np.uint64(following)]
+        if byte & 0xC0 != 0x80:
+            return _REPLACEMENT, position + 1
+        code = code << 6 | byte & 0x3F
+    return min(code, _LAST), position + size

@@ -1,0 +1,108 @@
+"""The last stage of a job that curates: account for every record, then write the tables and the manifest."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from formats.dataset import Snapshot
+from formats.dataset.layout import Layout
+from formats.dataset.manifest import with_id
+from formats.hashes import check_file
+from formats.tokenizer import Tokenizer
+from pipelines.job.curating.opening import inherited_files, opened_dataset
+from pipelines.job.curating.scan import SCAN
+from pipelines.job.packing import commit, evidence
+from pipelines.job.packing.assembly import nothing_left, write_drop_table, write_sources, write_split
+from pipelines.job.packing.ledger import PlacedShard, records_of
+from pipelines.job.packing.replacing import check_replaces, known_sources
+from pipelines.job.stage import FinishedStage, TaskContext, finished_stage
+from schemas.curation_stages import CurationSettings, RewriteReceipt, RewriteTask
+from schemas.drops import DropList
+from schemas.errors import DatasetError
+from schemas.job import Job
+from schemas.manifest import Manifest
+from schemas.stages import CommitReceipt, Tally
+
+
+class _Account:
+    """The sums of the rewriting tasks' receipts. `tallies` are by source."""
+
+    def __init__(self, dataset: Snapshot, written: FinishedStage[RewriteTask, RewriteReceipt]) -> None:
+        self.shards: dict[str, list[PlacedShard]] = defaultdict(list)
+        self.tallies = [Tally(lines=lines) for lines in np.diff(dataset.sources.first_line).tolist()]
+        self.drop_lists: list[DropList] = []
+        self.dropped_tokens, dropped_by = Counter[str](), Counter[str]()
+        for task, receipt in zip(written.tasks, written.receipts, strict=True):
+            start, stop = task.edges[0], task.edges[-1]
+            for shard in receipt.shards:
+                self.shards[shard.split].append((shard, start))
+            for source, counts in enumerate(zip(receipt.documents, receipt.tokens, strict=True), task.first_source):
+                self.tallies[source].add(Tally(documents=counts[0], tokens=counts[1]))
+            if receipt.drops:
+                self.drop_lists.append(DropList(hash=receipt.drops, first_line=start, lines=stop - start))
+            dropped_by.update(receipt.dropped_by)
+            self.dropped_tokens.update(receipt.dropped_tokens)
+        self.lost_unknown = sum(receipt.lost_unknown for receipt in written.receipts)
+        before, kept = dataset.manifest.records, sum(tally.documents for tally in self.tallies)
+        self.records = records_of(kept, before.empty, before.rejected, dropped_by)
+
+
+def _run(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
+    job, settings, layout = context.job, CurationSettings.of(context.job), Layout(context.job.output)
+    dataset = opened_dataset(job, task.earlier)
+    account = _Account(dataset, task.earlier[-1])
+    _check(layout, dataset.manifest, account)
+    curated = settings.recipe.applied_to(dataset.manifest.settings)
+    # Once more, since another job may have committed while this one ran.
+    current = check_replaces(layout, curated, settings.tokenizer, known_sources(dataset), settings.overwrite)
+    manifest = msgspec.structs.replace(_write_tables(job, dataset, account), settings=curated)
+    receipt = commit.publish_version(job, task, current, with_id(manifest))
+    if settings.recipe.dedup is None:
+        return receipt
+    scans = finished_stage(job, task.earlier, SCAN).receipts
+    computed = sum(scan.has_signed and scan.job == job.name for scan in scans)
+    return msgspec.structs.replace(receipt, signatures=(computed, len(scans) - computed))
+
+
+COMMIT = replace(commit.COMMIT, run=_run)
+
+
+def _check(layout: Layout, before: Manifest, account: _Account) -> None:
+    shards = [shard for placed in account.shards.values() for shard, _ in placed]
+    tokens_before = sum(split.tokens for split in before.splits.values()) + sum(before.dropped_tokens.values())
+    tokens_after = sum(shard.tokens for shard in shards) + account.dropped_tokens.total()
+    is_whole = (account.records.read, tokens_after) == (before.records.read, tokens_before)
+    if not (is_whole and evidence.adds_up(account.tallies, shards)):
+        raise DatasetError(
+            "What was kept and what was dropped do not add up to what was read, so nothing was committed. "
+            f"Delete {layout.url('receipts')} and run the command again."
+        )
+    if "train" not in account.shards:
+        raise nothing_left(account.records)
+    evidence.check_shards(layout, shards, before.tokenizer)
+    Tokenizer.load(layout.root, before.tokenizer)  # Reading its files checks them.
+    for path, name in inherited_files(before).items():
+        check_file(layout.url(path), name)
+
+
+def _write_tables(job: Job, dataset: Snapshot, account: _Account) -> Manifest:
+    layout, before = Layout(job.output), dataset.manifest
+    return msgspec.structs.replace(
+        before,
+        splits={split: write_split(layout, account.shards[split]) for split in sorted(account.shards)},
+        records=account.records,
+        unknown_tokens=_unknown_tokens(before, account),
+        sources=write_sources(layout, dataset.sources.name, account.tallies),
+        drops=write_drop_table(layout, account.drop_lists, account.dropped_tokens),
+        provenance=msgspec.structs.replace(before.provenance, sequence=1, plan=job.plan),
+    )
+
+
+def _unknown_tokens(before: Manifest, account: _Account) -> int:
+    """Count the unknown tokens that are left. A BOS or EOS that `pack` added was never counted, even if it is one."""
+    tokenizer, added = before.tokenizer, 0
+    if before.settings["command"] == "pack" and before.kind != "chat" and tokenizer.unk_id is not None:
+        added = [tokenizer.bos_id, tokenizer.eos_id].count(tokenizer.unk_id)
+    return before.unknown_tokens - account.lost_unknown + added * (before.records.kept - account.records.kept)

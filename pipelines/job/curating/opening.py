@@ -1,0 +1,57 @@
+"""The stage that settles which dataset is curated. From here on, `pack` and `curate` do the same."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import UNSET
+
+from formats import storage
+from formats.dataset import Snapshot
+from formats.dataset.layout import Layout
+from formats.hashes import check_file, hash_json
+from pipelines.job.packing.assembly import checked_ledger, write_tables
+from pipelines.job.stage import FinishedStage, Stage, TaskContext, finished_stage
+from schemas.curation_stages import OpenTask
+from schemas.job import Job, Receipt
+from schemas.manifest import Manifest
+
+
+def open_task(root: str, manifest: Manifest, size: int = 0) -> OpenTask:
+    key = hash_json(["open", root, msgspec.to_builtins(manifest)])
+    return OpenTask(index=0, key=key, size=size, root=root, manifest=manifest)
+
+
+def opened_dataset(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> Snapshot:
+    (task,) = finished_stage(job, earlier, OPEN).tasks
+    return Snapshot(Layout(task.root), task.manifest)
+
+
+def inherited_files(manifest: Manifest) -> dict[str, str]:
+    """List the files that a curated version takes over as they are: the path and the hash of each."""
+    files = {f"tables/{manifest.provenance.locations}": manifest.provenance.locations}
+    return files | ({f"rejects/{manifest.rejects}": manifest.rejects} if manifest.rejects else {})
+
+
+def _plan(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> list[OpenTask]:
+    """Make a version of what was just packed, and leave it unpublished."""
+    return [open_task(job.output, write_tables(job, checked_ledger(job, earlier[-1])))]
+
+
+def _run(task: OpenTask, context: TaskContext) -> Receipt:
+    source, layout, manifest = Layout(task.root), Layout(context.job.output), task.manifest
+    paths = list(inherited_files(manifest))
+    if source.root == layout.root:  # The receipt names the tables that later stages read, so that gc spares them.
+        tables = [manifest.sources, *(split.table for split in manifest.splits.values())]
+        tables += [] if manifest.drops is UNSET else [manifest.drops.table]
+        paths += [f"tables/{name}" for name in tables]
+    else:
+        for path, name in inherited_files(manifest).items():
+            check_file(source.url(path), name)
+            with storage.writer(layout.url(path)) as file:
+                storage.copy_to(source.url(path), file)
+    context.advance(task.size)
+    return Receipt(key=task.key, job=context.job.name, files=dict.fromkeys(paths))
+
+
+OPEN = Stage(name="Open", activity="Opening", task_type=OpenTask, receipt_type=Receipt, plan=_plan, run=_run)

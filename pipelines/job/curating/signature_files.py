@@ -1,0 +1,59 @@
+"""The stored signatures of a shard's documents.
+
+The file is itself a shard, so it is checksummed and can be read in ranges. Each of its documents is a signature, with
+its document's line, and in place of a fingerprint it has the hash of the shard that it describes.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from formats import storage
+from formats.dataset.layout import Layout, signatures_path
+from formats.documents import Documents, Int64
+from formats.shard.header import damaged
+from formats.shard.reader import Shard
+from formats.shard.writer import ShardWriter
+from schemas.curation_stages import ShardPlace
+from schemas.errors import DatasetError
+
+# Some documents' signatures, a row each, and their lines.
+SignedRun = tuple[NDArray[Any], Int64]
+
+
+def write_signatures(layout: Layout, shard: str, kind: str, runs: Iterable[SignedRun]) -> dict[str, int | None]:
+    """Store the signatures of the shard that has a hash, and return the file as a receipt lists it."""
+    path = signatures_path(shard, kind)
+    with storage.writer(layout.url(path)) as file:
+        writer = ShardWriter(file, 4, shard)
+        for rows, lines in runs:
+            writer.add(Documents(rows.ravel(), np.full(len(rows), rows.shape[1])), lines)
+        size = writer.finish("signatures").size
+    return {path: size}
+
+
+class SignatureFile:
+    def __init__(self, root: str, shard: ShardPlace, kind: str) -> None:
+        self.path = signatures_path(shard.hash, kind)
+        url = Layout(root).url(self.path)
+        if (found := storage.stat(url)) is None:
+            raise damaged(url, "it is missing")
+        self.size, self._file = found.size, Shard(url, found.size)
+        if (self._file.header.fingerprint, len(self._file)) != (shard.hash, shard.documents):
+            raise damaged(url, "it has the signatures of another shard")
+        self._row_size = self._file.header.tokens // shard.documents
+
+    @classmethod
+    def if_whole(cls, root: str, shard: ShardPlace, kind: str) -> "SignatureFile | None":
+        try:
+            stored = cls(root, shard, kind)
+            stored._file.verify(2**32)
+        except DatasetError:
+            return None
+        return stored
+
+    def read(self, start: int, stop: int) -> SignedRun:
+        values = self._file.tokens(start * self._row_size, stop * self._row_size)
+        return values.reshape(-1, self._row_size), self._file.lines(start, stop)
