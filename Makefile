@@ -130,7 +130,7 @@ PACKAGES_compat = -e '.[all]' 'tokenizers<1' transformers==5.27.1 pytest hypothe
 BARE_compat = trl==1.20.0
 PACKAGES_datasets = datasets transformers==5.27.1 jinja2
 PACKAGES_gigatoken = gigatoken
-PACKAGES_datatrove = datatrove==0.10.1 'tokenizers<1' orjson regex fasteners
+PACKAGES_datatrove = datatrove==0.10.1 'tokenizers<1' orjson regex fasteners spacy nltk 'xxhash<4' gaoya==0.2.2
 PACKAGES_litdata = torch numpy lightning-utilities boto3 requests tifffile obstore
 BARE_litdata = litdata==0.2.76
 PACKAGES_peers = torch megatron-core==0.16.1 datatrove==0.10.1 'tokenizers<1' transformers==5.27.1 jq pydantic sentencepiece
@@ -144,7 +144,7 @@ BARE_peers = modalities==0.5.0
 
 .venv-%/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	grep -v '^tokenizers==' constraints.txt > $(@D)/constraints.txt
+	grep -v '^\(tokenizers\|xxhash\)==' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/pip install -q -c $(@D)/constraints.txt $(PACKAGES_$*)
 	$(if $(BARE_$*),$(@D)/bin/pip install -q --no-deps $(BARE_$*))
 	touch $@

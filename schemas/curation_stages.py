@@ -24,7 +24,7 @@ class BenchmarkInfo(Frozen, frozen=True, kw_only=True):
 class CurationRecipe(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """The settings that decide which documents go. `against` has the datasets' ids."""
 
-    sample: float = 1.0
+    sample: float | None = None
     min_tokens: int = 0
     max_tokens: int | None = None
     thresholds: Thresholds = {}
@@ -39,7 +39,7 @@ class CurationRecipe(Frozen, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def reads_text(self) -> bool:
-        return self.sample < 1 or bool(self.thresholds) or self.dedup == "near" or self.benchmarks is not None
+        return bool(self.sample or self.thresholds) or self.dedup == "near" or self.benchmarks is not None
 
     def applied_to(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Give the manifest's `settings` once a dataset is curated. Its shards are cut anew, so no task size counts."""

@@ -39,7 +39,7 @@ def datatrove_filters(scratch):
     return lambda text: [step.filter(Document(text=text, id="")) is True for step in filters]
 
 
-def datatrove_decontaminate(scratch):
+def datatrove_quotes(scratch):
     from datatrove.data import Document
     from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter
     from datatrove.utils.text import ngrams, simplify_text

@@ -41,7 +41,7 @@ def choose_curation(flags: CurationFlags, tokenizer: Tokenizer, warn: Warner) ->
         items, count, unchecked = read_benchmarks(flags.decontaminate, flags.decontaminate_field, warn)
         benchmarks = BenchmarkInfo(hash=hash_bytes(dump(items)), items=count, unchecked=unchecked)
     recipe = CurationRecipe(
-        sample=flags.sample,
+        sample=flags.sample if flags.sample < 1 else None,
         min_tokens=flags.min_tokens or 0,
         max_tokens=flags.max_tokens,
         thresholds=thresholds_of(flags.filters, flags.filter_options),

@@ -19,6 +19,7 @@ Hashes = NDArray[np.uint64]
 ODD = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio: the multiplier of each running hash.
 # numba makes a float of the sum of a signed and an unsigned number, so a loop casts what it reads from an array.
 signed = cast(Callable[[Any], int], np.int64)
+_FREE = 0xFFFFFFFF
 
 
 def kernel(function: F) -> F:
@@ -27,8 +28,8 @@ def kernel(function: F) -> F:
 
 
 def helper(function: F) -> F:
-    """Compile a part of a kernel that makes no array. Counting references to its arguments would treble its time."""
-    return cast(F, numba.njit(error_model="numpy", _nrt=False)(function))
+    """Compile a part of a kernel that makes no array. It is inlined, and counts no references to its arguments."""
+    return cast(F, numba.njit(error_model="numpy", forceinline=True, _nrt=False)(function))
 
 
 @helper
@@ -43,20 +44,31 @@ def mixed(value: Any) -> Any:
 def first_equals(keys: Hashes) -> NDArray[np.uint32]:
     """Give, for each key, the place of the first key that equals it."""
     bits = 4
-    while 1 << bits < 2 * len(keys):
+    while 1 << bits < min(4 * len(keys), 1 << 16) or 1 << bits < 2 * len(keys):
         bits += 1
     shift, last_slot = np.uint64(64 - bits), np.uint64((1 << bits) - 1)
-    table = np.zeros(1 << bits, np.uint32)  # A place plus one.
+    table = np.full(1 << bits, _FREE, np.uint32)
     firsts = np.empty(len(keys), np.uint32)
     for place in range(len(keys)):
         key = keys[place]
         slot = (key * ODD) >> shift
-        while table[slot] and keys[np.uint32(table[slot] - 1)] != key:
+        first = min(table[slot], np.uint32(place))  # A free slot gives the key's own place, with no branch.
+        while keys[first] != key:
             slot = (slot + np.uint64(1)) & last_slot
-        if not table[slot]:
-            table[slot] = place + 1
-        firsts[place] = table[slot] - 1
+            first = min(table[slot], np.uint32(place))
+        table[slot] = firsts[place] = first
     return firsts
+
+
+def _lowest_bit(typing_context: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.Constant(ir.IntType(1), 0))
+
+    return numba.uint64(numba.uint64), generate
+
+
+# Gives the place of a mask's lowest bit that is set. A loop over a mask's bits spares a branch at each character.
+lowest_bit: Callable[[Any], Any] = intrinsic(_lowest_bit)
 
 
 def _copy_16(typing_context: Any, source: Any, source_start: Any, target: Any, target_start: Any) -> Any:

@@ -59,7 +59,7 @@ class Judge:
 
     def judge(self, reading: Reading, first_document: int, is_training: bool) -> Verdicts:
         rows = blank_verdicts(np.arange(len(reading.documents)) + first_document)
-        if self._recipe.sample < 1:
+        if self._recipe.sample:
             rows["reason"][~_in_sample(reading.texts, self._recipe.sample)] = REASON_CODES["sample"]
         self._judge_lengths(reading.documents, rows)
         if self._filters:

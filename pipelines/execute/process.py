@@ -4,6 +4,7 @@ import inspect
 import os
 import pkgutil
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -54,6 +55,7 @@ def main() -> None:
     os.dup2(2, 1)  # What a library prints must not get into the command's result.
     # Without awkward, gigatoken returns numpy arrays, which saves half a second of imports.
     sys.modules["awkward"] = None  # type: ignore[assignment]
+    warnings.filterwarnings("ignore", "Numba extension module 'awkward")
     parent = Parent(clean_up=storage.discard_staged)
     use_one_thread()
     _, (credentials,) = parent.receive()

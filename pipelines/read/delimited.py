@@ -37,7 +37,7 @@ def read(
     file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
 ) -> Iterator[RecordBatch]:
     with _opened(file, piece.source, max_record) as lines:
-        header = find_header(lines.first(), parser.paths)
+        header = find_header(lines.first(), parser.paths, wants_all=parser.further_paths is None)
         if header is None:
             return
         table = _RowReader(header, parser, piece.source.url)

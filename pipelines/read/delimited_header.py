@@ -57,18 +57,32 @@ def names_in(cells: Iterable[str]) -> list[str]:
     return [cell.lstrip("\ufeff").strip() for cell in cells]
 
 
-def find_header(lines: Sequence[str], paths: Sequence[str]) -> TableHeader | None:
-    """Give the first row that names a wanted field, or else the first row. The separator is the one that fits it."""
+def find_header(lines: Sequence[str], paths: Sequence[str], wants_all: bool = False) -> TableHeader | None:
+    """Give the first row that names a wanted field, or else the first row. The separator is the one that fits it.
+
+    A reader that `wants_all` fields may know none by name. It gets the first row that is as wide as those below it.
+    """
     separators = _SEPARATORS
     if lines and (declared := _DECLARED.fullmatch(lines[0])):
         separators, lines = declared[1], ["\n", *lines[1:]]
     wanted = {path.casefold() for path in paths}
     rows = [row for separator in separators for row in _possible_headers(lines, separator)]
     naming = [row for row in rows if wanted & set(map(str.casefold, row.names))]
+    if wants_all and not naming:
+        rows = [row for row in rows if _heads_a_table(row, lines)] or rows
     header = min(naming or rows, key=lambda row: (row.start, -len(row.names)), default=None)
     if header and len(header.names) == 1:  # A single column's cells need no quotes around a comma.
         return header._replace(separator=_NO_SEPARATOR)
     return header
+
+
+def _heads_a_table(header: TableHeader, lines: Sequence[str]) -> bool:
+    csv, widths = csv_module(), list[int]()
+    with contextlib.suppress(csv.Error):
+        rows = csv.reader(lines[header.stop :], delimiter=header.separator, skipinitialspace=True)
+        widths += (len(cells) for cells in rows if any(cells))
+    whole_rows = widths[:-1] or widths  # The last may go on below these lines.
+    return sum(map(bool, header.names)) > 1 and set(whole_rows) == {len(header.names)}
 
 
 def _possible_headers(lines: Sequence[str], separator: str) -> Iterator[TableHeader]:

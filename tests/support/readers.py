@@ -3,16 +3,17 @@
 from pipelines.encode.encoder import text_field
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import cut_records, read_piece
+from pipelines.read.records import RecordParser
 
 
-class TextField:
+class TextField(RecordParser):
     paths = ("text",)
 
     def parse(self, record):
         return text_field(record, "text", "--text-field") or None
 
 
-class WholeRecord:
+class WholeRecord(RecordParser):
     def __init__(self, *paths):
         self.paths = paths
 

@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from formats.documents import Int64, Mask
-from pipelines.curate.compiled import Hashes, helper, kernel
+from pipelines.curate.compiled import Hashes, first_equals, helper, kernel
+from pipelines.curate.quality.decoding import decode, room_for
 from pipelines.curate.quality.fineweb import measure_fineweb
 from pipelines.curate.quality.gopher import measure_gopher, stop_word_hashes
 from pipelines.curate.quality.repetition import measure_repetition
 from pipelines.curate.quality.spans import Measures, span_hashes
-from pipelines.curate.quality.splitting import decode, split_lines, split_words
+from pipelines.curate.quality.splitting import split_words
 from pipelines.curate.text.characters import Bytes, Classes, character_classes
 from pipelines.curate.text.texts import Texts
 from schemas.rules import RULES, SHORT_LINE, Thresholds
@@ -54,22 +55,22 @@ def _judge(
     failed, measures = np.full(len(starts), PASSED), np.full((len(starts), len(floors)), np.nan)
     has_gopher, has_repetition = is_on[:_REPETITION].any(), is_on[_REPETITION:_FINEWEB].any()
     has_fineweb = is_on[_FINEWEB:].any()
-    for text in range(len(starts)):
-        row = measures[text]
-        codes, kinds, running = decode(data[starts[text] : stops[text]], classes)
-        lines, words = split_lines(codes), split_words(codes, kinds)
-        word_hashes = span_hashes(running, words)
+    room = room_for((stops - starts).max() if len(starts) else 0)
+    for number in range(len(starts)):
+        text, row = decode(data[starts[number] : stops[number]], classes, room), measures[number]
+        words = split_words(text)
+        word_hashes = span_hashes(text.running, words)
         if has_gopher:
-            measure_gopher(codes, kinds, lines, words, word_hashes, stop_words, row[_GOPHER:_REPETITION])
-            failed[text] = _first_failed(row, floors, ceilings)
-        if failed[text] != PASSED or not (has_repetition or has_fineweb):
+            measure_gopher(text, words, word_hashes, stop_words, row[_GOPHER:_REPETITION])
+            failed[number] = _first_failed(row, floors, ceilings)
+        if failed[number] != PASSED or not (has_repetition or has_fineweb):
             continue
-        line_hashes = span_hashes(running, lines)
+        first_lines = first_equals(span_hashes(text.running, text.lines))
         if has_repetition:
-            measure_repetition(kinds, running, lines, line_hashes, words, word_hashes, row[_REPETITION:_FINEWEB])
+            measure_repetition(text, first_lines, words, word_hashes, row[_REPETITION:_FINEWEB])
         if has_fineweb:
-            measure_fineweb(codes, kinds, lines, line_hashes, len(words), short_line, row[_FINEWEB:])
-        failed[text] = _first_failed(row, floors, ceilings)
+            measure_fineweb(text, first_lines, len(words), short_line, row[_FINEWEB:])
+        failed[number] = _first_failed(row, floors, ceilings)
     return failed, measures
 
 

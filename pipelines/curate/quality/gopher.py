@@ -3,8 +3,9 @@
 import numpy as np
 
 from pipelines.curate.compiled import Hashes, helper, kernel
+from pipelines.curate.quality.decoding import Codes, DecodedText, Spans, decode, room_for, stripped
 from pipelines.curate.quality.spans import Measures, span_hashes
-from pipelines.curate.quality.splitting import DOT, ELLIPSIS, HYPHEN, Codes, Spans, decode, stripped
+from pipelines.curate.quality.splitting import DOT, ELLIPSIS, HYPHEN
 from pipelines.curate.text.characters import LETTER, PUNCTUATION, Classes, character_classes
 
 _STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
@@ -13,14 +14,14 @@ _HASH_SIGN, _BULLET = map(ord, "#\u2022")
 
 def stop_word_hashes() -> Hashes:
     edges = np.cumsum([0, *map(len, _STOP_WORDS)], dtype=np.uint32)
-    _, _, running = decode(np.frombuffer(bytearray("".join(_STOP_WORDS), "ascii"), np.uint8), character_classes())
-    return span_hashes(running, np.stack([edges[:-1], edges[1:]], axis=1))
+    data = np.frombuffer(bytearray("".join(_STOP_WORDS), "ascii"), np.uint8)
+    text = decode(data, character_classes(), room_for(len(data)))
+    return span_hashes(text.running, np.stack([edges[:-1], edges[1:]], axis=1))
 
 
 @kernel
-def measure_gopher(
-    codes: Codes, kinds: Classes, lines: Spans, words: Spans, word_hashes: Hashes, stop_words: Hashes, out: Measures
-) -> None:
+def measure_gopher(text: DecodedText, words: Spans, word_hashes: Hashes, stop_words: Hashes, out: Measures) -> None:
+    codes, kinds, lines = text.codes, text.kinds, text.lines
     full_words, full_characters, letter_words = _count_words(kinds, words)
     hash_signs, ellipses = _count_signs(codes)
     if len(lines) > 1 and lines[-1, 0] == lines[-1, 1]:
@@ -41,8 +42,8 @@ def _count_words(kinds: Classes, words: Spans) -> tuple[int, int, int]:
     full_words = full_characters = letter_words = 0
     for word in range(len(words)):
         start, stop = words[word, 0], words[word, 1]
-        has_letter = is_full = kinds[start] & LETTER != 0
-        if not has_letter:
+        has_letter, is_full = kinds[start] & LETTER != 0, kinds[start] & PUNCTUATION == 0
+        if (stop - start > 1) & (not has_letter):
             for place in range(start, stop):
                 has_letter |= kinds[place] & LETTER != 0
                 is_full |= kinds[place] & PUNCTUATION == 0

@@ -2,28 +2,27 @@
 
 import numpy as np
 
-from formats.documents import Int64
-from pipelines.curate.compiled import ODD, Hashes, first_equals, helper, kernel
+from pipelines.curate.compiled import ODD, Hashes, first_equals, helper, kernel, signed
+from pipelines.curate.quality.decoding import Codes, DecodedText, Spans, stripped
 from pipelines.curate.quality.spans import Measures, count_repeats, span_hashes
-from pipelines.curate.quality.splitting import Spans, stripped
 from pipelines.curate.text.characters import Classes
 
 _LONGEST_TOP, _LONGEST = 4, 10  # Up to 4 words the commonest n-gram counts, and from there all that repeat.
 
 
 @kernel
-def measure_repetition(
-    kinds: Classes, running: Hashes, lines: Spans, line_hashes: Hashes, words: Spans, word_hashes: Hashes, out: Measures
-) -> None:
-    size = max(len(kinds), 1)
-    paragraphs = _paragraphs(kinds, lines)
-    count, characters = count_repeats(span_hashes(running, paragraphs), paragraphs)
+def measure_repetition(text: DecodedText, first_lines: Codes, words: Spans, word_hashes: Hashes, out: Measures) -> None:
+    size, lines = max(len(text.codes), 1), text.lines
+    paragraphs = _paragraphs(text.kinds, lines)
+    first_paragraphs = first_equals(span_hashes(text.running, paragraphs))
+    count, characters = count_repeats(first_paragraphs, paragraphs, np.ones(len(paragraphs), np.bool_))
     out[0], out[1] = count / len(paragraphs), characters / size
 
-    counts = lines[:, 0] < lines[:, 1]
-    counts[0] = counts[-1] = True  # As in a split at runs of line feeds.
-    count, characters = count_repeats(line_hashes[counts], lines[counts])
-    out[2], out[3] = count / counts.sum(), characters / size
+    is_filled = lines[:, 0] < lines[:, 1]
+    count, characters = count_repeats(first_lines, lines, is_filled)
+    # A split at runs of line feeds gives an empty line where the text starts with one, and where it ends in one.
+    empty_ends = 2 - is_filled[0] - is_filled[-1] if len(text.codes) else 1
+    out[2], out[3] = (count + (empty_ends == 2)) / (is_filled.sum() + empty_ends), characters / size
 
     _cover_of_ngrams(words, word_hashes, out[4:])
     out[4:] /= size
@@ -51,52 +50,60 @@ def _cover_of_ngrams(words: Spans, word_hashes: Hashes, out: Measures) -> None:
 
     An n-gram can repeat only where its first n - 1 words do, so each round keeps just those places.
     """
-    before = np.zeros(len(words) + 1, np.int64)  # The characters of the words before each.
+    before = np.zeros(len(words) + 1, np.uint32)  # The characters of the words before each.
     for word in range(len(words)):
-        before[word + 1] = before[word] + np.int64(words[word, 1] - words[word, 0])
-    places, hashes, count = np.arange(len(words)), word_hashes.copy(), len(words)
+        before[word + 1] = before[word] + words[word, 1] - words[word, 0]
+    places, hashes, count = np.arange(len(words), dtype=np.uint32), word_hashes.copy(), len(words)
+    uses = np.empty(len(words), np.uint32)
     out[:] = 0
     for n in range(2, min(_LONGEST, len(words)) + 1):
         while count and places[count - 1] + n > len(words):
             count -= 1
+        last_words = word_hashes[n - 1 :]
         for number in range(count):
-            hashes[number] = hashes[number] * ODD + word_hashes[places[number] + n - 1]
+            hashes[number] = hashes[number] * ODD + last_words[places[number]]
         firsts = first_equals(hashes[:count])
-        uses = np.zeros(count, np.int64)
-        for first in firsts:
-            uses[first] += 1
-        if n <= _LONGEST_TOP:
-            out[n - 2] = _cover_of_commonest(places, uses, before, n)
-        else:
-            out[n - 2] = _cover_of_repeats(places, firsts, before, n)
-        kept = 0
+        uses[:count] = 0
         for number in range(count):
-            places[kept], hashes[kept] = places[number], hashes[number]
-            kept += uses[firsts[number]] > 1
-        count = kept
+            uses[firsts[number]] += 1
+        if n <= _LONGEST_TOP:
+            out[n - 2] = _cover_of_commonest(places, uses[:count], before, n)
+        count = _keep_repeated(places, hashes, firsts, uses)
+        if n > _LONGEST_TOP:
+            out[n - 2] = _cover_of_repeats(places, firsts[:count], uses, before, n)
 
 
 @helper
-def _cover_of_commonest(places: Int64, uses: Int64, before: Int64, n: int) -> int:
+def _keep_repeated(places: Codes, hashes: Hashes, firsts: Codes, uses: Codes) -> int:
+    """Move the n-grams that are used more than once to the front, and count them."""
+    kept = np.uint64(0)
+    for number in range(len(firsts)):
+        first = firsts[number]
+        places[kept], hashes[kept], firsts[kept] = places[number], hashes[number], first
+        kept += np.uint64(uses[first] > 1)
+    return signed(kept)
+
+
+@helper
+def _cover_of_commonest(places: Codes, uses: Codes, before: Codes, n: int) -> int:
     """Count the characters, with a space between words, in all uses of the commonest n-gram. Of equals, the first."""
     place, most = 0, 1
     for number in range(len(uses)):
         if uses[number] > most:
-            place, most = places[number], uses[number]
-    return int(most * (before[place + n] - before[place] + n - 1))
+            place, most = signed(places[number]), signed(uses[number])
+    return most * (signed(before[place + n] - before[place]) + n - 1)
 
 
-@kernel
-def _cover_of_repeats(places: Int64, firsts: Spans, before: Int64, n: int) -> int:
-    """Count the characters of the n-grams that were seen before, none of them twice."""
-    is_seen = np.zeros(len(firsts), np.bool_)
+@helper
+def _cover_of_repeats(places: Codes, firsts: Codes, uses: Codes, before: Codes, n: int) -> int:
+    """Count the characters of the n-grams that were seen before, none of them twice. A seen one's `uses` become 0."""
     characters = resume = 0
-    for number, first in enumerate(firsts):
-        place = places[number]
+    for number in range(len(firsts)):
+        place = signed(places[number])
         if place < resume:
             continue
-        if is_seen[first]:
-            characters += before[place + n] - before[place]
+        if not uses[firsts[number]]:
+            characters += signed(before[place + n] - before[place])
             resume = place + n
-        is_seen[first] = True
+        uses[firsts[number]] = 0
     return characters

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipelines.curate.compiled import ODD, Hashes, first_equals, helper, kernel, mixed, signed
-from pipelines.curate.quality.splitting import Spans
+from formats.documents import Mask
+from pipelines.curate.compiled import ODD, Hashes, helper, kernel, mixed, signed
+from pipelines.curate.quality.decoding import Codes, Spans
 
 Measures = NDArray[np.float64]
 
@@ -37,11 +38,11 @@ def _power(exponent: Any) -> Any:
 
 
 @kernel
-def count_repeats(hashes: Hashes, spans: Spans) -> tuple[int, int]:
-    """Count the spans that equal an earlier one, and their characters."""
+def count_repeats(firsts: Codes, spans: Spans, counted: Mask) -> tuple[int, int]:
+    """Count the `counted` spans that equal an earlier one, and their characters. `firsts` is from `first_equals`."""
     count = characters = 0
-    for span, first in enumerate(first_equals(hashes)):
-        if first != span:
+    for span, first in enumerate(firsts):
+        if first != span and counted[span]:
             count += 1
             characters += signed(spans[span, 1] - spans[span, 0])
     return count, characters

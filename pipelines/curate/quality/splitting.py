@@ -1,15 +1,13 @@
-"""Cut a text into lines, and into words as the rules count them.
+"""Cut a text into words as the rules count them.
 
 The thresholds were tuned on the words of spaCy's English tokenizer, in which a punctuation mark is a word. So marks
 are taken off the ends of what stands between spaces, and the rest is cut at a dash, a slash and the like.
 """
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from pipelines.curate.compiled import ODD, Hashes, helper, kernel, signed
+from pipelines.curate.compiled import helper, kernel, signed
+from pipelines.curate.quality.decoding import Codes, DecodedText, Spans
 from pipelines.curate.text.characters import (
     CURRENCY,
     DETACHED,
@@ -17,18 +15,12 @@ from pipelines.curate.text.characters import (
     LETTER,
     PICTURE,
     QUOTE,
-    SPACE,
     UPPER,
-    Bytes,
     Classes,
-    wide_character,
 )
 
-Codes = NDArray[np.uint32]  # A text's characters.
-Spans = NDArray[np.uint32]  # A row for each word or line: where it starts, and where it stops.
-
-LINE_FEED, DOT, HYPHEN, ELLIPSIS = map(ord, "\n.-\u2026")
-_RETURN, _PLUS, _COMMA, _PERCENT, _SLASH, _COLON = map(ord, "\r+,%/:")
+DOT, HYPHEN, ELLIPSIS = map(ord, ".-\u2026")
+_PLUS, _COMMA, _PERCENT, _SLASH, _COLON = map(ord, "+,%/:")
 _APOSTROPHES, _SMALL_S = tuple(map(ord, "'\u2019")), ord("s")
 _ONLY_IN_FRONT = tuple(map(ord, "%=\u00a7"))
 _DASHES = tuple(map(ord, "-~\u2013\u2014"))
@@ -37,86 +29,21 @@ _BETWEEN_DIGITS = tuple(map(ord, "+-*^"))
 
 
 @kernel
-def decode(data: Bytes, classes: Classes) -> tuple[Codes, Classes, Hashes]:
-    """Give a text's characters, the class of each, and a running hash of all those before each place.
-
-    A carriage return before a line feed is left out.
-    """
-    codes, kinds = np.empty(len(data), np.uint32), np.empty(len(data), np.uint16)
-    hashes = np.empty(len(data) + 1, np.uint64)
-    position, count, running = 0, np.uint64(0), np.uint64(0)
-    while position < len(data):
-        code = np.int64(data[np.uint64(position)])
-        if code >= 0x80:
-            code, position = wide_character(data, position, len(data))
-        else:
-            position += 1
-            if code == _RETURN and position < len(data) and data[position] == LINE_FEED:
-                continue
-        codes[count], kinds[count], hashes[count] = code, classes[np.uint64(code)], running
-        running = running * ODD + np.uint64(code + 1)
-        count += np.uint64(1)
-    hashes[count] = running
-    return codes[: np.int64(count)], kinds[: np.int64(count)], hashes
-
-
-@kernel
-def split_lines(codes: Codes) -> Spans:
-    """Cut at each line feed. A text that ends in one has an empty last line."""
-    count = 1
-    for code in codes:
-        count += code == LINE_FEED
-    lines, line = np.zeros((count, 2), np.uint32), 0
-    for place in range(len(codes)):
-        if codes[place] == LINE_FEED:
-            lines[line, 1], lines[line + 1, 0] = place, place + 1
-            line += 1
-    lines[line, 1] = len(codes)
-    return lines
+def split_words(text: DecodedText) -> Spans:
+    words = np.empty((len(text.codes), 2), np.uint32)
+    return words[: _add_words(text, words)]
 
 
 @helper
-def stripped(kinds: Classes, start: Any, stop: Any) -> tuple[Any, Any]:
-    """Leave out the white space at both ends of a span."""
-    start, stop = np.int64(start), np.int64(stop)
-    while start < stop and kinds[start] & SPACE:
-        start += 1
-    while start < stop and kinds[stop - 1] & SPACE:
-        stop -= 1
-    return start, stop
-
-
-@kernel
-def split_words(codes: Codes, kinds: Classes) -> Spans:
-    words, edges = np.empty((len(codes), 2), np.uint32), np.empty((len(codes) + 2, 2), np.uint32)
-    return words[: _add_words(codes, kinds, edges[: _find_edges(kinds, edges)], words)]
-
-
-@helper
-def _find_edges(kinds: Classes, edges: Spans) -> int:
-    """Note each place where white space starts or stops, with the number of marks before it. No step branches."""
-    count, marks, was_space = np.uint64(0), 0, True
-    for place in range(len(kinds)):
-        kind = kinds[place]
-        is_space = kind & SPACE != 0
-        edges[count, 0], edges[count, 1] = place, marks
-        count += np.uint64(is_space != was_space)
-        marks += kind & (LETTER | DIGIT) == 0
-        was_space = is_space
-    edges[count, 0], edges[count, 1] = len(kinds), marks
-    return int(count) + (not was_space)
-
-
-@helper
-def _add_words(codes: Codes, kinds: Classes, edges: Spans, words: Spans) -> int:
+def _add_words(text: DecodedText, words: Spans) -> int:
     """Fill in the words, and count them. Most are letters between spaces, which need no second look."""
-    count = 0
-    for edge in range(0, len(edges), 2):
-        start, stop = signed(edges[edge, 0]), signed(edges[edge + 1, 0])
-        if edges[edge, 1] == edges[edge + 1, 1] or stop - start == 1:
+    marks, chunks, count = text.marks, text.chunks, 0
+    for chunk in range(len(chunks)):
+        start, stop = signed(chunks[chunk, 0]), signed(chunks[chunk, 1])
+        if (marks[start] == marks[stop]) | (stop - start == 1):
             count = _add(words, count, start, stop)
         else:
-            count = _add_chunk(codes, kinds, start, stop, words, count)
+            count = _add_chunk(text, start, stop, words, count)
     return count
 
 
@@ -127,7 +54,8 @@ def _add(words: Spans, count: int, start: int, stop: int) -> int:
 
 
 @helper
-def _add_chunk(codes: Codes, kinds: Classes, start: int, stop: int, words: Spans, count: int) -> int:
+def _add_chunk(text: DecodedText, start: int, stop: int, words: Spans, count: int) -> int:
+    codes, kinds = text.codes, text.kinds
     while start < stop:
         size = _prefix_size(codes, kinds, start, stop)
         if not size:
@@ -141,8 +69,10 @@ def _add_chunk(codes: Codes, kinds: Classes, start: int, stop: int, words: Spans
             break
         middle_stop -= size
         words[middle_stop, 1] = middle_stop + size  # Kept in a row that no word before it can reach.
-    if start < middle_stop:
+    if text.marks[start] < text.marks[middle_stop]:
         count = _add_middle(codes, kinds, start, middle_stop, words, count)
+    elif start < middle_stop:
+        count = _add(words, count, start, middle_stop)
     while middle_stop < stop:
         suffix_stop = signed(words[middle_stop, 1])
         count = _add(words, count, middle_stop, suffix_stop)

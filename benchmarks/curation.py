@@ -1,0 +1,126 @@
+"""Curation: its kernels beside datatrove and gaoya, whole jobs beside a plain pack, and how well it finds copies."""
+
+import json
+import random
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.measure import GPT2, HERE, Bench, Command, Finding, hub_file, ours, peer, run
+from benchmarks.packing import files_of, pack, tenth
+
+_STRIDE = 20  # datatrove takes over ten minutes to filter all the prose.
+_ITEMS, _ITEM_WORDS = 10_000, 40
+_FILTERS = ("gopher", "repetition", "fineweb")
+_RATE = "MB a CPU-second"
+
+
+def _probe(name: str, *arguments: object) -> Command:
+    return [sys.executable, "-m", "benchmarks.curation_probes", name, *arguments]
+
+
+def _prose_lines(bench: Bench) -> list[bytes]:
+    return [line for path in files_of(bench.prose) for line in path.read_bytes().splitlines(keepends=True)]
+
+
+def _write_texts(path: Path, texts: list[str]) -> Path:
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def _items(bench: Bench) -> Path:
+    """A benchmark that hardly any text quotes, so that each is read to its end: shuffled words of the prose."""
+    words = [word for line in _prose_lines(bench)[::_STRIDE] for word in json.loads(line)["text"].split()]
+    chance = random.Random(0)
+    items = [" ".join(chance.choices(words, k=_ITEM_WORDS)) for _ in range(_ITEMS)]
+    return _write_texts(bench.scratch / "items.jsonl", items)
+
+
+def curation_kernels(bench: Bench) -> Iterator[Finding]:
+    texts, data = bench.scratch / "some-prose.jsonl", bench.scratch / "some-prose"
+    texts.write_bytes(b"".join(_prose_lines(bench)[::_STRIDE]))
+    run(ours("tokenmill", "pack", texts, "--output", data, "--tokenizer", hub_file(GPT2)))
+    _items(bench)
+    commands = {}
+    for step, peers in (("minhash", ("gaoya", "datatrove")), ("filters", ("datatrove",)), ("quotes", ("datatrove",))):
+        commands[step] = _probe(step, data, bench.scratch)
+        commands |= {
+            f"{name} {step}": peer("datatrove", "curate_texts", f"{name}_{step}", texts, bench.scratch)
+            for name in peers
+        }
+    rates = {name: figures["rate"] for name, figures in bench.compare(commands).items()}
+    yield Finding("MinHash signatures", "gaoya", rates["minhash"], rates["gaoya minhash"], _RATE, 8, at_least=True)
+    yield Finding("MinHash signatures", "datatrove", rates["minhash"], rates["datatrove minhash"], _RATE)
+    for work, step in (("all three filters", "filters"), ("decontamination", "quotes")):
+        yield Finding(work, "datatrove", rates[step], rates[f"datatrove {step}"], _RATE, 400, at_least=True)
+    ours_kept, theirs_kept = (
+        json.loads((bench.scratch / f"{name}.json").read_text()) for name in ("filters", "datatrove_filters")
+    )
+    for number, name in enumerate(_FILTERS):
+        agreeing = sum(one[number] == other[number] for one, other in zip(ours_kept, theirs_kept, strict=True))
+        work = f"`--filter {name}` agrees with datatrove"
+        yield Finding(work, "all documents", agreeing, len(ours_kept), "documents", 0.99, at_least=True)
+
+
+def curation_jobs(bench: Bench) -> Iterator[Finding]:
+    near = ("--dedup", "near")
+    every_stage = [
+        *near,
+        "--where",
+        "id != none",
+        "--sample",
+        0.99,
+        "--min-tokens",
+        8,
+        "--decontaminate",
+        _items(bench),
+    ]
+    every_stage += [part for name in _FILTERS for part in ("--filter", name)]
+    sample = HERE.parent / "examples/sample/stories.jsonl"
+    run(pack(bench, sample, None, *every_stage[:-6], "--filter", "repetition", "--overwrite"))  # It compiles.
+    found = bench.compare(
+        {
+            "plain": pack(bench, bench.code),
+            "near": pack(bench, bench.code, None, *near),
+            "every stage": pack(bench, bench.code, None, *every_stage),
+            "tenth": pack(bench, tenth(bench), None, *near),
+        }
+    )
+    seconds = {name: figures["seconds"] for name, figures in found.items()}
+    work = "pack code, `--dedup near`"
+    yield Finding(work, "a plain pack", seconds["near"], seconds["plain"], "s", 1.8)
+    yield Finding(
+        f"{work}, peak memory", "a plain pack", found["near"]["megabytes"], found["plain"]["megabytes"], "MB", 1.5
+    )
+    yield Finding(work, "a tenth of it", seconds["near"], seconds["tenth"], "s", 11)
+    yield Finding("pack code, every stage on", "a plain pack", seconds["every stage"], seconds["plain"], "s", 2.5)
+
+
+def many_documents(bench: Bench) -> Iterator[Finding]:
+    """Short documents, of which a third are one notice and a third near copies of a text far before them."""
+    commands, chance = {}, random.Random(0)
+    words = sorted({word for line in _prose_lines(bench)[::_STRIDE] for word in json.loads(line)["text"].split()})
+    words = [word for word in words if word.isascii() and word.isalpha()]
+    for count in (300_000, 3_000_000):
+        texts = [" ".join(chance.choices(words, k=30)) for _ in range(count // 3)]
+        texts += ["We use cookies to improve this site."] * len(texts) + [f"{text} again" for text in texts]
+        source, data = _write_texts(bench.scratch / "short.jsonl", texts), bench.scratch / f"short-{count}"
+        run(ours("tokenmill", "pack", source, "--output", data, "--tokenizer", hub_file(GPT2), "--task-size", "8MB"))
+        commands[str(count)] = ours("tokenmill", "curate", data, "--output", bench.out, "--dedup", "near")
+    few, many = bench.compare(commands).values()
+    work = "curate 3 million short documents, `--dedup near`"
+    yield Finding(work, "a tenth of them", many["seconds"], few["seconds"], "s", 11)
+    yield Finding(f"{work}, peak memory", "a tenth of them", many["megabytes"], few["megabytes"], "MB")
+
+
+def near_duplicates(bench: Bench) -> Iterator[Finding]:
+    data = bench.scratch / "deduplicated"
+    run(ours("tokenmill", "pack", bench.code, "--output", data, "--tokenizer", hub_file(GPT2), "--dedup", "near"))
+    counts = run([sys.executable, "-m", "benchmarks.jaccard", bench.code, data])
+    shutil.rmtree(data)
+    work, beside = "code files that `--dedup near` drops", "all with an earlier one at 0.8 Jaccard or more"
+    yield Finding(work, beside, counts["found"], counts["alike"], "files", 0.96, at_least=True)
+    yield Finding(
+        "its drops under 0.7 to their twin", "all its drops", counts["unlike"], counts["drops"], "files", 0.03
+    )

@@ -1,0 +1,60 @@
+"""python -m benchmarks.curation_probes STEP DATASET SCRATCH: print a step's MB of text for each CPU-second.
+
+Each starts from a dataset's tokens, so the spelling of their text is part of its time.
+"""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from formats.dataset import Dataset, Snapshot
+from pipelines.curate.benchmark_items import read_benchmarks
+from pipelines.curate.judge import Judge, Reading, TextReader
+from pipelines.curate.minhash import minhashes
+from pipelines.curate.quality.filters import PASSED, QualityFilters
+from schemas.curation_stages import CurationRecipe
+from schemas.rules import RULES, thresholds_of
+
+Step = Callable[[Reading], object]
+
+_PASSES = 10  # One takes too little time to measure.
+
+
+def minhash(readings: list[Reading], scratch: Path) -> Step:
+    return lambda reading: minhashes(reading.words)
+
+
+def filters(readings: list[Reading], scratch: Path) -> Step:
+    """Write whether each filter keeps each text. The step has thresholds that none fails, so it takes every measure."""
+    kept = []
+    for name in ("gopher", "repetition", "fineweb"):
+        judge = QualityFilters(thresholds_of([name], [])).judge
+        kept.append([rule == PASSED for reading in readings for rule in judge(reading.texts)[0].tolist()])
+    (scratch / "filters.json").write_text(json.dumps(list(zip(*kept, strict=True))))
+    every_rule = QualityFilters({rule.name: 0 if rule.is_floor else math.inf for rule in RULES})
+    return lambda reading: every_rule.judge(reading.texts)
+
+
+def quotes(readings: list[Reading], scratch: Path) -> Step:
+    judge = Judge(CurationRecipe(), read_benchmarks([str(scratch / "items.jsonl")], (), print).texts)
+    return lambda reading: judge.judge(reading, 0, is_training=True)
+
+
+def main(name: str, url: str, scratch: str) -> None:
+    snapshot = Snapshot.open(url)
+    reader = TextReader(snapshot.tokenizer)
+    readings = [Reading(documents, reader) for documents in Dataset(snapshot, "train").batches(1 << 20)]
+    size = sum(int((reading.texts.stops - reading.texts.starts).sum()) for reading in readings)
+    step = {"minhash": minhash, "filters": filters, "quotes": quotes}[name](readings, Path(scratch))
+    step(readings[0])  # It loads its compiled code on first use.
+    started = time.process_time()
+    for reading in readings * _PASSES:
+        step(Reading(reading.documents, reader))
+    print(json.dumps({"rate": _PASSES * size / 1e6 / (time.process_time() - started)}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,183 @@
+"""The filters beside a plain implementation of the papers' rules."""
+
+import random
+import re
+import string
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipelines.curate.quality.decoding import decode, room_for
+from pipelines.curate.quality.filters import PASSED, QualityFilters
+from pipelines.curate.quality.splitting import split_words
+from pipelines.curate.text.characters import character_classes
+from pipelines.curate.text.texts import Texts
+from schemas.rules import RULES, thresholds_of
+from tests.support.commands import pack, tokenmill
+from tests.support.curation import made_up, reasons_of
+from tests.support.files import STORIES, put, stories
+from tests.support.sentence_pieces import LIKE_T5, trained_model
+
+FILTERS = ("gopher", "repetition", "fineweb")
+STOP_WORDS = {"the", "be", "to", "of", "and", "that", "have", "with"}
+# In a text of these, white space alone decides where a word ends.
+WORDS = [*STOP_WORDS, "cat", "Über", "extraordinarily", "12", "#", "...", "…", "•", "-", "!", "。", ","]
+
+
+def repeats(parts):
+    later = [part for number, part in enumerate(parts) if part in parts[:number]]
+    return len(later), sum(map(len, later))
+
+
+def gopher(text):
+    words, lines = text.split(), text.splitlines() or [""]
+    full = [word for word in words if word.strip(string.punctuation + "…•。")]
+    length, count = sum(map(len, full)) / max(len(full), 1), max(len(words), 1)
+    return [
+        *(len(full), len(full), length, length),
+        text.count("#") / count,
+        (text.count("...") + text.count("…")) / count,
+        sum(line.lstrip().startswith(("•", "-")) for line in lines) / len(lines),
+        sum(line.rstrip().endswith(("...", "…")) for line in lines) / len(lines),
+        sum(any(map(str.isalpha, word)) for word in words) / count,
+        len(STOP_WORDS & set(words)),
+    ]
+
+
+def repetition(text):
+    words, size, measures = text.split(), max(len(text), 1), []
+    for parts in (re.split("\n{2,}", text.strip()), re.split("\n+", text)):
+        count, characters = repeats(parts)
+        measures += [count / len(parts), characters / size]
+    for n in (2, 3, 4):
+        ngrams = Counter(" ".join(words[at : at + n]) for at in range(len(words) - n + 1))
+        measures.append(sum(len(ngram) * uses for ngram, uses in ngrams.most_common(1)) / size)
+    for n in range(5, 11):
+        seen, characters, at = set(), 0, 0
+        while at + n <= len(words):
+            ngram = tuple(words[at : at + n])
+            characters += len("".join(ngram)) * (ngram in seen)
+            at += n if ngram in seen else 1
+            seen.add(ngram)
+        measures.append(characters / size)
+    return measures
+
+
+def fineweb(text):
+    lines = [line for line in text.split("\n") if line.strip()]
+    return [
+        sum(line.endswith((".", "!", "。")) for line in lines) / max(len(lines), 1),
+        sum(len(line) <= 30 for line in lines) / max(len(lines), 1),
+        repeats(lines)[1] / max(len(text.replace("\n", "")), 1),
+        text.count("\n") / max(len(text.split()), 1),
+    ]
+
+
+def patchwork(seed):
+    """A text in which words, phrases, lines and paragraphs repeat."""
+    chance = random.Random(seed)
+    phrases = [" ".join(chance.choices(WORDS, k=chance.randint(1, 14))) for _ in range(chance.randint(1, 8))]
+    gaps = [" ", " ", "\n", "\n", "\n\n", "\n\n\n", " \n", "\n \n", "\t"]
+    parts = [chance.choice(phrases) + chance.choice(gaps) for _ in range(chance.randint(0, 25))]
+    return chance.choice(["", "\n", "\n\n "]) + "".join(parts) + chance.choice(["", "cat"])
+
+
+def measures_of(texts):
+    lenient = QualityFilters(
+        {rule.name: 0 if rule.is_floor else 1e9 for rule in RULES} | {"fineweb:short-line-length": 30}
+    )
+    return lenient.judge(Texts.of(texts))[1].tolist()
+
+
+def words_in(text):
+    data = Texts.of([text]).data
+    return [
+        text[start:stop] for start, stop in split_words(decode(data, character_classes(), room_for(len(data)))).tolist()
+    ]
+
+
+def test_each_measure_is_the_references():
+    texts = ["", "\n", " ", "cat", "x" * 64, "x " * 64, *map(patchwork, range(400))]
+    for text, measures in zip(texts, measures_of(texts), strict=True):
+        assert measures == pytest.approx(gopher(text) + repetition(text) + fineweb(text)), text
+    assert measures_of([text.replace("\n", "\r\n") for text in texts]) == measures_of(texts)
+
+
+def test_the_verdict_is_the_first_rule_that_the_reference_fails():
+    texts, seen = list(map(patchwork, range(400))), set()
+    for name, reference in zip(FILTERS, (gopher, repetition, fineweb), strict=True):
+        rules = [rule for rule in RULES if rule.name.startswith(name)]
+        verdicts, _ = QualityFilters(thresholds_of([name], [])).judge(Texts.of(texts))
+        for text, verdict in zip(texts, verdicts, strict=True):
+            measured = zip(rules, reference(text), strict=True)
+            failed = [
+                rule
+                for rule, value in measured
+                if (value < rule.threshold if rule.is_floor else value > rule.threshold)
+            ]
+            assert ([] if verdict == PASSED else [RULES[verdict]]) == failed[:1]
+            seen.update(failed[:1])
+    assert len(seen) >= 12
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        '"| Hello| ,|" she| said|.',
+        "(|well|-|known|)|...",
+        "cat|'s toy| costs| $|5|,| or| 10|%|!",
+        "see| https://example.org/a-b?c=d| or| me@example.org",
+        "e.g.| J.| Doe|,| 3.14| either|/|or| end|.|Start",
+    ],
+)
+def test_punctuation_marks_are_words(cut):
+    """Each is cut as spaCy's English tokenizer cuts it."""
+    assert words_in(cut.replace("|", "")) == cut.replace("|", " ").split()
+
+
+@given(st.text("aB1 .,-~/:'s+%$(\"…😀\n", max_size=200))
+def test_the_words_are_all_of_the_text_but_its_spaces(text):
+    words = words_in(text)
+    assert all(words)
+    assert "".join(words) == "".join(text.split())
+
+
+def test_a_threshold_is_set_or_switched_off_by_its_reasons_name(tmp_path):
+    good = "The cat and the dog went to see " + made_up(1, 70) + "."
+    source = put(
+        tmp_path / "in.jsonl", [good, "The cat and the dog.", "the same words and " * 40 + "so on.", good[:-1]]
+    )
+    flags = [part for name in FILTERS for part in ("--filter", name)]
+    assert pack(source, tmp_path / "usual", *flags).ok
+    assert reasons_of(tmp_path / "usual") == {
+        2: "gopher:min-words",
+        3: "repetition:max-top-2-gram",
+        4: "fineweb:min-sentence-lines",
+    }
+    told = tokenmill("why", tmp_path / "usual", "in.jsonl:2", "--json").json
+    assert (told["measure"], told["threshold"]) == (5, 50)
+    options = ("--filter-option", "gopher:min-words=5", "--filter-option", "min_sentence_lines=off")
+    assert pack(source, tmp_path / "lenient", "--filter", "gopher", "--filter", "fineweb", *options).ok
+    assert reasons_of(tmp_path / "lenient") == {2: "fineweb:max-short-lines"}
+
+
+@pytest.mark.parametrize(
+    ("option", "told"),
+    [
+        ("words=3", "gopher:min-words"),
+        ("min-words=few", "a number"),
+        ("min-words", "a number"),
+        ("max-lines=1", "--filter repetition"),
+    ],
+)
+def test_a_wrong_option_is_refused(tmp_path, option, told):
+    pack(STORIES, tmp_path / "out", "--filter", "gopher", "--filter-option", option).refused(told)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_tokenizer_that_loses_line_breaks_is_warned_of(tmp_path):
+    source, like_t5 = put(tmp_path / "in.jsonl", stories(20)), put(tmp_path / "t5.model", trained_model(**LIKE_T5))
+    assert "line breaks" in pack(source, tmp_path / "a", "--filter", "fineweb", tokenizer=like_t5).ok.err
+    assert "line breaks" not in pack(source, tmp_path / "b", "--filter", "fineweb").ok.err
