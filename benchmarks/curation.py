@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.measure import GPT2, HERE, Bench, Command, Finding, hub_file, ours, peer, run
 from benchmarks.packing import files_of, pack, tenth
+from pipelines.execute.pool import ALLOCATOR
 
 _STRIDE = 20  # datatrove takes over ten minutes to filter all the prose.
 _ITEMS, _ITEM_WORDS = 10_000, 40
@@ -17,7 +18,12 @@ _RATE = "MB a CPU-second"
 
 
 def _probe(name: str, *arguments: object) -> Command:
-    return [sys.executable, "-m", "benchmarks.curation_probes", name, *arguments]
+    return _as_a_worker([sys.executable, "-m", "benchmarks.curation_probes", name, *arguments])
+
+
+def _as_a_worker(command: Command) -> Command:
+    """Give a command, ours or a peer's, the allocator's settings of the local pool."""
+    return ["env", *(f"{name}={value}" for name, value in ALLOCATOR.items()), *command]
 
 
 def _prose_lines(bench: Bench) -> list[bytes]:
@@ -46,7 +52,7 @@ def curation_kernels(bench: Bench) -> Iterator[Finding]:
     for step, peers in (("minhash", ("gaoya", "datatrove")), ("filters", ("datatrove",)), ("quotes", ("datatrove",))):
         commands[step] = _probe(step, data, bench.scratch)
         commands |= {
-            f"{name} {step}": peer("datatrove", "curate_texts", f"{name}_{step}", texts, bench.scratch)
+            f"{name} {step}": _as_a_worker(peer("datatrove", "curate_texts", f"{name}_{step}", texts, bench.scratch))
             for name in peers
         }
     rates = {name: figures["rate"] for name, figures in bench.compare(commands).items()}

@@ -1,6 +1,6 @@
 """python -m benchmarks.curation_probes STEP DATASET SCRATCH: print a step's MB of text for each CPU-second.
 
-Each starts from a dataset's tokens, so the spelling of their text is part of its time.
+Each starts from a dataset's tokens, so reading their text or words from the ids is part of its time.
 """
 
 import json
@@ -28,13 +28,17 @@ def minhash(readings: list[Reading], scratch: Path) -> Step:
 
 
 def filters(readings: list[Reading], scratch: Path) -> Step:
-    """Write whether each filter keeps each text. The step has thresholds that none fails, so it takes every measure."""
+    """Write whether each filter keeps each text.
+
+    The step lets each text pass Gopher's rules once they are measured, so that all three filters see it, as the peer's.
+    """
     kept = []
     for name in ("gopher", "repetition", "fineweb"):
         judge = QualityFilters(thresholds_of([name], [])).judge
         kept.append([rule == PASSED for reading in readings for rule in judge(reading.texts)[0].tolist()])
     (scratch / "filters.json").write_text(json.dumps(list(zip(*kept, strict=True))))
-    every_rule = QualityFilters({rule.name: 0 if rule.is_floor else math.inf for rule in RULES})
+    lenient = {rule.name: 0 if rule.is_floor else math.inf for rule in RULES}
+    every_rule = QualityFilters(lenient | thresholds_of(["repetition", "fineweb"], []))
     return lambda reading: every_rule.judge(reading.texts)
 
 

@@ -20,12 +20,15 @@ Shingles = NDArray[Any]
 
 _CJK = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}"
 _WORD = regex.compile(rf"(?V1)[{_CJK}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_CJK}]]+")
+_SPACED = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256))
 _ALIKE, _UNLIKE = 0.8, 0.7
 
 
 def shingles_of(text: str) -> Shingles:
     """Hash each distinct run of 5 words. A shorter text has one shingle, which is all of it."""
-    words = np.array(list(map(hash, _WORD.findall(text.casefold()))), np.int64)
+    spaced = text.casefold().encode().translate(_SPACED).decode()
+    found = spaced.split() if spaced.isascii() else _WORD.findall(spaced)  # The same words, ten times as fast.
+    words = np.fromiter(map(hash, found), np.int64)
     if len(words) < 5:
         return np.array([hash(text)])
     runs = np.zeros(len(words) - 4, np.int64)
@@ -36,7 +39,7 @@ def shingles_of(text: str) -> Shingles:
 
 
 def jaccard(one: Shingles, other: Shingles) -> float:
-    shared = len(np.intersect1d(one, other, assume_unique=True))
+    shared = int(np.count_nonzero(one.take(np.searchsorted(one, other), mode="clip") == other))
     return shared / (len(one) + len(other) - shared)
 
 
@@ -54,7 +57,12 @@ def with_an_earlier_like(documents: list[Shingles]) -> set[int]:
         rarest = np.argsort(others, kind="stable")[: len(shingles) - math.floor(_ALIKE * len(shingles)) + 1]
         shared = shingles[rarest[others[rarest] > 0]].tolist()
         candidates = {earlier for shingle in shared for earlier in holders[shingle]}
-        if any(jaccard(shingles, documents[earlier]) >= _ALIKE for earlier in candidates):
+        sized = (
+            other
+            for other in map(documents.__getitem__, candidates)
+            if _ALIKE <= len(other) / len(shingles) <= 1 / _ALIKE
+        )
+        if any(jaccard(shingles, other) >= _ALIKE for other in sized):
             found.add(number)
         for shingle in shared:
             holders[shingle].append(number)

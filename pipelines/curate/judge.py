@@ -14,7 +14,8 @@ from formats.tokenizer import Tokenizer
 from pipelines.curate.contamination import NO_ITEM, QuoteIndex
 from pipelines.curate.quality.filters import PASSED, QualityFilters
 from pipelines.curate.text.texts import Speller, Texts
-from pipelines.curate.text.words import Words, words_of
+from pipelines.curate.text.token_words import WordReader
+from pipelines.curate.text.words import Words
 from pipelines.curate.verdicts import KEPT, REASON_CODES, Verdicts, blank_verdicts
 from schemas.curation_stages import CurationRecipe
 from schemas.drops import Counterpart
@@ -34,6 +35,10 @@ class TextReader:
     def speller(self) -> Speller:
         return Speller(self._tokenizer)
 
+    @cached_property
+    def word_reader(self) -> WordReader:
+        return WordReader(self.speller)
+
 
 class Reading:
     """Some documents with their texts and their words, each made once and only if it is needed."""
@@ -47,7 +52,7 @@ class Reading:
 
     @cached_property
     def words(self) -> Words:
-        return words_of(self.texts)
+        return self._reader.word_reader.words(self.documents)
 
 
 class Judge:

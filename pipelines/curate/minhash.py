@@ -51,7 +51,7 @@ def _lower(signature: Rows, shingles: Rows, count: int, multipliers: Rows) -> No
     """Take shingles into a signature, four at a time. The inner loop becomes vector instructions."""
     for start in range(0, count, 4):
         a, b, c, d = shingles[start], shingles[start + 1], shingles[start + 2], shingles[start + 3]
-        for number in range(len(multipliers)):
+        for number in range(HASHES):
             factor = multipliers[number]
             first_two = min(np.uint32(a * factor), np.uint32(b * factor))
             last_two = min(np.uint32(c * factor), np.uint32(d * factor))

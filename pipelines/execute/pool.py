@@ -26,7 +26,7 @@ from schemas.reporter import Progress, Reporter
 from schemas.stored import load
 
 # glibc then reuses freed buffers. Fresh ones cost a page fault for each 4 kB, a fifth of the CPU time.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 # Imports and vocabularies are many objects and no garbage, so the collector looks seldom.
 _WORKER = "import gc; gc.set_threshold(200_000); from pipelines.execute.process import main; main()"
@@ -126,6 +126,6 @@ def _start_worker() -> Child:
     # The child inherits this thread's blocked signal, so Ctrl-C reaches the launcher alone, which ends its workers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
-        return Child(_WORKER, _ALLOCATOR | dict(os.environ) | _ONE_THREAD)
+        return Child(_WORKER, ALLOCATOR | dict(os.environ) | _ONE_THREAD)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

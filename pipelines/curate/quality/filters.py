@@ -35,7 +35,7 @@ class QualityFilters:
         self._stop_words = stop_word_hashes()
 
     def judge(self, texts: Texts) -> tuple[Int64, Measures]:
-        """Give each text's first failed rule, or `PASSED`, and its row of measures. Those of later filters are NaN."""
+        """Give each text's first failed rule, or `PASSED`, and its measures, which hold up to that rule."""
         rules = self._is_on, self._floors, self._ceilings, self._short_line, self._stop_words
         return _judge(texts.data, texts.starts, texts.stops, character_classes(), *rules)
 
@@ -67,7 +67,8 @@ def _judge(
             continue
         first_lines = first_equals(span_hashes(text.running, text.lines))
         if has_repetition:
-            measure_repetition(text, first_lines, words, word_hashes, row[_REPETITION:_FINEWEB])
+            its_rules = slice(_REPETITION, _FINEWEB)
+            measure_repetition(text, first_lines, words, word_hashes, ceilings[its_rules], row[its_rules])
         if has_fineweb:
             measure_fineweb(text, first_lines, len(words), short_line, row[_FINEWEB:])
         failed[number] = _first_failed(row, floors, ceilings)

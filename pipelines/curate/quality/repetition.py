@@ -11,7 +11,10 @@ _LONGEST_TOP, _LONGEST = 4, 10  # Up to 4 words the commonest n-gram counts, and
 
 
 @kernel
-def measure_repetition(text: DecodedText, first_lines: Codes, words: Spans, word_hashes: Hashes, out: Measures) -> None:
+def measure_repetition(
+    text: DecodedText, first_lines: Codes, words: Spans, word_hashes: Hashes, ceilings: Measures, out: Measures
+) -> None:
+    """Take the measures in turn. Those of n-grams are costly, and are left out once one is over its ceiling."""
     size, lines = max(len(text.codes), 1), text.lines
     paragraphs = _paragraphs(text.kinds, lines)
     first_paragraphs = first_equals(span_hashes(text.running, paragraphs))
@@ -24,8 +27,8 @@ def measure_repetition(text: DecodedText, first_lines: Codes, words: Spans, word
     empty_ends = 2 - is_filled[0] - is_filled[-1] if len(text.codes) else 1
     out[2], out[3] = (count + (empty_ends == 2)) / (is_filled.sum() + empty_ends), characters / size
 
-    _cover_of_ngrams(words, word_hashes, out[4:])
-    out[4:] /= size
+    if (out[:4] <= ceilings[:4]).all():
+        _cover_of_ngrams(words, word_hashes, size, ceilings[4:], out[4:])
 
 
 @kernel
@@ -45,8 +48,8 @@ def _paragraphs(kinds: Classes, lines: Spans) -> Spans:
 
 
 @kernel
-def _cover_of_ngrams(words: Spans, word_hashes: Hashes, out: Measures) -> None:
-    """Count the characters that repeat, for n from 2 to 10.
+def _cover_of_ngrams(words: Spans, word_hashes: Hashes, size: int, ceilings: Measures, out: Measures) -> None:
+    """Find the share of a text's `size` that repeats, for n from 2 to 10.
 
     An n-gram can repeat only where its first n - 1 words do, so each round keeps just those places.
     """
@@ -67,10 +70,12 @@ def _cover_of_ngrams(words: Spans, word_hashes: Hashes, out: Measures) -> None:
         for number in range(count):
             uses[firsts[number]] += 1
         if n <= _LONGEST_TOP:
-            out[n - 2] = _cover_of_commonest(places, uses[:count], before, n)
+            out[n - 2] = _cover_of_commonest(places, uses[:count], before, n) / size
         count = _keep_repeated(places, hashes, firsts, uses)
         if n > _LONGEST_TOP:
-            out[n - 2] = _cover_of_repeats(places, firsts[:count], uses, before, n)
+            out[n - 2] = _cover_of_repeats(places, firsts[:count], uses, before, n) / size
+        if out[n - 2] > ceilings[n - 2]:
+            return
 
 
 @helper

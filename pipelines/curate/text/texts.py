@@ -37,6 +37,7 @@ class Speller:
     """Spells documents. Special tokens at either end are left out, and one within a document is a line break.
 
     So is the seam between a prefix and what follows, or an input's last word would run into its target's first.
+    A token's bytes are those of `pieces` between two `edges`.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -44,32 +45,47 @@ class Speller:
         pieces = list(spelling.pieces)
         for token in spelling.specials:
             pieces[token] = b" " if token == tokenizer.info.unk_id else b"\n"
-        self._pieces = np.frombuffer(bytearray().join([*pieces, bytes(_SLACK)]), np.uint8)
-        self._edges = offsets_of(list(map(len, pieces)))
+        self.pieces = np.frombuffer(bytearray().join([*pieces, bytes(_SLACK)]), np.uint8)
+        self.edges = offsets_of(list(map(len, pieces)))
         self._is_special = np.zeros(len(pieces), bool)
         self._is_special[spelling.specials] = True
         self._adds_space = spelling.adds_space
 
     def spell(self, documents: Documents) -> Texts:
+        tokens, vocabulary = self.checked_tokens(documents), (self.pieces, self.edges, self._is_special)
+        return Texts(*_spell(tokens, documents.offsets, seams_of(documents), *vocabulary, self._adds_space))
+
+    def checked_tokens(self, documents: Documents) -> Ids:
+        """Give ids that a compiled loop may look up. They are read-only as a shard's are, so one version serves."""
         if (highest := documents.tokens.max(initial=0)) >= len(self._is_special):
             raise DamagedError(f"A shard holds id {highest}, which is beyond its vocabulary. Run `tokenmill verify`.")
-        seams = documents.offsets[:-1].copy()
-        if documents.prefix is not None and len(documents):
-            seams += np.add.reduceat(documents.prefix, documents.offsets[:-1], dtype=np.int64)
         tokens = documents.tokens.view()
-        tokens.flags.writeable = False  # As a shard's are, so that one compiled version serves.
-        vocabulary = self._pieces, self._edges, self._is_special
-        return Texts(*_spell(tokens, documents.offsets, seams, *vocabulary, self._adds_space))
+        tokens.flags.writeable = False
+        return tokens
+
+
+def seams_of(documents: Documents) -> Int64:
+    """Give the place at which each document's prefix ends."""
+    seams = documents.offsets[:-1].copy()
+    if documents.prefix is not None and len(documents):
+        seams += np.add.reduceat(documents.prefix, documents.offsets[:-1], dtype=np.int64)
+    return seams
+
+
+@helper
+def spelled_size(tokens: Ids, edges: Int64) -> int:
+    """Count the bytes that `append_pieces` may write for some tokens."""
+    size = _SLACK
+    for place in range(len(tokens)):
+        size += edges[tokens[place] + np.uint32(1)] - edges[tokens[place]]
+    return size
 
 
 @kernel
 def _spell(
     tokens: Ids, offsets: Int64, seams: Int64, pieces: Bytes, edges: Int64, is_special: Mask, adds_space: bool
 ) -> tuple[Bytes, Int64, Int64]:
-    size = len(seams) + _SLACK
-    for token in tokens:
-        size += edges[token + np.uint32(1)] - edges[token]
-    data = np.empty(size, np.uint8)
+    data = np.empty(spelled_size(tokens, edges) + len(seams), np.uint8)
     starts, stops = np.empty(len(seams), np.int64), np.empty(len(seams), np.int64)
     position = 0
     for document in range(len(seams)):
@@ -80,10 +96,10 @@ def _spell(
             last -= 1
         start = position
         if first < seams[document] < last:
-            position = _append(tokens[first : seams[document]], pieces, edges, data, position)
+            position = append_pieces(tokens[first : seams[document]], pieces, edges, data, position)
             data[position] = _LINE_FEED
             first, position = seams[document], position + 1
-        position = _append(tokens[first:last], pieces, edges, data, position)
+        position = append_pieces(tokens[first:last], pieces, edges, data, position)
         if adds_space and start < position and data[start] == _SPACE:
             start += 1
         starts[document], stops[document] = start, position
@@ -91,7 +107,7 @@ def _spell(
 
 
 @helper
-def _append(tokens: Ids, pieces: Bytes, edges: Int64, data: Bytes, position: int) -> int:
+def append_pieces(tokens: Ids, pieces: Bytes, edges: Int64, data: Bytes, position: int) -> int:
     for token in tokens:
         start = edges[token]
         size = edges[token + np.uint32(1)] - start

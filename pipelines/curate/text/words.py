@@ -3,12 +3,12 @@
 So a copy that was wrapped, cased or punctuated anew has the same words.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from formats.documents import Int64
-from pipelines.curate.compiled import ODD, Hashes, kernel, mixed
+from pipelines.curate.compiled import Hashes, helper, kernel, signed
 from pipelines.curate.text.characters import (
     CJK,
     FOLD_BITS,
@@ -20,9 +20,10 @@ from pipelines.curate.text.characters import (
 )
 from pipelines.curate.text.texts import Texts
 
-_ZERO, _ONE = np.uint64(0), np.uint64(1)
+_ZERO = np.uint64(0)
+FACTOR = np.uint64(0xD6E8FEB86659FD93)  # Another than that of runs of words, or "ab c" could hash as "a bc".
 # For each ASCII character: a running hash goes on through a letter or a digit, and any other makes it 0.
-_FACTORS = np.array([ODD if chr(code).isalnum() else 0 for code in range(128)], np.uint64)
+_FACTORS = np.array([FACTOR if chr(code).isalnum() else 0 for code in range(128)], np.uint64)
 _FOLD_SHIFT, _FOLD_MASK = np.uint64(FOLD_BITS), np.uint64((1 << FOLD_BITS) - 1)
 
 
@@ -43,30 +44,37 @@ def _words(data: Bytes, starts: Int64, stops: Int64, folded: Hashes, classes: Cl
     edges = np.zeros(len(starts) + 1, np.int64)
     count = _ZERO
     for text in range(len(starts)):
-        position, stop, word = starts[text], stops[text], _ZERO
-        while position < stop:
-            byte = data[np.uint64(position)]
-            if byte < 0x80:  # No branch here depends on where words end: a wrong guess costs more than a word.
-                letters = folded[byte]
-                hashes[count] = word
-                count += np.uint64((letters == 0) & (word != 0))
-                word = (word + letters) * _FACTORS[byte]
-                position += 1
-                continue
-            code, position = wide_character(data, position, stop)
-            letters, stands_alone = folded[code], classes[code] & CJK != 0
-            if word and (stands_alone or not letters):
-                hashes[count], word = word, _ZERO
-                count += _ONE
-            while letters:
-                word = (word + (letters & _FOLD_MASK)) * ODD
-                letters >>= _FOLD_SHIFT
-            if stands_alone:
-                hashes[count], word = word, _ZERO
-                count += _ONE
-        hashes[count] = word
-        count += np.uint64(word != 0)
-        edges[text + 1] = count
-    for number in range(np.int64(count)):
-        hashes[number] = mixed(hashes[number])
-    return hashes[: np.int64(count)], edges
+        word, count = read_words(data[starts[text] : stops[text]], folded, classes, _ZERO, hashes, count)
+        count = edges[text + 1] = close_word(word, hashes, count)
+    return hashes[: signed(count)], edges
+
+
+@helper
+def read_words(data: Bytes, folded: Hashes, classes: Classes, word: Any, hashes: Hashes, count: Any) -> tuple[Any, Any]:
+    """Go on from an open `word`, which is 0 if there is none, and from `count` hashes. Return what both become."""
+    position = 0
+    while position < len(data):
+        byte = data[np.uint64(position)]
+        if byte < 0x80:  # No branch here depends on where words end: a wrong guess costs more than a word.
+            letters = folded[byte]
+            hashes[count] = word
+            count += np.uint64((letters == 0) & (word != 0))
+            word = (word + letters) * _FACTORS[byte]
+            position += 1
+            continue
+        code, position = wide_character(data, position, len(data))
+        letters, stands_alone = folded[code], classes[code] & CJK != 0
+        if stands_alone or not letters:
+            word, count = _ZERO, close_word(word, hashes, count)
+        while letters:
+            word = (word + (letters & _FOLD_MASK)) * FACTOR
+            letters >>= _FOLD_SHIFT
+        if stands_alone:
+            word, count = _ZERO, close_word(word, hashes, count)
+    return word, count
+
+
+@helper
+def close_word(word: Any, hashes: Hashes, count: Any) -> Any:
+    hashes[count] = word
+    return count + np.uint64(word != 0)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from formats.documents import Documents
 from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate.text.texts import Speller, Texts
+from pipelines.curate.text.token_words import WordReader
 from pipelines.curate.text.words import words_of
 from schemas.errors import DamagedError
 from tests.support.curation import reference_words
@@ -27,6 +28,16 @@ def strings(texts):
 
 def hashes(text):
     return words_of(Texts.of([text])).hashes.tolist()
+
+
+def assert_same_words(speller, documents):
+    for direct, by_text in zip(WordReader(speller).words(documents), words_of(speller.spell(documents)), strict=True):
+        assert direct.tolist() == by_text.tolist()
+
+
+@pytest.fixture(scope="module")
+def speller():
+    return Speller(resolve_tokenizer(str(TOKENIZER), warn=print))
 
 
 def test_a_byte_level_tokenizer_spells_the_text_itself():
@@ -83,6 +94,21 @@ def test_words_are_equal_where_the_references_are(texts):
     assert np.diff(words.edges).tolist() == list(map(len, expected))
     flat = [word for text in expected for word in text]
     assert len(set(zip(flat, words.hashes.tolist(), strict=True))) == len(set(flat)) == len(set(words.hashes.tolist()))
+
+
+@given(st.lists(st.lists(st.integers(0, 1023), min_size=2, max_size=60), min_size=1, max_size=4), st.booleans())
+def test_words_from_any_ids_are_those_of_their_text(speller, runs, has_prefix):
+    documents = Documents.of([np.array(run) % (len(speller.edges) - 1) for run in runs])
+    if has_prefix:
+        documents = Documents.paired(documents, documents)
+    assert_same_words(speller, documents)
+
+
+@pytest.mark.hub
+def test_so_are_those_of_a_whole_real_vocabulary(hub):
+    tokenizer = resolve_tokenizer(hub("HuggingFaceTB/SmolLM2-135M-Instruct"), warn=print)
+    ids = np.random.default_rng(0).permutation(tokenizer.info.vocab_size)
+    assert_same_words(Speller(tokenizer), Documents.of([ids, *map(tokenizer.encode, HARD)]))
 
 
 def test_case_and_punctuation_do_not_count_and_digits_do():
