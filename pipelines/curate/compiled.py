@@ -1,10 +1,7 @@
-"""What the compiled loops share.
-
-numba keeps a compiled function until the function's own file changes. After a change here, or to a function that
-another file's loop calls, delete the `__pycache__` folders below this one.
-"""
+"""What the compiled loops share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -13,6 +10,9 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from formats.hashes import hash_bytes
+from schemas.rules import RULES
+
 F = TypeVar("F", bound=Callable[..., Any])
 Hashes = NDArray[np.uint64]
 
@@ -20,10 +20,14 @@ ODD = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio: the multiplie
 # numba makes a float of the sum of a signed and an unsigned number, so a loop casts what it reads from an array.
 signed = cast(Callable[[Any], int], np.int64)
 _FREE = 0xFFFFFFFF
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+_EDITION = hash_bytes(_SOURCES + repr(RULES).encode())[:12]
 
 
 def kernel(function: F) -> F:
     """Compile a function on first use, and keep the result on disk. It checks no index, and runs without the GIL."""
+    # numba would notice a change to the function's own file alone, and keep old copies of what it calls in others.
+    function.__qualname__ += f"_{_EDITION}"
     return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 
 

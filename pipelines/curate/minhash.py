@@ -1,58 +1,79 @@
-"""MinHash of word 5-grams: the share of two signatures that agrees estimates the Jaccard similarity of their texts."""
+"""MinHash of word 5-grams: the share of two signatures that agrees estimates the Jaccard similarity of their texts.
+
+It is the fast similarity sketch of Dahlgaard, Knudsen and Thorup (2017). A hash throws each shingle into one of the
+signature's bins, which keeps the lowest, and further rounds fill the bins that are still empty. So a long text costs
+one step a shingle, where a hash function for each value would cost 224, and the estimate is at least as close.
+"""
+
+from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from formats.documents import Int64
-from pipelines.curate.compiled import ODD, Hashes, helper, kernel
+from pipelines.curate.compiled import ODD, Hashes, first_equals, helper, kernel, mixed
 from pipelines.curate.text.words import Words
 
-SHINGLE, BANDS, BAND_SIZE = 5, 14, 8
-HASHES = BANDS * BAND_SIZE
-NO_SHINGLE = 0xFFFFFFFF  # Each value of a text that has fewer words than a shingle.
+SHINGLE, BINS = 5, 224
 
-Rows = NDArray[np.uint32]
+# A row of 16-bit values for each document. In that of a text with fewer words than a shingle, all are 0.
+Rows = NDArray[np.uint16]
 
-# Each permutes the 32-bit hashes of the shingles. Stored signatures depend on them, so they never change.
-_MULTIPLIERS = np.array([xxhash.xxh32_intdigest(bytes([number])) | 1 for number in range(HASHES)], np.uint32)
-_CHUNK = 2048  # Shingles that are hashed at once, and stay in the first cache.
+_EMPTY = np.uint64(2**64 - 1)
+_HALF, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
+_USUAL_THROWS = (
+    4096  # About 1,350 fill the bins. Where so many have not, the same shingles were thrown again and again.
+)
+_MOST_THROWS = 1 << 24  # It only bounds the loop for a hash such as 0, which each round throws into the same bin.
 
 
 def minhashes(words: Words) -> Rows:
-    return _minhashes(*words, _MULTIPLIERS)
+    return _minhashes(*words)
 
 
 @kernel
-def _minhashes(words: Hashes, edges: Int64, multipliers: Rows) -> Rows:
-    signatures = np.full((len(edges) - 1, HASHES), NO_SHINGLE, np.uint32)
-    shingles = np.empty(_CHUNK + 3, np.uint32)
+def _minhashes(words: Hashes, edges: Int64) -> Rows:
+    signatures = np.zeros((len(edges) - 1, BINS), np.uint16)
+    room, bins = np.empty(np.diff(edges).max() if len(signatures) else 0, np.uint64), np.empty(BINS, np.uint64)
     for text in range(len(signatures)):
-        stop = edges[text + 1] - SHINGLE + 1
-        for start in range(edges[text], stop, _CHUNK):
-            count = min(_CHUNK, stop - start)
-            _hash_shingles(words[start:], count, shingles)
-            shingles[count : count + 3] = shingles[0]
-            _lower(signatures[text], shingles, count, multipliers)
+        count = edges[text + 1] - edges[text] - SHINGLE + 1
+        if count > 0:
+            shingles = room[:count]
+            _hash_shingles(words[edges[text] :], shingles)
+            if not _fill(bins, shingles, _USUAL_THROWS):
+                _fill(bins, shingles[first_equals(shingles) == np.arange(count)], _MOST_THROWS)
+            for number in range(BINS):
+                signatures[text, number] = bins[number]  # Its lowest 16 bits, which tell shingles apart well enough.
     return signatures
 
 
 @helper
-def _hash_shingles(words: Hashes, count: int, shingles: Rows) -> None:
-    for start in range(count):
+def _hash_shingles(words: Hashes, shingles: Hashes) -> None:
+    for start in range(len(shingles)):
         running = np.uint64(0)
         for step in range(SHINGLE):
             running = (running + words[start + step]) * ODD
-        shingles[start] = np.uint32(running >> np.uint64(32)) | np.uint32(1)  # A zero would win each permutation.
+        shingles[start] = mixed(running)
 
 
 @helper
-def _lower(signature: Rows, shingles: Rows, count: int, multipliers: Rows) -> None:
-    """Take shingles into a signature, four at a time. The inner loop becomes vector instructions."""
-    for start in range(0, count, 4):
-        a, b, c, d = shingles[start], shingles[start + 1], shingles[start + 2], shingles[start + 3]
-        for number in range(HASHES):
-            factor = multipliers[number]
-            first_two = min(np.uint32(a * factor), np.uint32(b * factor))
-            last_two = min(np.uint32(c * factor), np.uint32(d * factor))
-            signature[number] = min(signature[number], min(first_two, last_two))
+def _fill(bins: Hashes, shingles: Hashes, most_throws: int) -> bool:
+    """Throw the shingles round after round, and tell whether that filled all bins within about so many throws."""
+    bins[:] = _EMPTY
+    filled = rounds = 0
+    while filled < BINS and rounds * len(shingles) <= most_throws:
+        filled += _throw(shingles, np.uint64(rounds), bins)
+        rounds += 1
+    return filled == BINS
+
+
+@helper
+def _throw(shingles: Hashes, earlier_rounds: Any, bins: Hashes) -> int:
+    """Throw each shingle once, and count the bins that this fills. An earlier round's shingle keeps its bin."""
+    factor, rank, filled = mixed(earlier_rounds + ODD) | np.uint64(1), earlier_rounds << _HALF, 0
+    for number in range(len(shingles)):
+        thrown = shingles[number] * factor
+        chosen = (thrown >> _HALF) * np.uint64(BINS) >> _HALF
+        filled += bins[chosen] == _EMPTY
+        bins[chosen] = min(bins[chosen], rank | thrown & _LOW_HALF)
+    return filled

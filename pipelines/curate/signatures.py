@@ -1,4 +1,4 @@
-"""A document's signature: a row of 32-bit values. Four are a hash of its tokens, and its MinHash may follow."""
+"""A document's signature: a row of 16-bit values. Eight are a hash of its tokens, and its MinHash may follow."""
 
 from itertools import pairwise
 
@@ -6,17 +6,17 @@ import numpy as np
 import xxhash
 
 from formats.documents import Documents
-from pipelines.curate.minhash import HASHES, Rows, minhashes
+from pipelines.curate.minhash import BINS, Rows, minhashes
 from pipelines.curate.text.words import Words
 from schemas.curate import Dedup
 
-EXACT_SIZE = 4
-ROW_SIZES: dict[Dedup, int] = {"exact": EXACT_SIZE, "near": EXACT_SIZE + HASHES}
+EXACT_SIZE = 8
+ROW_SIZES: dict[Dedup, int] = {"exact": EXACT_SIZE, "near": EXACT_SIZE + BINS}
 
 
 def signatures_of(documents: Documents, words: Words | None) -> Rows:
     """Sign documents for exact copies, or with their `words` for near ones too."""
-    exact = np.frombuffer(b"".join(_exact_hashes(documents)), "<u4").reshape(-1, EXACT_SIZE)
+    exact = np.frombuffer(b"".join(_exact_hashes(documents)), "<u2").reshape(-1, EXACT_SIZE)
     return exact if words is None else np.hstack([exact, minhashes(words)])
 
 

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from formats.documents import Int64, Mask
 from pipelines.curate.compiled import ODD, Hashes, first_equals, helper, kernel, mixed
-from pipelines.curate.minhash import BAND_SIZE, HASHES, NO_SHINGLE, Rows
+from pipelines.curate.minhash import BINS, Rows
 from pipelines.curate.signatures import EXACT_SIZE
 
-EXACT = HASHES + 1  # The agreement of an exact copy.
-_LEAST_AGREEMENT = HASHES * 3 // 4
+BANDS, _BAND_SIZE = 20, 8
+EXACT = BINS + 1  # The agreement of an exact copy.
+_LEAST_AGREEMENT = BINS * 3 // 4
 # A bucket holds the first so many that stay. Unlike pages that share a boilerplate would else take quadratic time.
 _BUCKET_SIZE = 256
 _NONE = -1
@@ -42,24 +43,24 @@ def find_twins(rows: Rows, must_stay: Mask) -> Twins:
 @kernel
 def bucket_keys(rows: Rows) -> Hashes:
     """Give each document the key of its exact bucket, then one for each band. A key of 0 is none."""
-    bands = (rows.shape[1] - EXACT_SIZE) // BAND_SIZE
+    bands = BANDS if rows.shape[1] > EXACT_SIZE else 0
     keys = np.zeros((len(rows), 1 + bands), np.uint64)
     for document in range(len(rows)):
         row = rows[document]
         keys[document, 0] = _key(row[:EXACT_SIZE], 0)
-        if bands and row[EXACT_SIZE] & row[EXACT_SIZE + 1] != NO_SHINGLE:
+        if row[EXACT_SIZE:].any():
             for band in range(bands):
-                start = EXACT_SIZE + band * BAND_SIZE
-                keys[document, 1 + band] = _key(row[start : start + BAND_SIZE], 1 + band)
+                start = EXACT_SIZE + band * _BAND_SIZE
+                keys[document, 1 + band] = _key(row[start : start + _BAND_SIZE], 1 + band)
     return keys
 
 
 @helper
 def _key(values: Rows, band: int) -> Any:
-    running = np.uint64(band)
+    running = mixed(np.uint64(band + 1))
     for value in values:
-        running = mixed(running * ODD + np.uint64(value))
-    return max(running, np.uint64(1))
+        running = (running ^ running >> np.uint64(32)) * ODD + np.uint64(value)
+    return max(mixed(running), np.uint64(1))
 
 
 @kernel
@@ -91,7 +92,7 @@ def _decide(rows: Rows, must_stay: Mask, keys: Hashes, bucket_size: int) -> tupl
 def _likest(
     rows: Rows,
     document: int,
-    buckets: Rows,
+    buckets: NDArray[np.uint32],
     newest: NDArray[np.int32],
     older: NDArray[np.int32],
     width: int,

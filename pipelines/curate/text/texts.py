@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from formats.documents import Documents, Ids, Int64, Mask, offsets_of
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.spelling import spelling_of
-from pipelines.curate.compiled import copy_16, helper, kernel
+from pipelines.curate.compiled import copy_16, helper, kernel, signed
 from pipelines.curate.text.characters import Bytes
 from schemas.errors import DamagedError
 
@@ -33,11 +34,18 @@ class Texts(NamedTuple):
         return Texts(self.data, self.starts[numbers], self.stops[numbers])
 
 
+class TokenBytes(NamedTuple):
+    """Each token's bytes, as where it starts in `pieces` and its size. Small numbers keep more of it in the cache."""
+
+    pieces: Bytes
+    starts: NDArray[np.uint32]
+    sizes: NDArray[np.uint32]
+
+
 class Speller:
     """Spells documents. Special tokens at either end are left out, and one within a document is a line break.
 
     So is the seam between a prefix and what follows, or an input's last word would run into its target's first.
-    A token's bytes are those of `pieces` between two `edges`.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -45,14 +53,15 @@ class Speller:
         pieces = list(spelling.pieces)
         for token in spelling.specials:
             pieces[token] = b" " if token == tokenizer.info.unk_id else b"\n"
-        self.pieces = np.frombuffer(bytearray().join([*pieces, bytes(_SLACK)]), np.uint8)
-        self.edges = offsets_of(list(map(len, pieces)))
+        joined = np.frombuffer(bytearray().join([*pieces, bytes(_SLACK)]), np.uint8)
+        sizes = np.array(list(map(len, pieces)), np.uint32)
+        self.token_bytes = TokenBytes(joined, offsets_of(sizes).astype(np.uint32), sizes)
         self._is_special = np.zeros(len(pieces), bool)
         self._is_special[spelling.specials] = True
         self._adds_space = spelling.adds_space
 
     def spell(self, documents: Documents) -> Texts:
-        tokens, vocabulary = self.checked_tokens(documents), (self.pieces, self.edges, self._is_special)
+        tokens, vocabulary = self.checked_tokens(documents), (self.token_bytes, self._is_special)
         return Texts(*_spell(tokens, documents.offsets, seams_of(documents), *vocabulary, self._adds_space))
 
     def checked_tokens(self, documents: Documents) -> Ids:
@@ -73,19 +82,19 @@ def seams_of(documents: Documents) -> Int64:
 
 
 @helper
-def spelled_size(tokens: Ids, edges: Int64) -> int:
+def spelled_size(tokens: Ids, token_bytes: TokenBytes) -> int:
     """Count the bytes that `append_pieces` may write for some tokens."""
     size = _SLACK
     for place in range(len(tokens)):
-        size += edges[tokens[place] + np.uint32(1)] - edges[tokens[place]]
+        size += token_bytes.sizes[tokens[place]]
     return size
 
 
 @kernel
 def _spell(
-    tokens: Ids, offsets: Int64, seams: Int64, pieces: Bytes, edges: Int64, is_special: Mask, adds_space: bool
+    tokens: Ids, offsets: Int64, seams: Int64, token_bytes: TokenBytes, is_special: Mask, adds_space: bool
 ) -> tuple[Bytes, Int64, Int64]:
-    data = np.empty(spelled_size(tokens, edges) + len(seams), np.uint8)
+    data = np.empty(spelled_size(tokens, token_bytes) + len(seams), np.uint8)
     starts, stops = np.empty(len(seams), np.int64), np.empty(len(seams), np.int64)
     position = 0
     for document in range(len(seams)):
@@ -96,10 +105,10 @@ def _spell(
             last -= 1
         start = position
         if first < seams[document] < last:
-            position = append_pieces(tokens[first : seams[document]], pieces, edges, data, position)
+            position = append_pieces(tokens[first : seams[document]], token_bytes, data, position)
             data[position] = _LINE_FEED
             first, position = seams[document], position + 1
-        position = append_pieces(tokens[first:last], pieces, edges, data, position)
+        position = append_pieces(tokens[first:last], token_bytes, data, position)
         if adds_space and start < position and data[start] == _SPACE:
             start += 1
         starts[document], stops[document] = start, position
@@ -107,10 +116,10 @@ def _spell(
 
 
 @helper
-def append_pieces(tokens: Ids, pieces: Bytes, edges: Int64, data: Bytes, position: int) -> int:
-    for token in tokens:
-        start = edges[token]
-        size = edges[token + np.uint32(1)] - start
+def append_pieces(tokens: Ids, token_bytes: TokenBytes, data: Bytes, position: int) -> int:
+    pieces, starts, sizes = token_bytes
+    for place in range(len(tokens)):
+        start, size = signed(starts[tokens[place]]), signed(sizes[tokens[place]])
         copy_16(pieces, start, data, position)
         if size > 16:
             for done in range(16, size, 16):

@@ -22,7 +22,7 @@ from schemas.job import Job, Receipt
 
 BLOCK_DOCUMENTS = 100_000
 _PARTITION_KEYS = 4_000_000
-_KEYS_A_DOCUMENT = {"exact": 1, "near": 15}
+_KEYS_A_DOCUMENT = {"exact": 1, "near": 21}  # They only size the partitions.
 LINK = np.dtype([("key", "<u8"), ("block", "<u4"), ("next_block", "<u4")])
 
 

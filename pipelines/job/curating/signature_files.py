@@ -27,7 +27,7 @@ def write_signatures(layout: Layout, shard: str, kind: str, runs: Iterable[Signe
     """Store the signatures of the shard that has a hash, and return the file as a receipt lists it."""
     path = signatures_path(shard, kind)
     with storage.writer(layout.url(path)) as file:
-        writer = ShardWriter(file, 4, shard)
+        writer = ShardWriter(file, 2, shard)
         for rows, lines in runs:
             writer.add(Documents(rows.ravel(), np.full(len(rows), rows.shape[1])), lines)
         size = writer.finish("signatures").size
@@ -49,7 +49,7 @@ class SignatureFile:
     def if_whole(cls, root: str, shard: ShardPlace, kind: str) -> "SignatureFile | None":
         try:
             stored = cls(root, shard, kind)
-            stored._file.verify(2**32)
+            stored._file.verify(2**16)
         except DatasetError:
             return None
         return stored

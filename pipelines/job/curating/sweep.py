@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from formats.dataset.layout import Layout
 from formats.dataset.open import read_table
 from formats.dataset.tables import SourceTable
-from pipelines.curate.minhash import HASHES
+from pipelines.curate.minhash import BINS
 from pipelines.curate.signatures import ROW_SIZES
 from pipelines.curate.twins import EXACT, Twins, find_twins
 from pipelines.curate.verdicts import REASON_CODES, Verdicts, blank_verdicts
@@ -38,7 +38,7 @@ class Sweep:
         self._datasets = np.array([scanned.dataset for scanned in task.shards])
         self._is_training = np.array([scanned.split == "train" for scanned in task.shards])
         places = [(name, "<i8") for name in ("shard", "document", "line")]
-        self._member_type = np.dtype([*places, ("signature", "<u4", (ROW_SIZES[self._kind],))])
+        self._member_type = np.dtype([*places, ("signature", "<u2", (ROW_SIZES[self._kind],))])
         self._visitors, self._links = Mailboxes(scratch, self._member_type), Mailboxes(scratch, LINK)
 
     def verdicts(self, advance: Callable[[int], None]) -> Iterator[Verdicts]:
@@ -92,7 +92,7 @@ class Sweep:
         rows, agreement = blank_verdicts(members["document"][going]), twins.agreement[going]
         is_exact = agreement == EXACT
         rows["reason"] = np.where(is_exact, REASON_CODES["exact-duplicate"], REASON_CODES["near-duplicate"])
-        rows["measure"] = np.where(is_exact, np.nan, agreement / HASHES)
+        rows["measure"] = np.where(is_exact, np.nan, agreement / BINS)
         datasets, lines = self._datasets[members["shard"][twins.twin[going]]], members["line"][twins.twin[going]]
         files: list[Counterpart] = []
         for dataset in np.unique(datasets).tolist():

@@ -29,19 +29,26 @@ def reference_twins(texts):
     signatures, kept, twins = signed(texts), [], {}
     for number, signature in enumerate(signatures):
         agrees = signatures[kept] == signature
-        agreement = agrees.sum(axis=1) * agrees.reshape(-1, 14, 8).all(axis=2).any(axis=1)
-        if kept and agreement.max() >= 84:
+        agreement = agrees.sum(axis=1) * agrees[:, :160].reshape(-1, 20, 8).all(axis=2).any(axis=1)
+        if kept and agreement.max() >= 0.75 * 224:
             twins[number + 1] = kept[agreement.argmax()] + 1
         else:
             kept.append(number)
     return twins
 
 
-def test_agreement_estimates_jaccard():
-    pairs = [(made_up(seed, 3000), edited(made_up(seed, 3000), seed / 600, seed)) for seed in range(60)]
+@pytest.mark.parametrize("words", [12, 100, 3000])
+def test_agreement_estimates_jaccard(words):
+    pairs = [(made_up(seed, words), edited(made_up(seed, words), seed / 600, seed)) for seed in range(60)]
     errors = np.array([(one == other).mean() - jaccard(*pair) for pair in pairs for one, other in [signed(pair)]])
     assert abs(errors.mean()) < 0.015
-    assert errors.std() < 0.055  # 112 independent hashes give at most 0.047.
+    assert errors.std() < 0.036  # 224 independent hashes give up to 0.033.
+
+
+def test_a_signature_is_of_the_set_of_shingles():
+    short, long, other = signed(["a b c " * 3, "a b c " * 300_000, "a b d " * 3])
+    assert short.tolist() == long.tolist()
+    assert (short == other).mean() < 0.02
 
 
 def test_planted_copies_go_and_the_earliest_stays(tmp_path):

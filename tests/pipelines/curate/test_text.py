@@ -98,7 +98,7 @@ def test_words_are_equal_where_the_references_are(texts):
 
 @given(st.lists(st.lists(st.integers(0, 1023), min_size=2, max_size=60), min_size=1, max_size=4), st.booleans())
 def test_words_from_any_ids_are_those_of_their_text(speller, runs, has_prefix):
-    documents = Documents.of([np.array(run) % (len(speller.edges) - 1) for run in runs])
+    documents = Documents.of([np.array(run) % len(speller.token_bytes.sizes) for run in runs])
     if has_prefix:
         documents = Documents.paired(documents, documents)
     assert_same_words(speller, documents)
