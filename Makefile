@@ -40,9 +40,11 @@ help: ## List the targets
 
 install: .venv/ready ## Set up .venv, with the versions of constraints.txt
 
-demo: install ## Pack the sample, verify it, train on two CPU ranks and generate text
+demo: install ## Pack and deduplicate the sample, verify it, train on two CPU ranks and generate text
 	rm -rf out/demo
-	$(BIN)/tokenmill pack $(SAMPLE)/stories.jsonl --output out/demo/data --tokenizer $(SAMPLE)/tokenizer.json --val-fraction 0.05
+	$(BIN)/tokenmill pack $(SAMPLE)/stories.jsonl $(SAMPLE)/syndicated.jsonl --output out/demo/data \
+		--tokenizer $(SAMPLE)/tokenizer.json --val-fraction 0.05 --dedup near
+	$(BIN)/tokenmill why out/demo/data syndicated.jsonl:2
 	$(BIN)/tokenmill verify out/demo/data
 	$(BIN)/runner train out/demo/data --output out/demo/run --nproc 2 --device cpu --seq-len 128 --batch-size 8 --epochs 4
 	$(BIN)/runner sample out/demo/run --prompt "The shy otter" --device cpu

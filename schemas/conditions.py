@@ -31,7 +31,7 @@ class Condition(Frozen, frozen=True, kw_only=True):
 
 def parse_condition(text: str) -> Condition:
     try:
-        return _parsed(text.strip())
+        return _parsed(text.encode().decode().strip())  # The manifest can hold only UTF-8.
     except ValueError as error:
         raise SettingsError(
             f"--where cannot be {text!r}: {error}. Write FIELD OP VALUE, as in 'score >= 3' or 'lang in [en, de]'. "

@@ -8,7 +8,7 @@ from schemas.settings import Config, Natural, Positive, Share, about
 
 Dedup = Literal["exact", "near"]
 
-SampleFlag = Annotated[Share, about("Keep this share of the documents, chosen by a hash of their text.")]
+SampleFlag = Annotated[Share | None, about("Keep this share of the documents, chosen by a hash of their text.")]
 MinTokensFlag = Annotated[Natural | None, about("Drop documents of fewer tokens, BOS and EOS included.")]
 MaxTokensFlag = Annotated[Positive | None, about("Drop documents of more tokens.")]
 FiltersFlag = Annotated[
@@ -34,7 +34,7 @@ class CurationFlags(Protocol):
     """What the configs that curate have in common. A msgspec struct cannot take fields from two bases."""
 
     @property
-    def sample(self) -> float: ...
+    def sample(self) -> float | None: ...
     @property
     def min_tokens(self) -> int | None: ...
     @property
@@ -58,7 +58,7 @@ class CurateConfig(Config, frozen=True, kw_only=True):
 
     url: Annotated[str, about("The dataset to read. URL#ID names an earlier version.", positional="URL")]
     output: Annotated[str, about("The new dataset's folder or URL.")]
-    sample: SampleFlag = 1.0
+    sample: SampleFlag = None
     min_tokens: MinTokensFlag = None
     max_tokens: MaxTokensFlag = None
     filters: FiltersFlag = ()
@@ -72,7 +72,7 @@ class CurateConfig(Config, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         check_curation(self)
-        if not curates_tokens(self):
+        if self.sample is None and self.min_tokens is None and not curates_tokens(self):
             raise SettingsError(
                 "No setting says what to drop. Give --sample, --min-tokens, --max-tokens, --filter, --dedup or "
                 "--decontaminate."
@@ -82,7 +82,7 @@ class CurateConfig(Config, frozen=True, kw_only=True):
 def curates_tokens(flags: CurationFlags) -> bool:
     """Tell whether anything is to be dropped once it is tokenized."""
     limits_length = bool(flags.min_tokens or flags.max_tokens)
-    return flags.sample < 1 or limits_length or bool(flags.filters or flags.dedup or flags.decontaminate)
+    return flags.sample not in (None, 1) or limits_length or bool(flags.filters or flags.dedup or flags.decontaminate)
 
 
 def check_curation(flags: CurationFlags) -> None:

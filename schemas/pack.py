@@ -85,7 +85,7 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
         tuple[str, ...],
         about("Your package.module:function, from a record to a record or to None. Repeatable.", flag="--map"),
     ] = ()
-    sample: curate.SampleFlag = 1.0
+    sample: curate.SampleFlag = None
     min_tokens: curate.MinTokensFlag = None
     max_tokens: curate.MaxTokensFlag = None
     filters: curate.FiltersFlag = ()

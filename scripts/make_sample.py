@@ -1,4 +1,4 @@
-"""Generate examples/sample: stories from a small grammar, chats and pairs about them, and two tokenizers.
+"""Generate examples/sample: stories from a small grammar, copies, chats and pairs of them, and two tokenizers.
 
 Run it with `make sample`. It needs tokenizers 0.23, since 1.0 has no trainers.
 """
@@ -6,6 +6,7 @@ Run it with `make sample`. It needs tokenizers 0.23, since 1.0 has no trainers.
 import io
 import json
 import random
+import textwrap
 from pathlib import Path
 
 import sentencepiece
@@ -77,6 +78,8 @@ def main() -> None:
         for story in stories[:200]
     ]
     write_lines("stories.jsonl", [{"text": text} for text in texts])
+    copies = [texts[0], textwrap.fill(texts[2].upper(), 40), f"{texts[3]} Share this story!"]
+    write_lines("syndicated.jsonl", [{"text": text} for text in copies])
     write_lines("pairs.jsonl", [{"inputs": question, "targets": " " + answer} for question, answer in asked])
     turns = (
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}] for question, answer in asked

@@ -1,1 +1,1 @@
-"""What decides that a record or a document goes. Only `selection/` works without numba, and nothing here is a stage."""
+"""What decides that a record or a document goes. The stages that apply it are in `pipelines/job/curating/`."""

@@ -15,8 +15,6 @@ from schemas.errors import TokenizerError, require_extra
 from schemas.rules import thresholds_of
 from schemas.stored import dump
 
-Warner = Callable[[str], None]
-
 
 class Curation(NamedTuple):
     """`against` has a dataset for each of the recipe's ids, and `items` the benchmarks' texts."""
@@ -31,7 +29,7 @@ def require_numba(flags: CurationFlags) -> None:
         require_extra("curate", "Curation", "numba")
 
 
-def choose_curation(flags: CurationFlags, tokenizer: Tokenizer, warn: Warner) -> Curation:
+def choose_curation(flags: CurationFlags, tokenizer: Tokenizer, warn: Callable[[str], None]) -> Curation:
     by_id = {snapshot.manifest.id: snapshot for snapshot in map(Snapshot.open, flags.against)}
     against = [by_id[name] for name in sorted(by_id)]
     items, benchmarks = list[Counterpart](), None
@@ -41,7 +39,7 @@ def choose_curation(flags: CurationFlags, tokenizer: Tokenizer, warn: Warner) ->
         items, count, unchecked = read_benchmarks(flags.decontaminate, flags.decontaminate_field, warn)
         benchmarks = BenchmarkInfo(hash=hash_bytes(dump(items)), items=count, unchecked=unchecked)
     recipe = CurationRecipe(
-        sample=flags.sample if flags.sample < 1 else None,
+        sample=None if flags.sample == 1 else flags.sample,
         min_tokens=flags.min_tokens or 0,
         max_tokens=flags.max_tokens,
         thresholds=thresholds_of(flags.filters, flags.filter_options),
@@ -61,7 +59,9 @@ def choose_curation(flags: CurationFlags, tokenizer: Tokenizer, warn: Warner) ->
     return Curation(recipe, against, items)
 
 
-def _check_comparable(other: Snapshot, tokenizer: Tokenizer, recipe: CurationRecipe, warn: Warner) -> None:
+def _check_comparable(
+    other: Snapshot, tokenizer: Tokenizer, recipe: CurationRecipe, warn: Callable[[str], None]
+) -> None:
     name = f"--against {other.layout.root}"
     if recipe.dedup == "near" and not other.manifest.tokenizer.files:
         raise _without_text(name)

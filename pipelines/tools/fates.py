@@ -13,7 +13,7 @@ from formats.hashes import check_file
 from schemas.drops import Counterpart, StoredDrop
 from schemas.errors import SettingsError
 from schemas.results import Drop, RecordPlace, WhyResult
-from schemas.rules import REASONS, is_of_kind
+from schemas.rules import REASONS, Rule, is_of_kind
 from schemas.stages import Reject
 from schemas.stored import load
 from schemas.units import plural, some
@@ -125,7 +125,8 @@ def _threshold(snapshot: Snapshot, drop: StoredDrop) -> float | None:
         threshold: float | None = curation.get("thresholds", {}).get(drop.reason)
         if threshold is None or drop.measure is None:
             continue
-        if drop.measure <= threshold if ":min-" in drop.reason else drop.measure >= threshold:
+        is_floor = Rule(drop.reason, threshold).is_floor
+        if drop.measure <= threshold if is_floor else drop.measure >= threshold:
             return threshold
     return None
 

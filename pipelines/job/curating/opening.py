@@ -17,9 +17,9 @@ from schemas.job import Job, Receipt
 from schemas.manifest import Manifest
 
 
-def open_task(root: str, manifest: Manifest, size: int = 0) -> OpenTask:
+def open_task(root: str, manifest: Manifest) -> OpenTask:
     key = hash_json(["open", root, msgspec.to_builtins(manifest)])
-    return OpenTask(index=0, key=key, size=size, root=root, manifest=manifest)
+    return OpenTask(index=0, key=key, root=root, manifest=manifest)
 
 
 def opened_dataset(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> Snapshot:
@@ -50,7 +50,6 @@ def _run(task: OpenTask, context: TaskContext) -> Receipt:
             check_file(source.url(path), name)
             with storage.writer(layout.url(path)) as file:
                 storage.copy_to(source.url(path), file)
-    context.advance(task.size)
     return Receipt(key=task.key, job=context.job.name, files=dict.fromkeys(paths))
 
 

@@ -2,36 +2,33 @@
 
 import contextlib
 import heapq
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby, islice
 from operator import attrgetter, itemgetter
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from formats.dataset.drops import DropWriter, read_drops
+from formats.dataset.drops import DropWriter
 from formats.dataset.layout import Layout, drops_path, shard_path
 from formats.documents import Documents, Int64
 from formats.hashes import check_file
-from pipelines.curate.verdicts import NO_COUNTERPART, Verdicts
+from pipelines.curate.verdicts import Verdicts
+from pipelines.job.curating.drop_records import drops_among, earlier_drops
 from pipelines.job.curating.places import open_shard
 from pipelines.job.curating.rewrite_plan import plan_rewrite
-from pipelines.job.curating.signature_files import SignatureFile, SignedRun, write_signatures
+from pipelines.job.curating.signature_files import SignatureFile, SignedRun, taker_of, write_signatures
 from pipelines.job.curating.work_files import read_part
 from pipelines.job.packing.evidence import check_header
 from pipelines.job.packing.shards import ShardSeries
 from pipelines.job.stage import Stage, TaskContext
 from schemas.curation_stages import CurationSettings, RewriteInput, RewriteReceipt, RewriteTask
-from schemas.drops import Counterpart, StoredDrop
+from schemas.drops import StoredDrop
 from schemas.errors import DamagedError, NotFoundError
 from schemas.job import Job
-from schemas.rules import REASONS
 
 _RUN_TOKENS, _RUN_DOCUMENTS = 1 << 21, 8192
-_OPENING_TOKENS = 32
 
 
 class _SplitCopy(contextlib.ExitStack):
@@ -57,13 +54,13 @@ class _SplitCopy(contextlib.ExitStack):
                 documents, stays = shard.documents(start, stop), verdicts.keeps(start, stop)
                 self._add(documents, stays, lines[start:stop])
                 self._copied.append((found, start, stays))
-                yield from _drops(verdicts, start, documents, lines[start:stop])
+                yield from drops_among(verdicts, start, documents, lines[start:stop])
         self.series.finish()
 
     def copy_signatures(self, kind: str) -> dict[str, int | None]:
         """Store the new shards' signatures, so that a later job need not compute them."""
         files: dict[str, int | None] = {}
-        take = _taker(self._signatures(kind))
+        take = taker_of(self._signatures(kind))
         for entry in self.series.entries:
             files |= write_signatures(self._layout, entry.hash, kind, take(entry.documents))
         return files
@@ -102,7 +99,7 @@ def _run(task: RewriteTask, context: TaskContext) -> RewriteReceipt:
         splits = sorted({str(found.scanned.split) for found in task.inputs})
         copies = [stack.enter_context(_SplitCopy(task, split, context)) for split in splits]
         writer = stack.enter_context(DropWriter(layout))
-        drops = heapq.merge(_earlier_drops(task), *(copy.copy() for copy in copies), key=attrgetter("line"))
+        drops = heapq.merge(earlier_drops(task), *(copy.copy() for copy in copies), key=attrgetter("line"))
         while some_drops := list(islice(drops, _RUN_DOCUMENTS)):
             writer.add(some_drops)
             for drop in some_drops:
@@ -113,8 +110,9 @@ def _run(task: RewriteTask, context: TaskContext) -> RewriteReceipt:
     files: dict[str, int | None] = {shard_path(entry.hash): entry.size for entry in shards}
     if drop_list:
         files[drops_path(drop_list)] = None
-    for copy in copies if kind else ():
-        files |= copy.copy_signatures(str(kind))
+    if kind:
+        for copy in copies:
+            files |= copy.copy_signatures(kind)
     context.advance(task.size)
     nothing = np.zeros(len(task.edges) - 1, np.int64)
     return RewriteReceipt(
@@ -129,57 +127,6 @@ def _run(task: RewriteTask, context: TaskContext) -> RewriteReceipt:
         dropped_tokens=dict(+dropped_tokens),
         lost_unknown=sum(copy.lost_unknown for copy in copies),
     )
-
-
-def _earlier_drops(task: RewriteTask) -> Iterator[StoredDrop]:
-    start, stop = task.edges[0], task.edges[-1]
-    for listed in task.earlier_drops:
-        for line, drop in read_drops(Layout(task.root), listed):
-            if start <= line < stop:
-                yield msgspec.structs.replace(drop, line=line - start)
-
-
-def _drops(verdicts: Verdicts, start: int, documents: Documents, lines: Int64) -> Iterator[StoredDrop]:
-    """Record the drops among some documents, of which the first has the number `start`."""
-    rows = verdicts.between(start, start + len(documents))
-    numbers = rows["document"] - start
-    places = zip(*(column[numbers].tolist() for column in (lines, documents.offsets, documents.lengths)), strict=True)
-    for (_, code, counterpart, its_line, measure), (line, offset, length) in zip(rows.tolist(), places, strict=True):
-        reason, other = REASONS[code], None
-        if counterpart != NO_COUNTERPART:
-            other = msgspec.structs.replace(verdicts.counterparts[counterpart], line=its_line)
-        shown = min(length, _OPENING_TOKENS) if _needs_opening(reason, other) else 0
-        yield StoredDrop(
-            line=line,
-            reason=reason,
-            tokens=length,
-            measure=None if math.isnan(measure) else round(measure, 6),
-            twin=None if reason == "contaminated" else other,
-            item=other if reason == "contaminated" else None,
-            opening=documents.tokens[offset : offset + shown].tolist() if shown else [],
-        )
-
-
-def _needs_opening(reason: str, other: Counterpart | None) -> bool:
-    """Tell whether a drop is worth its first tokens: not if its text was no cause, nor if the dataset has that text."""
-    has_copy_here = reason == "exact-duplicate" and other is not None and other.dataset is None
-    return reason not in ("sample", "length") and not has_copy_here
-
-
-def _taker(runs: Iterator[SignedRun]) -> Callable[[int], Iterator[SignedRun]]:
-    """Give a function that yields the next so many documents of some runs."""
-    left: list[SignedRun] = []
-
-    def take(count: int) -> Iterator[SignedRun]:
-        while count:
-            rows, lines = left.pop() if left else next(runs)
-            if len(rows) > count:
-                left.append((rows[count:], lines[count:]))
-            if len(rows):
-                yield rows[:count], lines[:count]
-            count -= min(count, len(rows))
-
-    return take
 
 
 def _accepts(job: Job, task: RewriteTask, receipt: RewriteReceipt) -> bool:

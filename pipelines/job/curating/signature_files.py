@@ -4,7 +4,7 @@ The file is itself a shard, so it is checksummed and can be read in ranges. Each
 its document's line, and in place of a fingerprint it has the hash of the shard that it describes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -57,3 +57,19 @@ class SignatureFile:
     def read(self, start: int, stop: int) -> SignedRun:
         values = self._file.tokens(start * self._row_size, stop * self._row_size)
         return values.reshape(-1, self._row_size), self._file.lines(start, stop)
+
+
+def taker_of(runs: Iterator[SignedRun]) -> Callable[[int], Iterator[SignedRun]]:
+    """Give a function that yields the next so many documents of some runs."""
+    left: list[SignedRun] = []
+
+    def take(count: int) -> Iterator[SignedRun]:
+        while count:
+            rows, lines = left.pop() if left else next(runs)
+            if len(rows) > count:
+                left.append((rows[count:], lines[count:]))
+            if len(rows):
+                yield rows[:count], lines[:count]
+            count -= min(count, len(rows))
+
+    return take

@@ -104,7 +104,9 @@ def _batches(
             encoder.check_sizes(batch, settings.max_record_size)
         except OversizeRecord as record:
             raise InputError(f"{place(task.pieces[piece], record.line)}: {record.reason}") from None
-        drops.enter(counts.enter_read(piece, batch))
+        batch = counts.enter_read(piece, batch)
+        if batch.drops:
+            drops.enter(batch)
         return batch
 
     with contextlib.closing(read_pieces(task.pieces, parser, settings.max_record_size)) as numbered:

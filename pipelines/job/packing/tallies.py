@@ -32,7 +32,8 @@ class PieceTallies:
         if first := self._first_lines[piece]:
             batch.lines = [first + line for line in batch.lines]
             batch.rejects = [(first + line, reason) for line, reason in batch.rejects]
-            batch.drops = [(first + line, reason) for line, reason in batch.drops]
+            if batch.drops:
+                batch.drops = [(first + line, reason) for line, reason in batch.drops]
         return batch
 
     def enter_encoded(self, batch: RecordBatch, documents: Documents, lines: Int64) -> None:

@@ -8,8 +8,8 @@ import pytest
 import tokenmill
 from tests.support.commands import pack, pack_arguments, runner, spawn
 from tests.support.commands import tokenmill as command
-from tests.support.curation import curate, made_up, mixed_corpus, texts_of
-from tests.support.files import ROOT, STORIES, TOKENIZER, put, stories
+from tests.support.curation import curate, made_up, mixed_corpus, reasons_of, texts_of, twins_of
+from tests.support.files import ROOT, SAMPLE, STORIES, TOKENIZER, put, stories
 from tests.support.sentence_pieces import LIKE_T5, trained_model
 
 GOLDEN = ROOT / "tests/golden/dataset"
@@ -144,6 +144,25 @@ def test_a_dataset_of_the_release_is_curated(tmp_path):
     found = tokenmill.curate(GOLDEN, output=tmp_path, sample=0.6)
     assert found.records.kept + found.records.dropped == golden.records.kept > found.records.kept
     assert tokenmill.verify(tmp_path).id == found.id
+
+
+def test_the_golden_curated_dataset_has_todays_bytes_and_its_signatures_serve(tmp_path):
+    golden, flags = ROOT / "tests/golden/curated", ("--dedup", "near", "--min-tokens", 20)
+    sources = [STORIES.read_text().splitlines()[:6], (SAMPLE / "syndicated.jsonl").read_text().splitlines()]
+    source = put(tmp_path / "in.jsonl", [*(json.loads(line) for lines in sources for line in lines), "The end."])
+    assert pack(source, tmp_path / "out", *flags).json["id"] == tokenmill.verify(golden).id
+    (stored,) = golden.glob("signatures/*")
+    assert (tmp_path / "out/signatures" / stored.name).read_bytes() == stored.read_bytes()
+    assert (twins_of(golden), reasons_of(golden)[10]) == ({7: 1, 8: 3, 9: 4}, "length")
+    found = pack(STORIES, tmp_path / "against", *flags, "--against", golden).json
+    assert (found["dropped_by"], found["signatures"]["reused"]) == ({"exact-duplicate": 6}, 1)
+
+
+def test_a_sample_of_all_keeps_all(story_data, tmp_path):
+    assert (
+        curate(story_data, tmp_path, "--sample", 1).json["records"]
+        == tokenmill.inspect(story_data).as_dict()["records"]
+    )
 
 
 def test_most_gone_is_said_and_all_gone_commits_nothing(story_data, tmp_path):
