@@ -74,7 +74,7 @@ def curation_jobs(bench: Bench) -> Iterator[Finding]:
     every_stage = [
         *near,
         "--where",
-        "id != none",
+        "text != none",
         "--sample",
         0.99,
         "--min-tokens",
@@ -84,7 +84,7 @@ def curation_jobs(bench: Bench) -> Iterator[Finding]:
     ]
     every_stage += [part for name in _FILTERS for part in ("--filter", name)]
     sample = HERE.parent / "examples/sample/stories.jsonl"
-    run(pack(bench, sample, None, *every_stage[:-6], "--filter", "repetition", "--overwrite"))  # It compiles.
+    run(pack(bench, sample, None, *every_stage))  # So that the loops are compiled.
     found = bench.compare(
         {
             "plain": pack(bench, bench.code),
