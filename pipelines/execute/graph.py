@@ -15,6 +15,7 @@ from apache_beam.utils.shared import Shared
 from formats.dataset.layout import Layout
 from formats.machine import available_cores
 from formats.storage import urls
+from pipelines.execute.dask_workers import warn_of_deadlocks
 from pipelines.execute.pool import Pool
 from pipelines.execute.runners import RunnerChoice
 from pipelines.job.files import PlanSlice, read_job, read_plan
@@ -206,6 +207,8 @@ def run(
         if runner.name == "dataflow":
             reporter.note(f"Dataflow job {result.job_id()} is running. Ctrl-C cancels it.")
         try:
+            if runner.name == "dask":
+                warn_of_deadlocks(result.client, reporter)
             result.wait_until_finish()
         except KeyboardInterrupt:
             with contextlib.suppress(Exception):  # Not every runner can cancel.

@@ -1,4 +1,4 @@
-"""Real servers on loopback: S3 and GCS behind proxies that can fail, plain HTTP, and a small stand-in for the Hub."""
+"""Real servers on loopback: S3 and GCS behind proxies that can fail, plain HTTP, Dask, and a stand-in for the Hub."""
 
 import contextlib
 import gzip
@@ -14,6 +14,7 @@ import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
+from types import SimpleNamespace
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
@@ -256,3 +257,19 @@ def gcs_server():
 def gcs(gcs_server):
     yield f"gs://bucket/{uuid.uuid4().hex}"
     gcs_server.fault = lambda method, path: None
+
+
+@pytest.fixture
+def dask_cluster():
+    """Two worker processes: the `cluster`, a `client` of it, and the `flags` that send a job there."""
+    import dask
+    from distributed import Client, LocalCluster
+
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with (
+        dask.config.set({"distributed.worker.profile.enabled": False}),  # See pipelines/execute/dask_workers.py.
+        LocalCluster(scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        flags = ("--", "--runner=dask", f"--dask_client_address={cluster.scheduler_address}")
+        yield SimpleNamespace(cluster=cluster, client=client, flags=flags)

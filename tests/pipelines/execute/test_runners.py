@@ -1,9 +1,11 @@
 """The same graph on other Beam runners."""
 
+import sys
 from collections import Counter
 
 import pytest
 
+from pipelines.execute import dask_workers
 from pipelines.execute.runners import choose_runner
 from pipelines.job import worker
 from pipelines.job.files import PlanSlice
@@ -44,29 +46,39 @@ def test_the_portable_runner_whose_path_dataflow_takes(local, tmp_path):
     assert failed.err.splitlines()[-1].startswith(f"error: {broken}, line 2: it is not valid JSON")
 
 
-def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path):
-    from distributed import Client, LocalCluster
-
+def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path, dask_cluster):
     def count_receipts(dask_worker):
         from pipelines.job import worker
 
         dask_worker.receipts, write_receipt = [], worker.write_receipt
         worker.write_receipt = lambda *arguments: dask_worker.receipts.append(write_receipt(*arguments))
 
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with (
-        LocalCluster(scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **options) as cluster,
-        Client(cluster) as client,
-    ):
-        client.run(count_receipts)
-        beam = ("--", "--runner=dask", f"--dask_client_address={cluster.scheduler_address}")
-        assert pack(STORIES, f"{s3}/out", *FLAGS, *beam).json == local
-        tasks_by_worker = client.run(lambda dask_worker: len(dask_worker.receipts)).values()
-        assert 0 < min(tasks_by_worker) < sum(tasks_by_worker) == local["tasks"]["run"]
-        assert cluster.scheduler.n_tasks <= 2 * local["tasks"]["run"] + 10
-        broken = put(tmp_path / "broken.jsonl", jsonl(["a"]) + b"{oops\n")
-        pack(broken, f"{s3}/broken", *beam).refused("broken.jsonl, line 2: it is not valid JSON")
-        assert count_words(tmp_path, ["a b", "b"], beam[1:]).counts == {"a": 1, "b": 2}
+    client, beam = dask_cluster.client, dask_cluster.flags
+    client.run(count_receipts)
+    assert pack(STORIES, f"{s3}/out", *FLAGS, *beam).json == local
+    tasks_by_worker = client.run(lambda dask_worker: len(dask_worker.receipts)).values()
+    assert 0 < min(tasks_by_worker) < sum(tasks_by_worker) == local["tasks"]["run"]
+    assert dask_cluster.cluster.scheduler.n_tasks <= 2 * local["tasks"]["run"] + 10
+    broken = put(tmp_path / "broken.jsonl", jsonl(["a"]) + b"{oops\n")
+    pack(broken, f"{s3}/broken", *beam).refused("broken.jsonl, line 2: it is not valid JSON")
+    assert count_words(tmp_path, ["a b", "b"], beam[1:]).counts == {"a": 1, "b": 2}
+
+
+def test_a_job_warns_of_dask_workers_that_profile_on_an_old_python(tmp_path, dask_cluster, monkeypatch):
+    def claim_to_profile():
+        import dask
+
+        dask.config.set({"distributed.worker.profile.enabled": True})  # Too late to start the profiler itself.
+
+    def warnings_if_safe_from(python):
+        monkeypatch.setattr(dask_workers, "FIRST_SAFE_PYTHON", python)
+        return pack(source, tmp_path / "out", *dask_cluster.flags).ok.err
+
+    source = put(tmp_path / "in.jsonl", ["a"])
+    assert "may hang" not in warnings_if_safe_from((4, 0, 0))
+    dask_cluster.client.run(claim_to_profile, workers=list(dask_cluster.client.nthreads())[:1])
+    assert "it is on in 1 such worker." in warnings_if_safe_from((4, 0, 0))
+    assert "may hang" not in warnings_if_safe_from(sys.version_info[:3])
 
 
 def test_the_dask_graph_grows_with_the_tasks_and_no_faster(tmp_path, monkeypatch):

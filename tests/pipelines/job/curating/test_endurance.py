@@ -103,9 +103,7 @@ def test_the_portable_runner_gives_the_same_id(mixed, tmp_path):
     assert found["id"] == mixed.result["id"]
 
 
-def test_dask_gives_the_same_id_on_s3_and_spreads_the_later_stages(mixed, s3):
-    from distributed import Client, LocalCluster
-
+def test_dask_gives_the_same_id_on_s3_and_spreads_the_later_stages(mixed, s3, dask_cluster):
     def count_rewrites(dask_worker):
         from pipelines.job import worker
 
@@ -118,15 +116,10 @@ def test_dask_gives_the_same_id_on_s3_and_spreads_the_later_stages(mixed, s3):
         worker.write_receipt = counting
 
     assert pack(mixed.source, f"{s3}/packed", *mixed.pack_flags).ok
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with (
-        LocalCluster(scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **options) as cluster,
-        Client(cluster) as client,
-    ):
-        client.run(count_rewrites)
-        beam = ("--", "--runner=dask", f"--dask_client_address={cluster.scheduler_address}")
-        assert curate(f"{s3}/packed", f"{s3}/out", *mixed.curation_flags, *beam).json["id"] == mixed.result["id"]
-        assert min(client.run(lambda dask_worker: dask_worker.rewrites).values()) > 0
+    client, beam = dask_cluster.client, dask_cluster.flags
+    client.run(count_rewrites)
+    assert curate(f"{s3}/packed", f"{s3}/out", *mixed.curation_flags, *beam).json["id"] == mixed.result["id"]
+    assert min(client.run(lambda dask_worker: dask_worker.rewrites).values()) > 0
     assert list(tokenmill.drops(f"{s3}/out")) == list(tokenmill.drops(mixed.data))
 
 
