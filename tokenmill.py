@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from formats.dataset import Dataset, open_dataset
-    from pipelines.api import check, curate, drops, export, gc, import_, inspect, pack, show, verify, why
-    from runner.api import batch, evaluate, export_model, sample, train
+    from pipelines.api import check, curate, drops, export, find, gc, import_, inspect, pack, show, verify, why
+    from runner.api import batch, compare, evaluate, export_model, find_steps, sample, train
     from runner.data import Batch, Loader
     from schemas.errors import TokenmillError
     from schemas.reporter import Reporter
@@ -22,11 +22,14 @@ __all__ = [
     "TokenmillError",
     "batch",
     "check",
+    "compare",
     "curate",
     "drops",
     "evaluate",
     "export",
     "export_model",
+    "find",
+    "find_steps",
     "gc",
     "import_",
     "inspect",
@@ -46,6 +49,7 @@ _NAMES_BY_MODULE = {
         "curate",
         "drops",
         "export",
+        "find",
         "gc",
         "import_",
         "inspect",
@@ -54,7 +58,7 @@ _NAMES_BY_MODULE = {
         "verify",
         "why",
     ),
-    "runner.api": ("batch", "evaluate", "export_model", "sample", "train"),
+    "runner.api": ("batch", "compare", "evaluate", "export_model", "find_steps", "sample", "train"),
     "runner.data": ("Batch", "Loader"),
     "schemas.errors": ("TokenmillError",),
     "schemas.reporter": ("Reporter",),

@@ -179,7 +179,7 @@ def record(folder: str, steps: str) -> dict[str, float]:
     """What 5,000 steps spend on their metrics once a run has `steps`, five checkpoints included."""
     from formats import storage
     from runner.train.folder import Run
-    from runner.train.metrics import Metrics
+    from runner.train.record.metrics import Metrics
 
     done, run = int(steps), Run(folder)
     lines = [{"step": step, "loss": 1 / step} for step in range(1, done + 5001)]

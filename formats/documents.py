@@ -24,6 +24,12 @@ def offsets_of(lengths: Ids | Sequence[int]) -> Int64:
     return offsets
 
 
+def spread(counts: Int64) -> tuple[Int64, Int64]:
+    """Number the items of consecutive groups of these sizes: give each one's group, and its place in that."""
+    groups = np.repeat(np.arange(len(counts)), counts)
+    return groups, np.arange(len(groups)) - offsets_of(counts)[groups]
+
+
 @dataclass(frozen=True)
 class Documents:
     """`targets` and `prefix` have a flag for each token. Without them, every token is a target and none is prefix."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from formats import storage
 from formats.storage import urls
 from schemas.errors import SettingsError, UnknownKeywordError
-from schemas.settings import C, Config, build, field_named, hint_for, settings_of
+from schemas.settings import C, Config, completed, field_named, given_values, hint_for, settings_of
 
 Location = str | os.PathLike[str]
 Locations = Location | Iterable[Location] | None  # None leaves them to a config file.
@@ -19,6 +19,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def configure(config_type: type[C], keywords: Mapping[str, Any], omit: Collection[str] = (), **fixed: Any) -> C:
     """Make a config from keywords, of which `config` names a YAML file. A keyword that is None counts as not given."""
+    return completed(config_type, given_settings(config_type, keywords, omit, **fixed))
+
+
+def given_settings(
+    config_type: type[Config], keywords: Mapping[str, Any], omit: Collection[str] = (), **fixed: Any
+) -> dict[str, Any]:
+    """Convert the settings that the keywords and their YAML file give."""
     settings = {name: setting for name, setting in settings_of(config_type).items() if name not in {*omit, *fixed}}
     given = dict(keywords)
     file, flags = given.pop("config", None), {}
@@ -32,8 +39,8 @@ def configure(config_type: type[C], keywords: Mapping[str, Any], omit: Collectio
             raise SettingsError(f"{settings[name].flag} is given under two of its names. Keep one.")
         flags[name] = value
     if not file:
-        return build(config_type, flags | fixed)
-    return build(config_type, flags | fixed, storage.read(urls.normalize(file)), os.fspath(file))
+        return given_values(config_type, flags | fixed, b"", "")
+    return given_values(config_type, flags | fixed, storage.read(urls.normalize(file)), os.fspath(file))
 
 
 def notes_waits(function: F) -> F:

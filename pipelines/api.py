@@ -22,6 +22,7 @@ from schemas.results import (
     DatasetSummary,
     Drop,
     ExportResult,
+    FindResult,
     GcResult,
     InspectResult,
     PackResult,
@@ -107,6 +108,14 @@ def why(url: Location, record: str) -> WhyResult:
     from pipelines.tools.fates import why
 
     return why(Snapshot.open(url), record)
+
+
+@notes_waits
+def find(url: Location, text: str, *, limit: int | None = None, reporter: Reporter | None = None) -> FindResult:
+    """Find a text in a dataset's tokens, however it was split. It counts all matches, and lists up to `limit`."""
+    from pipelines.tools.find import find
+
+    return find(Snapshot.open(url), text, limit, WarningKeeper(reporter))
 
 
 @notes_waits

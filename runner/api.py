@@ -5,16 +5,18 @@ torch is imported by the call that needs it, and never in a process that only st
 
 import os
 import threading
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
-from formats.keywords import Location, Locations, configure, notes_waits, takes_settings
+from formats.keywords import Location, Locations, configure, given_settings, notes_waits, takes_settings
 from runner.train.ranks.launch import require_torch, run_on_ranks
 from runner.train.ranks.stop_request import StopRequest
 from schemas.reporter import Reporter, WarningKeeper
-from schemas.results import BatchResult, EvalResult, ExportResult, SampleResult, TrainResult
-from schemas.train import EvalConfig, SampleConfig, TrainConfig
+from schemas.results import BatchResult, CompareResult, EvalResult, ExportResult, SampleResult, StepsResult, TrainResult
+from schemas.settings import completed
+from schemas.train import EvalConfig, SampleConfig, TrainConfig, TrainRequest
 
 
 @takes_settings(TrainConfig)
@@ -25,7 +27,7 @@ def train(
 
     The keywords are the flags of `runner train`. Once `stop` is set, the run saves within two steps and returns.
     """
-    return run_training(configure(TrainConfig, {"data": data, **settings}), reporter, StopRequest(stop))
+    return run_training(train_request({"data": data, **settings}), reporter, StopRequest(stop))
 
 
 @notes_waits
@@ -49,11 +51,27 @@ def sample(model: Location | None = None, **settings: Any) -> SampleResult:
 
 def batch(run: Location, *, step: int, ids: bool = False) -> BatchResult:
     """Give a step's rows as text, or as `ids`, with each document's source file and line. Steps count from 1."""
-    require_torch()
     from runner.evaluate.tracing import trace
     from runner.train.folder import parse_run
 
     return trace(parse_run(os.fspath(run))[0], step, ids)
+
+
+@notes_waits
+def find_steps(run: Location, text: str, *, reporter: Reporter | None = None) -> StepsResult:
+    """Give the steps that trained on a text, as `runner find` does: up to the last checkpoint, or to `RUN#STEP`."""
+    from runner.evaluate.finding import find_steps
+    from runner.train.folder import parse_run
+
+    return find_steps(*parse_run(os.fspath(run)), text, WarningKeeper(reporter))
+
+
+def compare(runs: Location | Iterable[Location], *, output: Location | None = None) -> CompareResult:
+    """Give the settings in which runs differ, and their losses. With an `output`, draw their curves there as SVG."""
+    from runner.evaluate.comparison import compare
+
+    locations = [runs] if isinstance(runs, str | os.PathLike) else runs
+    return compare([os.fspath(location) for location in locations], None if output is None else os.fspath(output))
 
 
 @notes_waits
@@ -69,11 +87,15 @@ def export_model(
     return ExportResult(files=files, warnings=keeper.warnings)
 
 
-def run_training(config: TrainConfig, reporter: Reporter | None, stop: StopRequest) -> TrainResult:
+def train_request(keywords: Mapping[str, Any]) -> TrainRequest:
+    given = given_settings(TrainConfig, keywords)
+    return completed(TrainRequest, given | {"given": tuple(given)})
+
+
+def run_training(config: TrainRequest, reporter: Reporter | None, stop: StopRequest) -> TrainResult:
     keeper = WarningKeeper(reporter)
     result = run_on_ranks("runner.train.training:train", config, TrainResult, keeper, stop)
-    of_plan = [result.plan.warning] if result.plan.warning else []
-    return msgspec.structs.replace(result, warnings=of_plan + keeper.warnings)
+    return msgspec.structs.replace(result, warnings=result.plan.warnings + keeper.warnings)
 
 
 def run_evaluation(config: EvalConfig, reporter: Reporter | None, stop: StopRequest) -> EvalResult:

@@ -6,6 +6,7 @@ import msgspec
 
 from schemas.manifest import Finding, FindingKind, Kind, Records, TokenizerInfo
 from schemas.stages import Reject
+from schemas.steps import Skip, Weighting
 from schemas.stored import Frozen
 
 _ONLY_IF_CURATED = ("dropped_by", "dropped_tokens", "signatures")
@@ -195,6 +196,26 @@ class WhyResult(Result, frozen=True, kw_only=True, omit_defaults=True):
     item_text: str | None = None
 
 
+class TextMatch(Frozen, frozen=True, kw_only=True):
+    """A place that has a text. `token` is the first of its tokens, from 0 in the document."""
+
+    split: str
+    document: int
+    file: str
+    line: int
+    token: int
+
+
+class FindResult(Result, frozen=True, kw_only=True):
+    """`count` counts all matches, also where a limit kept some out of `matches`."""
+
+    _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("warnings",)
+
+    count: int
+    matches: list[TextMatch]
+    warnings: list[str]
+
+
 class ExportResult(Result, frozen=True, kw_only=True):
     files: list[str]
     warnings: list[str]
@@ -210,7 +231,10 @@ class GcResult(Result, frozen=True, kw_only=True):
 
 
 class PlannedSplit(Frozen, frozen=True, kw_only=True):
-    """A split that a run reads. `overlong` counts documents longer than a row, which meet `overlong_rule`."""
+    """A split that a run reads. `overlong` counts documents longer than a row, which meet `overlong_rule`.
+
+    The run takes `run_tokens` from it, in so many `epochs`.
+    """
 
     url: str
     id: str
@@ -218,12 +242,16 @@ class PlannedSplit(Frozen, frozen=True, kw_only=True):
     tokens: int
     packing: str
     epochs: float
+    run_tokens: int
     overlong: int
     overlong_rule: str
 
 
 class RunPlan(Frozen, frozen=True, kw_only=True):
-    """What a run will do. `padding` is a share of its rows' places, and `memory` an estimate of bytes for a rank."""
+    """What a run will do. `padding` is a share of its rows' places, and `memory` an estimate of bytes for a rank.
+
+    `warnings` has all of the plan's, and `warning` the one about the device.
+    """
 
     data: list[PlannedSplit]
     validation: list[PlannedSplit]
@@ -248,6 +276,10 @@ class RunPlan(Frozen, frozen=True, kw_only=True):
     micro_batch_size: int
     memory: float
     warning: str | None
+    warnings: list[str]
+    fork: str | None
+    mixture: list[Weighting]
+    skips: list[Skip]
 
 
 class TrainResult(Result, frozen=True, kw_only=True):
@@ -272,17 +304,22 @@ class DatasetScore(Frozen, frozen=True, kw_only=True):
     split: str
     loss: float
     perplexity: float
+    bits_per_byte: float | None
     tokens: int
     overlong: int
 
 
 class EvalResult(Result, frozen=True, kw_only=True):
-    """The loss over the `tokens` targets of all the datasets, and each one's."""
+    """The loss over the `tokens` targets of all the datasets, and each one's.
+
+    `bits_per_byte` is None where the targets spell no text, as without a tokenizer.
+    """
 
     _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("warnings",)
 
     loss: float
     perplexity: float
+    bits_per_byte: float | None
     tokens: int
     datasets: list[DatasetScore]
     warnings: list[str] = []
@@ -311,3 +348,33 @@ class TracedRow(Frozen, frozen=True, kw_only=True):
 class BatchResult(Result, frozen=True, kw_only=True):
     step: int
     rows: list[TracedRow]
+
+
+class StepsResult(Result, frozen=True, kw_only=True):
+    """The `steps` up to `last_step` that trained on a text, which the run's training data has `count` times."""
+
+    _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("warnings",)
+
+    steps: list[int]
+    count: int
+    last_step: int
+    warnings: list[str]
+
+
+class ComparedRun(Frozen, frozen=True, kw_only=True):
+    """A run's last `step` with its `loss`, and its last validation: at `val_step`, in all and for each dataset."""
+
+    url: str
+    step: int
+    loss: float | None
+    val_step: int | None
+    val_loss: float | None
+    validation: dict[str, float]
+
+
+class CompareResult(Result, frozen=True, kw_only=True):
+    """`settings` has those that differ, each with a value for each run. `plot` is the file that was drawn."""
+
+    runs: list[ComparedRun]
+    settings: dict[str, list[Any]]
+    plot: str | None

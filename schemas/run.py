@@ -1,14 +1,15 @@
 """`run.json`: all that decides a run's steps, and the checkpoints that it has."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from schemas.manifest import Count, Hash, TokenizerInfo
+from schemas.steps import Skip, Weighting
 from schemas.stored import Frozen
 from schemas.train import RowConfig
 
-RUN_VERSION = 2
+RUN_VERSION = 3
 ORDER_VERSION = 1
 
 Dimension = Annotated[int, Meta(ge=1)]
@@ -24,8 +25,12 @@ class RopeScaling(Frozen, frozen=True, kw_only=True):
 
 
 class Architecture(Frozen, frozen=True, kw_only=True):
-    """The shape of the built-in decoder, apart from its vocabulary."""
+    """The shape of the built-in decoder, apart from its vocabulary. `family` is its `model_type` in `transformers`.
 
+    In the `sliding_layers`, a token sees the last `sliding_window` tokens, itself among them.
+    """
+
+    family: str = "llama"
     hidden: Dimension
     layers: Dimension
     heads: Dimension
@@ -37,6 +42,11 @@ class Architecture(Frozen, frozen=True, kw_only=True):
     norm_eps: float = 1e-5
     tied: bool = True
     context: Count = 0
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+    sliding_window: Dimension | None = None
+    sliding_layers: tuple[Count, ...] = ()
 
 
 class RunRecipe(Frozen, frozen=True, kw_only=True):
@@ -60,16 +70,32 @@ class RunRecipe(Frozen, frozen=True, kw_only=True):
     beta2: float
     clip: float
 
+    def flat(self) -> dict[str, Any]:
+        """Give each setting by its name in `TrainConfig`."""
+        settings = structs.asdict(self)
+        return structs.asdict(settings.pop("rows")) | settings
 
-class Weighting(Frozen, frozen=True, kw_only=True):
-    """The mixture's weights once `step` steps are done. None of them means by size."""
 
-    step: Count
+class MixtureSettings(Frozen, frozen=True, kw_only=True):
+    """What `--weights` and `--stage` say."""
+
     weights: tuple[float, ...]
+    stages: tuple[Weighting, ...] = ()
+
+
+class ForkPoint(Frozen, frozen=True, kw_only=True):
+    """The run that a fork went on from, the checkpoint's step, and the hash of its weights."""
+
+    run: str
+    step: Dimension
+    model: Hash
+
+    def __str__(self) -> str:
+        return f"{self.run}#{self.step}"
 
 
 class Extension(Frozen, frozen=True, kw_only=True):
-    """The run was lengthened after `step`, whose learning rate was `lr`."""
+    """The run took another schedule after `step`, whose learning rate was `lr`."""
 
     step: Count
     lr: float
@@ -86,7 +112,10 @@ class Checkpoint(Frozen, frozen=True, kw_only=True):
 
 
 class RunState(Frozen, frozen=True, kw_only=True):
-    """`architecture` is None for a user's model. The span objective's ids start at `first_sentinel`."""
+    """`architecture` is None for a user's model. The ids that an objective adds start at `first_sentinel`.
+
+    `mixture` has the weights of every step, a parent's included. A resumed run must repeat `mixture_settings`.
+    """
 
     format: Literal["tokenmill-run"] = "tokenmill-run"
     version: int = RUN_VERSION
@@ -99,5 +128,26 @@ class RunState(Frozen, frozen=True, kw_only=True):
     first_sentinel: Count
     tokenizer: TokenizerInfo
     mixture: tuple[Weighting, ...]
+    mixture_settings: MixtureSettings
+    skips: tuple[Skip, ...] = ()
     extension: Extension | None = None
+    fork: ForkPoint | None = None
+    wandb_id: str | None = None
     checkpoints: tuple[Checkpoint, ...] = ()
+
+    @property
+    def saved_step(self) -> int:
+        """The step that it would go on from."""
+        if self.checkpoints:
+            return self.checkpoints[-1].step
+        return self.fork.step if self.fork else 0
+
+    def settings(self) -> dict[str, Any]:
+        """Describe all that decides its steps, each as a number or a text."""
+        shape = structs.asdict(self.architecture) if self.architecture else {}
+        lists = {"data": self.locations, "mixture": self.mixture, "skip_steps": self.skips}
+        settings = self.recipe.flat() | {"fork": self.fork, "vocab_size": self.vocab_size} | shape
+        settings |= {name: " ".join(map(str, values)) or None for name, values in lists.items()}
+        return {
+            name: value if isinstance(value, int | float | None) else str(value) for name, value in settings.items()
+        }

@@ -133,6 +133,11 @@ class _Given(NamedTuple):
 
 def build(config: type[C], flags: Mapping[str, Any], document: bytes = b"", source: str = "") -> C:
     """Make the config that a YAML `document` and `flags` describe together. Flags win."""
+    return completed(config, given_values(config, flags, document, source))
+
+
+def given_values(config: type[Config], flags: Mapping[str, Any], document: bytes, source: str) -> dict[str, Any]:
+    """Convert the settings that a YAML `document` and `flags` give."""
     settings = settings_of(config)
     in_file = _given_in_file(document, source, settings) if document else {}
     # Of settings that exclude each other, a flag displaces the file's choice too.
@@ -147,9 +152,14 @@ def build(config: type[C], flags: Mapping[str, Any], document: bytes = b"", sour
         except (ValueError, msgspec.ValidationError) as error:
             reason = str(error).replace("`", "").replace("Expected", "expected")
             raise SettingsError(f"{place} cannot be {value!r}: {reason}.") from None
+    return values
+
+
+def completed(config: type[C], values: Mapping[str, Any]) -> C:
+    """Make a config of some converted settings, and the defaults of the others."""
     for field in msgspec.structs.fields(config):
         if field.required and field.name not in values:
-            setting = settings[field.name]
+            setting = _setting(field)
             spelled = setting.extra.get("positional", setting.flag)
             raise SettingsError(f"{spelled} is missing ({field.name!r} in a config file). {setting.description}")
     return config(**values)

@@ -6,10 +6,11 @@ from msgspec import Meta
 
 from schemas.errors import SettingsError
 from schemas.settings import Config, Natural, Positive, Share, Size, about
+from schemas.steps import parse_skips, parse_stages
 
 DEFAULT_WINDOW = 4_000_000_000
 
-ObjectiveName = Literal["causal", "prefix", "span"]
+ObjectiveName = Literal["causal", "prefix", "span", "fim"]
 Packing = Literal["concat", "whole"]
 Overlong = Literal["drop", "truncate"]
 NotNegative = Annotated[float, Meta(ge=0)]
@@ -26,6 +27,7 @@ class RowConfig(Config, frozen=True, kw_only=True):
     overlong: Overlong = "drop"
     noise_density: Annotated[float, Meta(gt=0, lt=1)] = 0.15
     mean_span: Annotated[float, Meta(ge=1)] = 3.0
+    fim_rate: Share = 0.5
 
 
 class MachineConfig(Config, frozen=True, kw_only=True):
@@ -45,13 +47,19 @@ class MachineConfig(Config, frozen=True, kw_only=True):
 class TrainConfig(MachineConfig, frozen=True, kw_only=True):
     """Settings of `runner train`."""
 
-    data: Annotated[tuple[str, ...], about("The datasets to train on.", positional="DATA")]
+    data: Annotated[
+        tuple[str, ...], about("The datasets to train on. A fork has its parent's.", positional="DATA")
+    ] = ()
     output: Annotated[str, about("The run's folder or URL. A run that is there resumes.")]
     model: Annotated[
-        str | None, about("tiny, small, 125m, 350m, 1b, or package.module:factory. Default: tiny.", one_of="model")
+        str | None,
+        about("tiny, small, 125m, 350m, 1b, CONFIG.json or package.module:factory. Default: tiny.", one_of="model"),
     ] = None
     init_from: Annotated[
-        str | None, about("Start from a Llama model: a Hub id, a folder, RUN or RUN#STEP.", one_of="model")
+        str | None, about("Start from the weights of a Hub id, a folder, RUN or RUN#STEP.", one_of="model")
+    ] = None
+    fork: Annotated[
+        str | None, about("Go on from RUN#STEP as a new run, which has that one's settings unless you give others.")
     ] = None
     seq_len: Annotated[Positive | None, about("Tokens in a row. Default: by model.")] = None
     batch_size: Annotated[Positive | None, about("Rows in a step, over all ranks. Default: by model.")] = None
@@ -78,7 +86,14 @@ class TrainConfig(MachineConfig, frozen=True, kw_only=True):
     overlong: Annotated[Overlong, about("What whole packing does with a chat or pair longer than a row.")] = "drop"
     noise_density: Annotated[float, Meta(gt=0, lt=1), about("For span: the share of tokens hidden.")] = 0.15
     mean_span: Annotated[float, Meta(ge=1), about("For span: the mean length of a hidden run.")] = 3.0
+    fim_rate: Annotated[Share, about("For fim: the share of documents that are rearranged.")] = 0.5
     weights: Annotated[tuple[NotNegative, ...], about("Each dataset's share of rows, as 3,1. Default: by size.")] = ()
+    stages: Annotated[
+        tuple[str, ...], about("STEP:W,W gives the weights from that step on. Repeatable.", flag="--stage")
+    ] = ()
+    skip_steps: Annotated[
+        tuple[str, ...], about("A-B passes over the data of those steps, and keeps the run's length. Repeatable.")
+    ] = ()
     shuffle_window: Annotated[Size, about("Rows are shuffled among shards of this many bytes.")] = DEFAULT_WINDOW
 
     val_data: Annotated[
@@ -93,19 +108,28 @@ class TrainConfig(MachineConfig, frozen=True, kw_only=True):
     keep_every: Annotated[Positive | None, about("Keep for good the checkpoint of every Nth step.")] = None
     stop_after: Annotated[Positive | None, about("Save and exit after this step.")] = None
     extend: Annotated[bool, about("Let a resumed run become longer.")] = False
-    reweight: Annotated[bool, about("Let a resumed run take other --weights.")] = False
+    reweight: Annotated[bool, about("Let a resumed run take other --weights or stages.")] = False
     activation_checkpointing: Annotated[bool, about("Recompute each layer in the backward pass.")] = False
     shard_optimizer: Annotated[bool, about("Spread AdamW's state over the ranks.")] = False
     tensorboard: Annotated[bool, about("Also write TensorBoard events.")] = False
+    wandb: Annotated[str | None, about("Also log to this project of Weights & Biases.")] = None
     dry_run: Annotated[bool, about("Print the plan and train nothing.")] = False
 
     def __post_init__(self) -> None:
-        if not self.data:
+        if not self.data and not self.fork:
             raise SettingsError("DATA is missing. Name a dataset that `tokenmill pack` wrote.")
         if sum(length is not None for length in (self.epochs, self.steps, self.tokens)) > 1:
             raise SettingsError("--epochs, --steps and --tokens each set the run's length. Give one of them.")
         if self.model is not None and self.init_from is not None:
             raise SettingsError("--init-from brings its own architecture. Leave out --model.")
+        parse_stages(self.stages)
+        parse_skips(self.skip_steps)
+
+
+class TrainRequest(TrainConfig, frozen=True, kw_only=True):
+    """The settings with the names of those that were `given`. A fork inherits the others."""
+
+    given: tuple[str, ...] = ()
 
 
 class EvalConfig(MachineConfig, frozen=True, kw_only=True):
@@ -119,6 +143,9 @@ class EvalConfig(MachineConfig, frozen=True, kw_only=True):
     packing: Annotated[Packing | None, about("Default: the run's, or by the dataset's kind.")] = None
     document_mask: Annotated[bool | None, about("Keep attention inside each document. Default: the run's.")] = None
     eval_tokens: Annotated[Positive | None, about("Evaluate about this many tokens a dataset. Default: all.")] = None
+    per_document: Annotated[
+        str | None, about("Write each document's loss, with its file and line, to this JSONL file.")
+    ] = None
 
 
 class SampleConfig(Config, frozen=True, kw_only=True):

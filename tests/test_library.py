@@ -30,7 +30,7 @@ SMALL = {"seq_len": 32, "batch_size": 6, "device": "cpu"}
 WORDS = ROOT / "tests/golden/words.json"
 FUNCTIONS = {
     pipelines.cli.app: {"import": "import_"},
-    runner.cli.app: {"eval": "evaluate", "export": "export_model"},
+    runner.cli.app: {"eval": "evaluate", "export": "export_model", "find": "find_steps"},
 }
 
 

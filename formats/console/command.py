@@ -19,6 +19,7 @@ from schemas.units import format_size
 Command = Callable[..., None]
 Keywords = dict[str, Any]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+SearchText = Annotated[str, typer.Argument(metavar="TEXT", help="The text. Put -- before one that starts with a dash.")]
 
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 

@@ -20,6 +20,7 @@ from formats.shard.header import damaged
 from formats.shard.reader import Shard
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
+from formats.tokenizer.spelling import Spelling, spelling_of
 from schemas.drops import DropList
 from schemas.errors import DatasetError, NotFoundError
 from schemas.manifest import Manifest, TokenizerInfo
@@ -70,6 +71,10 @@ class Snapshot:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.layout.root, self.manifest.tokenizer)
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        return spelling_of(self.tokenizer)
 
     @cached_property
     def drop_lists(self) -> list[DropList]:
@@ -185,6 +190,18 @@ class Dataset:
         sources = self._snapshot.sources
         (source,), (line,) = sources.place(np.array([self.line(index)]))
         return Origin(sources.name[source], int(line))
+
+    def origins(self, indices: Int64) -> Iterator[Origin]:
+        """Yield the origins of many documents, whose indices must not fall."""
+        sources, numbers = self._snapshot.sources, self._first.searchsorted(indices, "right") - 1
+        for number in np.unique(numbers).tolist():
+            local = indices[slice(*numbers.searchsorted([number, number + 1]))] - self._first[number]
+            shard = self._shard(number)
+            lines = self._table.first_line[number] + shard.lines(int(local[0]), int(local[-1]) + 1)[local - local[0]]
+            if not 0 <= lines.min() <= lines.max() < sources.first_line[-1]:
+                raise damaged(shard.name, "it names a line that no source has")
+            files, lines = sources.place(lines)
+            yield from map(Origin, map(sources.name.__getitem__, files.tolist()), lines.tolist())
 
     def line(self, index: SupportsIndex) -> int:
         """Give a document's line among those of all the sources, from 0. It rises with the index."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _SECRET_QUERY = re.compile(r"[?&][\w.-]*(sig|token|key|credential|secret|password|auth)[\w.-]*=", re.IGNORECASE)
@@ -88,6 +89,12 @@ def join(root: str, name: str) -> str:
 
 def parent(url: str) -> str:
     return _path(url).rpartition("/")[0] or "/"
+
+
+def short_names(locations: list[str]) -> list[str]:
+    """Name each location by its last part, or in full where another has the same."""
+    counts = Counter(map(base_name, set(locations)))
+    return [base_name(url) if counts[base_name(url)] == 1 else url for url in locations]
 
 
 def base_name(url: str) -> str:

@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from formats.console import terminal
-from formats.console.command import AsJson, Keywords, application, print_json, run_application, with_flags
+from formats.console.command import AsJson, Keywords, SearchText, application, print_json, run_application, with_flags
 from formats.console.progress import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line
@@ -22,6 +22,8 @@ from schemas.results import Submission
 from schemas.units import plural
 
 app = application("Turn raw text into a checksummed token dataset, and look after it.")
+
+_LISTED = 20
 
 Url = Annotated[
     str, typer.Argument(metavar="URL", help="The dataset's folder or URL. URL#ID names an earlier version.")
@@ -107,6 +109,28 @@ def why(
         print_json(result)
     else:
         terminal.show(fate_display.fate(result))
+
+
+@app.command()
+def find(
+    url: Url,
+    text: SearchText,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", help=f"List so many matches. Default: {_LISTED}, and all with --json.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find a text in a dataset's tokens, with the file and line of each match."""
+    from pipelines import api
+
+    if limit is None and not as_json:
+        limit = _LISTED
+    with ConsoleReporter() as reporter:
+        result = api.find(url, text, limit=limit, reporter=reporter)
+    if as_json:
+        print_json(result)
+    else:
+        terminal.show(display.found(result))
 
 
 @app.command()

@@ -8,7 +8,7 @@ from formats.storage import urls
 from formats.text import one_line, visible
 from pipelines.cli.fate_display import funnel
 from schemas.manifest import TokenizerInfo
-from schemas.results import CheckResult, DatasetSummary, GcResult, InspectResult, PackResult, ShowResult
+from schemas.results import CheckResult, DatasetSummary, FindResult, GcResult, InspectResult, PackResult, ShowResult
 from schemas.units import format_duration, format_size, plural, some
 
 TableRows = list[tuple[str, str]]
@@ -80,6 +80,17 @@ def document(result: ShowResult) -> str:
     if not result.passages:
         return visible(result.text)
     return f"{terminal.roles_legend()}\n{terminal.roles_text(result.passages)}"
+
+
+def found(result: FindResult) -> str:
+    lines = [
+        f"{one_line(match.file)}:{match.line}  {match.split} document {match.document}, token {match.token}"
+        for match in result.matches
+    ]
+    summary = f"Found {plural(result.count, 'time')}."
+    if result.count > len(lines):
+        summary += f" --limit lists more than {len(lines):,}."
+    return "\n".join([*lines, summary])
 
 
 def garbage(result: GcResult) -> str:

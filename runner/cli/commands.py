@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from formats.console import terminal
-from formats.console.command import AsJson, Keywords, application, print_json, run_application, with_flags
+from formats.console.command import AsJson, Keywords, SearchText, application, print_json, run_application, with_flags
 from formats.console.progress import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line, visible
@@ -27,7 +27,7 @@ def train(flags: Keywords) -> None:
     """Train a model. The same command again resumes the run."""
     from runner import api
 
-    config = configure(TrainConfig, flags)
+    config = api.train_request(flags)
     _get_ready_for(config)
     with display.RunReporter() as reporter:
         result = api.run_training(config, reporter, SignalStopRequest())
@@ -41,7 +41,7 @@ def train(flags: Keywords) -> None:
 @app.command("eval")
 @with_flags(EvalConfig)
 def evaluate(flags: Keywords, as_json: AsJson = False) -> None:
-    """Measure loss and perplexity, counting every target once."""
+    """Measure loss, perplexity and bits per byte, counting every target once."""
     from runner import api
 
     config = configure(EvalConfig, flags)
@@ -77,6 +77,35 @@ def batch(
     from runner import api
 
     terminal.show(display.traced(api.batch(run, step=step, ids=ids)))
+
+
+@app.command()
+def find(run: RunArgument, text: SearchText, as_json: AsJson = False) -> None:
+    """List the steps so far that trained on a text."""
+    from runner import api
+
+    with ConsoleReporter() as reporter:
+        result = api.find_steps(run, text, reporter=reporter)
+    if as_json:
+        print_json(result)
+    else:
+        terminal.show(display.found(result))
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="The runs. RUN#STEP ends one at that step.")],
+    output: Annotated[str, typer.Option(metavar="FILE.svg", help="Where to draw the curves.")] = "comparison.svg",
+    as_json: AsJson = False,
+) -> None:
+    """Show the settings in which runs differ and their losses, and draw their curves on one plot."""
+    from runner import api
+
+    result = api.compare(runs, output=output)
+    if as_json:
+        print_json(result)
+    else:
+        terminal.show(display.compared(result))
 
 
 @app.command()

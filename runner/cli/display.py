@@ -3,13 +3,25 @@
 import math
 import shlex
 import sys
+import textwrap
 import time
 from typing import Any
 
 from formats.console import terminal
 from formats.console.progress import ConsoleReporter
+from formats.storage import urls
 from formats.text import one_line, visible
-from schemas.results import BatchResult, DatasetScore, EvalResult, PlannedSplit, RunPlan, TrainResult
+from schemas.results import (
+    BatchResult,
+    CompareResult,
+    DatasetScore,
+    EvalResult,
+    PlannedSplit,
+    RunPlan,
+    StepsResult,
+    TrainResult,
+)
+from schemas.steps import Weighting
 from schemas.units import format_duration, format_size, plural
 
 _PLAIN_INTERVAL = 10.0  # Seconds.
@@ -67,10 +79,14 @@ class RunReporter(ConsoleReporter):
 
 
 def planned(plan: RunPlan) -> str:
-    rows = []
+    rows = [("fork", f"of {plan.fork}")] if plan.fork else []
     for split in plan.data:
-        text = f"{split.url}#{split.id}: {split.tokens:,} tokens, {split.packing}, {split.epochs:.3g} epochs"
-        rows += [("data", text), *_overlong(split)]
+        text = f"{split.url}#{split.id}: {split.tokens:,} tokens, {split.packing}"
+        rows += [("data", text), ("", f"the run takes {split.run_tokens:,}: {split.epochs:.3g} epochs")]
+        rows += _overlong(split)
+    if len(plan.data) > 1:
+        rows += [("mixture", _weighting(weighting)) for weighting in plan.mixture]
+    rows += [("skip", f"the data of steps {skip.first:,} to {skip.last:,}") for skip in plan.skips]
     for split in plan.validation:
         rows += [("validation", f"{split.url} ({split.split}): {split.tokens:,} tokens"), *_overlong(split)]
     mode = f"{plan.device}, {'bf16' if plan.bf16 else 'fp32'}" + (", compiled" if plan.compiled else "")
@@ -83,9 +99,14 @@ def planned(plan: RunPlan) -> str:
         ("ranks", f"{plan.ranks} ({mode}), micro-batches of {plan.micro_batch_size}"),
         ("memory", f"about {format_size(plan.memory)} a rank"),
     ]
-    if plan.warning:
-        rows.append(("warning", plan.warning))
-    return terminal.table(rows)
+    return terminal.table([*rows, *(("warning", warning) for warning in plan.warnings)])
+
+
+def _weighting(weighting: Weighting) -> str:
+    total = sum(weighting.weights)
+    shares = ", ".join(f"{weight / total:.1%}" for weight in weighting.weights) or "by size"
+    among = f", of the first {plural(weighting.datasets, 'dataset')}" if weighting.datasets else ""
+    return f"from step {weighting.step + 1:,}: {shares}{among}"
 
 
 def _overlong(split: PlannedSplit) -> list[tuple[str, str]]:
@@ -106,8 +127,51 @@ def evaluated(result: EvalResult) -> str:
     entries: list[tuple[str, DatasetScore | EvalResult]] = [(scores.url, scores) for scores in result.datasets]
     if len(entries) > 1:
         entries.append(("all", result))
-    rows = [(name, f"{scores.loss:.4f}", f"{scores.perplexity:,.2f}", f"{scores.tokens:,}") for name, scores in entries]
-    return terminal.table([("dataset", "loss", "perplexity", "tokens"), *rows], right=(1, 2, 3))
+    rows = [
+        (name, _figure(scores.loss), f"{scores.perplexity:,.2f}", _figure(scores.bits_per_byte), f"{scores.tokens:,}")
+        for name, scores in entries
+    ]
+    return terminal.table([("dataset", "loss", "perplexity", "bits per byte", "tokens"), *rows], right=(1, 2, 3, 4))
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
+
+
+def found(result: StepsResult) -> str:
+    if not result.count:
+        return "The run's training data does not have this text."
+    summary = (
+        f"The training data has this text {plural(result.count, 'time')}. "
+        f"Of {plural(result.last_step, 'step')}, {len(result.steps):,} trained on it"
+    )
+    return f"{summary}:\n{textwrap.fill(' '.join(map(str, result.steps)), 100)}" if result.steps else f"{summary}."
+
+
+def compared(result: CompareResult) -> str:
+    runs = result.runs
+    names = urls.short_names([run.url for run in runs])
+    datasets = list(dict.fromkeys(url for run in runs for url in run.validation))
+    losses = [
+        ("", *names),
+        ("step", *(f"{run.step:,}" for run in runs)),
+        ("training loss", *(_figure(run.loss) for run in runs)),
+        ("validated at step", *(f"{run.val_step:,}" if run.val_step else "-" for run in runs)),
+        ("validation loss", *(_figure(run.val_loss) for run in runs)),
+    ]
+    for name, url in zip(urls.short_names(datasets), datasets, strict=True):
+        losses.append((f"  on {name}", *(_figure(run.validation.get(url)) for run in runs)))
+    settings = [
+        (setting if number == 0 else "", name, "-" if value is None else value)
+        for setting, values in result.settings.items()
+        for number, (name, value) in enumerate(zip(names, values, strict=True))
+    ]
+    sections = {
+        "Settings that differ": terminal.table(settings) if settings else "  none",
+        "Losses": terminal.table(losses, right=range(1, len(runs) + 1)),
+    }
+    text = "\n\n".join(f"{terminal.styled(title, 'heading')}\n{body}" for title, body in sections.items())
+    return f"{text}\n\nThe curves are in {one_line(str(result.plot))}"
 
 
 def traced(result: BatchResult) -> str:

@@ -1,45 +1,103 @@
-"""A step's rows as tensors."""
+"""A step's rows, as numpy arrays or as torch's tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
-from operator import attrgetter, itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from formats.documents import Ids, Int64, Mask, offsets_of
-from formats.shard.reader import Shard
-from runner.data.objectives import IGNORE
-from runner.data.rows import RowSet, document_lengths
-from runner.data.shuffle import derive
-from schemas.errors import DamagedError
+from formats.documents import Int64, Mask, offsets_of
+from schemas.errors import SettingsError
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from typing_extensions import TypeVar
 
-T = TypeVar("T")
+    ArrayType = TypeVar("ArrayType", default=Tensor)
+else:  # A default for a type variable needs Python 3.13.
+    from typing import TypeVar
 
-# A row to read: its set, shard and number there, then the key and the position that seed its objective.
-# A step has many, and a plain tuple costs a fifth of a named one.
-Pick = tuple[RowSet, int, int, int, int]
+    ArrayType = TypeVar("ArrayType")
+
+Framework = Literal["torch", "numpy"]
+
+_FIELDS = ("inputs", "targets", "positions", "segments", "prefix", "cu_seqlens")
 
 
-def _tensor(array: Any) -> "Tensor":
+class PaddedRows(NamedTuple):
+    """Rows of one length. `lengths` are those of each row's segments, after which comes padding."""
+
+    inputs: Int64
+    targets: Int64
+    lengths: list[list[int]]
+    prefix: Mask | None
+
+
+def _as_tensor(array: NDArray[Any]) -> "Tensor":
     import torch
 
     return torch.from_numpy(array)
 
 
-class Batch:
-    """CPU tensors of shape (rows, seq_len), all int64 but `prefix`. The last three are computed on first use.
+_CONVERTERS: dict[Framework, Callable[[NDArray[Any]], Any]] = {"torch": _as_tensor, "numpy": np.asarray}
+
+
+class Batch(Generic[ArrayType]):
+    """Arrays of shape (rows, seq_len), all int64 but `prefix`. All but `inputs` and `targets` are made on first use.
 
     A target of -100 takes no loss. Segments count from 1 in each row, and 0 is padding. A query sees a key
     when both have the same non-zero segment and the key is not later, or both are prefix.
     """
 
-    def __init__(self, inputs: Int64, targets: Int64, lengths: list[list[int]], prefix: Mask | None) -> None:
-        self.inputs, self.targets = _tensor(inputs), _tensor(targets)
-        self._lengths, self._prefix, self._shape = lengths, prefix, inputs.shape
+    def __init__(
+        self,
+        inputs: Int64,
+        targets: Int64,
+        lengths: list[list[int]],
+        prefix: Mask | None,
+        framework: Framework = "torch",
+    ) -> None:
+        self._framework, self._lengths, self._prefix, self._shape = framework, lengths, prefix, inputs.shape
+        self.inputs, self.targets = self._converted(inputs), self._converted(targets)
+
+    @cached_property
+    def segments(self) -> ArrayType:
+        lengths, numbers = self._runs
+        return self._converted(np.repeat(numbers, lengths).reshape(self._shape))
+
+    @cached_property
+    def positions(self) -> ArrayType:
+        lengths, numbers = self._runs
+        positions = np.arange(lengths.sum())
+        positions -= np.repeat(offsets_of(lengths)[:-1], lengths)
+        if lengths[numbers == 0].any():
+            positions *= np.repeat(numbers > 0, lengths)
+        return self._converted(positions.reshape(self._shape))
+
+    @cached_property
+    def prefix(self) -> ArrayType:
+        return self._converted(np.zeros(self._shape, bool) if self._prefix is None else self._prefix)
+
+    @cached_property
+    def cu_seqlens(self) -> ArrayType:
+        """The int32 edges of the segments over the flattened rows. A row's padding counts as one, so all is covered."""
+        lengths, _ = self._runs
+        return self._converted(offsets_of(lengths[lengths > 0]).astype(np.int32))
+
+    @property
+    def max_seqlen(self) -> int:
+        """The longest stretch between two of `cu_seqlens`."""
+        lengths, _ = self._runs
+        return int(lengths.max(initial=0))
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Batch[ArrayType]":
+        """Make a batch that has every field on a torch device."""
+        return self._with_each(lambda field: field.to(device=device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Batch[ArrayType]":
+        """Make a batch that has every field in pinned memory, as `DataLoader(pin_memory=True)` asks."""
+        return self._with_each(lambda field: field.pin_memory())
 
     @cached_property
     def _runs(self) -> tuple[Int64, Int64]:
@@ -48,111 +106,16 @@ class Batch:
         numbers = [number for row in self._lengths for number in (*range(1, len(row) + 1), 0)]
         return np.array(lengths, np.int64), np.array(numbers, np.int64)
 
-    @cached_property
-    def segments(self) -> "Tensor":
-        lengths, numbers = self._runs
-        return _tensor(np.repeat(numbers, lengths).reshape(self._shape))
+    def _converted(self, array: NDArray[Any]) -> ArrayType:
+        converted: ArrayType = _CONVERTERS[self._framework](array)
+        return converted
 
-    @cached_property
-    def positions(self) -> "Tensor":
-        lengths, numbers = self._runs
-        positions = np.arange(lengths.sum())
-        positions -= np.repeat(offsets_of(lengths)[:-1], lengths)
-        if lengths[numbers == 0].any():
-            positions *= np.repeat(numbers > 0, lengths)
-        return _tensor(positions.reshape(self._shape))
-
-    @cached_property
-    def prefix(self) -> "Tensor":
-        return _tensor(np.zeros(self._shape, bool) if self._prefix is None else self._prefix)
-
-
-class PlainRows(NamedTuple):
-    """Causal concat rows of plain text, copied out of their shards. Each has one token more than a batch's row."""
-
-    tokens: Ids
-    lengths: list[list[int]]  # Of each row's segments.
-
-    def part(self, start: int, stop: int) -> "PlainRows":
-        return PlainRows(self.tokens[start:stop], self.lengths[start:stop])
-
-    def as_batch(self, rows: int, pad: int) -> Batch:
-        count, seq_len = len(self.tokens), self.tokens.shape[1] - 1
-        both = np.empty((2, rows, seq_len), np.int64)
-        both[0, :count], both[1, :count] = self.tokens[:, :-1], self.tokens[:, 1:]
-        return _padded(both[0], both[1], self.lengths, None, pad)
-
-
-def assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
-    """Make a batch of `rows` rows: the picks, then padding."""
-    if plain := gather_plain(picks, seq_len):
-        return plain.as_batch(rows, pad)
-    return _from_unchanged_files(picks, lambda: _assemble_any(picks, rows, seq_len, pad))
-
-
-def gather_plain(picks: Sequence[Pick], seq_len: int) -> PlainRows | None:
-    """Read the commonest rows in one gather from the maps, ten times as fast as one by one. For others, give None."""
-    row_sets = {pick[0] for pick in picks}
-    if len({row_set.width for row_set in row_sets}) != 1 or not all(row_set.is_plain for row_set in row_sets):
-        return None
-    try:
-        return _from_unchanged_files(picks, lambda: _gather(picks, seq_len))
-    except DamagedError:  # Reading the rows one by one fetches a cached copy again, or raises.
-        return None
-
-
-def _from_unchanged_files(picks: Sequence[Pick], read: Callable[[], T]) -> T:
-    """Read the picks, with a look at their shards' files on both sides.
-
-    Reading a map past a cut kills the process, and what is written during the read has not been checked.
-    """
-    in_use = set(map(itemgetter(0, 1), picks))
-    _drop_changed(in_use)
-    result = read()
-    return read() if _drop_changed(in_use) else result
-
-
-def _drop_changed(shards: set[tuple[RowSet, int]]) -> bool:
-    dropped = [row_set.shards.drop_if_changed(index) for row_set, index in shards]
-    return any(dropped)
-
-
-def _gather(picks: Sequence[Pick], seq_len: int) -> PlainRows | None:
-    shards = [pick[0].shards.open[pick[1]] for pick in picks]
-    if any(map(attrgetter("has_targets"), shards)):
-        return None
-    starts = [pick[2] * seq_len for pick in picks]
-    tokens, short = Shard.gather(shards, starts, seq_len + 1)
-    lengths = [[seq_len]] * len(picks)
-    for place, count in short.items():
-        lengths[place] = [count - 1]
-    if picks[0][0].config.document_mask:
-        stretches = zip(shards, starts, lengths, strict=True)
-        lengths = [document_lengths(shard, start, start + filled) for shard, start, (filled,) in stretches]
-    return PlainRows(tokens, lengths)
-
-
-def _assemble_any(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Batch:
-    inputs, targets = np.empty((2, rows, seq_len), np.int64)
-    lengths = []
-    prefix: Mask | None = None
-    for place, (row_set, index, number, key, position) in enumerate(picks):
-        seed = 0 if row_set.objective.is_causal else derive(key, position)
-        row = row_set.shards.read(index, row_set.row, index, number, seed)
-        filled = len(row.inputs)
-        inputs[place, :filled], targets[place, :filled] = row.inputs, row.targets
-        lengths.append(row.lengths)
-        if row.prefix is not None:
-            if prefix is None:
-                prefix = np.zeros(inputs.shape, bool)
-            prefix[place, :filled] = row.prefix
-    return _padded(inputs, targets, lengths, prefix, pad)
-
-
-def _padded(inputs: Int64, targets: Int64, lengths: list[list[int]], prefix: Mask | None, pad: int) -> Batch:
-    """Make a batch of rows that are filled as far as their segments' `lengths` go."""
-    lengths = lengths + [[]] * (len(inputs) - len(lengths))
-    if sum(map(sum, lengths)) < inputs.size:
-        for place, filled in enumerate(map(sum, lengths)):
-            inputs[place, filled:], targets[place, filled:] = pad, IGNORE
-    return Batch(inputs, targets, lengths, prefix)
+    def _with_each(self, change: Callable[["Tensor"], "Tensor"]) -> "Batch[ArrayType]":
+        if self._framework != "torch":
+            raise SettingsError(
+                "This batch holds numpy arrays, which have no device. Move each field, as with `jax.device_put`."
+            )
+        changed = {name: change(getattr(self, name)) for name in _FIELDS}
+        batch = object.__new__(type(self))
+        vars(batch).update(vars(self) | changed)
+        return batch

@@ -2,21 +2,27 @@
 
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, Generic, Literal, SupportsIndex
+
+import msgspec
 
 from formats.dataset import Snapshot
 from formats.dataset.open import tokenizers_of
 from formats.keywords import Location
 from formats.tokenizer.tokenizer import check_compatible
-from runner.data.batch import Batch
+from runner.data.batch import ArrayType, Batch, Framework
 from runner.data.rows import RowSet
 from runner.data.shards import attach_cache
 from runner.data.steps import Steps, rank_share
 from schemas.errors import SettingsError, require_extra
 from schemas.settings import Config, Natural, Positive, Size, build
+from schemas.steps import check_weights
 from schemas.train import DEFAULT_WINDOW, ObjectiveName, Overlong, Packing, RowConfig
+
+if TYPE_CHECKING:
+    from runner.data.stream import Stream
 
 # A caller that asks for the steps in turn has more and more of them read at once.
 _STEPS_TO_EARN_ONE, _MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD = 4, 15, 400_000
@@ -29,13 +35,20 @@ class _Settings(Config, frozen=True, kw_only=True):
     world_size: Positive
     shuffle_window: Size
     cache_size: Size | None
+    framework: Framework
 
 
-class Loader:
+class _StreamSettings(Config, frozen=True, kw_only=True):
+    start: Natural
+    steps: Positive
+    style: Literal["tokenmill", "transformers"]
+
+
+class Loader(Generic[ArrayType]):
     """Batches from one dataset, or from a mixture of several.
 
     `len(loader)` is the steps in an epoch, the same on every rank. `loader[step]` is this rank's rows of that
-    step, from 0 on through later epochs. `batch_size` is global. docs/training.md describes each argument.
+    step, from 0 on through later epochs. `batch_size` is global. docs/loader.md describes each argument.
     Any thread may call it.
     """
 
@@ -59,6 +72,9 @@ class Loader:
         overlong: Overlong = "drop",
         noise_density: float = 0.15,
         mean_span: float = 3.0,
+        fim_rate: float = 0.5,
+        stages: Mapping[int, Sequence[float]] | None = None,
+        framework: Framework = "torch",
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "url")}
         given = arguments | {"shuffle_window": DEFAULT_WINDOW if shuffle_window is None else shuffle_window}
@@ -66,25 +82,34 @@ class Loader:
         settings = build(_Settings, {name: given[name] for name in _Settings.__struct_fields__})
         if rank >= world_size:
             raise SettingsError(f"rank {rank} is not below world_size {world_size}. Ranks count from 0.")
-        require_extra("train", "`Loader`", "torch")
+        if settings.framework == "torch":
+            require_extra("train", '`Loader`, unless it is given framework="numpy",', "torch")
         snapshots = list(map(Snapshot.open, [url] if isinstance(url, str | os.PathLike) else url))
         if not snapshots:
             raise SettingsError("The list of datasets is empty. Give at least one.")
         self.warnings: list[str] = []
         if len(snapshots) > 1:
             check_compatible(tokenizers_of(snapshots), self.warnings.append)
-        stored_vocab_size = max(snapshot.manifest.tokenizer.vocab_size for snapshot in snapshots)
-        window = settings.shuffle_window
-        row_sets = [RowSet(snapshot, split, config, stored_vocab_size, window) for snapshot in snapshots]
+        widest = max(snapshots, key=lambda snapshot: snapshot.manifest.tokenizer.vocab_size)
+        stored_vocab_size, window = widest.manifest.tokenizer.vocab_size, settings.shuffle_window
+        row_sets = [
+            RowSet(snapshot, split, config, stored_vocab_size, lambda: widest.tokenizer, window)
+            for snapshot in snapshots
+        ]
         self.vocab_size = stored_vocab_size + row_sets[0].objective.extra_ids()
-        self._steps = Steps(row_sets, settings.batch_size, settings.seed, window, () if weights is None else weights)
+        self._steps = Steps(row_sets, settings.batch_size, settings.seed, window)
+        self._mixture = _mixture(weights, stages or {}, len(snapshots))
+        for step in self._mixture:
+            self._steps.reweight(step, self._mixture[step])
+        self._settings = settings
         self._share = rank_share(settings.batch_size, settings.rank, settings.world_size)
         step_tokens = max(len(self._share), 1) * config.seq_len
         self._most_ahead = min(_MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD // step_tokens)
         self._last_step, self._in_a_row = -1, 0  # They decide how far to read ahead, and never which rows.
         folder = None if cache_dir is None else os.fspath(cache_dir)
         self._cache = attach_cache([row_set.shards for row_set in row_sets], (), window, folder, settings.cache_size)
-        self._again = partial(Loader, [snapshot.url_with_credentials for snapshot in snapshots], **arguments)
+        locations = [snapshot.url_with_credentials for snapshot in snapshots]
+        self._again: Callable[[], Any] = partial(type(self), locations, **arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._again, ()
@@ -92,19 +117,61 @@ class Loader:
     def __len__(self) -> int:
         return self._steps.epoch_steps
 
-    def __getitem__(self, step: SupportsIndex) -> Batch:
+    def __getitem__(self, step: SupportsIndex) -> Batch[ArrayType]:
         if (number := operator.index(step)) < 0:
             raise IndexError(f"step {number} is negative: steps count from 0")
         self._in_a_row = self._in_a_row + 1 if number == self._last_step + 1 else 0
         self._last_step = number
-        return self._steps.batch(number, self._share, min(self._in_a_row // _STEPS_TO_EARN_ONE, self._most_ahead))
+        ahead = min(self._in_a_row // _STEPS_TO_EARN_ONE, self._most_ahead)
+        return Batch(*self._steps.rows(number, self._share, ahead), self._settings.framework)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Batch[ArrayType]]:
         """Give the first epoch."""
         return map(self.__getitem__, range(len(self)))
+
+    def stream(self, start: int = 0, steps: int | None = None, style: str = "tokenmill") -> "Stream":
+        """Give this rank's batches from step `start` on as a torch `IterableDataset`, `steps` of them an epoch."""
+        given = {"start": start, "steps": len(self) if steps is None else steps, "style": style}
+        settings, first = build(_StreamSettings, given), self._steps.row_sets[0]
+        if self._settings.framework != "torch":
+            raise SettingsError('A stream is a dataset of torch. With framework="numpy", take `loader[step]`.')
+        if settings.style == "transformers" and not first.objective.is_causal:
+            raise SettingsError(
+                f'style="transformers" is for causal models, and the objective {first.config.objective} has a prefix '
+                'that attends both ways. Use style="tokenmill", and make a mask of `batch.prefix`.'
+            )
+        from runner.data.stream import Stream
+
+        return Stream(self, settings.start, settings.steps, settings.style, self._order())  # type: ignore[arg-type]
+
+    def for_worker(self) -> "Loader[ArrayType]":
+        """Give a loader for a forked process. It must not share this one's claim on the cache."""
+        loader: Loader[ArrayType] = self._again() if self._cache else self
+        return loader
 
     def close(self) -> None:
         """Stop fetching ahead, give up this loader's claim on the cache, and unmap its shards."""
         if self._cache:
             self._cache.close()
         self._steps.close()
+
+    def _order(self) -> dict[str, str]:
+        """Describe all that decides a step's rows, over all ranks."""
+        first = self._steps.row_sets[0]
+        settings = {name: getattr(self._settings, name) for name in ("batch_size", "seed", "shuffle_window")}
+        settings["data"] = " ".join(row_set.snapshot.manifest.id for row_set in self._steps.row_sets)
+        settings |= {"split": first.split, "weights": self._mixture} | msgspec.structs.asdict(first.config)
+        return {name: str(value) for name, value in settings.items()}
+
+
+def _mixture(
+    weights: Sequence[float] | None, stages: Mapping[int, Sequence[float]], datasets: int
+) -> dict[int, list[float]]:
+    """Give the weights from each step on at which they change, in order."""
+    mixture = {0: [] if weights is None else list(map(float, weights))}
+    for step, stage_weights in stages.items():
+        if not isinstance(step, SupportsIndex) or operator.index(step) < 0:
+            raise SettingsError(f"stages cannot have the key {step!r}. Give a step from 0, as in {{900: [1, 3]}}.")
+        check_weights(stage_weights, datasets, f"stages[{step}]")
+        mixture[int(step)] = list(map(float, stage_weights))
+    return dict(sorted(mixture.items()))

@@ -57,6 +57,28 @@ class Mixture:
         order = np.argsort((rows + 0.5) / np.array(phase.weights, float)[datasets], kind="stable")[: stop - start]
         return Block(start, datasets[order], (rows + np.array(phase.taken)[datasets])[order])
 
+    def global_positions(self, dataset: int, positions: Int64) -> Int64:
+        """Find where the mixture has each of a dataset's positions. They must rise, and it must reach them."""
+        found, done = np.empty_like(positions), 0
+        while done < len(positions):
+            block = self._block_with(dataset, int(positions[done]))
+            places = np.flatnonzero(block.datasets == dataset)
+            first = block.positions[places[0]]
+            stop = int(positions.searchsorted(first + len(places)))
+            found[done:stop] = block.start + places[positions[done:stop] - first]
+            done = stop
+        return found
+
+    def _block_with(self, dataset: int, position: int) -> Block:
+        """Lay out the block that has a dataset's position. When that falls due is right to a row for each dataset."""
+        phase = next(phase for phase in reversed(self._phases) if phase.taken[dataset] <= position)
+        row = position - phase.taken[dataset]
+        due = (2 * row + 1) * sum(phase.weights) // (2 * phase.weights[dataset])
+        block = self.block(phase.start + max(due - len(phase.weights), 0))
+        while position not in block.positions[block.datasets == dataset]:
+            block = self.block(block.start + len(block.datasets))
+        return block
+
     def _place(self, position: int) -> tuple[_Phase, int, int]:
         phase = next(phase for phase in reversed(self._phases) if phase.start <= position)
         start = position - (position - phase.start) % _BLOCK

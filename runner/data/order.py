@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from formats.documents import Int64, offsets_of
-from runner.data.shuffle import derive, keyed, permuted, shuffled
+from runner.data.shuffle import derive, keyed, permuted, shuffled, unpermuted
 
 
 def greedy_edges(sizes: Int64, capacity: int) -> Int64:
@@ -62,6 +62,17 @@ class Order:
             shards[part] = epoch.shards[places]
             rows[part] -= epoch.first_row[places]
         return shards, rows
+
+    def positions_of(self, number: int, shards: Int64, rows: Int64) -> Int64:
+        """Find the position at which epoch `number` has each of these rows: the inverse of `locate`."""
+        epoch = self._epoch(number)
+        first_rows = np.zeros(len(self._rows), np.int64)
+        first_rows[epoch.shards] = epoch.first_row[:-1]
+        unshuffled = first_rows[shards] + rows
+        windows = np.searchsorted(epoch.window_row, unshuffled, "right") - 1
+        starts = epoch.window_row[windows]
+        sizes = epoch.window_row[windows + 1] - starts
+        return number * self.total + starts + unpermuted(unshuffled - starts, sizes, keyed(epoch.key, windows))
 
     def window(self, position: int) -> tuple[list[int], range]:
         """Give the shards of the window that holds a position, and all the positions that it holds."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from formats.documents import Int64, offsets_of
+from formats.documents import Int64, offsets_of, spread
 from runner.data.objectives import Geometry
 from runner.data.order import greedy_edges
 from runner.data.shuffle import shuffled
@@ -26,8 +26,8 @@ def pack_whole(offsets: Int64, geometry: Geometry, overlong: str) -> Packed:
     too_long = pieces > 1
     if overlong != "split":
         pieces[too_long] = overlong == "truncate"
-    owners = np.repeat(np.arange(len(pieces)), pieces)
-    starts = offsets[owners] + (np.arange(len(owners)) - offsets_of(pieces)[owners]) * geometry.stride
+    owners, numbers = spread(pieces)
+    starts = offsets[owners] + numbers * geometry.stride
     lengths = np.minimum(offsets[owners + 1] - starts, geometry.stride + geometry.overlap)
     rows = assign_rows(geometry.slots(lengths), geometry.seq_len)
     order = np.argsort(rows, kind="stable")

@@ -1,5 +1,7 @@
 """One split of one dataset, as numbered rows. A row never crosses a shard."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 
@@ -7,14 +9,19 @@ import numpy as np
 
 from formats import storage
 from formats.dataset import Snapshot
-from formats.documents import Documents, Int64, Mask
+from formats.documents import Documents, Int64, Mask, spread
 from formats.shard.header import SectionType
 from formats.shard.reader import Shard
-from runner.data.objectives import OBJECTIVES, Row, to_row
+from formats.tokenizer import Tokenizer
+from runner.data.concat import concat_range, concat_rows_of, count_concat
+from runner.data.objectives import IGNORE, OBJECTIVES, Row, to_row
 from runner.data.packing import Packed, pack_whole
 from runner.data.shards import Shards
+from runner.data.shuffle import derive
 from schemas.errors import SettingsError
 from schemas.train import Packing, RowConfig
+
+ADDED = -1  # In place of a target's place in its shard, for an id that the objective adds.
 
 _KEPT_PACKINGS = 256  # At least. A step can draw on two windows, and must find all their shards packed.
 
@@ -22,63 +29,104 @@ _KEPT_PACKINGS = 256  # At least. A step can draw on two windows, and must find 
 class RowSet:
     """`counts[i]` is shard i's rows, and `slots` the places in all rows that are not padding."""
 
-    def __init__(self, snapshot: Snapshot, split: str, config: RowConfig, first_extra_id: int, window: int = 0) -> None:
-        """Count the rows. `window` is the bytes of shards among which they will be shuffled."""
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        split: str,
+        config: RowConfig,
+        first_extra_id: int,
+        tokenizer: Callable[[], Tokenizer],
+        window: int = 0,
+    ) -> None:
+        """Count the rows. `tokenizer` loads the model's, and `window` is the bytes of shards that are shuffled."""
         self.snapshot, self.split, self.config = snapshot, split, config
         self.shards = Shards(snapshot, split)
-        kind, tokenizer = snapshot.manifest.kind, snapshot.manifest.tokenizer
+        kind, stored = snapshot.manifest.kind, snapshot.manifest.tokenizer
         self.packing: Packing = config.packing or ("concat" if kind == "text" else "whole")
         self.overlong_rule = "split" if kind == "text" else config.overlong
-        self.pad, self.width = tokenizer.eos_id or 0, tokenizer.token_width
-        self.objective = OBJECTIVES[config.objective](config, first_extra_id)
+        self.pad, self.width = stored.eos_id or 0, stored.token_width
+        self.objective = OBJECTIVES[config.objective](config, first_extra_id, tokenizer)
         self.objective.check(kind, self.packing, snapshot.layout.root)
-        self.is_plain = self.packing == "concat" and self.objective.is_causal
-        self.is_masked = config.document_mask or not self.is_plain
+        self.is_plain = self.packing == "concat" and not self.objective.is_seeded
+        self.is_masked = config.document_mask or self.packing != "concat" or not self.objective.is_causal
         self._geometry = self.objective.geometry()
         most_in_window = int(np.sort(self.shards.table.size).cumsum().searchsorted(window)) + 1
         self._packed = lru_cache(max(_KEPT_PACKINGS, 2 * most_in_window))(self._pack)
         count = self._count_concat if self.packing == "concat" else self._count_whole
-        self.counts, self.slots, self.overlong = count()
+        self.counts, slots, pieces, self.overlong = count()
+        self.slots = slots - round(pieces * self.objective.unused_slots())
         if not self.counts.any():
             raise self._no_rows()
 
-    def row(self, shard: Shard, index: int, number: int, key: int) -> Row:
-        """Make row `number` of shard `index`. `key` seeds the objective."""
-        ranges, is_concat = self.ranges(index, number), self.packing == "concat"
-        tokens = np.concatenate([shard.tokens(*bounds) for bounds in ranges])
-        targets = _flags(shard, SectionType.TARGETS, ranges)
-        prefix = _flags(shard, SectionType.PREFIX, ranges)
-        if is_concat and (self.config.document_mask or self.objective.needs_document_edges):
-            lengths = document_lengths(shard, *ranges[0])
-        else:
-            lengths = [stop - start for start, stop in ranges]
-        documents = self.objective(Documents(tokens, np.array(lengths), targets, prefix), key)
-        return to_row(documents, joined=is_concat and self.objective.joins_documents)
+    def seed(self, key: int, position: int) -> int:
+        """Give the seed of the objective, for the row at a position of the order that has this key."""
+        return derive(key, position) if self.objective.is_seeded else 0
 
-    def ranges(self, index: int, number: int) -> list[tuple[int, int]]:
+    def row(self, shard: Shard, index: int, number: int, seed: int) -> Row:
+        """Make row `number` of shard `index`."""
+        row = self._shaped(self._documents(shard, self.ranges(shard, index, number)), seed)
+        return row if self.is_masked else row._replace(lengths=[len(row.inputs)])
+
+    def target_places(self, shard: Shard, index: int, number: int, seed: int) -> tuple[Int64, list[int]]:
+        """Trace each target of a row to its place in the shard, or `ADDED`, or `IGNORE`. Give its texts' lengths too.
+
+        Each token goes through the objective with its number in the bits above its id.
+        """
+        ranges = self.ranges(shard, index, number)
+        documents = self._documents(shard, ranges)
+        places = np.concatenate([[ADDED], *(np.arange(*bounds) for bounds in ranges)])
+        row = self._shaped(replace(documents, tokens=np.arange(1, len(places)) << 32 | documents.tokens), seed)
+        lengths = [len(row.targets)] if self.packing == "concat" else row.lengths
+        return np.where(row.targets == IGNORE, IGNORE, places[row.targets >> 32]), lengths
+
+    def ranges(self, shard: Shard, index: int, number: int) -> list[tuple[int, int]]:
         """List the stretches of its shard's tokens that a row is made of."""
         if self.packing == "concat":
-            _, stride, overlap, _ = self._geometry
-            return [(number * stride, min((number + 1) * stride + overlap, self.shards.table.tokens.item(index)))]
+            return [concat_range(shard, number, self._geometry)]
         packed = self._packed(index)
         in_row = slice(packed.first[number], packed.first[number + 1])
         starts = packed.starts[in_row]
         return list(zip(starts.tolist(), (starts + packed.lengths[in_row]).tolist(), strict=True))
 
-    def _count_concat(self) -> tuple[Int64, int, int]:
-        geometry, tokens = self._geometry, self.shards.table.tokens
-        rows = geometry.pieces(tokens)
-        full = int(geometry.slots(np.array([geometry.stride + geometry.overlap]))[0])
-        last = (tokens - (rows - 1) * geometry.stride)[rows > 0]
-        return rows, int(rows.sum() - len(last)) * full + int(geometry.slots(last).sum()), 0
+    def rows_with(self, shard: Shard, index: int, places: Int64) -> Int64:
+        """List the rows of shard `index` that have the token at any of some rising places: the inverse of `ranges`."""
+        if self.packing == "concat":
+            rows = concat_rows_of(shard, places, self._geometry)
+            return rows[: rows.searchsorted(self.counts[index])]
+        packed = self._packed(index)
+        has_one = places.searchsorted(packed.starts) < places.searchsorted(packed.starts + packed.lengths)
+        owners, _ = spread(np.diff(packed.first))
+        return np.unique(owners[has_one])
 
-    def _count_whole(self) -> tuple[Int64, int, int]:
-        def count(index: int) -> tuple[int, int, int]:
+    def _documents(self, shard: Shard, ranges: list[tuple[int, int]]) -> Documents:
+        tokens = np.concatenate([shard.tokens(*bounds) for bounds in ranges])
+        targets = _flags(shard, SectionType.TARGETS, ranges)
+        prefix = _flags(shard, SectionType.PREFIX, ranges)
+        if self.packing == "concat" and (self.config.document_mask or self.objective.needs_document_edges):
+            lengths = document_lengths(shard, *ranges[0])
+        else:
+            lengths = [stop - start for start, stop in ranges]
+        return Documents(tokens, np.array(lengths), targets, prefix)
+
+    def _shaped(self, documents: Documents, seed: int) -> Row:
+        is_joined = self.packing == "concat" and self.objective.joins_documents
+        return to_row(self.objective(documents, seed), is_joined)
+
+    def _count_concat(self) -> tuple[Int64, int, int, int]:
+        """Count each shard's rows, and in all of them the slots, the pieces of documents, and the overlong ones."""
+        table = self.shards.table
+        rows, slots = count_concat(table, self._geometry)
+        return rows, slots, int(table.documents.sum() + rows.sum()) - len(table), 0
+
+    def _count_whole(self) -> tuple[Int64, int, int, int]:
+        def count(index: int) -> tuple[int, int, int, int]:
             packed = self._packed(index)
-            return len(packed.first) - 1, int(self._geometry.slots(packed.lengths).sum()), packed.overlong
+            slots = int(self._geometry.slots(packed.lengths).sum())
+            return len(packed.first) - 1, slots, len(packed.lengths), packed.overlong
 
         counts = np.array(list(storage.in_parallel(count, range(len(self.shards.table)), self.snapshot.layout.root)))
-        return counts[:, 0], int(counts[:, 1].sum()), int(counts[:, 2].sum())
+        slots, pieces, overlong = counts[:, 1:].sum(0).tolist()
+        return counts[:, 0], slots, pieces, overlong
 
     def _pack(self, index: int) -> Packed:
         offsets = self.snapshot.open_shard(self.shards.table, index).offsets

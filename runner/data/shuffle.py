@@ -3,6 +3,8 @@
 Any change here changes every run's data, and needs a new entry in `steps.ORDERS`.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -39,17 +41,40 @@ def permuted(indices: Int64, sizes: Int64, keys: Keys) -> Int64:
 
     The network permutes a nearly square grid that covers the range. A value that lands beyond goes through again.
     """
-    widths = np.maximum(np.ceil(np.sqrt(sizes)), 3).astype(np.int64)
-    widths, heights = widths.astype(np.uint64), np.maximum(-(-sizes // widths), 3).astype(np.uint64)
+    return _walk(_forward, indices, sizes, keys)
+
+
+def unpermuted(values: Int64, sizes: Int64, keys: Keys) -> Int64:
+    """Find the indices that `permuted` sends to these values."""
+    return _walk(_backward, values, sizes, keys)
+
+
+def _walk(network: Callable[[Keys, Keys, Keys, Keys], Keys], indices: Int64, sizes: Int64, keys: Keys) -> Int64:
+    sides = np.maximum(np.ceil(np.sqrt(sizes)), 3).astype(np.int64)
+    widths, heights = sides.astype(np.uint64), np.maximum(-(-sizes // sides), 3).astype(np.uint64)
     result = indices.astype(np.uint64)
     todo = np.arange(len(result))
     while len(todo):
-        width, height = widths[todo], heights[todo]
-        down, across = np.divmod(result[todo], width)
-        for number in range(_ROUNDS):
-            key = keyed(keys[todo], number)
-            down = (down + (keyed(key, across) >> np.uint64(1))) % height
-            down, across, height, width = across, down, width, height
-        result[todo] = down * width + across
+        result[todo] = network(result[todo], widths[todo], heights[todo], keys[todo])
         todo = todo[result[todo].astype(np.int64) >= sizes[todo]]
     return result.astype(np.int64)
+
+
+def _forward(cells: Keys, width: Keys, height: Keys, keys: Keys) -> Keys:
+    down, across = np.divmod(cells, width)
+    for number in range(_ROUNDS):
+        down = (down + _shift(keys, number, across)) % height
+        down, across, height, width = across, down, width, height
+    return down * width + across
+
+
+def _backward(cells: Keys, width: Keys, height: Keys, keys: Keys) -> Keys:
+    down, across = np.divmod(cells, width)
+    for number in reversed(range(_ROUNDS)):
+        down, across, height, width = across, down, width, height
+        down = (down + height - _shift(keys, number, across) % height) % height
+    return down * width + across
+
+
+def _shift(keys: Keys, number: int, across: Keys) -> Keys:
+    return keyed(keyed(keys, number), across) >> np.uint64(1)

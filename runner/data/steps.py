@@ -2,19 +2,22 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.data.batch import Batch, Pick, PlainRows, assemble, gather_plain
+from formats.documents import Int64
+from runner.data.assembly import Pick, PlainRows, assemble, gather_plain
+from runner.data.batch import PaddedRows
+from runner.data.course import SKIPPED, Course
 from runner.data.mixture import Mixture
 from runner.data.order import Order
 from runner.data.rows import RowSet
 from runner.data.shards import share_one_bound
 from runner.data.shuffle import derive
-from schemas.errors import SettingsError
+from schemas.steps import check_weights
 
 
 def rank_share(count: int, rank: int, world_size: int) -> range:
@@ -22,22 +25,28 @@ def rank_share(count: int, rank: int, world_size: int) -> range:
     return range(-(-count * rank // world_size), -(-count * (rank + 1) // world_size))
 
 
-class Steps:
-    """Steps count from 0 here. Any thread may ask for a `batch`."""
+class Drawn(NamedTuple):
+    """For each time that a step takes one of some rows: the step, which of the rows, and the dataset's position."""
 
-    def __init__(
-        self, row_sets: Sequence[RowSet], batch_size: int, seed: int, window: int, weights: Sequence[float]
-    ) -> None:
+    steps: Int64
+    rows: Int64
+    positions: Int64
+
+
+class Steps:
+    """Steps count from 0 here. Any thread may ask for `rows`."""
+
+    def __init__(self, row_sets: Sequence[RowSet], batch_size: int, seed: int, window: int) -> None:
+        """Mix the datasets by size, until `reweight` says otherwise."""
         self.row_sets, self.batch_size = list(row_sets), batch_size
-        self._keys = [derive(seed, number) for number in range(len(row_sets))]
+        self.keys = [derive(seed, number) for number in range(len(row_sets))]
         self.orders = [
             Order(row_set.counts, row_set.shards.table.size, window, derive(key, 0))
-            for row_set, key in zip(row_sets, self._keys, strict=True)
+            for row_set, key in zip(row_sets, self.keys, strict=True)
         ]
-        self.epoch_rows = sum(order.total for order in self.orders)
-        self.epoch_steps = -(-self.epoch_rows // batch_size)
+        self.course = Course(batch_size, sum(order.total for order in self.orders))
         self.horizon = [math.inf] * len(row_sets)  # No shard is fetched ahead for a position from here on.
-        self._mixture = Mixture(self._checked(weights))
+        self._mixture = Mixture(self._for_all((), len(row_sets)))
         self._laid_out = range(0)
         self._columns: list[list[Any]] = []
         self._windows = {row_set: range(0) for row_set in row_sets if row_set.shards.is_remote}
@@ -46,19 +55,43 @@ class Steps:
         self._lock = threading.Lock()
         share_one_bound([row_set.shards for row_set in row_sets])
 
-    def reweight(self, step: int, weights: Sequence[float]) -> None:
-        self._mixture.change(self._position(step), self._checked(weights))
+    @property
+    def epoch_steps(self) -> int:
+        return self.course.epoch_steps
+
+    def reweight(self, step: int, weights: Sequence[float], datasets: int | None = None) -> None:
+        """Mix by other weights once `step` steps are done: all datasets, or only the first so many. Call in order."""
+        count = datasets or len(self.orders)
+        self.course.resize(step, sum(order.total for order in self.orders[:count]))
+        self._mixture.change(self.course.reached(step), self._for_all(weights, count))
         self._laid_out = range(0)
         self._gathered.clear()
 
+    def reached(self, steps: int) -> list[int]:
+        """Give each dataset's position after the first `steps` steps."""
+        return self._mixture.taken(self.course.reached(steps))
+
     def taken(self, steps: int) -> list[int]:
         """Count the rows that each dataset gives to the first `steps` steps."""
-        return self._mixture.taken(self._position(steps))
+        counts = np.array(self.reached(steps))
+        for skipped in self.course.skipped(steps):
+            counts -= np.subtract(self._mixture.taken(skipped.stop), self._mixture.taken(skipped.start))
+        return list(map(int, counts))
+
+    def drawn(self, dataset: int, shards: Int64, rows: Int64, steps: int) -> Iterator[Drawn]:
+        """Find when the first `steps` steps take these rows of a dataset, an epoch at a time. It inverts `picks`."""
+        order, reached = self.orders[dataset], self.reached(steps)[dataset]
+        for epoch in range(-(-reached // order.total)):
+            positions = order.positions_of(epoch, shards, rows)
+            chosen = np.argsort(positions)[: np.count_nonzero(positions < reached)]
+            found = self.course.steps_of(self._mixture.global_positions(dataset, positions[chosen]))
+            chosen = chosen[found != SKIPPED]
+            yield Drawn(found[found != SKIPPED], chosen, positions[chosen])
 
     def picks(self, step: int, share: range) -> list[Pick]:
         """Find a share of a step's rows. An epoch's last step has fewer than a batch."""
-        first = self._position(step)
-        position, stop = first + share.start, min(first + share.stop, self._position(step + 1))
+        of_step = self.course.positions(step)
+        position, stop = of_step.start + share.start, min(of_step.start + share.stop, of_step.stop)
         picks: list[Pick] = []
         while position < stop:
             if position not in self._laid_out:
@@ -68,7 +101,7 @@ class Steps:
             position = self._laid_out.stop
         return picks
 
-    def batch(self, step: int, share: range, ahead: int = 0) -> Batch:
+    def rows(self, step: int, share: range, ahead: int = 0) -> PaddedRows:
         """Read a share of a step. Plain rows on a disk are read together with those of up to `ahead` later steps.
 
         That spreads the looks at the shards' files, which otherwise take as long as the rows, over all those steps.
@@ -78,7 +111,7 @@ class Steps:
             if ahead and self._may_gather and (step, share) not in self._gathered:
                 self._gather(range(step, step + 1 + ahead), share)
             if plain := self._gathered.pop((step, share), None):
-                return plain.as_batch(len(share), first.pad)
+                return plain.padded(len(share), first.pad)
             picks = self.picks(step, share)
             if self._windows:
                 self._look_ahead(picks)
@@ -102,10 +135,6 @@ class Steps:
         edges = pairwise(accumulate(map(len, by_step), initial=0))
         self._gathered = {(step, share): plain.part(*rows) for step, rows in zip(steps, edges, strict=True)}
 
-    def _position(self, step: int) -> int:
-        epoch, within = divmod(step, self.epoch_steps)
-        return epoch * self.epoch_rows + within * self.batch_size
-
     def _lay_out(self, position: int) -> None:
         """Find the rows of some thousand positions at once. Columns of numbers give the garbage collector no work."""
         start, datasets, positions = self._mixture.block(position)
@@ -114,7 +143,7 @@ class Steps:
             drawn = datasets == dataset
             shards[drawn], rows[drawn] = self.orders[dataset].locate(positions[drawn])
         row_sets = list(map(self.row_sets.__getitem__, datasets.tolist()))
-        keys = list(map(self._keys.__getitem__, datasets.tolist()))
+        keys = list(map(self.keys.__getitem__, datasets.tolist()))
         self._columns = [row_sets, shards.tolist(), rows.tolist(), keys, positions.tolist()]
         self._laid_out = range(start, start + len(datasets))
 
@@ -130,16 +159,13 @@ class Steps:
             ahead = self.orders[dataset].window(following)[0] if following < self.horizon[dataset] else []
             row_set.shards.focus(now, ahead)
 
-    def _checked(self, weights: Sequence[float]) -> list[float]:
+    def _for_all(self, weights: Sequence[float], count: int) -> list[float]:
+        """Give each dataset a weight, from those of the first `count`. With none they mix by size."""
+        absent = [0] * (len(self.orders) - count)
         if not len(weights):
-            return [order.total for order in self.orders]
-        in_range = all(0 <= weight < math.inf for weight in weights)
-        if len(weights) != len(self.row_sets) or not in_range or not any(weights):
-            raise SettingsError(
-                f"--weights cannot be {list(weights)} for {len(self.row_sets)} datasets. "
-                "Give one for each, none negative and not all 0."
-            )
-        return list(map(float, weights))
+            return [*(order.total for order in self.orders[:count]), *absent]
+        check_weights(weights, count, "--weights")
+        return [*map(float, weights), *absent]
 
 
 # For each version of the order that a run may have recorded, what gives its steps.

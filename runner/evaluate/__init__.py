@@ -1,1 +1,1 @@
-"""What is asked of a trained model or its run: its loss, a sample, and a step's rows."""
+"""What is asked of a trained model or its run: its loss, a sample, what it saw, and how it compares."""

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from formats.dataset import Dataset, Snapshot
+from formats.dataset import Dataset
 from formats.shard.reader import Shard
 from formats.text import passages
-from runner.data.batch import Pick, assemble
+from runner.data import Batch
+from runner.data.assembly import Pick, assemble
 from runner.data.objectives import IGNORE
 from runner.data.rows import RowSet
-from runner.data.steps import ORDERS
+from runner.train.data_plan import recorded_steps
 from runner.train.folder import Run
-from runner.train.plan import apply_mixture
 from runner.train.vocabulary import with_extra_tokens
 from schemas.errors import SettingsError
 from schemas.results import BatchResult, Passage, TracedDocument, TracedRow
@@ -24,13 +24,12 @@ Decode = Callable[[Any], str]
 def trace(run: Run, step: int, as_ids: bool) -> BatchResult:
     """Trace a step, which counts from 1 as in `metrics.jsonl`."""
     state = run.existing_state()
-    recipe, tokenizer = state.recipe, with_extra_tokens(run.tokenizer(state), state)
+    recipe, stored_tokenizer = state.recipe, run.tokenizer(state)
+    tokenizer = with_extra_tokens(stored_tokenizer, state)
     if not 1 <= step <= recipe.steps:
         raise SettingsError(f"--step {step} is out of range. The run has steps 1 to {recipe.steps}.")
-    row_sets = [RowSet(Snapshot.open(url), "train", recipe.rows, state.first_sentinel) for url in state.locations]
-    datasets = {row_set: Dataset(row_set.snapshot, "train") for row_set in row_sets}
-    steps = ORDERS[state.order_version](row_sets, recipe.batch_size, recipe.seed, recipe.shuffle_window, ())
-    apply_mixture(steps, state)
+    steps = recorded_steps(state, stored_tokenizer)
+    datasets = {row_set: Dataset(row_set.snapshot, "train") for row_set in steps.row_sets}
     decode: Decode = tokenizer.decode if tokenizer.files and not as_ids else _as_ids
     rows = []
     for pick in steps.picks(step - 1, range(recipe.batch_size)):
@@ -44,24 +43,24 @@ def _origins(pick: Pick, data: Dataset) -> list[TracedDocument]:
     row_set, shard, row, _, _ = pick
     before_shard = int(row_set.shards.table.documents[:shard].sum())
     traced = []
-    for in_shard in row_set.shards.read(shard, _documents_in, row_set.ranges(shard, row)):
+    for in_shard in row_set.shards.read(shard, _documents_in, row_set, shard, row):
         file, line = data.origin(before_shard + in_shard)
         traced.append(TracedDocument(document=before_shard + in_shard, file=file, line=line))
     return traced
 
 
-def _documents_in(shard: Shard, ranges: list[tuple[int, int]]) -> list[int]:
+def _documents_in(shard: Shard, row_set: RowSet, index: int, row: int) -> list[int]:
     documents: list[int] = []
-    for start, stop in ranges:
+    for start, stop in row_set.ranges(shard, index, row):
         documents += range(shard.offsets.searchsorted(start, "right") - 1, shard.offsets.searchsorted(stop))
     return documents
 
 
 def _texts(pick: Pick, decode: Decode) -> list[list[Passage]]:
     row_set = pick[0]
-    batch = assemble([pick], 1, row_set.config.seq_len, row_set.pad)
+    batch: Batch[np.ndarray] = Batch(*assemble([pick], 1, row_set.config.seq_len, row_set.pad), "numpy")
     inputs, targets, segments, prefix = (
-        field[0].numpy() for field in (batch.inputs, batch.targets, batch.segments, batch.prefix)
+        field[0] for field in (batch.inputs, batch.targets, batch.segments, batch.prefix)
     )
     if row_set.packing == "concat":
         parts = [segments > 0]

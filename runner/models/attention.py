@@ -38,9 +38,30 @@ def prefix_mask(inputs: Tensor, prefix_length: int) -> Tensor | None:
 
 
 def block_mask(segments: Tensor, prefix: Tensor) -> BlockMask:
-    rows, length = segments.shape
-    create = _compiled(create_block_mask) if segments.is_cuda else create_block_mask
-    mask: BlockMask = create(_rule(segments, prefix), rows, None, length, length, device=segments.device)
+    return _block_mask(_rule(segments, prefix), segments)
+
+
+def within_window(mask: AttentionMask, window: int | None, inputs: Tensor, remembered: int) -> AttentionMask:
+    """Narrow a mask to the keys that are less than `window` places away. The `inputs` follow `remembered` keys."""
+    keys = remembered + inputs.shape[1]
+    if window is None or keys <= window:
+        return mask
+    if isinstance(mask, BlockMask):
+        sees = mask.mask_mod
+
+        def sees_nearby(row: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
+            return sees(row, head, query, key) & ((query - key).abs() < window)
+
+        return _block_mask(sees_nearby, inputs)
+    places = torch.arange(keys, device=inputs.device)
+    distances = places[remembered:, None] - places
+    return (distances >= 0 if mask is None else mask) & (distances.abs() < window)
+
+
+def _block_mask(sees: Callable[[Any, Any, Tensor, Tensor], Tensor], inputs: Tensor) -> BlockMask:
+    rows, length = inputs.shape
+    create = _compiled(create_block_mask) if inputs.is_cuda else create_block_mask
+    mask: BlockMask = create(sees, rows, None, length, length, device=inputs.device)
     return mask
 
 

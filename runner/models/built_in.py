@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runner.data.objectives import IGNORE
-from runner.models.attention import block_mask, dense_mask, prefix_mask
+from runner.models.attention import AttentionMask, block_mask, dense_mask, prefix_mask
 from runner.models.decoder import Decoder, Past
-from runner.models.loss import ChunkLoss, head_loss, loss_of_chunk
+from runner.models.loss import ChunkLoss, head_loss, head_losses, loss_of_chunk
 from runner.models.model import MicroBatch, Model, Predictor
 
 
@@ -21,15 +21,16 @@ class BuiltInModel(Model):
         self._has_fixed_shapes = False
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        inputs, targets, mask = batch.inputs, batch.targets.flatten(), None
-        if batch.segments is not None and batch.prefix is not None:
-            make_mask = block_mask if inputs.is_cuda else dense_mask
-            mask = make_mask(batch.segments, batch.prefix)
+        targets = batch.targets.flatten()
         with self._autocast(batch):
-            features = self.network.features(inputs, batch.positions, mask).flatten(0, 1)
-            if not inputs.is_cuda and not self._has_fixed_shapes:  # On a GPU this would wait for the device.
+            features = self._features(batch)
+            if not targets.is_cuda and not self._has_fixed_shapes:  # On a GPU this would wait for the device.
                 features, targets = features[targets != IGNORE], targets[targets != IGNORE]
             return head_loss(features, self.network.head_weight, targets, self._chunk_loss)
+
+    def token_losses(self, batch: MicroBatch) -> Tensor:
+        with self._autocast(batch):
+            return head_losses(self._features(batch), self.network.head_weight, batch.targets.flatten())
 
     def predictor(self, prefix_length: int, device: torch.device) -> Predictor:
         """Remember the keys and values of what was read, so that each later call reads one token."""
@@ -50,6 +51,19 @@ class BuiltInModel(Model):
 
     def flops_a_token(self, seq_len: int) -> int:
         return self.network.flops_a_token(seq_len)
+
+    def _features(self, batch: MicroBatch) -> Tensor:
+        return self.network.features(batch.inputs, batch.positions, self._mask(batch)).flatten(0, 1)
+
+    def _mask(self, batch: MicroBatch) -> AttentionMask:
+        """Make the batch's mask. On CUDA a window shorter than a row needs flex attention for plain rows too."""
+        inputs, window = batch.inputs, self.network.shape.sliding_window
+        if batch.segments is not None and batch.prefix is not None:
+            make_mask = block_mask if inputs.is_cuda else dense_mask
+            return make_mask(batch.segments, batch.prefix)
+        if inputs.is_cuda and window and window < inputs.shape[1]:
+            return block_mask(torch.ones_like(inputs), torch.zeros_like(inputs, dtype=torch.bool))
+        return None
 
     def _compile_parts(self) -> None:
         """Compile layer by layer: one graph serves them all, and DDP's hooks fire between them."""

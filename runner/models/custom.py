@@ -23,12 +23,10 @@ class CustomModel(Model):
         self._seq_len = seq_len
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        mask = None
-        if batch.segments is not None and batch.prefix is not None:
-            mask = dense_mask(batch.segments, batch.prefix)
-        with self._autocast(batch):
-            logits = self.network(batch.inputs, batch.positions, mask).flatten(0, 1).float()
-            return F.cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORE, reduction="sum")
+        return self._loss(batch, "sum")
+
+    def token_losses(self, batch: MicroBatch) -> Tensor:
+        return self._loss(batch, "none")
 
     def predictor(self, prefix_length: int, device: torch.device) -> Predictor:
         """Read the last row's worth of tokens again at each call."""
@@ -41,6 +39,14 @@ class CustomModel(Model):
             return logits[0, -1]
 
         return predict
+
+    def _loss(self, batch: MicroBatch, reduction: str) -> Tensor:
+        mask = None
+        if batch.segments is not None and batch.prefix is not None:
+            mask = dense_mask(batch.segments, batch.prefix)
+        with self._autocast(batch):
+            logits = self.network(batch.inputs, batch.positions, mask).flatten(0, 1).float()
+            return F.cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORE, reduction=reduction)
 
     def _compile_parts(self) -> None:
         self.network.compile(dynamic=False)

@@ -1,4 +1,4 @@
-"""A Llama-style decoder: RMSNorm, RoPE, SwiGLU and grouped-query attention."""
+"""A Llama-style decoder: RMSNorm, RoPE, SwiGLU and grouped-query attention, with the options of its kin."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from runner.models.attention import AttentionMask, attend
+from runner.models.attention import AttentionMask, attend, within_window
 from schemas.run import Architecture
 
 Rotation = tuple[Tensor, Tensor]
@@ -25,8 +25,10 @@ class Layer(nn.Module):
         super().__init__()
         self.heads = [shape.heads, shape.kv_heads, shape.kv_heads]
         self.attention_norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
-        self.qkv = nn.Linear(shape.hidden, sum(self.heads) * shape.head_dim, bias=False)
-        self.out = nn.Linear(shape.heads * shape.head_dim, shape.hidden, bias=False)
+        self.qkv = nn.Linear(shape.hidden, sum(self.heads) * shape.head_dim, bias=shape.qkv_bias)
+        self.query_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
+        self.key_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
+        self.out = nn.Linear(shape.heads * shape.head_dim, shape.hidden, bias=shape.out_bias)
         self.feed_forward_norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
         self.gate = nn.Linear(shape.hidden, shape.feed_forward, bias=False)
         self.up = nn.Linear(shape.hidden, shape.feed_forward, bias=False)
@@ -35,6 +37,8 @@ class Layer(nn.Module):
     def forward(self, hidden: Tensor, rotation: Rotation, mask: AttentionMask, past: Past | None = None) -> Tensor:
         projected = self.qkv(self.attention_norm(hidden)).unflatten(-1, (sum(self.heads), -1))
         query, key, value = projected.split(self.heads, 2)
+        if self.query_norm and self.key_norm:  # In float32 under autocast too, as the other norms are.
+            query, key = self.query_norm(query.float()).type_as(value), self.key_norm(key.float()).type_as(value)
         query = _rotate(query, rotation).transpose(1, 2)
         key = _rotate(key, rotation).transpose(1, 2)
         value = value.transpose(1, 2)
@@ -63,6 +67,8 @@ class Decoder(nn.Module):
             if weight.dim() > 1:  # What writes to the residual stream starts smaller in a deeper model.
                 writes = name.endswith(("out.weight", "down.weight"))
                 nn.init.normal_(weight, std=0.02 / math.sqrt(2 * shape.layers) if writes else 0.02)
+            elif name.endswith("bias"):
+                nn.init.zeros_(weight)
 
     @property
     def head_weight(self) -> Tensor:
@@ -74,11 +80,14 @@ class Decoder(nn.Module):
         """Compute what the head turns into logits. `pasts` carries each layer's keys and values between calls."""
         angles = positions[..., None, None] * self.frequencies
         rotation, hidden = (angles.cos(), angles.sin()), self.embedding(inputs)
+        remembered = pasts[0][0].shape[2] if pasts and pasts[0] else 0
+        sliding_mask = within_window(mask, self.shape.sliding_window, inputs, remembered)
         for number, layer in enumerate(self.layers):
+            seen = sliding_mask if number in self.shape.sliding_layers else mask
             if self.recompute and torch.is_grad_enabled():
-                hidden = checkpoint(layer, hidden, rotation, mask, use_reentrant=False, preserve_rng_state=False)
+                hidden = checkpoint(layer, hidden, rotation, seen, use_reentrant=False, preserve_rng_state=False)
             else:
-                hidden = layer(hidden, rotation, mask, pasts[number] if pasts else None)
+                hidden = layer(hidden, rotation, seen, pasts[number] if pasts else None)
         normed: Tensor = self.norm(hidden)
         return normed
 
@@ -86,9 +95,11 @@ class Decoder(nn.Module):
         return F.linear(self.features(inputs, positions, mask), self.head_weight)
 
     def flops_a_token(self, seq_len: int) -> int:
-        """Count forward and backward as in the PaLM paper, with attention over the whole row."""
+        """Count forward and backward as in the PaLM paper, with attention over the whole row or window."""
         weights = sum(weight.numel() for weight in self.layers.parameters()) + self.head_weight.numel()
-        return 6 * weights + 12 * self.shape.layers * self.shape.heads * self.shape.head_dim * seq_len
+        shape, sliding = self.shape, len(self.shape.sliding_layers)
+        keys = (shape.layers - sliding) * seq_len + sliding * min(shape.sliding_window or seq_len, seq_len)
+        return 6 * weights + 12 * shape.heads * shape.head_dim * keys
 
 
 def _frequencies(shape: Architecture) -> Tensor:

@@ -4,9 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
-import msgspec
 import safetensors
 import torch
 
@@ -17,7 +15,8 @@ from formats.tokenizer import Tokenizer
 from formats.tokenizer.chat import ChatTemplate
 from formats.tokenizer.export import transformers_files
 from formats.tokenizer.tokenizer import TOOL_TEMPLATE_FILE
-from runner.models.families import ASSUMED, CONFIG_KEYS, FAMILIES, weight_names
+from runner.models.configs import architecture_of, config_of
+from runner.models.families import weight_names
 from runner.models.tensors import Tensors, read_tensors, write_tensors
 from schemas.errors import RunError
 from schemas.run import Architecture
@@ -38,31 +37,10 @@ def read_architecture(files: ModelFiles) -> tuple[Architecture, int]:
     config = files.json("config.json")
     if not config:
         raise RunError(f"{files} has no config.json and no run.json. Give a run, a model's folder or a Hub id.")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if cause := _unsupported(config | rope, rope_type):
-        raise RunError(f"The runner would compute {files} wrongly: {cause}. Give a plain Llama-architecture model.")
-    try:
-        heads = config["num_attention_heads"]
-        defaults = {"kv_heads": heads, "head_dim": config["hidden_size"] // heads, "norm_eps": 1e-6, "tied": False}
-        given = {ours: config[theirs] for ours, theirs in CONFIG_KEYS.items() if config.get(theirs) is not None}
-        rotary = {
-            "rope_theta": (config | rope).get("rope_theta", 10_000.0),
-            "rope_scaling": rope if rope_type == "llama3" else None,
-        }
-        return msgspec.convert(defaults | given | rotary, Architecture), int(config["vocab_size"])
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise RunError(f"config.json of {files} lacks a Llama's sizes ({error}). Fetch it again.") from None
-
-
-def _unsupported(config: dict[str, Any], rope_type: str) -> str | None:
-    """Say what of a config the decoder does not compute, if anything."""
-    family = FAMILIES.get(str(config.get("model_type")))
-    if family is None:
-        return f"model_type is {config.get('model_type')!r}"
-    if wrong := [key for key, value in (family.fixed | ASSUMED).items() if config.get(key, value) != value]:
-        return ", ".join(f"{key} is {config[key]!r}" for key in wrong)
-    return None if rope_type in ("default", "llama3") else f"its RoPE scaling is {rope_type!r}"
+    shape, vocab_size = architecture_of(config, str(files)), config.get("vocab_size")
+    if not isinstance(vocab_size, int):
+        raise RunError(f"config.json of {files} lacks its vocab_size. Fetch it again.")
+    return shape, vocab_size
 
 
 def read_weights(files: ModelFiles, shape: Architecture, local_copy: LocalCopy) -> Tensors:
@@ -90,7 +68,7 @@ def _check_names(files: ModelFiles, weights: Tensors, expected: set[str]) -> Non
         extra.remove("lm_head.weight")
     if odd := sorted(extra | (expected - weights.keys())):
         fault = "extra" if odd[0] in extra else "missing"
-        raise RunError(f"The weights of {files} do not match its config: {odd[0]} is {fault}. Give a plain Llama.")
+        raise RunError(f"The weights of {files} do not match its config: {odd[0]} is {fault}. Fetch both again.")
 
 
 def write_model(
@@ -101,7 +79,7 @@ def write_model(
     turn_end = ChatTemplate(tokenizer).end_of_turn if tokenizer.chat_template else None
     stops = [token for token in dict.fromkeys([info.eos_id, turn_end]) if token is not None]
     tokens = {"bos_token_id": info.bos_id, "eos_token_id": info.eos_id}
-    config = _config(shape, len(weights["embedding.weight"]), seq_len) | tokens
+    config = config_of(shape, len(weights["embedding.weight"]), seq_len) | tokens
     files = transformers_files(tokenizer, warn) if tokenizer.files else {}
     files["generation_config.json"] = json.dumps(tokens | {"eos_token_id": stops or None}, indent=2).encode()
     files["config.json"] = json.dumps(config, indent=2).encode()
@@ -120,21 +98,6 @@ def remove_others(folder: str, written: list[str], has_tokenizer: bool) -> None:
         is_read = _WEIGHT_FILES.fullmatch(name) or (has_tokenizer and _TOKENIZER_FILES.fullmatch(name))
         if is_read and file.url not in written:
             storage.delete(file.url)
-
-
-def _config(shape: Architecture, vocab_size: int, seq_len: int) -> dict[str, Any]:
-    family = FAMILIES["llama"]
-    return {
-        "architectures": [family.model_class],
-        "model_type": "llama",
-        **family.fixed,
-        **{theirs: getattr(shape, ours) for ours, theirs in CONFIG_KEYS.items()},
-        "max_position_embeddings": max(shape.context, seq_len),
-        "vocab_size": vocab_size,
-        "rope_theta": shape.rope_theta,
-        "rope_scaling": shape.rope_scaling and {"rope_type": "llama3", **msgspec.to_builtins(shape.rope_scaling)},
-        "torch_dtype": "float32",
-    }
 
 
 def _unstacked(shape: Architecture, weights: Tensors) -> Tensors:

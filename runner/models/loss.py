@@ -70,3 +70,13 @@ def head_loss(features: Tensor, weight: Tensor, targets: Tensor, chunk_loss: Chu
     """Sum the cross-entropy of a linear head. `chunk_loss` is `loss_of_chunk`, or that compiled."""
     apply: Callable[..., Tensor] = _HeadLoss.apply
     return apply(features, weight, targets, chunk_loss, torch.is_grad_enabled())
+
+
+def head_losses(features: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """Give each target's cross-entropy under a linear head, for evaluation."""
+    rows = max(LOGITS_AT_ONCE[features.device.type] // len(weight), 1)
+    losses = [
+        F.cross_entropy(F.linear(hidden, weight).float(), chunk_targets, ignore_index=IGNORE, reduction="none")
+        for hidden, chunk_targets in zip(features.split(rows), targets.split(rows), strict=True)
+    ]
+    return torch.cat(losses)

@@ -62,6 +62,10 @@ class Model(nn.Module, ABC):
         """Sum the cross-entropy over the batch's targets."""
 
     @abstractmethod
+    def token_losses(self, batch: MicroBatch) -> Tensor:
+        """Give the cross-entropy at each place of the flattened rows, and 0 where there is no target."""
+
+    @abstractmethod
     def predictor(self, prefix_length: int, device: torch.device) -> Predictor:
         """Start to read one text, whose first `prefix_length` tokens attend both ways."""
 

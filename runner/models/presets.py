@@ -3,6 +3,8 @@
 import difflib
 from typing import NamedTuple
 
+from formats.storage.model_files import ModelFiles
+from runner.models.configs import architecture_of
 from schemas.errors import SettingsError
 from schemas.run import Architecture
 
@@ -37,10 +39,26 @@ def preset_for(model: str | None) -> Preset:
     """Find the preset of a `--model`, or with None that of `--init-from`."""
     if model is None:
         return FINE_TUNING
+    if is_config_file(model):
+        files = ModelFiles(model, "model config")
+        return preset_like(architecture_of(files.json(files.file or "config.json"), str(files)))
     if ":" in model:
         return CUSTOM
     if model.lower() not in PRESETS:
         near = difflib.get_close_matches(model.lower(), PRESETS, n=1)
         hint = f"Did you mean {near[0]}?" if near else "A trained model goes to --init-from."
-        raise SettingsError(f"--model {model} is none of {', '.join(PRESETS)}, nor package.module:factory. {hint}")
+        raise SettingsError(
+            f"--model {model} is none of {', '.join(PRESETS)}, nor CONFIG.json or package.module:factory. {hint}"
+        )
     return PRESETS[model.lower()]
+
+
+def is_config_file(model: str) -> bool:
+    return model.partition("?")[0].lower().endswith(".json")
+
+
+def preset_like(shape: Architecture) -> Preset:
+    """Give a shape the settings of the preset that is nearest to it in width."""
+    by_width = {preset.architecture.hidden: preset for preset in PRESETS.values() if preset.architecture}
+    nearest = min(by_width, key=lambda width: max(width / shape.hidden, shape.hidden / width))
+    return by_width[nearest]._replace(architecture=shape)

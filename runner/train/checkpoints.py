@@ -1,7 +1,9 @@
 """Save and restore a run's weights and optimizer, with all ranks together."""
 
 from runner.models.tensors import Tensors
-from runner.train.folder import PARTS, Run
+from runner.train.checkpoint_files import NAME_ANOTHER, PARTS, read_part
+from runner.train.folder import Run
+from runner.train.fork import Trunk
 from runner.train.log import StepLog
 from runner.train.ranks.stop import Stop
 from runner.train.ranks.world import World
@@ -36,17 +38,19 @@ class Checkpoints:
             is_oldest = checkpoint is self._state.checkpoints[0]
             remedy = _NONE_IS_WHOLE if is_oldest else "Trying the checkpoint before it."
             try:
-                weights, optimizer = (self._read(checkpoint, part, remedy) for part in PARTS)
+                self._load(self._run, checkpoint, remedy)
             except DamagedError as error:
                 if is_oldest:
                     raise
                 self._world.reporter.warn(str(error))
                 continue
-            self._trainer.model.load_weights(weights, self._run.url)
-            self._trainer.load_optimizer(optimizer)
             self._world.reporter.note(f"Resuming from step {checkpoint.step:,}.")
             return checkpoint
         return None
+
+    def start_from(self, trunk: Trunk) -> Checkpoint:
+        self._load(trunk.run, trunk.checkpoint, NAME_ANOTHER)
+        return trunk.checkpoint
 
     def save(self, step: int, log: StepLog, is_last: bool) -> bool:
         """Save a step, and tell whether that worked. A failure is only a warning while the run can go on to another."""
@@ -68,18 +72,23 @@ class Checkpoints:
                 self._world.reporter.warn(f"The checkpoint of step {step:,} is lost, and training goes on. {error}")
         return not self._world.any(is_lost)
 
-    def _read(self, checkpoint: Checkpoint, part: str, remedy: str) -> Tensors:
+    def _load(self, run: Run, checkpoint: Checkpoint, remedy: str) -> None:
+        weights, optimizer = (self._read(run, checkpoint, part, remedy) for part in PARTS)
+        self._trainer.model.load_weights(weights, run.url)
+        self._trainer.load_optimizer(optimizer)
+
+    def _read(self, run: Run, checkpoint: Checkpoint, part: str, remedy: str) -> Tensors:
         """Read a checkpoint's file. It is whole on every rank or damaged on every rank, or the run ends."""
         try:
-            tensors = self._run.read(checkpoint, part, self._world, remedy)
+            tensors = read_part(run, checkpoint, part, self._world, remedy)
         except DamagedError:
-            self._agree("damaged")
+            self._agree(run, "damaged")
             raise
-        self._agree("whole")
+        self._agree(run, "whole")
         return tensors
 
-    def _agree(self, finding: str) -> None:
+    def _agree(self, run: Run, finding: str) -> None:
         if not self._world.all_have(finding):
             raise RunError(
-                f"The ranks could not all read the same checkpoint of {self._run.url}. Check each node's access to it."
+                f"The ranks could not all read the same checkpoint of {run.url}. Check each node's access to it."
             )

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from itertools import islice
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,8 @@ from runner.data.objectives import IGNORE
 from runner.models.model import MicroBatch
 from runner.train.ranks.world import World
 from schemas.errors import DatasetError, StorageError
+
+T = TypeVar("T")
 
 DATA_FAULTS = (DatasetError, StorageError)
 _AHEAD = 3
@@ -54,9 +57,7 @@ def to_device(micro: MicroBatch, device: torch.device) -> MicroBatch:
     return MicroBatch(*fields)
 
 
-def read_ahead(
-    make: Callable[[int], list[MicroBatch]], numbers: Iterable[int]
-) -> Generator[list[MicroBatch], None, None]:
+def read_ahead(make: Callable[[int], T], numbers: Iterable[int]) -> Generator[T, None, None]:
     """Yield `make(number)` for each number, working a few ahead in a thread."""
     pool = storage.RequestThreads(1, ahead=True)
     submitted = (pool.submit(make, number) for number in numbers)

@@ -1,23 +1,17 @@
 """Read a run's folder. `run.json` lists the checkpoints, so writing it is what commits one."""
 
-import contextlib
-import os
 import re
 from collections.abc import Callable
 
 from formats import storage
-from formats.hashes import hash_file, read_checked
+from formats.hashes import read_checked
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.tokenizer import stored_paths
-from runner.models.tensors import Tensors, read_tensors
 from runner.train import run_file
-from runner.train.ranks.download import local_copy
-from runner.train.ranks.world import World
-from schemas.errors import DamagedError, NotFoundError, RunError, SettingsError
+from schemas.errors import NotFoundError, RunError, SettingsError
 from schemas.run import Checkpoint, RunState
 
-PARTS = ("model", "optimizer")
 STATE, STATE_COPY = "run.json", "run-copy.json"
 
 
@@ -35,7 +29,7 @@ def check_not_a_checkpoint(output: str) -> None:
     if step is not None and run.exists():
         raise SettingsError(
             f"--output {run.url}#{step} names a checkpoint of the run {run.url}, and a folder there would hide it. "
-            "Give a name without #STEP. A run resumes from its latest checkpoint; --init-from starts from another."
+            "Give a name without #STEP. A run resumes from its latest checkpoint; --fork goes on from another."
         )
 
 
@@ -82,7 +76,7 @@ class Run:
     def diverged(self, step: int, cause: str) -> RunError:
         return RunError(
             f"At step {step:,} {cause}, so the run stops and this state is not saved. See that step's data with "
-            f"`runner batch {self.url} --step {step}`, or start again with a lower --lr."
+            f"`runner batch {self.url} --step {step}`. Then resume with --skip-steps, or --fork it with a lower --lr."
         )
 
     def tokenizer(self, state: RunState) -> Tokenizer:
@@ -100,20 +94,6 @@ class Run:
             raise RunError(f"{self.url} has no checkpoint yet. Let it train until it saves one.")
         kept = ", ".join(str(checkpoint.step) for checkpoint in state.checkpoints)
         raise RunError(f"{self.url} has no checkpoint of step {step}. Choose one of: {kept}.")
-
-    def read(
-        self,
-        checkpoint: Checkpoint,
-        part: str,
-        world: World,
-        remedy: str = "Restore it, or name another checkpoint as RUN#STEP.",
-    ) -> Tensors:
-        """Load a checkpoint's `part`, model or optimizer. Every rank must call."""
-        url = self.checkpoint_file(checkpoint.step, part)
-        with contextlib.suppress(NotFoundError), local_copy(url, world) as path:
-            if hash_file(path, os.path.getsize(path)) == getattr(checkpoint, part):
-                return read_tensors(path)
-        raise DamagedError(f"{url} is missing or fails its checksum. {remedy}")
 
     def _usable_copy(self) -> RunState | None:
         """Read the copy of `run.json`, unless it is damaged too or is left over from a run that was cleared away."""

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from runner.train.folder import Run
-from runner.train.metrics import Line, Metrics
 from runner.train.ranks.stop import Stop
 from runner.train.ranks.world import World
+from runner.train.record.lines import Line
+from runner.train.record.metrics import Metrics
 from runner.train.step import StepResult
 from schemas.errors import StorageError
 

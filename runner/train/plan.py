@@ -1,32 +1,39 @@
 """Settle all that decides a run before step 1: its data, model, length and schedule, and whether it may resume."""
 
+import contextlib
 import math
+import secrets
 from dataclasses import dataclass
 from fractions import Fraction
 
 import msgspec
 
 from formats.dataset import Snapshot
-from formats.dataset.open import tokenizers_of
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
-from formats.tokenizer.tokenizer import check_compatible
+from runner.data.objectives import OBJECTIVES
 from runner.data.rows import RowSet
 from runner.data.steps import ORDERS, Steps
-from runner.models.presets import Preset, preset_for
+from runner.models.presets import Preset, is_config_file, preset_for, preset_like
+from runner.train.data_plan import check_additions, follow
 from runner.train.folder import Run
+from runner.train.fork import Trunk, check_is_fork_of, forked_state, inheriting, open_trunk
 from runner.train.pretrained import Pretrained, open_pretrained
 from runner.train.ranks.world import World
 from runner.train.resume import open_datasets, resumed_state, saved_state
-from runner.train.vocabulary import check_covers, check_templates, first_extra_id, widest_tokenizer
-from schemas.errors import DamagedError, SettingsError
-from schemas.run import ORDER_VERSION, RunRecipe, RunState, Weighting
-from schemas.train import RowConfig, TrainConfig
+from runner.train.vocabulary import check_covers, kept_tokenizer, new_tokenizer
+from schemas.errors import NotFoundError, SettingsError
+from schemas.run import ORDER_VERSION, MixtureSettings, RunRecipe, RunState
+from schemas.steps import Weighting, parse_skips, parse_stages
+from schemas.train import RowConfig, TrainConfig, TrainRequest
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`start` is the model that a new run begins from, of whose embeddings the first `kept_ids` stay."""
+    """`start` is the model that a new run begins from, of whose embeddings the first `kept_ids` stay.
+
+    A fork has a `trunk` until it has a checkpoint of its own.
+    """
 
     state: RunState
     tokenizer: Tokenizer
@@ -34,47 +41,62 @@ class Plan:
     validation: list[RowSet]
     start: Pretrained | None
     kept_ids: int
+    trunk: Trunk | None
 
     @property
     def recipe(self) -> RunRecipe:
         return self.state.recipe
 
 
-def make_plan(config: TrainConfig, run: Run, world: World) -> Plan:
-    saved = saved_state(run, world.reporter.warn)
-    training, held_out = open_datasets(config, saved)
-    preset = preset_for(_model_name(config))
-    start = None if saved else _open_start(config, world)
-    tokenizer = _choose_tokenizer(run, saved, start, training, held_out, world)
-    first_extra = saved.first_sentinel if saved else first_extra_id(tokenizer, config.objective)
+def make_plan(config: TrainRequest, run: Run, world: World) -> Plan:
+    warn = world.reporter.warn
+    saved = saved_state(run, warn)
+    if saved and config.fork:
+        check_is_fork_of(saved, config.fork, run)
+    trunk = open_trunk(config.fork, run) if config.fork and not saved else None
+    earlier = trunk.state if trunk else saved
+    if earlier and (trunk or earlier.fork):
+        config = inheriting(config, earlier, trunk)
 
-    rows = _row_config(config, preset)
-    row_sets = [RowSet(snapshot, "train", rows, first_extra, config.shuffle_window) for snapshot in training]
-    order = ORDERS[saved.order_version if saved else ORDER_VERSION]
-    steps = order(row_sets, config.batch_size or preset.batch_size, config.seed, config.shuffle_window, config.weights)
-    recipe = _recipe(config, preset, steps, saved)
+    training, held_out = open_datasets(config, earlier)
+    preset = _preset(config, earlier)
+    start = None if earlier else _open_start(config, training, world)
+    if earlier:
+        tokenizer = kept_tokenizer(trunk.run if trunk else run, earlier, training, held_out, warn)
+    else:
+        tokenizer = new_tokenizer({start.name: start.tokenizer} if start else {}, training, held_out, warn)
+    first_extra = earlier.first_sentinel if earlier else OBJECTIVES[config.objective].first_extra_id_in(tokenizer)
 
+    rows, window = _row_config(config, preset), config.shuffle_window
+    row_sets = [RowSet(snapshot, "train", rows, first_extra, lambda: tokenizer, window) for snapshot in training]
+    order = ORDERS[earlier.order_version if earlier else ORDER_VERSION]
+    steps = order(row_sets, config.batch_size or preset.batch_size, config.seed, window)
     kept_ids = start.useful_ids(rows.objective, first_extra) if start else 0
+    stages = parse_stages(config.stages)
     state = RunState(
-        recipe=recipe,
+        recipe=_recipe(config, preset, steps, saved),
         locations=tuple(snapshot.url for snapshot in training),
         validation=tuple(snapshot.url for snapshot in held_out),
         architecture=start.architecture if start else preset.architecture,
         vocab_size=max(tokenizer.info.vocab_size, first_extra + row_sets[0].objective.extra_ids(), kept_ids),
         first_sentinel=first_extra,
         tokenizer=tokenizer.info,
-        mixture=(Weighting(step=0, weights=config.weights),),
+        mixture=(Weighting(step=0, weights=config.weights), *stages),
+        mixture_settings=MixtureSettings(weights=config.weights, stages=stages),
+        skips=parse_skips(config.skip_steps),
     )
-    if saved:
+    if trunk:
+        state = forked_state(trunk, state, config, warn)
+    elif saved:
         state = resumed_state(run, saved, state, config)
-    apply_mixture(steps, state)
-    steps.horizon = list(steps.taken(last_step(config, recipe)))
-    return Plan(state, tokenizer, steps, [_validation_rows(snapshot, state) for snapshot in held_out], start, kept_ids)
+    check_additions(state, earlier)
+    if config.wandb and not state.wandb_id:
+        state = msgspec.structs.replace(state, wandb_id=secrets.token_hex(8))
 
-
-def apply_mixture(steps: Steps, state: RunState) -> None:
-    for weighting in state.mixture:
-        steps.reweight(weighting.step, weighting.weights)
+    follow(steps, state)
+    steps.horizon = list(steps.reached(last_step(config, state.recipe)))
+    validation = [_validation_rows(snapshot, state, tokenizer) for snapshot in held_out]
+    return Plan(state, tokenizer, steps, validation, start, kept_ids, trunk)
 
 
 def last_step(config: TrainConfig, recipe: RunRecipe) -> int:
@@ -86,48 +108,30 @@ def _model_name(config: TrainConfig) -> str | None:
     return None if config.init_from else config.model or "tiny"
 
 
-def _open_start(config: TrainConfig, world: World) -> Pretrained | None:
+def _preset(config: TrainRequest, earlier: RunState | None) -> Preset:
+    """Find the model's preset. A run that has its shape from a config file goes on without that file."""
+    name = _model_name(config)
+    if not (earlier and earlier.architecture and name and is_config_file(name)):
+        return preset_for(name)
+    if "model" in config.given:
+        with contextlib.suppress(NotFoundError):
+            return preset_for(name)
+    return preset_like(earlier.architecture)
+
+
+def _open_start(config: TrainConfig, training: list[Snapshot], world: World) -> Pretrained | None:
     if not config.init_from:
         return None
     start = open_pretrained(config.init_from, world)
     if start.architecture is None:
-        raise SettingsError(f"--init-from takes a Llama-architecture model, and {start.name} is a model of your own.")
+        raise SettingsError(f"--init-from takes a built-in model, and {start.name} is one of your own. Use --fork.")
+    trained_on = start.state.recipe.data if start.state else ()
+    if repeated := [snapshot.layout.root for snapshot in training if snapshot.manifest.id in trained_on]:
+        world.reporter.warn(
+            f"{start.name} was trained on {repeated[0]}, and --init-from reads that from its start again. To go on "
+            f"with the place in the data, the optimizer and the schedule, give --fork {start.name} in its place."
+        )
     return start
-
-
-def _choose_tokenizer(
-    run: Run,
-    saved: RunState | None,
-    start: Pretrained | None,
-    training: list[Snapshot],
-    held_out: list[Snapshot],
-    world: World,
-) -> Tokenizer:
-    """Keep a saved run's tokenizer or choose a new run's, after checking that all that meet in it go together."""
-    tokenizers = tokenizers_of([*training, *held_out])
-    check_templates([*training, *held_out], world.reporter.warn)
-    if saved:
-        tokenizers[run.url] = _saved_tokenizer(run, saved, training, world)
-        # With other data, the comparison of settings refuses the run, and says more.
-        if saved.recipe.data == tuple(snapshot.manifest.id for snapshot in training):
-            check_compatible(tokenizers, world.reporter.warn)
-        return tokenizers[run.url]
-    if start:
-        tokenizers[start.name] = start.tokenizer
-    check_compatible(tokenizers, world.reporter.warn)
-    return widest_tokenizer(list(tokenizers.values()), training)
-
-
-def _saved_tokenizer(run: Run, saved: RunState, training: list[Snapshot], world: World) -> Tokenizer:
-    """Load the run's tokenizer, or if that is damaged the same from a dataset. The run then stores it anew."""
-    try:
-        return run.tokenizer(saved)
-    except DamagedError:
-        for snapshot in training:
-            if snapshot.manifest.tokenizer == saved.tokenizer:
-                world.reporter.warn(f"The tokenizer in {run.url} is damaged. Taking it from {snapshot.layout.root}.")
-                return snapshot.tokenizer
-        raise
 
 
 def _row_config(config: TrainConfig, preset: Preset) -> RowConfig:
@@ -144,14 +148,11 @@ def _recipe(config: TrainConfig, preset: Preset, steps: Steps, saved: RunState |
         warmup = saved.recipe.warmup if saved else min(length // 20, 2000)
     if warmup >= length and not saved:
         raise SettingsError(f"--warmup {warmup} is not shorter than the run's {length:,} steps. Lower it.")
-    init_from = config.init_from
-    if init_from and not urls.is_local(init_from):  # A path stays as it was typed, since it may be a Hub id.
-        init_from = urls.normalize(init_from)
     settings = msgspec.structs.asdict(config)
     settings |= {
         "data": tuple(row_set.snapshot.manifest.id for row_set in steps.row_sets),
-        "model": _model_name(config),
-        "init_from": init_from,
+        "model": _without_credentials(_model_name(config)),
+        "init_from": _without_credentials(config.init_from),
         "rows": steps.row_sets[0].config,
         "batch_size": steps.batch_size,
         "steps": length,
@@ -169,7 +170,12 @@ def _length(config: TrainConfig, steps: Steps) -> int:
     return math.ceil(Fraction(str(config.epochs or 1)) * steps.epoch_steps)
 
 
-def _validation_rows(snapshot: Snapshot, state: RunState) -> RowSet:
+def _without_credentials(location: str | None) -> str | None:
+    """Make a model's location fit to be stored. What is no URL stays as it was typed, since it may be a Hub id."""
+    return urls.normalize(location) if location and not urls.is_local(location) else location
+
+
+def _validation_rows(snapshot: Snapshot, state: RunState, tokenizer: Tokenizer) -> RowSet:
     check_covers(state.vocab_size, snapshot)
     split = "val" if "val" in snapshot.manifest.splits else "train"
-    return RowSet(snapshot, split, state.recipe.rows, state.first_sentinel)
+    return RowSet(snapshot, split, state.recipe.rows, state.first_sentinel, lambda: tokenizer)

@@ -16,6 +16,7 @@ from runner.models import huggingface
 from runner.models.building import build_model
 from runner.models.model import Model
 from runner.models.tensors import Tensors
+from runner.train.checkpoint_files import read_part
 from runner.train.folder import check_not_a_checkpoint, parse_run
 from runner.train.ranks.download import local_copy
 from runner.train.ranks.world import ALONE, World
@@ -77,7 +78,7 @@ def open_pretrained(location: str, world: World = ALONE) -> Pretrained:
     state = run.state() if step is None else run.existing_state()
     if state:
         checkpoint = run.checkpoint(state, step)
-        name, weights = f"{run.url}#{checkpoint.step}", partial(run.read, checkpoint, "model", world)
+        name, weights = f"{run.url}#{checkpoint.step}", partial(read_part, run, checkpoint, "model", world)
         return Pretrained(name, state.architecture, state.vocab_size, run.tokenizer(state), weights, state)
     files = ModelFiles(location, "run or model")
     shape, vocab_size = huggingface.read_architecture(files)

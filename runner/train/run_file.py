@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -10,20 +10,33 @@ from formats.hashes import passes_checksum, with_checksum
 from runner.data.steps import ORDERS
 from schemas.errors import RunError
 from schemas.run import RUN_VERSION, RunState
+from schemas.steps import Weighting
 from schemas.stored import dump, for_version
+
+_KEYS_OF_VERSION_1 = (
+    *("format", "version", "order_version", "recipe", "locations", "validation", "architecture", "vocab_size"),
+    *("first_sentinel", "tokenizer", "mixture", "extension", "checkpoints"),
+)
 
 
 def _read_version_1(document: dict[str, Any]) -> RunState:
     """Read a file that has no checksum. It always had every key, so a missing one is damage and not a default."""
-    if missing := [key for key in RunState.__struct_fields__ if key not in document]:
+    if missing := [key for key in _KEYS_OF_VERSION_1 if key not in document]:
         raise ValueError(f"it lacks the key {missing[0]}")
-    return msgspec.convert(document, RunState)
+    return _read_version_2(document)
+
+
+def _read_version_2(document: dict[str, Any]) -> RunState:
+    """Read a run that has no stages, so its last weights are those of its command."""
+    mixture = msgspec.convert(document.get("mixture"), Annotated[list[Weighting], msgspec.Meta(min_length=1)])
+    return msgspec.convert(document | {"mixture_settings": {"weights": mixture[-1].weights}}, RunState)
 
 
 # For each version, what makes today's `RunState` of its JSON.
 READERS: dict[int, Callable[[dict[str, Any]], RunState]] = {
     1: _read_version_1,
-    2: lambda document: msgspec.convert(document, RunState),
+    2: _read_version_2,
+    3: lambda document: msgspec.convert(document, RunState),
 }
 
 

@@ -11,6 +11,7 @@ from schemas.results import PlannedSplit, RunPlan
 from schemas.train import TrainConfig
 
 _GPU_SIZED = 80_000_000  # Parameters. `125m` has more with any vocabulary.
+_MOST_EPOCHS = 4  # Up to here, repeated data is nearly as good as new (Muennighoff et al. 2023).
 
 
 def summarize(plan: Plan, config: TrainConfig, model: Model, micro_rows: int, world: World) -> RunPlan:
@@ -20,6 +21,8 @@ def summarize(plan: Plan, config: TrainConfig, model: Model, micro_rows: int, wo
     for row_set, order, taken in zip(steps.row_sets, steps.orders, steps.taken(recipe.steps), strict=True):
         tokens += taken * row_set.slots / order.total
         data.append(_split(row_set, int(row_set.shards.table.tokens.sum()), epochs=taken / order.total))
+    device_warning = _device_warning(config, parameters, world)
+    warnings = [device_warning, *map(_repeat_warning, data)]
     return RunPlan(
         data=data,
         validation=[_split(row_set, row_set.slots, epochs=1.0) for row_set in plan.validation],
@@ -43,7 +46,11 @@ def summarize(plan: Plan, config: TrainConfig, model: Model, micro_rows: int, wo
         compiled=world.compiled,
         micro_batch_size=micro_rows,
         memory=_memory(plan, config, parameters, micro_rows * recipe.rows.seq_len, world),
-        warning=_device_warning(config, parameters, world),
+        warning=device_warning,
+        warnings=[warning for warning in warnings if warning],
+        fork=str(plan.state.fork) if plan.state.fork else None,
+        mixture=list(plan.state.mixture),
+        skips=list(plan.state.skips),
     )
 
 
@@ -55,8 +62,18 @@ def _split(row_set: RowSet, tokens: int, epochs: float) -> PlannedSplit:
         tokens=tokens,
         packing=row_set.packing,
         epochs=epochs,
+        run_tokens=round(epochs * row_set.slots),
         overlong=row_set.overlong,
         overlong_rule=row_set.overlong_rule,
+    )
+
+
+def _repeat_warning(split: PlannedSplit) -> str | None:
+    if split.epochs <= _MOST_EPOCHS:
+        return None
+    return (
+        f"the run repeats {split.url} for {split.epochs:,.1f} epochs, and beyond {_MOST_EPOCHS} a model gains less "
+        "and less from data. Lower its weight, shorten the run, or add data"
     )
 
 

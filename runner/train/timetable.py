@@ -12,7 +12,8 @@ class Timetable:
 
     def validates(self, step: int) -> bool:
         plan = self._plan
-        return bool(plan.validation) and _is_due(step, self._eval_every, plan.steps.epoch_steps, plan.recipe.steps)
+        is_due = _is_due(step, self._eval_every, plan.recipe.steps) or plan.steps.course.ends_epoch(step)
+        return bool(plan.validation) and is_due
 
     def saves(self, step: int) -> bool:
         return _is_due(step, self._config.save_every, self._config.keep_every, self.last_step)

@@ -3,11 +3,13 @@
 import contextlib
 import importlib
 import os
+from functools import partial
 
 import torch
 
 from formats import storage
-from runner.data.batch import assemble
+from runner.data import Batch
+from runner.data.assembly import assemble
 from runner.data.shards import cached
 from runner.data.steps import rank_share
 from runner.models.building import build_model
@@ -18,27 +20,32 @@ from runner.train.folder import Run, check_not_a_checkpoint
 from runner.train.lock import locked
 from runner.train.log import StepLog
 from runner.train.loop import train_steps
-from runner.train.metrics import Metrics
 from runner.train.plan import Plan, make_plan
 from runner.train.ranks.launch import is_under_torchrun
 from runner.train.ranks.stop import Stop, warn_of_short_grace
 from runner.train.ranks.stop_request import StopRequest
 from runner.train.ranks.world import World, joined, planned_world
+from runner.train.record.metrics import Metrics
+from runner.train.record.trackers import Trackers
+from runner.train.record.weights_and_biases.tracker import WeightsAndBiases
 from runner.train.step import Trainer
 from runner.train.summary import summarize
 from runner.train.supply import Supply
 from runner.train.timetable import Timetable
 from runner.train.validation import Validation
 from runner.train.writer import RunWriter
-from schemas.errors import RunError
+from schemas.errors import RunError, require_extra
 from schemas.reporter import Reporter
 from schemas.results import RunPlan, TrainResult
-from schemas.train import TrainConfig
+from schemas.train import TrainConfig, TrainRequest
 
 _COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-def train(config: TrainConfig, reporter: Reporter, request: StopRequest) -> TrainResult:
+def train(config: TrainRequest, reporter: Reporter, request: StopRequest) -> TrainResult:
+    for tracker in ("tensorboard", "wandb"):
+        if getattr(config, tracker) and not config.dry_run:
+            require_extra(tracker, f"--{tracker}", tracker)
     _import_compiler()
     with contextlib.ExitStack() as stack:
         stack.enter_context(storage.attended(reporter.note, is_stopping=lambda: request.is_made))
@@ -61,8 +68,7 @@ def train(config: TrainConfig, reporter: Reporter, request: StopRequest) -> Trai
         summary = summarize(plan, config, model, micro_rows, world)
         world.reporter.plan(summary)
         if config.dry_run:
-            saved_step = plan.state.checkpoints[-1].step if plan.state.checkpoints else 0
-            return TrainResult(url=run.url, step=saved_step, steps=plan.recipe.steps, plan=summary)
+            return TrainResult(url=run.url, step=plan.state.saved_step, steps=plan.recipe.steps, plan=summary)
 
         warn_of_short_grace(world)
         _check_ranks_agree(plan, world)
@@ -95,26 +101,22 @@ def _run_plan(
     share = rank_share(recipe.batch_size, world.rank, world.size)
 
     def read(step: int) -> list[MicroBatch]:
-        return feed.micro_batches(plan.steps.batch(step, share), micro_rows, is_masked, world)
+        return feed.micro_batches(Batch(*plan.steps.rows(step, share)), micro_rows, is_masked, world)
 
     if config.activation_checkpointing and not model.recompute_activations():
         world.reporter.warn("--activation-checkpointing applies to the built-in model only.")
     if plan.start:
         model.load_weights(plan.start.resized(plan.state.vocab_size, plan.kept_ids), plan.start.name)
     trainer = Trainer(model, recipe, world, config.shard_optimizer)
-    (padding,) = feed.micro_batches(assemble([], 0, seq_len, 0), micro_rows, is_masked, world)
+    (padding,) = feed.micro_batches(Batch(*assemble([], 0, seq_len, 0)), micro_rows, is_masked, world)
     trainer.rehearse(padding)
     timetable = Timetable(config, plan)
     stop = Stop(request, timetable.last_step, world)
     checkpoints = Checkpoints(run, writer, plan.state, trainer, config, stop, world)
-    resumed = checkpoints.restore()
+    resumed = checkpoints.start_from(plan.trunk) if plan.trunk else checkpoints.restore()
     step, tokens = (resumed.step, resumed.tokens) if resumed else (0, 0)
 
-    metrics = None
-    if writer:
-        plan.tokenizer.save(run.url)
-        writer.begin(plan.state, step)
-        metrics = Metrics(run, step, config.tensorboard, stack, writer.check_alone)
+    metrics = _begin_record(config, run, writer, plan, step, world, stack) if writer else None
     log = StepLog(run, metrics, tokens, recipe.batch_size * seq_len, model.flops_a_token(seq_len), stop, world)
     validation = Validation(run, plan, trainer, config.eval_tokens, micro_rows, stop, world)
 
@@ -136,6 +138,21 @@ def _run_plan(
     )
 
 
+def _begin_record(
+    config: TrainConfig, run: Run, writer: RunWriter, plan: Plan, step: int, world: World, stack: contextlib.ExitStack
+) -> Metrics:
+    """Write the run's state, and take up its record after `step`."""
+    plan.tokenizer.save(run.url)
+    writer.begin(plan.state, step)
+    trackers = Trackers(world.reporter.warn)
+    if config.wandb:
+        start = partial(WeightsAndBiases, config.wandb, run, plan.state, world.reporter.note)
+        if tracker := trackers.start("Weights & Biases", start):
+            stack.callback(tracker.close)
+    parent = plan.trunk.run if plan.trunk else None
+    return Metrics(run, step, config.tensorboard, stack, writer.check_alone, trackers, parent)
+
+
 def _build_model(plan: Plan, dry_run: bool, world: World) -> Model:
     """Build the model. A dry run only counts the built-in one's weights, and may plan for a GPU that is not here."""
     state, recipe = plan.state, plan.recipe
@@ -145,7 +162,8 @@ def _build_model(plan: Plan, dry_run: bool, world: World) -> Model:
 
 
 def _check_ranks_agree(plan: Plan, world: World) -> None:
-    if not world.all_have(repr((plan.recipe, plan.state.checkpoints))):
+    state = plan.state
+    if not world.all_have(repr((state.recipe, state.mixture, state.skips, state.saved_step, state.checkpoints))):
         raise RunError(
             "The ranks see different data, settings or checkpoints. "
             "Give all the same command, and an --output that all can read."

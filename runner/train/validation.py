@@ -5,10 +5,10 @@ import math
 import msgspec
 
 from runner.train.folder import Run
-from runner.train.metrics import Line
 from runner.train.plan import Plan
 from runner.train.ranks.stop import Stop, StoppedError
 from runner.train.ranks.world import World
+from runner.train.record.lines import Line
 from runner.train.scoring import score
 from runner.train.step import Trainer
 

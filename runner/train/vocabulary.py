@@ -3,14 +3,52 @@
 from collections.abc import Callable, Sequence
 
 from formats.dataset import Snapshot
+from formats.dataset.open import tokenizers_of
 from formats.tokenizer import Tokenizer
-from runner.data.objectives import OBJECTIVES, SPAN_SEPARATOR
-from schemas.errors import RunError
+from formats.tokenizer.tokenizer import check_compatible
+from runner.data.objectives import OBJECTIVES
+from runner.train.folder import Run
+from schemas.errors import DamagedError, RunError
 from schemas.run import RunState
-from schemas.train import ObjectiveName
 
 
-def widest_tokenizer(tokenizers: Sequence[Tokenizer], datasets: Sequence[Snapshot]) -> Tokenizer:
+def new_tokenizer(
+    of_models: dict[str, Tokenizer], training: list[Snapshot], held_out: list[Snapshot], warn: Callable[[str], None]
+) -> Tokenizer:
+    """Choose a new run's tokenizer, after checking that all that meet in it go together."""
+    _check_templates([*training, *held_out], warn)
+    tokenizers = tokenizers_of([*training, *held_out]) | of_models
+    check_compatible(tokenizers, warn)
+    return _widest_tokenizer(list(tokenizers.values()), training)
+
+
+def kept_tokenizer(
+    run: Run, state: RunState, training: list[Snapshot], held_out: list[Snapshot], warn: Callable[[str], None]
+) -> Tokenizer:
+    """Load the tokenizer of a run that is resumed or forked, after checking that the datasets go with it."""
+    _check_templates([*training, *held_out], warn)
+    tokenizer, pins = _saved_tokenizer(run, state, training, warn), state.recipe.data
+    # With other data, the comparison of settings refuses the run, and says more.
+    if pins == tuple(snapshot.manifest.id for snapshot in training[: len(pins)]):
+        check_compatible(tokenizers_of([*training, *held_out]) | {run.url: tokenizer}, warn)
+        for added in training[len(pins) :]:
+            check_covers(tokenizer.info.vocab_size, added)
+    return tokenizer
+
+
+def _saved_tokenizer(run: Run, state: RunState, training: list[Snapshot], warn: Callable[[str], None]) -> Tokenizer:
+    """Load the run's tokenizer, or if that is damaged the same from a dataset. The run then stores it anew."""
+    try:
+        return run.tokenizer(state)
+    except DamagedError:
+        for snapshot in training:
+            if snapshot.manifest.tokenizer == state.tokenizer:
+                warn(f"The tokenizer in {run.url} is damaged. Taking it from {snapshot.layout.root}.")
+                return snapshot.tokenizer
+        raise
+
+
+def _widest_tokenizer(tokenizers: Sequence[Tokenizer], datasets: Sequence[Snapshot]) -> Tokenizer:
     """Choose the vocabulary that holds all the others, with the template that the run's chats were rendered with."""
     widest = max(tokenizers, key=lambda tokenizer: (bool(tokenizer.files), tokenizer.info.vocab_size))
     of_chats = next((snapshot.tokenizer for snapshot in datasets if snapshot.manifest.kind == "chat"), widest)
@@ -19,7 +57,7 @@ def widest_tokenizer(tokenizers: Sequence[Tokenizer], datasets: Sequence[Snapsho
     return widest.changed(files=of_chats.template_files)
 
 
-def check_templates(datasets: Sequence[Snapshot], warn: Callable[[str], None]) -> None:
+def _check_templates(datasets: Sequence[Snapshot], warn: Callable[[str], None]) -> None:
     """Warn where a run's chats were rendered with different templates."""
     chats = [snapshot for snapshot in datasets if snapshot.manifest.kind == "chat" and snapshot.tokenizer.chat_template]
     for other in chats[1:]:
@@ -31,19 +69,11 @@ def check_templates(datasets: Sequence[Snapshot], warn: Callable[[str], None]) -
             return
 
 
-def first_extra_id(tokenizer: Tokenizer, objective: ObjectiveName) -> int:
-    """Find where an objective's ids start: above the vocabulary, unless an export has added them to it."""
-    if OBJECTIVES[objective].adds_ids and tokenizer.files:
-        return tokenizer.engine.specials.get(SPAN_SEPARATOR, tokenizer.info.vocab_size)
-    return tokenizer.info.vocab_size
-
-
 def with_extra_tokens(tokenizer: Tokenizer, state: RunState) -> Tokenizer:
     """Give a run's tokenizer names for the ids that its objective added."""
     objective = OBJECTIVES[state.recipe.rows.objective]
-    if not objective.adds_ids:
-        return tokenizer
-    return tokenizer.changed(add=objective.extra_tokens(state.vocab_size - state.first_sentinel))
+    added = objective.extra_tokens(tokenizer, state.vocab_size - state.first_sentinel)
+    return tokenizer.changed(add=added) if added else tokenizer
 
 
 def check_covers(vocab_size: int, snapshot: Snapshot) -> None:

@@ -40,10 +40,8 @@ CASES = {
 def hashes_of(datasets, options):
     """A hash of each field over two epochs and one far step."""
     options = {"seq_len": 48, "batch_size": 5, "seed": 3} | options
-    reweight = options.pop("reweight", None)
-    loader = Loader([GOLDEN / name for name in datasets], **options)
-    if reweight:
-        loader._steps.reweight(*reweight)
+    stages = dict([options.pop("reweight")]) if "reweight" in options else None
+    loader = Loader([GOLDEN / name for name in datasets], stages=stages, **options)
     digests = {field: hashlib.sha256() for field in FIELDS}
     for step in [*range(2 * len(loader)), 10**7]:
         batch = loader[step]

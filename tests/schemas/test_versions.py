@@ -44,15 +44,15 @@ def golden_run(tmp_path):
 
 def test_a_new_version_is_one_more_entry_and_the_old_one_still_opens(golden_run, monkeypatch):
     url, change = golden_run
-    monkeypatch.setitem(run_file.READERS, 3, lambda document: run_file.READERS[2](document | document["renamed"]))
+    monkeypatch.setitem(run_file.READERS, 99, lambda document: run_file.READERS[2](document | document["renamed"]))
     old = folder.Run(str(url)).state()
-    change(version=3, vocab_size=None, renamed={"vocab_size": old.vocab_size})
+    change(version=99, vocab_size=None, renamed={"vocab_size": old.vocab_size})
     assert folder.Run(str(url)).state().vocab_size == old.vocab_size
     assert folder.Run(str(GOLDEN / "run")).state() == old
 
 
 @pytest.mark.parametrize(("key", "name"), [("version", "run"), ("order_version", "order")])
-@pytest.mark.parametrize("version", [3, "1", [1]])
+@pytest.mark.parametrize("version", [99, "1", [1]])
 def test_a_run_of_an_unknown_version_is_refused_by_name(golden_run, key, name, version):
     url, change = golden_run
     change(**{key: version})

@@ -1,12 +1,15 @@
 """Short training runs."""
 
+import contextlib
 import json
 import os
 import sys
+from unittest import mock
 
 import safetensors.torch
 import torch
 
+from runner.train.step import Trainer
 from tests.support.commands import runner
 from tests.support.forks import fork
 
@@ -54,3 +57,22 @@ def run_in_turn(commands, folder):
         os.environ["TOKENMILL_RENDEZVOUS"] = f"{folder}/store-{number}"
         result = runner(*arguments)
         assert (result.code, torch.distributed.is_initialized()) == (number == 0, False), result.err
+
+
+@contextlib.contextmanager
+def recorded_targets():
+    """Collect each step's rows of targets as the trainer gets them, for runs in this process."""
+    seen, step = {}, Trainer.step
+
+    def record(trainer, number, batch, *arguments):
+        seen[number] = [row for micro in batch for row in micro.targets.tolist()]
+        return step(trainer, number, batch, *arguments)
+
+    with mock.patch.object(Trainer, "step", record):
+        yield seen
+
+
+def targets_of(loader, step):
+    """A step's rows of targets, without those that only pad an epoch's last step."""
+    batch = loader[step]
+    return batch.targets[batch.segments[:, 0] > 0].tolist()

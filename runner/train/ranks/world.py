@@ -48,6 +48,15 @@ class World:
             dist.all_reduce(values)
         return values
 
+    def gathered(self, rows: Tensor) -> Tensor:
+        """Put all ranks' rows together on the host, in the ranks' order. Every rank must call."""
+        counts = torch.zeros(self.size, dtype=torch.int64, device=self.device)
+        counts[self.rank] = len(rows)
+        start, total = int(self.sum(counts)[: self.rank].sum()), int(counts.sum())
+        every = torch.zeros(total, *rows.shape[1:], dtype=rows.dtype, device=self.device)
+        every[start : start + len(rows)] = rows
+        return self.sum(every).cpu()
+
     def all_have(self, text: str) -> bool:
         """Tell whether every rank has this same text. No rank returns before all have called."""
         hashes = torch.zeros(self.size, dtype=torch.int64, device=self.device)

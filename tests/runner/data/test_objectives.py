@@ -122,7 +122,7 @@ def spliced(inputs, targets, separator=VOCAB):
 
 def test_a_span_row_splices_back_at_every_length_from_16_to_4096():
     for seq_len in range(16, 4097):
-        corrupt = SpanCorruption(RowConfig(seq_len=seq_len, noise_density=0.15, mean_span=3.0), VOCAB)
+        corrupt = SpanCorruption(RowConfig(seq_len=seq_len, noise_density=0.15, mean_span=3.0), VOCAB, None)
         raw = corrupt.geometry().stride
         row = to_row(corrupt(Documents.of([np.arange(raw)]), key=seq_len), joined=False)
         tokens, noise, spans = spliced(row.inputs, row.targets)

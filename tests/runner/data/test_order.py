@@ -1,6 +1,7 @@
 """Which rows make up a step."""
 
 import pickle
+import random
 from collections import Counter
 from fractions import Fraction
 
@@ -13,10 +14,11 @@ from hypothesis import strategies as st
 
 from formats.dataset import Snapshot, tables
 from formats.dataset.manifest import with_id, write_manifest
+from formats.documents import spread
 from runner.data import Loader
 from runner.data.mixture import Mixture
 from runner.data.order import Order
-from runner.data.shuffle import keyed, permuted
+from runner.data.shuffle import keyed, permuted, unpermuted
 from schemas.errors import DamagedError, SettingsError, TokenizerError
 from tests.support.files import flip, numbered, random_lengths, write_dataset
 
@@ -155,3 +157,33 @@ def test_no_flipped_bit_reaches_a_batch(tmp_path):
     flip(path := next(url.glob("shards/*")), 4096 + 2001)
     with pytest.raises(DamagedError, match=path.name):
         list(Loader(url, 8, 4))
+
+
+@given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
+def test_the_permutation_has_an_inverse(size, key):
+    indices, sizes, keys = np.arange(size), np.full(size, size), np.full(size, key, np.uint64)
+    assert np.array_equal(unpermuted(permuted(indices, sizes, keys), sizes, keys), indices)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_order_has_an_inverse_under_stages_skips_and_joining_datasets(tmp_path, seed, monkeypatch):
+    monkeypatch.setattr("runner.data.mixture._BLOCK", 16)
+    rng = random.Random(seed)
+    urls = [write_dataset(tmp_path / str(number), numbered(random_lengths(seed + number, 4))) for number in range(3)]
+    steps = Loader(urls, 6, rng.randint(1, 9), seed, shuffle_window=rng.choice([1, 9000, 10**9]))._steps
+    for first in sorted(rng.sample(range(150), 3)):
+        steps.course.skip(range(first, first + rng.randint(1, 30)))
+    for step, datasets in zip([0, *sorted(rng.sample(range(1, 150), 3))], (1, 2, 2, 3), strict=True):
+        weights = [rng.choice([0, 0.01, 1, 7]) for _ in range(datasets - 1)]
+        steps.reweight(step, rng.choice([(), [*weights, 1]]), datasets)
+    replayed = [(step, pick) for step in range(200) for pick in steps.picks(step, range(9))]
+    for dataset, row_set in enumerate(steps.row_sets):
+        expected = [(step, pick[1], pick[2], pick[4]) for step, pick in replayed if pick[0] is row_set]
+        shards, rows = spread(row_set.counts)
+        found = [
+            entry
+            for drawn in steps.drawn(dataset, shards, rows, 200)
+            for entry in zip(drawn.steps, shards[drawn.rows], rows[drawn.rows], drawn.positions, strict=True)
+        ]
+        assert found == expected
+        assert steps.taken(200)[dataset] == len(expected) > 0

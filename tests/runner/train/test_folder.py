@@ -117,7 +117,7 @@ def test_a_run_of_version_1_that_was_killed_in_a_save_resumes(story_data, runs, 
     put(run / "checkpoints/00000005-model.safetensors", b"its optimizer never came")
     assert train(story_data, run, *FLAGS).ok
     assert checkpoint_files(run) == checkpoint_files(runs / "unbroken")
-    assert json.loads((run / "run.json").read_text())["version"] == 2
+    assert json.loads((run / "run.json").read_text())["version"] == 3
 
 
 def test_a_run_whose_checkpoints_and_run_json_were_cleared_away_starts_again(story_data, run):
@@ -175,7 +175,7 @@ def test_on_an_object_store_the_writer_that_was_overtaken_stops(story_data, runs
 
 
 def test_a_checkpoints_name_is_refused_as_an_output(story_data, run, trained, tmp_path):
-    train(story_data, f"{run}#2", *FLAGS).refused("names a checkpoint", "--init-from")
+    train(story_data, f"{run}#2", *FLAGS).refused("names a checkpoint", "--fork")
     runner("export", trained, "--output", f"{run}#2/").refused("names a checkpoint")
     assert list(tmp_path.iterdir()) == [run]
     assert train(story_data, tmp_path / "try#1", *FLAGS, "--stop-after", 1).ok  # There is no run called "try".

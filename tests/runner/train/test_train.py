@@ -186,8 +186,9 @@ def test_an_export_is_the_same_model_with_its_sentinels_and_lower_casing(tmp_pat
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "qwen2"}, "model_type"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"model_type": "gemma"}, "model_type"),
+        ({"model_type": "qwen2"}, "k_proj.bias is missing"),
+        ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
         ({"num_hidden_layers": 1}, "is extra"),

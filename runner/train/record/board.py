@@ -4,14 +4,13 @@ import io
 import os
 import socket
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from runner.train.growing_file import GrowingFile
+from runner.train.record.growing_file import GrowingFile
 
 
 class Board:
@@ -22,9 +21,11 @@ class Board:
         self._write(file_version="brain.Event:2")
         self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
-    def add(self, step: int, values: Mapping[str, Any]) -> None:
-        numbers = {key: value for key, value in values.items() if key != "step" and isinstance(value, int | float)}
+    def add(self, step: int, numbers: dict[str, float]) -> None:
         self._write(step=step, summary={"value": [{"tag": key, "simple_value": numbers[key]} for key in numbers]})
+
+    def finish(self) -> None:
+        self.file.flush()
 
     def _write(self, **fields: Any) -> None:
         record = io.BytesIO()

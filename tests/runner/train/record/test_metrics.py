@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from formats import storage
-from runner.train import metrics
 from runner.train.folder import Run
-from runner.train.metrics import Metrics
-from runner.train.plot import Curves
+from runner.train.record import metrics
+from runner.train.record.metrics import Metrics
+from runner.train.record.plot import Curves
 from tests.support.commands import metrics as stored
 from tests.support.commands import wait_for
 
@@ -43,7 +43,7 @@ def test_steps_and_checkpoints_neither_read_the_record_again_nor_wait_for_its_up
     with contextlib.ExitStack() as stack:
         record = Metrics(Run(s3), 20_000, True, stack)
         stack.callback(released.set)
-        monkeypatch.setattr(metrics, "_lines_of", None)
+        monkeypatch.setattr(metrics, "stored_lines", None)
         s3_server.fault = stall
         s3_server.requests.clear()
         record.add(lines[20_000])

@@ -1,34 +1,30 @@
-"""A run's record: `metrics.jsonl` with each step once, the loss plot, and TensorBoard events if asked for.
+"""A run's record: `metrics.jsonl` with each step once, the loss plot, and the trackers that were asked for.
 
 No step pays for the length of the run. Lines are appended to a local file, and a thread draws the plot and uploads.
 An object store cannot append, so a checkpoint there is preceded by a small tail: the lines since the last upload.
 """
 
 import contextlib
-import io
 import json
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
-
-import msgspec
+from typing import TYPE_CHECKING
 
 from formats import storage
 from runner.train.folder import Run
-from runner.train.growing_file import GrowingFile
-from runner.train.plot import Curves, Points, loss_plot
-from schemas.errors import NotFoundError, TokenmillError, require_extra
+from runner.train.record.growing_file import GrowingFile
+from runner.train.record.lines import LOG, TAIL, Line, stored_lines
+from runner.train.record.plot import Curves, Points, loss_plot
+from runner.train.record.trackers import Trackers
+from schemas.errors import TokenmillError
 
-Line = dict[str, Any]
+if TYPE_CHECKING:
+    from runner.train.record.board import Board
 
-_LOG, _TAIL = "metrics.jsonl", "metrics-tail.jsonl"
 _PUBLISH_EVERY = 120.0  # Seconds.
-_NUMBERS = ("loss", "val_loss", "tokens_per_second", "seconds", "data_wait", "grad_norm", "mfu")
-# The types of what is used of a stored line.
-_StoredLine = msgspec.defstruct("_StoredLine", [("step", int), *((key, float, 0.0) for key in _NUMBERS)])
 
 
 class Metrics:
@@ -41,22 +37,21 @@ class Metrics:
         tensorboard: bool,
         stack: contextlib.ExitStack,
         check_alone: Callable[[], None] = lambda: None,
+        trackers: Trackers | None = None,
+        parent: Run | None = None,
     ) -> None:
         """Take up the record after `step`. Later lines are dropped: those steps will be trained again.
 
         `check_alone` raises once another process has taken the run over, whose record must not be overwritten.
+        A new fork's record starts as that of its `parent`.
         """
         self._run, self._is_remote, self._check_alone = run, not storage.is_local(run.url), check_alone
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()) if self._is_remote else run.url)
-        self._log, self._curves, self._board = GrowingFile(self._folder / _LOG), Curves(), None
+        self._log, self._curves, self._trackers = GrowingFile(self._folder / LOG), Curves(), trackers or Trackers()
         self.unvalidated: Line | None = None
         self._uploaded = self._last_line_start = 0
-        self._take_up(step)
-        if tensorboard:
-            require_extra("tensorboard", "--tensorboard", "tensorboard")
-            from runner.train.board import Board
-
-            self._board = Board(self._folder / "tensorboard", step + 1)
+        self._take_up(parent or run, step)
+        self._board = self._trackers.start("TensorBoard", lambda: self._new_board(step)) if tensorboard else None
         self._publisher = stack.enter_context(storage.RequestThreads(1, ahead=True))
         self._publishing: Future[float] | None = None
         self._due_at, self._rest_until = time.monotonic() + _PUBLISH_EVERY, 0.0
@@ -79,22 +74,26 @@ class Metrics:
         self._log.flush(sync=True)
         self._due_at = 0.0  # The next step starts to publish.
         if self._is_remote:
-            storage.write(self._run.file(_TAIL), storage.read(str(self._log.path), self._uploaded))
+            storage.write(self._run.file(TAIL), storage.read(str(self._log.path), self._uploaded))
 
     def finish(self) -> None:
         """Bring the run's folder up to date, after the last step."""
         self._publisher.shutdown()
+        self._trackers.finish()
         self._log.flush(sync=True)
         self._publish(self._log.size, self._curves.points())
         if self._is_remote:
-            storage.delete(self._run.file(_TAIL))
-        if self._board:
-            self._board.file.flush()
+            storage.delete(self._run.file(TAIL))
 
-    def _take_up(self, step: int) -> None:
+    def _new_board(self, step: int) -> "Board":
+        from runner.train.record.board import Board
+
+        return Board(self._folder / "tensorboard", step + 1)
+
+    def _take_up(self, source: Run, step: int) -> None:
         last: Line = {}
         with storage.writer(str(self._log.path)) as file:
-            for text, last in self._stored_lines(step) if step else ():
+            for text, last in stored_lines(source, step) if step else ():
                 self._last_line_start = self._log.size
                 self._log.size += file.write(text)
                 self._curves.add(last["step"], last)
@@ -103,20 +102,12 @@ class Metrics:
         if self._is_remote:  # From here on the store has no line of an earlier try but those that were kept.
             self._upload(self._log.path, self._log.size)
             self._uploaded = self._log.size
-            storage.delete(self._run.file(_TAIL))
-
-    def _stored_lines(self, step: int) -> Iterator[tuple[bytes, Line]]:
-        """Yield the lines up to `step`, as text and parsed. Where the log and the tail overlap, the tail counts."""
-        tail = list(_lines_of(self._run.file(_TAIL), step))
-        last_of_log = tail[0][1]["step"] - 1 if tail else step
-        yield from _lines_of(self._run.file(_LOG), last_of_log)
-        yield from tail
+            storage.delete(self._run.file(TAIL))
 
     def _show(self, step: int, values: Line) -> None:
-        """Hand values to the plot and to TensorBoard."""
+        """Hand values to the plot and to the trackers."""
         self._curves.add(step, values)
-        if self._board:
-            self._board.add(step, values)
+        self._trackers.add(step, values)
 
     def _publish_if_due(self) -> None:
         if self._publishing and self._publishing.done():
@@ -152,19 +143,3 @@ class Metrics:
 
 def _encoded(line: Line) -> bytes:
     return json.dumps(line).encode() + b"\n"
-
-
-def _lines_of(url: str, last_step: int) -> Iterator[tuple[bytes, Line]]:
-    """Yield a file's whole lines up to a step, as text and parsed. Any that no run could have written is left out."""
-    try:
-        stored = storage.read(url)
-    except NotFoundError:
-        return
-    for text in io.BytesIO(stored):
-        try:
-            line = json.loads(text)
-            msgspec.convert(line, _StoredLine)
-        except (ValueError, RecursionError):
-            continue
-        if text.endswith(b"\n") and 0 < line["step"] <= last_step:
-            yield text, line

@@ -1,8 +1,10 @@
-"""The loss curve as SVG, drawn here so that a training image needs no plotting library."""
+"""Loss curves as SVG, drawn here so that a training image needs no plotting library."""
 
+import html
 import math
 from collections.abc import Mapping
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,15 @@ Points = dict[str, NDArray[np.float64]]  # For each series, rows of a step and a
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 400, 56, 696, 36, 356
 _SERIES = {"loss": ("training", "#3572b0"), "val_loss": ("validation", "#d9622b")}
+_COLOURS = ("#3572b0", "#d9622b", "#2f8f5b", "#a347a3", "#b8931a", "#1a9aa8", "#c23b5a", "#555555")
 _MOST_POINTS = 1000
+
+
+class _Stroke(NamedTuple):
+    points: NDArray[np.float64]
+    colour: str
+    width: float
+    opacity: float = 1
 
 
 class _Curve:
@@ -52,7 +62,29 @@ class Curves:
 
 
 def loss_plot(curves: Points) -> str:
-    every = np.concatenate([*curves.values()] or [np.zeros((1, 2))])
+    strokes, legend = [], []
+    for number, (key, points) in enumerate(curves.items()):
+        label, colour = _SERIES[key]
+        strokes.append(_Stroke(points, colour, 1.5 + number))
+        legend.append(_text(_LEFT + 130 * number, 22, f"{label} loss", "start", colour))
+    return _drawn(strokes, legend)
+
+
+def comparison_plot(runs: Mapping[str, Points]) -> str:
+    """Draw each run in a colour, with its validation loss over its training loss."""
+    training, validation = [], []
+    legend = [_text(_LEFT, 22, "training loss (pale) and validation loss", "start")]
+    for number, ((name, curves), colour) in enumerate(zip(runs.items(), cycle(_COLOURS))):
+        if "loss" in curves:
+            training.append(_Stroke(curves["loss"], colour, 1, opacity=0.45))
+        if "val_loss" in curves:
+            validation.append(_Stroke(curves["val_loss"], colour, 2.5))
+        legend.append(_text(_RIGHT - 8, _TOP + 18 * (number + 1), name, "end", colour))
+    return _drawn([*training, *validation], legend)
+
+
+def _drawn(strokes: list[_Stroke], legend: list[str]) -> str:
+    every = np.concatenate([stroke.points for stroke in strokes] or [np.zeros((1, 2))])
     xs, ys = _ticks(0, max(every[:, 0].max(), 5)), _ticks(every[:, 1].min(), every[:, 1].max())
 
     def place(step: float, loss: float) -> tuple[float, float]:
@@ -68,19 +100,16 @@ def loss_plot(curves: Points) -> str:
             f'<path d="M{_LEFT} {level:.1f}H{_RIGHT}" stroke="#ddd"/>',
             _text(_LEFT - 8, level + 4, f"{y:g}", "end"),
         ]
-    for number, (key, curve) in enumerate(curves.items()):
-        label, colour = _SERIES[key]
-        path = "L".join("{:.1f} {:.1f}".format(*place(*point)) for point in [curve[0], *curve])
-        parts.append(
-            f'<path d="M{path}" fill="none" stroke="{colour}" stroke-width="{1.5 + number}" stroke-linecap="round"/>'
-        )
-        parts.append(_text(_LEFT + 130 * number, 22, f"{label} loss", "start", colour))
+    for points, colour, width, opacity in strokes:
+        path = "L".join("{:.1f} {:.1f}".format(*place(*point)) for point in [points[0], *points])
+        style = f'stroke="{colour}" stroke-width="{width}" stroke-opacity="{opacity}" stroke-linecap="round"'
+        parts.append(f'<path d="M{path}" fill="none" {style}/>')
     size = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" font-family="sans-serif" font-size="13"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(parts)}</svg>\n'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(parts + legend)}</svg>\n'
 
 
 def _text(x: float, y: float, text: str, anchor: str, colour: str = "#444") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}">{text}</text>'
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}">{html.escape(text)}</text>'
 
 
 def _ticks(low: float, high: float) -> Any:

@@ -1,0 +1,74 @@
+"""The run's side. A step only puts its numbers in a queue."""
+
+import os
+import queue
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from formats import storage
+from formats.children import RESULT, Child
+from formats.storage import urls
+from formats.text import visible
+from runner.train.folder import Run
+from schemas.errors import RunError
+from schemas.run import RunState
+
+_CLIENT = "from runner.train.record.weights_and_biases.process import main; main()"
+_MOST_WAITING = 100_000  # Steps.
+_SECONDS_TO_FINISH = 30.0
+
+
+class WeightsAndBiases:
+    def __init__(self, project: str, run: Run, state: RunState, note: Callable[[str], None]) -> None:
+        """Start to log into the run that `state` names. Its files go to WANDB_DIR, or else beside a local run's."""
+        self._note = note
+        folder = {"WANDB_DIR": run.url} if storage.is_local(run.url) else {}
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._child = Child(_CLIENT, folder | dict(os.environ), process_group=0, **quiet)
+        self._waiting: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        identity = {"project": project, "id": state.wandb_id, "name": visible(urls.base_name(run.url))}
+        self._waiting.put(("start", identity | {"config": _settings(state)}))
+        self._sender = threading.Thread(target=self._send_all, daemon=True)
+        self._sender.start()
+
+    def add(self, step: int, numbers: dict[str, float]) -> None:
+        self._hear(timeout=0)
+        if self._waiting.qsize() > _MOST_WAITING:
+            raise RunError(f"its client is {_MOST_WAITING:,} steps behind.")
+        self._waiting.put(("log", step, numbers))
+
+    def finish(self) -> None:
+        self._waiting.put(("finish",))
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        while not self._hear(timeout=0.1):
+            if time.monotonic() > deadline:
+                raise RunError(f"it did not finish in {_SECONDS_TO_FINISH:g} s. `wandb sync` uploads the rest.")
+
+    def close(self) -> None:
+        """End the client, whatever it is doing."""
+        self._waiting.put(("finish",))
+        self._child.reap(grace=0)
+        self._sender.join()
+        self._child.close()
+
+    def _hear(self, timeout: float) -> bool:
+        """Take the client's news, and tell whether it has finished. Its failure is raised."""
+        if not Child.with_news([self._child], timeout):
+            return False
+        event, arguments = self._child.receive()
+        if event != RESULT:
+            self._note(*arguments)
+        return event == RESULT
+
+    def _send_all(self) -> None:
+        while (message := self._waiting.get())[0] != "finish":
+            self._child.send(*message)
+        self._child.send(*message)
+
+
+def _settings(state: RunState) -> dict[str, Any]:
+    described = state.settings()
+    return {key: visible(value) if isinstance(value, str) else value for key, value in described.items()}

@@ -1,0 +1,78 @@
+"""`runner eval`'s bits per byte and its losses by document, against a plain pass over each document."""
+
+import json
+import math
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from formats import open_dataset
+from runner.train.pretrained import open_pretrained
+from tests.support.commands import pack, runner
+from tests.support.files import SENTENCEPIECE, TOKENIZER, numbered, put, stories, write_dataset
+from tests.support.forks import fork
+from tests.support.runs import train
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_each_document_has_the_loss_of_a_pass_over_it_alone_on_any_ranks(trained, story_data, pair_data, tmp_path):
+    flags = ("eval", trained, story_data, pair_data, "--packing", "whole", "--seq-len", 256, "--device", "cpu")
+    total = runner(*flags, "--per-document", tmp_path / "one.jsonl", "--json").json
+    assert fork("runner", *flags, "--per-document", tmp_path / "three.jsonl", ranks=3).finish().ok
+    model, expected = open_pretrained(str(trained)).model().network, []
+    for url in (story_data, pair_data):
+        data = open_dataset(url, "val")
+        for number in range(len(data)):
+            document = data.document(number)
+            ids, counted = torch.tensor(document.tokens.tolist()), document.target_flags()[1:].tolist()
+            logits = model(ids[None, :-1], torch.arange(len(ids) - 1)[None], None)[0]
+            loss = pytest.approx(F.cross_entropy(logits[counted], ids[1:][counted]).item(), rel=1e-4)
+            place = {"url": str(url), "split": "val", "document": number, **data.origin(number)._asdict()}
+            expected.append(place | {"tokens": sum(counted), "loss": loss})
+    assert lines_of(tmp_path / "one.jsonl") == lines_of(tmp_path / "three.jsonl") == expected
+    assert total["loss"] == pytest.approx(runner(*flags, "--json").json["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("packing", ["concat", "whole"])
+@pytest.mark.parametrize("objective", ["causal", "prefix", "span", "fim"])
+def test_the_documents_add_up_to_the_whole_under_each_objective(story_data, tmp_path, objective, packing):
+    flags = ("--objective", objective, "--packing", packing, "--steps", 1, "--eval-tokens", 32)
+    model = ("--model", "examples.own_model:build") if objective == "prefix" else ()
+    assert train(story_data, tmp_path, *flags, *model).ok
+    total = runner("eval", tmp_path, story_data, "--per-document", tmp_path / "losses.jsonl", "--json").json
+    lines, data = lines_of(tmp_path / "losses.jsonl"), open_dataset(story_data, "val")
+    assert sum(line["tokens"] for line in lines) == total["tokens"]
+    assert sum(line["tokens"] * line["loss"] for line in lines) == pytest.approx(total["tokens"] * total["loss"])
+    assert [line["document"] for line in lines] == list(range(len(data)))
+    shortfalls = Counter(len(data[line["document"]]) - line["tokens"] for line in lines)
+    if objective == "causal":
+        assert shortfalls.most_common(1)[0][0] == (packing == "whole")
+        assert shortfalls.keys() <= {0, 1}
+    if objective == "fim":  # Three markers, and a token that links two rows, for each of a document's pieces.
+        assert -20 <= min(shortfalls) < 0 <= max(shortfalls) <= 1
+
+
+@pytest.mark.parametrize("tokenizer", [TOKENIZER, SENTENCEPIECE])
+def test_bits_per_byte_count_the_bytes_of_the_raw_text(tmp_path, tokenizer):
+    texts = stories(30) + (["naïve 你好 😀"] if tokenizer == TOKENIZER else [])
+    flags = ("--add-token", "<b>", "--bos", "<b>")
+    assert pack(put(tmp_path / "a.jsonl", texts), tmp_path / "data", *flags, tokenizer=tokenizer).ok
+    assert train(tmp_path / "data", tmp_path / "run", "--steps", 1).ok
+    found = runner("eval", tmp_path / "run", tmp_path / "data", "--split", "train", "--json").json
+    bits = found["loss"] * found["tokens"] / math.log(2)
+    assert found["bits_per_byte"] == pytest.approx(bits / sum(len(text.encode()) for text in texts), rel=1e-9)
+    assert found["datasets"][0]["bits_per_byte"] == found["bits_per_byte"]
+
+
+def test_tokens_without_a_tokenizer_have_no_bytes_and_a_bad_file_is_refused(tmp_path):
+    data = write_dataset(tmp_path / "data", numbered([[50]]), val=numbered([[20]]), vocab_size=99)
+    assert train(data, tmp_path / "run", "--steps", 1).ok
+    assert runner("eval", tmp_path / "run", data, "--json").json["bits_per_byte"] is None
+    assert " - " in runner("eval", tmp_path / "run", data).ok.out
+    runner("eval", tmp_path / "run", data, "--per-document", data / "manifest.json/x.jsonl").refused("Cannot")
+    runner("eval", tmp_path / "run", data, "--per-document", data).refused(data)
