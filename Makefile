@@ -60,7 +60,7 @@ test: install ## Run the tests. Those that need a GPU or the Hub skip without
 test-gpu: install ## Hold the CUDA path against the float32 reference; fails without a GPU
 	$(BIN)/pytest -q -m gpu --require-gpu
 
-test-compat: .venv-compat/ready ## Compare with transformers, and run the tokenizer tests on tokenizers 0.23
+test-compat: .venv-compat/ready ## Compare with transformers, train under it and Lightning, and run the tokenizer tests on tokenizers 0.23
 	.venv-compat/bin/pytest -q tests/compat/test_*.py tests/formats/tokenizer tests/pipelines/encode/test_accelerator.py
 
 test-peers: install .venv-peers/ready ## Read our exports with megatron-core, modalities and datatrove
@@ -128,7 +128,8 @@ constraints: ## Write the versions now in .venv to constraints.txt
 # Other tools get environments of their own: transformers and datatrove need tokenizers 0.23, and litdata would
 # replace torch. `bare` packages are installed without their dependencies, since only their readers or
 # templates are used.
-PACKAGES_compat = -e '.[all]' 'tokenizers<1' transformers==5.27.1 pytest hypothesis
+PACKAGES_compat = -e '.[all]' 'tokenizers<1' transformers==5.27.1 pytest hypothesis \
+	accelerate==1.16.0 lightning==2.6.6 torchdata==0.11.0
 BARE_compat = trl==1.20.0
 PACKAGES_datasets = datasets transformers==5.27.1 jinja2
 PACKAGES_gigatoken = gigatoken

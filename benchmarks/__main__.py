@@ -5,14 +5,14 @@ import html
 import tempfile
 from pathlib import Path
 
-from benchmarks import chats, curation, packing, running
+from benchmarks import chats, curation, packing, running, searching
 from benchmarks.measure import Bench, Finding
 
 CASES = {case.__name__: case for case in (packing.code, packing.prose, packing.tokenizers)}
 CASES |= {case.__name__: case for case in (packing.codecs, packing.tiny_files, packing.verify, chats.chats)}
 CASES |= {case.__name__: case for case in (curation.curation_kernels, curation.curation_jobs)}
 CASES |= {case.__name__: case for case in (curation.many_documents, curation.near_duplicates)}
-CASES |= {case.__name__: case for case in (running.loader, running.scale, running.start)}
+CASES |= {case.__name__: case for case in (running.loader, running.scale, running.start, searching.find)}
 CASES |= {case.__name__: case for case in (running.record, running.cpu, running.gpu)}
 _PEERS = ("gigatoken", "datatrove", "gaoya", "litdata", "transformers")
 

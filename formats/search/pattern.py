@@ -13,7 +13,7 @@ import numpy as np
 from formats.documents import Ids, Int64, Mask, offsets_of, spread
 from formats.tokenizer.spelling import Spelling
 
-_CHUNK = 1 << 18  # Tokens that stay in a core's cache between comparisons.
+_CHUNK = 1 << 19  # Tokens.
 # Nanoseconds, for a token: to compare it with one id, to look it up in a table, and to follow it up as a candidate.
 _COMPARING, _LOOKING_UP, _FOLLOWING = 0.1, 1.4, 50.0
 
@@ -21,7 +21,7 @@ _COMPARING, _LOOKING_UP, _FOLLOWING = 0.1, 1.4, 50.0
 class AnchorByte(NamedTuple):
     """The `tokens` that can cover one byte. Entry e of the pattern does so at `offsets[first[e] : first[e + 1]]`."""
 
-    tokens: list[int]
+    tokens: Int64
     is_token: Mask
     first: Int64
     offsets: Int64
@@ -42,7 +42,7 @@ class Pattern:
     """Each token that has a fit has an entry in the tables, from 1. Entry 0 stands for all the others."""
 
     def __init__(self, query: bytes, spelling: Spelling) -> None:
-        self._query, self._spelling = query, spelling
+        self.query, self._spelling = query, spelling
         fit_tokens, self._fit_offsets = np.array(list(_fits(query, spelling.pieces)), np.int64).reshape(-1, 2).T
         self._tokens, numbers = np.unique(fit_tokens, return_inverse=True)
         self._fit_entries = numbers + 1
@@ -55,9 +55,14 @@ class Pattern:
         np.bitwise_or.at(self._fit_bits, (self._fit_entries, columns >> 3), (1 << (columns & 7)).astype(np.uint8))
         self._can_overlap = any(query.endswith(query[:size]) for size in range(1, len(query)))
 
+    def own_spelling(self) -> Spelling:
+        """Give the spelling with only the tokens that have a fit. It makes the same pattern, and faster."""
+        pieces = [piece if entry else b"" for piece, entry in zip(self._spelling.pieces, self._entries, strict=False)]
+        return self._spelling._replace(pieces=pieces)
+
     def anchor_for(self, sample: Ids) -> AnchorByte:
         """Choose the byte that is cheapest to look for in tokens like these. Any gives the same matches."""
-        size = len(self._query)
+        size = len(self.query)
         starts = np.maximum(self._fit_offsets, 0)
         stops = np.minimum(self._fit_offsets + self._sizes[self._fit_entries], size)
         shares = np.bincount(self._entries_of(sample), minlength=len(self._sizes)) / len(sample)
@@ -73,7 +78,7 @@ class Pattern:
         is_token = np.zeros(len(self._entries), bool)
         is_token[tokens] = True
         first = offsets_of(np.bincount(entries, minlength=len(self._sizes)))
-        return AnchorByte(tokens.tolist(), is_token, first, offsets[np.lexsort([-offsets, entries])])
+        return AnchorByte(tokens, is_token, first, offsets[np.lexsort([-offsets, entries])])
 
     def find(self, tokens: Ids, document_offsets: Int64, anchor: AnchorByte) -> Hits:
         """Find the matches in some documents. None crosses a document's end or a special token, or overlaps another."""
@@ -103,14 +108,14 @@ class Pattern:
     def _follow_right(self, tokens: Ids, places: Int64, ends: Int64) -> tuple[Int64, Mask]:
         """Go on from tokens that end at these offsets. Give each one's last token, and whether it reached the end."""
         last, has_failed = places.copy(), np.zeros(len(places), bool)
-        going = np.flatnonzero(ends < len(self._query))
+        going = np.flatnonzero(ends < len(self.query))
         while len(going):
             last[going] += 1
             entries = self._entries_of(tokens.take(last[going], mode="clip"))
             fits = (last[going] < len(tokens)) & self._is_fit(entries, ends[going])
             has_failed[going[~fits]] = True
             ends[going] += self._sizes[entries]
-            going = going[fits & (ends[going] < len(self._query))]
+            going = going[fits & (ends[going] < len(self.query))]
         return last, ~has_failed
 
     def _follow_left(self, tokens: Ids, first: Int64, starts: Int64) -> tuple[Int64, Int64, Mask]:
@@ -128,7 +133,7 @@ class Pattern:
 
     def _starts_at_added_space(self, tokens: Ids, hits: Hits, document_starts: Int64) -> Mask:
         """Tell which matches start with the space that some tokenizers put before a document's text."""
-        if not (self._spelling.adds_space and self._query.startswith(b" ")):
+        if not (self._spelling.adds_space and self.query.startswith(b" ")):
             return np.zeros(len(hits.first), bool)
         text_starts = document_starts + np.isin(tokens[document_starts], self._spelling.specials)
         is_added: Mask = (hits.first == text_starts) & (hits.lead == 0)
@@ -139,12 +144,12 @@ class Pattern:
         if not self._can_overlap or (hits.first[1:] > hits.last[:-1]).all():
             return hits
         # A token that has no entry counts as a whole query's bytes, since no match goes through it.
-        sizes = np.where(self._sizes > 0, self._sizes, len(self._query))[self._entries_of(tokens)]
+        sizes = np.where(self._sizes > 0, self._sizes, len(self.query))[self._entries_of(tokens)]
         keep, free_from = [], 0
         for start in (offsets_of(sizes)[hits.first] + hits.lead).tolist():
             keep.append(start >= free_from)
             if keep[-1]:
-                free_from = start + len(self._query)
+                free_from = start + len(self.query)
         return hits.where(np.array(keep))
 
 
@@ -169,14 +174,14 @@ def _occurrences(part: bytes, whole: bytes, start: int) -> Iterator[int]:
 
 
 def _places_of(anchor: AnchorByte, tokens: Ids) -> Int64:
-    """Find the anchor's tokens. This is the one pass over all."""
-    is_candidate = np.zeros(len(tokens), bool)
-    is_few = _COMPARING * len(anchor.tokens) < _LOOKING_UP
+    """Find the anchor's tokens. This is the one pass over all, in few calls, since each must win the GIL back."""
+    ids = anchor.tokens.astype(tokens.dtype)[:, None]
+    is_few = _COMPARING * len(ids) < _LOOKING_UP
+    is_candidate = np.empty(len(tokens), bool)
     for start in range(0, len(tokens), _CHUNK):
         chunk, flags = tokens[start : start + _CHUNK], is_candidate[start : start + _CHUNK]
         if is_few:
-            for token in anchor.tokens:
-                flags |= chunk == token
+            np.bitwise_or.reduce((chunk == ids).view(np.uint8), out=flags.view(np.uint8))
         else:
             anchor.is_token.take(chunk, out=flags, mode="clip")
     return np.flatnonzero(is_candidate)

@@ -1,24 +1,20 @@
-"""Look for a pattern in each shard of a split, in a thread for each core. numpy and xxhash release the GIL."""
+"""Look for a pattern in each shard of a split, on all cores."""
 
-from collections import deque
+import contextlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from itertools import groupby
-from operator import itemgetter
 from typing import NamedTuple
-
-import numpy as np
 
 from formats import storage
 from formats.dataset import Snapshot
-from formats.dataset.tables import ShardTable
 from formats.documents import Int64
 from formats.machine import available_cores
-from formats.search.pattern import AnchorByte, Pattern
+from formats.search.pattern import Pattern
+from formats.search.searcher import Searcher
+from formats.search.workers import in_processes
 from formats.shard.reader import Shard
 
-_TOKENS_AT_ONCE = 1 << 22
-_SAMPLE = 1 << 17  # Tokens.
+# Threads start at once, and processes in a third of a second. But threads take turns at the checksums.
+_TOKENS_FOR_PROCESSES = 1 << 30
 _LEAST_REMOTE_THREADS = 16
 
 
@@ -33,36 +29,15 @@ class ShardMatches(NamedTuple):
 
 def scan(snapshot: Snapshot, split: str, pattern: Pattern, advance: Callable[[int], None]) -> Iterator[ShardMatches]:
     """Yield the matches of each shard that has any. `advance` hears of the bytes done."""
-    table = snapshot.shards(split)
-    for number, parts in groupby(_parts(snapshot, table, pattern), itemgetter(0)):
-        _, shards, firsts, lasts = zip(*parts, strict=True)
-        advance(int(table.size[number]))
-        if any(map(len, firsts)):
-            yield ShardMatches(number, shards[-1], np.concatenate(firsts), np.concatenate(lasts))
-
-
-def _parts(snapshot: Snapshot, table: ShardTable, pattern: Pattern) -> Iterator[ShardMatches]:
-    """Yield the matches of each run of documents in order, working a few runs ahead."""
-    is_local = storage.is_local(snapshot.layout.root)
-    threads = available_cores() if is_local else max(available_cores(), _LEAST_REMOTE_THREADS)
-    pending: deque[Future[ShardMatches]] = deque()
-    anchor: AnchorByte | None = None
-
-    def find(number: int, shard: Shard, start: int, stop: int, anchor: AnchorByte) -> ShardMatches:
-        if shard.has_changed():
-            shard = snapshot.open_shard(table, number)
-        offsets = shard.offsets[start : stop + 1]
-        base = int(offsets[0])
-        hits = pattern.find(shard.tokens(base, int(offsets[-1])), offsets - base, anchor)
-        return ShardMatches(number, shard, base + hits.first, base + hits.last)
-
-    with storage.RequestThreads(threads) as pool:
-        for number in range(len(table)):
-            shard = snapshot.open_shard(table, number)
-            anchor = anchor or pattern.anchor_for(shard.tokens(0, min(_SAMPLE, shard.header.tokens)))
-            for start, stop in shard.runs(0, len(shard), _TOKENS_AT_ONCE):
-                pending.append(pool.submit(find, number, shard, start, stop, anchor))
-                if len(pending) > 2 * threads:
-                    yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    searcher, is_local = Searcher(snapshot, split, pattern), storage.is_local(snapshot.layout.root)
+    table = searcher.table
+    workers = min(available_cores() if is_local else max(available_cores(), _LEAST_REMOTE_THREADS), len(table))
+    with contextlib.ExitStack() as stack:
+        search: Callable[[int], Int64] = searcher.search
+        if is_local and workers > 1 and table.tokens.sum() >= _TOKENS_FOR_PROCESSES:
+            search = stack.enter_context(in_processes(snapshot, split, pattern, workers))
+        threads = stack.enter_context(storage.RequestThreads(max(workers, 1)))
+        for number, (first, last) in enumerate(threads.map(search, range(len(table)))):
+            advance(int(table.size[number]))
+            if len(first):
+                yield ShardMatches(number, snapshot.open_shard(table, number), first, last)

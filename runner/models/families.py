@@ -18,7 +18,8 @@ class Option(NamedTuple):
 class Family(NamedTuple):
     """`fixed` is what its config must say, where it says anything, and `defaults` what counts where it does not.
 
-    `always` has the fields of `Architecture` that are the same in all its models.
+    `always` has the fields of `Architecture` that are the same in all its models. `AutoTokenizer` loads some
+    families' tokenizers with a `forced_split`, whatever their files say: this is a telling part of its pattern.
     """
 
     model_class: str
@@ -26,6 +27,7 @@ class Family(NamedTuple):
     defaults: ConfigKeys
     always: ConfigKeys
     options: tuple[Option, ...]
+    forced_split: str = ""
 
 
 def _read_bias(config: ConfigKeys) -> ConfigKeys:
@@ -78,7 +80,12 @@ FAMILIES = {
         options=(_WINDOW,),
     ),
     "qwen2": Family(
-        "Qwen2ForCausalLM", fixed={}, defaults=_QWEN_DEFAULTS, always={"qkv_bias": True}, options=(_WINDOW_BY_LAYER,)
+        "Qwen2ForCausalLM",
+        fixed={},
+        defaults=_QWEN_DEFAULTS,
+        always={"qkv_bias": True},
+        options=(_WINDOW_BY_LAYER,),
+        forced_split=r"\p{L}+|\p{N}| ?",
     ),
     "qwen3": Family(
         "Qwen3ForCausalLM",

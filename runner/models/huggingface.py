@@ -16,7 +16,7 @@ from formats.tokenizer.chat import ChatTemplate
 from formats.tokenizer.export import transformers_files
 from formats.tokenizer.tokenizer import TOOL_TEMPLATE_FILE
 from runner.models.configs import architecture_of, config_of
-from runner.models.families import weight_names
+from runner.models.families import FAMILIES, weight_names
 from runner.models.tensors import Tensors, read_tensors, write_tensors
 from schemas.errors import RunError
 from schemas.run import Architecture
@@ -81,6 +81,12 @@ def write_model(
     tokens = {"bos_token_id": info.bos_id, "eos_token_id": info.eos_id}
     config = config_of(shape, len(weights["embedding.weight"]), seq_len) | tokens
     files = transformers_files(tokenizer, warn) if tokenizer.files else {}
+    forced_split = json.dumps(FAMILIES[shape.family].forced_split).strip('"').encode()
+    if files and forced_split not in files["tokenizer.json"]:
+        warn(
+            f"`AutoTokenizer` splits text in {shape.family}'s own way for any such model, and this tokenizer does not. "
+            "Load it with `PreTrainedTokenizerFast.from_pretrained`."
+        )
     files["generation_config.json"] = json.dumps(tokens | {"eos_token_id": stops or None}, indent=2).encode()
     files["config.json"] = json.dumps(config, indent=2).encode()
     write_tensors(urls.join(folder, "model.safetensors"), _unstacked(shape, weights))

@@ -17,11 +17,11 @@ CASES = [
 ]
 
 
-def small_model(tied=True):
+def small_model(**options):
     """Its weights are large enough for attention to matter."""
     torch.manual_seed(0)
     model = Decoder(
-        Architecture(hidden=64, layers=2, heads=4, kv_heads=2, head_dim=16, feed_forward=96, tied=tied), 700
+        Architecture(hidden=64, layers=2, heads=4, kv_heads=2, head_dim=16, feed_forward=96, **options), 700
     )
     for weight in model.parameters():
         weight.data *= 5 if weight.dim() > 1 else 1

@@ -1,7 +1,9 @@
 """`tokenmill find` against a search of the raw text."""
 
 import random
+import shutil
 
+import psutil
 import pytest
 
 import tokenmill as library
@@ -33,7 +35,7 @@ def check_random_parts(folder, tokenizer, texts):
 
 @pytest.mark.parametrize(("tokenizer", "odd"), [(TOKENIZER, ODD), (SENTENCEPIECE, [])])
 def test_any_part_of_a_text_is_found_wherever_it_is(tmp_path, tokenizer, odd, monkeypatch):
-    monkeypatch.setattr("formats.search.shards._TOKENS_AT_ONCE", 300)
+    monkeypatch.setattr("formats.search.searcher._TOKENS_AT_ONCE", 300)
     check_random_parts(tmp_path, tokenizer, stories(90) + odd)
 
 
@@ -70,6 +72,20 @@ def test_a_limit_shortens_the_list_and_not_the_count(story_data):
     assert shown[0].startswith("stories.jsonl:1  train document 0")
     assert len(tokenmill("find", story_data, " the ", "--json").json["matches"]) == count
     assert tokenmill("find", story_data, " the ", "--json", "--limit", 0).json == {"count": count, "matches": []}
+
+
+def test_processes_find_what_threads_do_and_report_damage(story_data, tmp_path, monkeypatch):
+    data = shutil.copytree(story_data, tmp_path / "data")
+    expected = library.find(data, "tter lived")
+    monkeypatch.setattr("formats.search.shards._TOKENS_FOR_PROCESSES", 0)
+    monkeypatch.setattr("formats.search.shards.available_cores", lambda: 2)
+    before = psutil.Process().children()
+    assert library.find(data, "tter lived") == expected
+    assert expected.count > 10
+    largest = max(data.glob("shards/*"), key=lambda path: path.stat().st_size)
+    flip(largest, 5000)
+    tokenmill("find", data, "otter").refused(largest.name, "checksum")
+    assert psutil.Process().children() == before
 
 
 def test_on_an_object_store(s3, tmp_path):

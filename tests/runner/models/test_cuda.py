@@ -19,6 +19,7 @@ from tests.support.runs import train, train_arguments
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
+WITH_OPTIONS = {"qkv_bias": True, "qk_norm": True, "sliding_window": 40, "sliding_layers": (1,)}
 
 
 @pytest.fixture(autouse=True)
@@ -31,8 +32,13 @@ def _fresh_compiler():
     ("bf16", "compiled", "recompute"),
     [(False, False, False), (True, False, True), (True, True, False), (True, True, True)],
 )
-def test_loss_and_gradients(request, case, bf16, compiled, recompute):
-    batch, reference, model = micro_batch(request, *case, seq_len=256), small_model(), small_model().to(GPU)
+@pytest.mark.parametrize("shape", [{}, WITH_OPTIONS], ids=["llama", "options"])
+def test_loss_and_gradients(request, case, bf16, compiled, recompute, shape):
+    batch, reference, model = (
+        micro_batch(request, *case, seq_len=256),
+        small_model(**shape),
+        small_model(**shape).to(GPU),
+    )
     expected = BuiltInModel(reference)(batch)
     model.recompute = recompute
     flash = case == CASES[0]

@@ -96,7 +96,7 @@ def test_flex_attention_agrees_with_masked_sdpa(batch):
 )
 def test_the_chunked_loss_has_the_gradients_of_the_plain_one(request, monkeypatch, recompute, bf16, tied):
     monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 1)
-    batch, model = micro_batch(request, "story_data", {"objective": "prefix"}, rows=8), small_model(tied)
+    batch, model = micro_batch(request, "story_data", {"objective": "prefix"}, rows=8), small_model(tied=tied)
     assert (batch.targets != -100).sum() > 128
     logits = model(batch.inputs, batch.positions, dense_mask(batch.segments, batch.prefix))
     plain = gradients(model, F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), reduction="sum") / 7)
