@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, SupportsIndex
 
@@ -109,7 +109,7 @@ class Loader(Generic[ArrayType]):
         folder = None if cache_dir is None else os.fspath(cache_dir)
         self._cache = attach_cache([row_set.shards for row_set in row_sets], (), window, folder, settings.cache_size)
         locations = [snapshot.url_with_credentials for snapshot in snapshots]
-        self._again: Callable[[], Any] = partial(type(self), locations, **arguments)
+        self._again = partial(_reopened, locations, arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._again, ()
@@ -146,8 +146,7 @@ class Loader(Generic[ArrayType]):
 
     def for_worker(self) -> "Loader[ArrayType]":
         """Give a loader for a forked process. It must not share this one's claim on the cache."""
-        loader: Loader[ArrayType] = self._again() if self._cache else self
-        return loader
+        return self._again() if self._cache else self
 
     def close(self) -> None:
         """Stop fetching ahead, give up this loader's claim on the cache, and unmap its shards."""
@@ -162,6 +161,10 @@ class Loader(Generic[ArrayType]):
         settings["data"] = " ".join(row_set.snapshot.manifest.id for row_set in self._steps.row_sets)
         settings |= {"split": first.split, "weights": self._mixture} | msgspec.structs.asdict(first.config)
         return {name: str(value) for name, value in settings.items()}
+
+
+def _reopened(locations: list[str], arguments: dict[str, Any]) -> Loader[Any]:
+    return Loader(locations, **arguments)
 
 
 def _mixture(

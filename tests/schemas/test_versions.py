@@ -58,3 +58,11 @@ def test_a_run_of_an_unknown_version_is_refused_by_name(golden_run, key, name, v
     change(**{key: version})
     with pytest.raises(tokenmill.TokenmillError, match=f"later release: it has {name} version .*reads 1.*Upgrade"):
         tokenmill.sample(url)
+
+
+def test_a_reweighted_run_of_version_2_must_repeat_its_last_weights(golden_run):
+    url, change = golden_run
+    change(version=2, mixture=[{"step": 0, "weights": []}, {"step": 2, "weights": [3]}])
+    state = folder.Run(str(url)).state()
+    assert (state.mixture_settings.weights, state.mixture_settings.stages, state.skips) == ((3,), (), ())
+    assert tokenmill.train(fork=url, output=url.parent / "fork", data=GOLDEN / "dataset").step == 6

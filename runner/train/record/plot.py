@@ -15,6 +15,7 @@ _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 400, 56, 696, 36, 356
 _SERIES = {"loss": ("training", "#3572b0"), "val_loss": ("validation", "#d9622b")}
 _COLOURS = ("#3572b0", "#d9622b", "#2f8f5b", "#a347a3", "#b8931a", "#1a9aa8", "#c23b5a", "#555555")
 _MOST_POINTS = 1000
+_FIRST_FALL = 0.2  # Of the steps.
 
 
 class _Stroke(NamedTuple):
@@ -71,7 +72,7 @@ def loss_plot(curves: Points) -> str:
 
 
 def comparison_plot(runs: Mapping[str, Points]) -> str:
-    """Draw each run in a colour, with its validation loss over its training loss."""
+    """Draw each run in a colour, with its validation loss over its training loss, and the first run on top."""
     training, validation = [], []
     legend = [_text(_LEFT, 22, "training loss (pale) and validation loss", "start")]
     for number, ((name, curves), colour) in enumerate(zip(runs.items(), cycle(_COLOURS))):
@@ -80,7 +81,17 @@ def comparison_plot(runs: Mapping[str, Points]) -> str:
         if "val_loss" in curves:
             validation.append(_Stroke(curves["val_loss"], colour, 2.5))
         legend.append(_text(_RIGHT - 8, _TOP + 18 * (number + 1), name, "end", colour))
-    return _drawn([*training, *validation], legend)
+    return _drawn(_without_the_first_fall([*reversed(training), *reversed(validation)]), legend)
+
+
+def _without_the_first_fall(strokes: list[_Stroke]) -> list[_Stroke]:
+    """Leave out the losses above all that come after the first steps, which would flatten the differences."""
+    if not strokes:
+        return []
+    every = np.concatenate([stroke.points for stroke in strokes])
+    shortest = min(stroke.points[-1, 0] for stroke in strokes)
+    highest = every[every[:, 0] >= _FIRST_FALL * shortest, 1].max()
+    return [stroke._replace(points=stroke.points[stroke.points[:, 1] <= highest]) for stroke in strokes]
 
 
 def _drawn(strokes: list[_Stroke], legend: list[str]) -> str:

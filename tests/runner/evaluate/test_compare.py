@@ -21,8 +21,9 @@ def test_it_shows_what_differs_and_draws_every_curve(trained, story_data, tmp_pa
 
     plot = ElementTree.parse(tmp_path / "comparison.svg").getroot()
     assert {trained.name, "<b>&\\x1b[31m"} <= {element.text for element in plot}
-    curves = [element.get("d").count("L") for element in plot if element.get("fill") == "none"]
-    assert curves == [150, 104, 3, 3]
+    curves = [element.get("d").split("L") for element in plot if element.get("fill") == "none"]
+    assert [len(curve) - 1 for curve in curves[2:]] == [3, 3]
+    assert 120 < len(curves[1]) == len(curves[0]) + 150 - 104 < 150
     shown = runner("compare", trained, branch, "--output", "plots/a.svg").ok.out
     assert f"{metrics(branch)[-1]['val_loss']:.4f}" in shown
     assert "\x1b" not in shown

@@ -1,14 +1,17 @@
 """Forks, stages and skips, against the targets that the trainer really got."""
 
 import json
+import re
+import shlex
 import shutil
 
 import pytest
 
 import tokenmill
 from runner.data import Loader
+from tests.support import commands
 from tests.support.commands import losses, metrics, pack, runner
-from tests.support.files import CHATML_FLAGS, SENTENCEPIECE, flip, put, stories
+from tests.support.files import CHATML_FLAGS, ROOT, SENTENCEPIECE, flip, put, stories
 from tests.support.runs import recorded_targets, same_bits, targets_of, train, train_forked
 
 TRUNK = ("--steps", 16, "--weights", "2,1", "--stage", "4:1,1", "--stage", "12:1,2", "--skip-steps", "10-11")
@@ -205,3 +208,28 @@ def test_a_skip_passes_over_data_and_keeps_the_length(sets, tmp_path):
 )
 def test_a_stage_or_a_skip_that_cannot_act_is_refused(sets, tmp_path, flags, message):
     train(sets[:2], tmp_path, "--steps", 10, *flags).refused(message)
+
+
+def test_the_manuals_experiment_runs_and_finds_what_it_says(tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    page, shown = (ROOT / "docs/experiments.md").read_text(), []
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL):
+        if language == "python":
+            exec(code, {})
+            continue
+        for command, *arguments in map(shlex.split, code.replace("\\\n", "").splitlines()):
+            device = ["--device", "cpu"] if arguments[0] in ("train", "eval") else []
+            shown.append(getattr(commands, command)(*arguments, *device).ok.out)
+    trunk, few, many = (
+        run.validation for run in tokenmill.compare([f"out/lab/{name}" for name in ("trunk", "few", "many")]).runs
+    )
+    answers = str(tmp_path / "out/lab/answers")
+    assert trunk[answers] > few[answers] > 2 * many[answers]
+    assert "7.4 epochs" in shown[4]
+    assert shown[-3].startswith("stories.jsonl:1 ")
+    assert shown[-2].endswith("47 121 170\n")
+    assert "stories.jsonl, line 1\n" in shown[-1]
+
+    shutil.copytree("out/lab/stories", "out/stories")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/loader.md").read_text(), re.DOTALL)), {})

@@ -1,5 +1,6 @@
 """The run's side. A step only puts its numbers in a queue."""
 
+import math
 import os
 import queue
 import subprocess
@@ -24,7 +25,7 @@ _SECONDS_TO_FINISH = 30.0
 class WeightsAndBiases:
     def __init__(self, project: str, run: Run, state: RunState, note: Callable[[str], None]) -> None:
         """Start to log into the run that `state` names. Its files go to WANDB_DIR, or else beside a local run's."""
-        self._note = note
+        self._note, self._deadline = note, math.inf
         folder = {"WANDB_DIR": run.url} if storage.is_local(run.url) else {}
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._child = Child(_CLIENT, folder | dict(os.environ), process_group=0, **quiet)
@@ -41,18 +42,21 @@ class WeightsAndBiases:
         self._waiting.put(("log", step, numbers))
 
     def finish(self) -> None:
-        self._waiting.put(("finish",))
-        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        self._ask_to_finish()
         while not self._hear(timeout=0.1):
-            if time.monotonic() > deadline:
+            if time.monotonic() > self._deadline:
                 raise RunError(f"it did not finish in {_SECONDS_TO_FINISH:g} s. `wandb sync` uploads the rest.")
 
     def close(self) -> None:
-        """End the client, whatever it is doing."""
-        self._waiting.put(("finish",))
-        self._child.reap(grace=0)
+        """End the client. After a run's failure too it gets its time, since the last steps tell most about that."""
+        self._ask_to_finish()
+        self._child.reap(grace=max(self._deadline - time.monotonic(), 0))
         self._sender.join()
         self._child.close()
+
+    def _ask_to_finish(self) -> None:
+        self._waiting.put(("finish",))
+        self._deadline = min(self._deadline, time.monotonic() + _SECONDS_TO_FINISH)
 
     def _hear(self, timeout: float) -> bool:
         """Take the client's news, and tell whether it has finished. Its failure is raised."""

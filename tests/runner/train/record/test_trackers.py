@@ -64,6 +64,12 @@ def test_both_get_each_datasets_validation_loss_and_a_resume_goes_on_in_the_same
     assert json.loads((tmp_path / "branch/run.json").read_text())["wandb_id"] is None
 
 
+def test_the_steps_before_a_divergence_are_logged(story_data, tmp_path):
+    train(story_data, tmp_path, *FLAGS, "--lr", 1e30, "--wandb", "otters").refused("the run stops")
+    (path,) = tmp_path.glob("wandb/offline-*/*.wandb")
+    assert sum(record.HasField("history") for record in records_of(path)) == len(metrics(tmp_path)) > 0
+
+
 @pytest.mark.parametrize(
     ("client", "cause"),
     [
