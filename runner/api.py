@@ -14,7 +14,8 @@ from formats.keywords import Location, Locations, configure, given_settings, not
 from runner.train.ranks.launch import require_torch, run_on_ranks
 from runner.train.ranks.stop_request import StopRequest
 from schemas.reporter import Reporter, WarningKeeper
-from schemas.results import BatchResult, CompareResult, EvalResult, ExportResult, SampleResult, StepsResult, TrainResult
+from schemas.results import ExportResult
+from schemas.run_results import BatchResult, CompareResult, EvalResult, SampleResult, StepsResult, TrainResult
 from schemas.settings import completed
 from schemas.train import EvalConfig, SampleConfig, TrainConfig, TrainRequest
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from schemas.results import RunPlan
+from schemas.run_results import RunPlan
 
 
 class Reporter:

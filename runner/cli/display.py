@@ -11,7 +11,7 @@ from formats.console import terminal
 from formats.console.progress import ConsoleReporter
 from formats.storage import urls
 from formats.text import one_line, visible
-from schemas.results import (
+from schemas.run_results import (
     BatchResult,
     CompareResult,
     DatasetScore,
@@ -81,8 +81,10 @@ class RunReporter(ConsoleReporter):
 def planned(plan: RunPlan) -> str:
     rows = [("fork", f"of {plan.fork}")] if plan.fork else []
     for split in plan.data:
-        text = f"{split.url}#{split.id}: {split.tokens:,} tokens, {split.packing}"
-        rows += [("data", text), ("", f"the run takes {split.run_tokens:,}: {split.epochs:.3g} epochs")]
+        text = f"{split.url}#{split.id}: {split.tokens:,} tokens, {split.packing}, {split.epochs:.3g} epochs"
+        rows.append(("data", text))
+        if len(plan.data) > 1:
+            rows.append(("", f"gives the run {split.run_tokens:,} tokens, {split.run_tokens / plan.tokens:.1%} of all"))
         rows += _overlong(split)
     if len(plan.data) > 1:
         rows += [("mixture", _weighting(weighting)) for weighting in plan.mixture]

@@ -10,7 +10,7 @@ from runner.train.folder import Run, parse_run
 from runner.train.record.lines import Line, stored_lines
 from runner.train.record.plot import Curves, Points, comparison_plot
 from schemas.errors import SettingsError
-from schemas.results import ComparedRun, CompareResult
+from schemas.run_results import ComparedRun, CompareResult
 
 
 def compare(locations: Sequence[str], output: str | None) -> CompareResult:

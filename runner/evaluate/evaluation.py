@@ -21,7 +21,7 @@ from runner.train.scoring import score
 from runner.train.vocabulary import check_covers
 from schemas.errors import DatasetError, RunError
 from schemas.reporter import Reporter
-from schemas.results import EvalResult
+from schemas.run_results import EvalResult
 from schemas.train import EvalConfig
 
 

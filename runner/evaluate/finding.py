@@ -11,7 +11,7 @@ from runner.train.data_plan import recorded_steps
 from runner.train.folder import Run
 from schemas.errors import SettingsError
 from schemas.reporter import Progress, WarningKeeper
-from schemas.results import StepsResult
+from schemas.run_results import StepsResult
 
 # For each shard that has matches, the places of their first tokens and of their last.
 Matches = dict[int, tuple[Int64, Int64]]

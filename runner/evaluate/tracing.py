@@ -16,7 +16,8 @@ from runner.train.data_plan import recorded_steps
 from runner.train.folder import Run
 from runner.train.vocabulary import with_extra_tokens
 from schemas.errors import SettingsError
-from schemas.results import BatchResult, Passage, TracedDocument, TracedRow
+from schemas.results import Passage
+from schemas.run_results import BatchResult, TracedDocument, TracedRow
 
 Decode = Callable[[Any], str]
 

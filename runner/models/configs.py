@@ -50,7 +50,7 @@ def _unsupported(config: ConfigKeys) -> str | None:
     """Say what of a config the decoder does not compute, if anything."""
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
-        return f"model_type is {config.get('model_type')!r}"
+        return f"model_type is {config['model_type']!r}" if "model_type" in config else "it has no model_type"
     rope = _rope(config)
     settings = config | rope
     if wrong := [key for key, value in (family.fixed | ASSUMED).items() if settings.get(key, value) != value]:
@@ -69,7 +69,7 @@ def _rope(config: ConfigKeys) -> ConfigKeys:
 def _read(config: ConfigKeys, family: Family) -> Architecture:
     for key in _REQUIRED:
         if not isinstance(config.get(key), int) or config[key] < 1:
-            raise ValueError(f"{key} is {config[key]!r}" if key in config else f"{key} is missing")
+            raise ValueError(f"{key} is {config.get(key)!r}, and must be a whole number above 0")
     if config["num_hidden_layers"] > _MOST_LAYERS:
         raise ValueError(f"it has over {_MOST_LAYERS:,} layers")
     heads, rope = config["num_attention_heads"], _rope(config)

@@ -21,7 +21,7 @@ from runner.models.model import MicroBatch, Model
 from runner.train import feed
 from runner.train.ranks.world import World
 from schemas.errors import TokenmillError
-from schemas.results import DatasetScore, EvalResult
+from schemas.run_results import DatasetScore, EvalResult
 
 _PASSES_A_CHECK = 16
 

@@ -7,7 +7,7 @@ from runner.models.loss import LOGITS_AT_ONCE
 from runner.models.model import Model
 from runner.train.plan import Plan
 from runner.train.ranks.world import World
-from schemas.results import PlannedSplit, RunPlan
+from schemas.run_results import PlannedSplit, RunPlan
 from schemas.train import TrainConfig
 
 _GPU_SIZED = 80_000_000  # Parameters. `125m` has more with any vocabulary.

@@ -36,7 +36,7 @@ from runner.train.validation import Validation
 from runner.train.writer import RunWriter
 from schemas.errors import RunError, require_extra
 from schemas.reporter import Reporter
-from schemas.results import RunPlan, TrainResult
+from schemas.run_results import RunPlan, TrainResult
 from schemas.train import TrainConfig, TrainRequest
 
 _COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"

@@ -17,6 +17,14 @@ assert "site-packages" in tokenmill.__file__
 data = tokenmill.pack(sys.argv[1], output="library-data", tokenizer=sys.argv[2])
 tokenmill.train(data.url, output="library-run", steps=3, nproc=2, device="cpu")
 """
+WITHOUT_TORCH = """
+import importlib.util
+import sys
+import tokenmill
+
+assert importlib.util.find_spec("torch") is None
+assert tokenmill.Loader(sys.argv[1], 8, 1, framework="numpy")[0].inputs.shape == (1, 8)
+"""
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
@@ -30,6 +38,8 @@ def test_pack_and_train(way, tmp_path):
     if way == "wheel":
         run("pip", "wheel", "-q", "--no-deps", source)
         source = next(tmp_path.glob("*.whl")).as_uri()
+    run("pip", "install", "-q", "-c", ROOT / "constraints.txt", f"tokenmill[loader] @ {source}")
+    run("python", "-c", WITHOUT_TORCH, ROOT / "tests/golden/dataset")
     run("pip", "install", "-q", "-c", ROOT / "constraints.txt", f"tokenmill[all] @ {source}")
     run("tokenmill", "pack", STORIES, "--output", "data", "--tokenizer", TOKENIZER)
     run("runner", "train", "data", "--output", "run", "--steps", "3", "--nproc", "2", "--device", "cpu")

@@ -15,7 +15,8 @@ from formats.machine import available_cores
 from runner.train.ranks.stop_request import StopRequest
 from schemas.errors import PeerLostError, RunError, SettingsError, TokenmillError, require_extra
 from schemas.reporter import Reporter
-from schemas.results import Result, RunPlan
+from schemas.results import Result
+from schemas.run_results import RunPlan
 from schemas.train import MachineConfig
 
 R = TypeVar("R", bound=Result)

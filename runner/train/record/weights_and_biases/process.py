@@ -23,7 +23,8 @@ def _log_all(parent: Parent) -> None:
     _, (identity,) = parent.receive()
     run = wandb.init(**identity, resume="allow", allow_val_change=True)
     run.define_metric("*", step_metric="step")
-    parent.send("note", f"Weights & Biases: {run.dir if run.offline else run.url}")
+    if location := run.dir if run.offline else run.url:
+        parent.send("note", f"Weights & Biases: {location}")
     next_entry = run.step
     while (message := parent.receive())[0] == "log":
         step, numbers = message[1]
