@@ -12,7 +12,8 @@ from dataclasses import replace
 import pytest
 
 from formats import open_dataset, storage
-from runner.train.folder import PARTS, Run
+from runner.train.checkpoint_files import PARTS, read_part
+from runner.train.folder import Run
 from runner.train.ranks.world import ALONE
 from tests.support.commands import losses, pack, pack_arguments, runner, tokenmill
 from tests.support.faults import FOREVER, Fault, strike_on_disk, strike_on_store
@@ -98,7 +99,7 @@ class Training:
     def outcome(self, root):
         run = Run(f"{root}/run")
         last = run.state().checkpoints[-1]
-        return [{name: value.tolist() for name, value in run.read(last, part, ALONE).items()} for part in PARTS]
+        return [{name: value.tolist() for name, value in read_part(run, last, part, ALONE).items()} for part in PARTS]
 
     def check_the_rest(self, root, unbroken):
         for key in ("loss", "val_loss"):
