@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from typing import Any
 
 from formats.storage import urls, waiting
@@ -11,6 +12,17 @@ S3, GCS = ("s3", "s3a"), ("gs", "gcs")
 # Ours multiply with the client's. One of its own spares a large upload from starting again for one part.
 _S3_TRIES = 2
 _SILENCE = logging.NullHandler()
+
+# A forked process, such as a `DataLoader`'s worker, gets clients of its own from fsspec. It must not collect those
+# that it inherits: they would close their connections through an event loop that it shares with its parent.
+_clients: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_held_for_fork: list[Any] = []
+_inherited: list[Any] = []
+os.register_at_fork(
+    before=lambda: _held_for_fork.extend(client() for client in _clients.valuerefs()),
+    after_in_parent=_held_for_fork.clear,
+    after_in_child=lambda: _inherited.extend(_held_for_fork),
+)
 
 
 def filesystem(url: str, decodes: bool = True) -> Any:
@@ -33,6 +45,7 @@ def filesystem(url: str, decodes: bool = True) -> Any:
         raise StorageError(f"Cannot open {url}: {urls.redact(str(error))}. Check the URL's scheme.") from None
     if protocol in S3:
         system.retries = 1  # s3fs has a loop of its own around botocore's.
+    _clients[id(system)] = system
     return system
 
 

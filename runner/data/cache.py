@@ -161,7 +161,10 @@ class Cache:
             self.folder.mkdir(parents=True, exist_ok=True)
             with open(self.folder / ".lock", "ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                yield
+                try:
+                    yield
+                finally:  # Closing would leave it locked by any process that was forked meanwhile.
+                    fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def _mark_as_used(path: Path) -> None:

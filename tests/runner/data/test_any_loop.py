@@ -1,10 +1,13 @@
 """What other loops use: numpy batches, devices, `cu_seqlens`, stages, and the stream under a `DataLoader`."""
 
 import copy
+import gc
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
+import weakref
 from itertools import islice, pairwise
 
 import numpy as np
@@ -12,7 +15,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from formats import storage
 from formats.documents import Documents
+from formats.storage.clients import filesystem
 from runner.data import Loader
 from schemas.errors import SettingsError
 from tests.support.commands import pack
@@ -162,3 +167,16 @@ def test_workers_read_a_dataset_on_an_object_store(s3, tmp_path):
     assert pack(put(tmp_path / "a.jsonl", stories(6)), s3, "--shard-size", "400").ok
     options = {"num_workers": 2, "multiprocessing_context": "fork"}
     assert Forked(read_in_workers, s3, options, tmp_path / "cache").finish().ok
+
+
+def collect_in_a_worker(url):
+    storage.stat(url)
+    client = weakref.ref(filesystem(url))
+    if not (worker := os.fork()):
+        gc.collect()
+        os._exit(client() is None)
+    assert os.waitpid(worker, 0)[1] == 0
+
+
+def test_a_forked_worker_leaves_its_parents_client_open(s3):
+    assert Forked(collect_in_a_worker, s3).finish().ok

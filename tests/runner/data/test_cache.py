@@ -1,6 +1,9 @@
 """Training data from a remote store, through a bounded cache."""
 
 import contextlib
+import fcntl
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +17,7 @@ from runner.data.cache import Cache, Wanted
 from schemas.errors import DamagedError, SettingsError
 from tests.support.commands import wait_for
 from tests.support.files import ROOT, flip, folder_size, numbered, write_dataset
+from tests.support.forks import Forked
 
 
 @pytest.fixture
@@ -94,3 +98,19 @@ def test_a_killed_download_blocks_nothing_and_other_files_are_left_alone(tmp_pat
     (folder / "notes.txt").write_text("mine")
     assert Cache(str(folder), 6).fetch(Wanted(*shard, print))
     assert sorted(path.name for path in folder.iterdir()) == [".lock", "a" * 32 + ".tok", "notes.txt"]
+
+
+def fork_while_the_cache_is_locked(folder):
+    with Cache(folder, 1)._locked():
+        worker = os.fork()
+        if not worker:
+            signal.pause()
+    try:
+        with open(folder / ".lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    finally:
+        os.kill(worker, signal.SIGKILL)
+
+
+def test_a_worker_that_is_forked_while_the_cache_is_locked_does_not_keep_it_so(tmp_path):
+    assert Forked(fork_while_the_cache_is_locked, tmp_path).finish().ok
