@@ -6,7 +6,7 @@ the field's type decides, where YAML's own rules would guess.
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
@@ -140,9 +140,8 @@ def given_values(config: type[Config], flags: Mapping[str, Any], document: bytes
     """Convert the settings that a YAML `document` and `flags` give."""
     settings = settings_of(config)
     in_file = _given_in_file(document, source, settings) if document else {}
-    # Of settings that exclude each other, a flag displaces the file's choice too.
-    displaced = {settings[name].extra.get("one_of") for name in flags} - {None}
-    given = {name: entry for name, entry in in_file.items() if settings[name].extra.get("one_of") not in displaced}
+    displaced = displaced_by(flags, settings)
+    given = {name: entry for name, entry in in_file.items() if name not in displaced}
     given |= {name: _Given(value, settings[name].flag) for name, value in flags.items()}
 
     values = {}
@@ -153,6 +152,12 @@ def given_values(config: type[Config], flags: Mapping[str, Any], document: bytes
             reason = str(error).replace("`", "").replace("Expected", "expected")
             raise SettingsError(f"{place} cannot be {value!r}: {reason}.") from None
     return values
+
+
+def displaced_by(names: Collection[str], settings: Mapping[str, Setting]) -> set[str]:
+    """Name the settings that these exclude, so that a weaker source's choice among them gives way too."""
+    groups = {settings[name].extra.get("one_of") for name in names} - {None}
+    return {name for name, setting in settings.items() if setting.extra.get("one_of") in groups}
 
 
 def completed(config: type[C], values: Mapping[str, Any]) -> C:

@@ -125,6 +125,10 @@ class TrainConfig(MachineConfig, frozen=True, kw_only=True):
         parse_stages(self.stages)
         parse_skips(self.skip_steps)
 
+    def last_step(self, length: int) -> int:
+        """Give the step after which this call ends, in a run of that length: its last, or `--stop-after`."""
+        return min(length, self.stop_after or length)
+
 
 class TrainRequest(TrainConfig, frozen=True, kw_only=True):
     """The settings with the names of those that were `given`. A fork inherits the others."""

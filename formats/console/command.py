@@ -5,7 +5,7 @@ import io
 import json
 import sys
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import typer
 
@@ -16,6 +16,7 @@ from schemas.results import Result
 from schemas.settings import Config, Setting, settings_of
 from schemas.units import format_size
 
+R = TypeVar("R", bound=Result)
 Command = Callable[..., None]
 Keywords = dict[str, Any]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -96,6 +97,13 @@ def _annotation(setting: Setting) -> Any:
 
 def print_json(result: Result) -> None:
     terminal.show(json.dumps(result.as_dict(), indent=2))
+
+
+def show_result(result: R, as_json: bool, as_text: Callable[[R], str]) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        terminal.show(as_text(result))
 
 
 def run_application(app: typer.Typer, name: str, arguments: list[str], context: Any = None) -> NoReturn:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TextIO
 
 from formats.storage.faults import explain
@@ -45,6 +45,11 @@ def table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> str:
 
     lines = ("  ".join(padded(column, cell) for column, cell in enumerate(row)) for row in cells)
     return "\n".join("  " + line.rstrip() for line in lines)
+
+
+def sections(bodies: Mapping[str, str]) -> str:
+    """Put each text under its title."""
+    return "\n\n".join(f"{styled(title, 'heading')}\n{body}" for title, body in bodies.items())
 
 
 def show(result: str) -> None:

@@ -20,7 +20,6 @@ from formats.shard.header import damaged
 from formats.shard.reader import Shard
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
-from formats.tokenizer.spelling import Spelling, spelling_of
 from schemas.drops import DropList
 from schemas.errors import DatasetError, NotFoundError
 from schemas.manifest import Manifest, TokenizerInfo
@@ -73,10 +72,6 @@ class Snapshot:
         return Tokenizer.load(self.layout.root, self.manifest.tokenizer)
 
     @cached_property
-    def spelling(self) -> Spelling:
-        return spelling_of(self.tokenizer)
-
-    @cached_property
     def drop_lists(self) -> list[DropList]:
         return [] if self.manifest.drops is UNSET else self.table(self.manifest.drops.table, decode_drop_table)
 
@@ -100,6 +95,14 @@ class Snapshot:
         """Open the shard, or a local `copy` of it, once it is known to be the one that the manifest names."""
         counts = int(table.size[index]), int(table.documents[index]), int(table.tokens[index])
         return open_named_shard(self.layout, table.name(index), counts, self.manifest.tokenizer, copy)
+
+    def runs(self, table: ShardTable, index: int, tokens: int) -> Iterator[tuple[Shard, int, int]]:
+        """Yield a shard with each run of its documents of about so many `tokens`. If it changes, it is opened anew."""
+        shard = self.open_shard(table, index)
+        for start, stop in shard.runs(0, len(shard), tokens):
+            if shard.has_changed():
+                shard = self.open_shard(table, index)
+            yield shard, start, stop
 
 
 def read_table(layout: Layout, name: str, decode: Callable[[bytes], T]) -> T:
@@ -196,29 +199,28 @@ class Dataset:
         sources, numbers = self._snapshot.sources, self._first.searchsorted(indices, "right") - 1
         for number in np.unique(numbers).tolist():
             local = indices[slice(*numbers.searchsorted([number, number + 1]))] - self._first[number]
-            shard = self._shard(number)
-            lines = self._table.first_line[number] + shard.lines(int(local[0]), int(local[-1]) + 1)[local - local[0]]
-            if not 0 <= lines.min() <= lines.max() < sources.first_line[-1]:
-                raise damaged(shard.name, "it names a line that no source has")
-            files, lines = sources.place(lines)
+            files, lines = sources.place(self._lines(number, local))
             yield from map(Origin, map(sources.name.__getitem__, files.tolist()), lines.tolist())
 
     def line(self, index: SupportsIndex) -> int:
         """Give a document's line among those of all the sources, from 0. It rises with the index."""
         number, local = self._locate(index)
-        line = int(self._table.first_line[number]) + self._shard(number).line(local)
-        if line >= self._snapshot.sources.first_line[-1]:
-            raise damaged(self._shard(number).name, "it names a line that no source has")
-        return line
+        return int(self._lines(number, np.array([local]))[0])
 
     def batches(self, tokens: int = 1 << 22) -> Iterator[Documents]:
         """Yield the documents in order, about `tokens` at a time, as flat `tokens` with their `lengths` and flags."""
         for number in range(len(self._table)):
-            shard = self._snapshot.open_shard(self._table, number)
-            for start, stop in shard.runs(0, len(shard), tokens):
-                if shard.has_changed():
-                    shard = self._snapshot.open_shard(self._table, number)
+            for shard, start, stop in self._snapshot.runs(self._table, number, tokens):
                 yield shard.documents(start, stop)
+
+    def _lines(self, number: int, documents: Int64) -> Int64:
+        """Give the lines, among those of all the sources, of some documents of one shard. They must not fall."""
+        shard, first = self._shard(number), int(documents[0])
+        in_task = shard.lines(first, int(documents[-1]) + 1)[documents - first]
+        first_line = int(self._table.first_line[number])
+        if in_task.min() < 0 or first_line + int(in_task.max()) >= self._snapshot.sources.first_line[-1]:
+            raise damaged(shard.name, "it names a line that no source has")
+        return first_line + in_task
 
     def _shard(self, number: int) -> Shard:
         shard = self._open(number)

@@ -17,10 +17,8 @@ class Searcher:
 
     def search(self, number: int) -> Int64:
         """Give two rows: the place in the shard of each match's first token, and of its last. Any thread may call."""
-        shard, found = self._snapshot.open_shard(self.table, number), []
-        for start, stop in shard.runs(0, len(shard), _TOKENS_AT_ONCE):
-            if shard.has_changed():
-                shard = self._snapshot.open_shard(self.table, number)
+        found = []
+        for shard, start, stop in self._snapshot.runs(self.table, number, _TOKENS_AT_ONCE):
             offsets = shard.offsets[start : stop + 1]
             base = int(offsets[0])
             tokens = shard.tokens(base, int(offsets[-1]))

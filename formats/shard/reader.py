@@ -109,6 +109,10 @@ class Shard:
             raise damaged(self.name, "its index does not divide its tokens into documents")
         return offsets
 
+    def documents_at(self, places: Int64) -> Int64:
+        """Find the document that has the token at each of these places."""
+        return self.offsets.searchsorted(places, "right") - 1
+
     def line(self, document: int) -> int:
         """Give the document's line among those that its task read, from 0."""
         return int.from_bytes(self._section(SectionType.LINES, 8 * document, 8 * document + 8), "little")

@@ -11,7 +11,16 @@ from typing import Annotated, NamedTuple
 import typer
 
 from formats.console import terminal
-from formats.console.command import AsJson, Keywords, SearchText, application, print_json, run_application, with_flags
+from formats.console.command import (
+    AsJson,
+    Keywords,
+    SearchText,
+    application,
+    print_json,
+    run_application,
+    show_result,
+    with_flags,
+)
 from formats.console.progress import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line
@@ -60,10 +69,7 @@ def check(flags: Keywords, as_json: AsJson = False) -> None:
     from pipelines import api
 
     result = api.check(**flags)
-    if as_json:
-        print_json(result)
-    else:
-        terminal.show(display.checked(result))
+    show_result(result, as_json, display.checked)
 
 
 @app.command()
@@ -105,10 +111,7 @@ def why(
     from pipelines import api
 
     result = api.why(url, record)
-    if as_json:
-        print_json(result)
-    else:
-        terminal.show(fate_display.fate(result))
+    show_result(result, as_json, fate_display.fate)
 
 
 @app.command()
@@ -127,10 +130,7 @@ def find(
         limit = _LISTED
     with ConsoleReporter() as reporter:
         result = api.find(url, text, limit=limit, reporter=reporter)
-    if as_json:
-        print_json(result)
-    else:
-        terminal.show(display.found(result))
+    show_result(result, as_json, display.found)
 
 
 @app.command()
@@ -139,10 +139,7 @@ def inspect(url: Url, as_json: AsJson = False) -> None:
     from pipelines import api
 
     result = api.inspect(url, details=not as_json)
-    if as_json:
-        print_json(result)
-    else:
-        terminal.show(display.inspected(result))
+    show_result(result, as_json, display.inspected)
 
 
 @app.command()

@@ -3,7 +3,7 @@
 import shlex
 
 from formats.console import terminal
-from formats.console.terminal import styled, table
+from formats.console.terminal import table
 from formats.storage import urls
 from formats.text import one_line, visible
 from pipelines.cli.fate_display import funnel
@@ -71,7 +71,7 @@ def inspected(result: InspectResult) -> str:
     if result.rejects:
         rejects = [(f"{reject.file}, line {reject.line}", reject.reason) for reject in result.first_rejects]
         sections["First rejects"] = table(rejects)
-    return "\n\n".join(f"{styled(title, 'heading')}\n{body}" for title, body in sections.items())
+    return terminal.sections(sections)
 
 
 def document(result: ShowResult) -> str:

@@ -30,7 +30,7 @@ def find(snapshot: Snapshot, text: str, limit: int | None, reporter: WarningKeep
 
 def _placed(found: ShardMatches, most: int, dataset: Dataset, first_document: int) -> Iterator[TextMatch]:
     places = found.first[:most]
-    documents = found.shard.offsets.searchsorted(places, "right") - 1
+    documents = found.shard.documents_at(places)
     tokens = places - found.shard.offsets[documents]
     documents += first_document
     for document, token, origin in zip(documents.tolist(), tokens.tolist(), dataset.origins(documents), strict=True):

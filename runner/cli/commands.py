@@ -8,7 +8,15 @@ from typing import Annotated
 import typer
 
 from formats.console import terminal
-from formats.console.command import AsJson, Keywords, SearchText, application, print_json, run_application, with_flags
+from formats.console.command import (
+    AsJson,
+    Keywords,
+    SearchText,
+    application,
+    run_application,
+    show_result,
+    with_flags,
+)
 from formats.console.progress import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line, visible
@@ -50,10 +58,7 @@ def evaluate(flags: Keywords, as_json: AsJson = False) -> None:
         result = api.run_evaluation(config, reporter, SignalStopRequest())
     if not _is_first_rank():
         return
-    if as_json:
-        print_json(result)
-    else:
-        terminal.show(display.evaluated(result))
+    show_result(result, as_json, display.evaluated)
 
 
 @app.command()
@@ -86,10 +91,7 @@ def find(run: RunArgument, text: SearchText, as_json: AsJson = False) -> None:
 
     with ConsoleReporter() as reporter:
         result = api.find_steps(run, text, reporter=reporter)
-    if as_json:
-        print_json(result)
-    else:
-        terminal.show(display.found(result))
+    show_result(result, as_json, display.found)
 
 
 @app.command()
@@ -102,10 +104,7 @@ def compare(
     from runner import api
 
     result = api.compare(runs, output=output)
-    if as_json:
-        print_json(result)
-    else:
-        terminal.show(display.compared(result))
+    show_result(result, as_json, display.compared)
 
 
 @app.command()

@@ -172,8 +172,7 @@ def compared(result: CompareResult) -> str:
         "Settings that differ": terminal.table(settings) if settings else "  none",
         "Losses": terminal.table(losses, right=range(1, len(runs) + 1)),
     }
-    text = "\n\n".join(f"{terminal.styled(title, 'heading')}\n{body}" for title, body in sections.items())
-    return f"{text}\n\nThe curves are in {one_line(str(result.plot))}"
+    return f"{terminal.sections(sections)}\n\nThe curves are in {one_line(str(result.plot))}"
 
 
 def traced(result: BatchResult) -> str:

@@ -21,6 +21,7 @@ else:  # A default for a type variable needs Python 3.13.
     ArrayType = TypeVar("ArrayType")
 
 Framework = Literal["torch", "numpy"]
+Style = Literal["tokenmill", "transformers"]  # Of a stream: batches, or dicts.
 
 _FIELDS = ("inputs", "targets", "positions", "segments", "prefix", "cu_seqlens")
 

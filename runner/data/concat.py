@@ -32,8 +32,8 @@ def concat_rows_of(shard: Shard, places: Int64, geometry: Geometry) -> Int64:
     """List the rows that have the token at any of these places. The last may be one more than the shard has."""
     slots = next_slots = places
     if geometry.markers:
-        slots = places + geometry.markers * (shard.offsets.searchsorted(places, "right") - 1)
-        next_slots = places + geometry.markers * (shard.offsets.searchsorted(places + 1, "right") - 1)
+        slots = places + geometry.markers * shard.documents_at(places)
+        next_slots = places + geometry.markers * shard.documents_at(places + 1)
     return np.union1d(np.maximum(slots - geometry.overlap, 0) // geometry.stride, next_slots // geometry.stride)
 
 

@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, SupportsIndex
+from typing import TYPE_CHECKING, Any, Generic, SupportsIndex
 
 import msgspec
 
@@ -12,7 +12,7 @@ from formats.dataset import Snapshot
 from formats.dataset.open import tokenizers_of
 from formats.keywords import Location
 from formats.tokenizer.tokenizer import check_compatible
-from runner.data.batch import ArrayType, Batch, Framework
+from runner.data.batch import ArrayType, Batch, Framework, Style
 from runner.data.rows import RowSet
 from runner.data.shards import attach_cache
 from runner.data.steps import Steps, rank_share
@@ -41,7 +41,7 @@ class _Settings(Config, frozen=True, kw_only=True):
 class _StreamSettings(Config, frozen=True, kw_only=True):
     start: Natural
     steps: Positive
-    style: Literal["tokenmill", "transformers"]
+    style: Style
 
 
 class Loader(Generic[ArrayType]):
@@ -129,7 +129,7 @@ class Loader(Generic[ArrayType]):
         """Give the first epoch."""
         return map(self.__getitem__, range(len(self)))
 
-    def stream(self, start: int = 0, steps: int | None = None, style: str = "tokenmill") -> "Stream":
+    def stream(self, start: int = 0, steps: int | None = None, style: Style = "tokenmill") -> "Stream":
         """Give this rank's batches from step `start` on as a torch `IterableDataset`, `steps` of them an epoch."""
         given = {"start": start, "steps": len(self) if steps is None else steps, "style": style}
         settings, first = build(_StreamSettings, given), self._steps.row_sets[0]

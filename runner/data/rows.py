@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -18,6 +18,7 @@ from runner.data.objectives import IGNORE, OBJECTIVES, Row, to_row
 from runner.data.packing import Packed, pack_whole
 from runner.data.shards import Shards
 from runner.data.shuffle import derive
+from runner.data.text_size import TextSize
 from schemas.errors import SettingsError
 from schemas.train import Packing, RowConfig
 
@@ -57,6 +58,10 @@ class RowSet:
         self.slots = slots - round(pieces * self.objective.unused_slots())
         if not self.counts.any():
             raise self._no_rows()
+
+    @cached_property
+    def text_size(self) -> TextSize:
+        return TextSize(self.snapshot.tokenizer, self.objective.marker_ids)
 
     def seed(self, key: int, position: int) -> int:
         """Give the seed of the objective, for the row at a position of the order that has this key."""

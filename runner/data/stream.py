@@ -2,19 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from runner.data.batch import Batch
+from runner.data.batch import Batch, Style
 from runner.data.objectives import IGNORE
 from schemas.errors import SettingsError
 from schemas.settings import differences
-
-Style = Literal["tokenmill", "transformers"]
 
 
 class BatchSource(Protocol):

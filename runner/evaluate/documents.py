@@ -57,7 +57,7 @@ class DocumentLosses:
         for text in np.split(places, np.cumsum(lengths)[:-1]):
             added, stored = np.flatnonzero(text == ADDED), np.flatnonzero(text >= 0)
             text[added] = text[stored.take(stored.searchsorted(added), mode="clip")]
-        documents = self._first_documents[index] + shard.offsets.searchsorted(places, "right") - 1
+        documents = self._first_documents[index] + shard.documents_at(places)
         return np.where(places == IGNORE, IGNORE, documents)
 
 

@@ -54,7 +54,7 @@ def changed_mixture(earlier: RunState, wanted: MixtureSettings, done: int, datas
         if past and shares(wanted.weights) == shares(earlier.mixture_settings.weights):
             return (*history, *coming)
         in_force = weighting_at(earlier, done)
-        if shares(wanted.weights) == shares(in_force.weights) and in_force.datasets is None:
+        if shares(wanted.weights) == shares(in_force.weights):
             return (*history, *([in_force] if in_force.step == done else []), *coming)
     return (*history, Weighting(step=done, weights=wanted.weights), *coming)
 

@@ -11,13 +11,11 @@ from runner.train.resume import repeated_settings
 from runner.train.schedule import learning_rate
 from schemas.errors import SettingsError
 from schemas.run import Checkpoint, Extension, ForkPoint, RunState
-from schemas.settings import differences
-from schemas.train import TrainRequest
+from schemas.settings import differences, displaced_by, settings_of
+from schemas.train import TrainConfig, TrainRequest
 
 _SCHEDULE = ("steps", "lr", "schedule", "warmup", "decay_share", "min_lr_ratio")
 _MIXTURE = ("data", "weights", "stages")
-# Where one setting of a group is given, none of the others is inherited.
-_GROUPS = ({"epochs", "steps", "tokens"}, {"model", "init_from"})
 _NOTABLE_FALL = 0.9  # Of the learning rate, at the fork.
 
 
@@ -53,9 +51,8 @@ def inheriting(request: TrainRequest, source: RunState, trunk: Trunk | None) -> 
         inherited["stages"] = tuple(stage.as_flag() for stage in source.mixture_settings.stages)
     elif weights := weighting_at(source, trunk.checkpoint.step).weights:
         inherited["weights"] = (*weights, *[0.0] * (len(request.data) - len(weights)))
-    given = set(request.given)
-    given = given.union(*(group for group in _GROUPS if group & given))
-    return msgspec.structs.replace(request, **{name: inherited[name] for name in inherited.keys() - given})
+    settled = {*request.given, *displaced_by(request.given, settings_of(TrainConfig))}
+    return msgspec.structs.replace(request, **{name: inherited[name] for name in inherited.keys() - settled})
 
 
 def forked_state(trunk: Trunk, fresh: RunState, request: TrainRequest, warn: Callable[[str], None]) -> RunState:
@@ -99,7 +96,7 @@ def _check_changes(trunk: Trunk, fresh: RunState, request: TrainRequest) -> None
     is_weighted = any(weighting.weights for weighting in parent.mixture)
     if fresh.recipe.data != earlier_data and is_weighted and not _sets_mixture(request):
         raise SettingsError(f"{name} has weights for fewer datasets. Give --weights, with one for each.")
-    last_step = min(fresh.recipe.steps, request.stop_after or fresh.recipe.steps)
+    last_step = request.last_step(fresh.recipe.steps)
     if last_step <= done:
         raise SettingsError(
             f"A fork of {name} that ends at step {last_step:,} has nothing to train. "

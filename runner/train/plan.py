@@ -94,14 +94,9 @@ def make_plan(config: TrainRequest, run: Run, world: World) -> Plan:
         state = msgspec.structs.replace(state, wandb_id=secrets.token_hex(8))
 
     follow(steps, state)
-    steps.horizon = list(steps.reached(last_step(config, state.recipe)))
+    steps.horizon = list(steps.reached(config.last_step(state.recipe.steps)))
     validation = [_validation_rows(snapshot, state, tokenizer) for snapshot in held_out]
     return Plan(state, tokenizer, steps, validation, start, kept_ids, trunk)
-
-
-def last_step(config: TrainConfig, recipe: RunRecipe) -> int:
-    """Give the step after which this call ends: the run's last, or `--stop-after`."""
-    return min(recipe.steps, config.stop_after or recipe.steps)
 
 
 def _model_name(config: TrainConfig) -> str | None:

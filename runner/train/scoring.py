@@ -16,7 +16,6 @@ from runner.data.assembly import Pick, assemble
 from runner.data.objectives import IGNORE
 from runner.data.rows import RowSet
 from runner.data.steps import rank_share
-from runner.data.text_size import TextSize
 from runner.models.model import MicroBatch, Model
 from runner.train import feed
 from runner.train.ranks.world import World
@@ -102,7 +101,7 @@ def _sums(
     breakdown: Breakdown | None,
 ) -> Tensor:
     """Sum this rank's loss, targets and their bytes. A limit takes evenly spaced rows, in order: a shard at a time."""
-    first_row, seq_len, text_size = offsets_of(row_set.counts), row_set.config.seq_len, TextSize(row_set)
+    first_row, seq_len = offsets_of(row_set.counts), row_set.config.seq_len
     total = int(first_row[-1])
     count = min(total, -(-most_tokens // seq_len)) if most_tokens else total
     share, shard_in_focus = rank_share(count, world.rank, world.size), None
@@ -117,7 +116,7 @@ def _sums(
         picks = [(row_set, shard, row - int(first_row[shard]), 0, row) for shard, row in zip(shards, rows, strict=True)]
         padded = assemble(picks, len(picks), seq_len, row_set.pad)
         (micro,) = feed.micro_batches(Batch(*padded), micro_rows, row_set.is_masked, world)
-        return _Pass(micro, text_size.of(padded), breakdown.owners(picks) if breakdown else None)
+        return _Pass(micro, row_set.text_size.of(padded), breakdown.owners(picks) if breakdown else None)
 
     def summed_loss(micro: MicroBatch, owners: Int64 | None) -> Tensor:
         if breakdown is None or owners is None:

@@ -1,13 +1,13 @@
 """After which steps a run validates and saves."""
 
-from runner.train.plan import Plan, last_step
+from runner.train.plan import Plan
 from schemas.train import TrainConfig
 
 
 class Timetable:
     def __init__(self, config: TrainConfig, plan: Plan) -> None:
         self._config, self._plan = config, plan
-        self.last_step = last_step(config, plan.recipe)
+        self.last_step = config.last_step(plan.recipe.steps)
         self._eval_every = max(plan.recipe.steps // 10, 50) if config.eval_every is None else config.eval_every
 
     def validates(self, step: int) -> bool:

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from runner.train.step import Trainer
-from tests.support.commands import runner
+from tests.support.commands import metrics, runner
 from tests.support.forks import fork
 
 SMALL = ("--seq-len", 32, "--batch-size", 6, "--device", "cpu")
@@ -46,6 +46,10 @@ def last_state(run):
     return {name: value for path in files for name, value in safetensors.torch.load_file(path).items()}
 
 
+def record(run):
+    return [[line.get(key) for key in ("step", "loss", "lr", "tokens", "val_loss")] for line in metrics(run)]
+
+
 def same_bits(first, second):
     a, b = last_state(first), last_state(second)
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
@@ -64,11 +68,11 @@ def recorded_targets():
     """Collect each step's rows of targets as the trainer gets them, for runs in this process."""
     seen, step = {}, Trainer.step
 
-    def record(trainer, number, batch, *arguments):
+    def recording(trainer, number, batch, *arguments):
         seen[number] = [row for micro in batch for row in micro.targets.tolist()]
         return step(trainer, number, batch, *arguments)
 
-    with mock.patch.object(Trainer, "step", record):
+    with mock.patch.object(Trainer, "step", recording):
         yield seen
 
 

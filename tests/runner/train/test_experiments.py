@@ -12,7 +12,7 @@ from runner.data import Loader
 from tests.support import commands
 from tests.support.commands import losses, metrics, pack, runner
 from tests.support.files import CHATML_FLAGS, ROOT, SENTENCEPIECE, flip, put, stories
-from tests.support.runs import recorded_targets, same_bits, targets_of, train, train_forked
+from tests.support.runs import record, recorded_targets, same_bits, targets_of, train, train_forked
 
 TRUNK = ("--steps", 16, "--weights", "2,1", "--stage", "4:1,1", "--stage", "12:1,2", "--skip-steps", "10-11")
 TRUNK += ("--schedule", "wsd", "--warmup", 2, "--seed", 3, "--objective", "prefix", "--keep-every", 8)
@@ -20,7 +20,7 @@ TRUNK += ("--schedule", "wsd", "--warmup", 2, "--seed", 3, "--objective", "prefi
 
 @pytest.fixture(scope="module")
 def sets(tmp_path_factory):
-    """Three datasets. The first two together have 13 steps an epoch."""
+    """Three small datasets, each with a val split."""
     folder = tmp_path_factory.mktemp("sets")
     for number, name in enumerate("abc"):
         source = put(folder / f"{name}.jsonl", stories(60)[20 * number : 20 * number + 20])
@@ -37,10 +37,6 @@ def trunk(sets, tmp_path_factory):
 
 def fork(location, output, *arguments):
     return runner("train", "--fork", location, "--output", output, "--device", "cpu", *arguments)
-
-
-def record(run):
-    return [[line.get(key) for key in ("step", "loss", "lr", "tokens", "val_loss")] for line in metrics(run)]
 
 
 def rows_of(run, step):

@@ -8,7 +8,7 @@ import pytest
 from formats import storage
 from tests.support.commands import losses, metrics, pack, runner, wait_for
 from tests.support.files import flip, put, stories
-from tests.support.runs import same_bits, saved_steps, start_training, train, train_forked
+from tests.support.runs import record, same_bits, saved_steps, start_training, train, train_forked
 
 
 @pytest.fixture(scope="module")
@@ -17,10 +17,6 @@ def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resume")
     assert pack(put(folder / "a.jsonl", stories(45)), folder / "data", "--val-fraction", 0.1, "--shard-size", "2kB").ok
     return folder / "data"
-
-
-def record(run):
-    return [[line.get(key) for key in ("step", "loss", "lr", "tokens", "val_loss")] for line in metrics(run)]
 
 
 def steps_done(run):
