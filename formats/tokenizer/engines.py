@@ -32,6 +32,14 @@ def special_entry(token: str, token_id: int) -> dict[str, Any]:
     return {"id": token_id, "content": token, **flags}
 
 
+def parse_spec(data: bytes) -> dict[str, Any]:
+    """Parse a tokenizer.json, all but its model's merges: they are most of the file, and as a rule only passed on."""
+    parts = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    model = msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])
+    parsed_model = {key: value if key == "merges" else msgspec.json.decode(value) for key, value in model.items()}
+    return {key: parsed_model if key == "model" else msgspec.json.decode(value) for key, value in parts.items()}
+
+
 class Engine(Protocol):
     """`vocabulary[id]` is None where no token has the id. `added` tokens are special, and follow those of the file."""
 
@@ -69,10 +77,10 @@ def use_one_thread() -> None:
 
 
 class HuggingFace:
-    """A `tokenizer.json`, on tokenizers 1.0 or 0.23. `spec` is the file as it is really used."""
+    """A `tokenizer.json`, on tokenizers 1.0 or 0.23. `spec` is the file as it is really used: see `parse_spec`."""
 
     def __init__(self, data: bytes, added: Sequence[str], lowercase: bool) -> None:
-        spec = msgspec.json.decode(data)
+        spec = parse_spec(data)
         model = spec["model"] | ({"dropout": None} if "dropout" in spec["model"] else {})
         pieces = model["vocab"]
         ids = pieces if isinstance(pieces, dict) else {piece: token_id for token_id, (piece, _) in enumerate(pieces)}
@@ -146,12 +154,12 @@ def _renamed(model: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, An
         changed["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
     if model.get("unk_token") in names:
         changed["unk_token"] = names[model["unk_token"]]
-    if model.get("merges"):
-        skip = len(model.get("continuing_subword_prefix") or "")
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+    if "merges" in model and any(name in model["vocab"] for name in names):
+        skip, merges = len(model.get("continuing_subword_prefix") or ""), msgspec.json.decode(model["merges"]) or []
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
         changed["merges"] = [
             merge
-            for merge, (left, right) in zip(model["merges"], pairs, strict=True)
+            for merge, (left, right) in zip(merges, pairs, strict=True)
             if not (left in names or right in names or left + right[skip:] in names)
         ]
     return changed

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from formats.tokenizer.engines import HuggingFace
@@ -31,7 +32,7 @@ def transformers_files(tokenizer: Tokenizer, warn: Callable[[str], None]) -> dic
         tokens = {bos: {"id": bos, "ids": [info.bos_id], "tokens": [bos]}}
         processor = {"type": "TemplateProcessing", "single": parts[:2], "pair": parts, "special_tokens": tokens}
     files = {
-        "tokenizer.json": json.dumps(engine.spec | {"post_processor": processor}),
+        "tokenizer.json": msgspec.json.encode(engine.spec | {"post_processor": processor}).decode(),
         "tokenizer_config.json": json.dumps(
             {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **config}, indent=2
         ),

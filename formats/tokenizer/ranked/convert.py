@@ -24,7 +24,7 @@ def _byte_letters() -> str:
     return "".join(chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256))
 
 
-_LETTERS = _byte_letters()
+BYTE_LETTERS = _byte_letters()
 
 
 def tokenizer_json(ranks: Ranks, pattern: str, specials: Mapping[str, int]) -> bytes:
@@ -50,7 +50,7 @@ def tokenizer_json(ranks: Ranks, pattern: str, specials: Mapping[str, int]) -> b
 
 
 def _spelled(token: bytes) -> str:
-    return token.decode("latin-1").translate(_LETTERS)
+    return token.decode("latin-1").translate(BYTE_LETTERS)
 
 
 def _last_parts(token: bytes, ranks: Ranks) -> list[bytes]:
@@ -68,7 +68,7 @@ def _last_parts(token: bytes, ranks: Ranks) -> list[bytes]:
 def _pre_tokenizer(pattern: str) -> dict[str, Any]:
     if pattern == GPT2_PATTERN:
         return _byte_level(splits=True)
-    split = {"type": "Split", "pattern": {"Regex": _translated(pattern)}, "behavior": "Isolated", "invert": False}
+    split = {"type": "Split", "pattern": {"Regex": for_oniguruma(pattern)}, "behavior": "Isolated", "invert": False}
     return {"type": "Sequence", "pretokenizers": [split, _byte_level(splits=False)]}
 
 
@@ -76,7 +76,7 @@ def _byte_level(splits: bool) -> dict[str, Any]:
     return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": splits}
 
 
-def _translated(pattern: str) -> str:
+def for_oniguruma(pattern: str) -> str:
     """Respell what Oniguruma reads otherwise: there, anchors match at each line, and `{1,3}+` repeats `{1,3}`."""
 
     def respelled(match: re.Match[str]) -> str:

@@ -15,7 +15,7 @@ from formats.dataset.layout import Layout, drops_path, rejects_path, shard_path
 from formats.documents import Documents, Mask
 from formats.tokenizer import Tokenizer
 from pipelines.curate.selection.selector import Selector
-from pipelines.encode.accelerator import Accelerator
+from pipelines.encode.accelerator import load_accelerator
 from pipelines.encode.choice import make_encoder
 from pipelines.encode.encoder import Encoder, OversizeRecord
 from pipelines.encode.pretokenized import TokenEncoder
@@ -160,7 +160,7 @@ def _accepts(job: Job, task: EncodeTask, receipt: EncodeReceipt) -> bool:
 def _load_text_encoder(job: Job) -> Encoder:
     settings = PackSettings.of(job)
     tokenizer = Tokenizer.load(job.output, settings.tokenizer)
-    if settings.accelerate and (accelerator := Accelerator(tokenizer)).works():
+    if settings.accelerate and (accelerator := load_accelerator(tokenizer)):
         return make_encoder(settings.recipe, tokenizer, accelerator)
     tokenizer.check_fingerprint()
     return make_encoder(settings.recipe, tokenizer)
