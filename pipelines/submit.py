@@ -99,6 +99,7 @@ def _find_files(config: PackConfig | ImportConfig, reporter: Reporter) -> _Found
         arguments=(config, inputs.sources),
         input_bytes=sum(source.size for source in inputs.sources),
         cores=config.workers or available_cores(),
+        is_remote=not all(map(urls.is_local, [urls.normalize(config.output), *(file.url for file in inputs.sources)])),
     )
     return _FoundWork(request, inputs.passed_over, bool(config.val or config.val_fraction))
 

@@ -50,6 +50,7 @@ class PackSettings(Frozen, frozen=True, kw_only=True):
     accelerate: bool
     encoding: int = 1
     stops_at_dropped: bool = False
+    spares_cache: bool = False  # Shards leave the page cache as soon as they are on the disk.
 
     @classmethod
     def of(cls, job: Job) -> "PackSettings":

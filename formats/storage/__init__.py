@@ -23,6 +23,7 @@ from formats.storage.interface import (
     writer,
 )
 from formats.storage.partial_files import PARTIAL_PREFIX, discard_staged, staging, write_ahead
+from formats.storage.remote_file import will_read
 from formats.storage.store import UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
 from formats.storage.urls import is_local
 from formats.storage.waiting import RequestThreads, attended, delegate
@@ -51,6 +52,7 @@ __all__ = [
     "staging",
     "stat",
     "walk",
+    "will_read",
     "with_time",
     "write",
     "write_ahead",

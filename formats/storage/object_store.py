@@ -3,6 +3,10 @@
 import contextlib
 import inspect
 import uuid
+from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,13 +14,14 @@ from formats.storage import faults, urls, waiting
 from formats.storage.clients import GCS, S3, filesystem
 from formats.storage.globs import walk_by_levels
 from formats.storage.remote_file import RemoteFile
-from formats.storage.store import UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
+from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
 
 # Where listings have the time, which saves asking for each file's.
 _TIME_KEYS = ("LastModified", "mtime", "last_modified")
 # The first of these that a file has is part of its task's key, so their order stays.
 _STAMP_KEYS = ("ETag", "md5Hash", "etag", "generation", "blob_id", "LastModified", "mtime", "updated", "created")
 _LISTS_BY_PREFIX = (*S3, *GCS, "az", "abfs", "abfss")
+_REQUESTS_AHEAD = 2
 
 
 def stat(url: str) -> FileInfo:
@@ -76,8 +81,24 @@ def delete(url: str) -> None:
 
 
 class _RangedFile(RemoteFile):
+    """Each read is a request. Where the reader has said how far it will go, the next ones are under way already."""
+
+    def __init__(self, url: str, size: int) -> None:
+        super().__init__(url, size)
+        self._ahead: dict[tuple[int, int], Future[bytes]] = {}
+
     def fetch(self, count: int) -> bytes:
-        return read(self.url, self.position, self.position + count)
+        bounds = self.position, self.position + count
+        earlier, self._ahead = self._ahead, {}
+        for later in islice(self._ranges_from(bounds[1]), _REQUESTS_AHEAD):
+            self._ahead[later] = earlier.get(later) or waiting.started(partial(read, self.url, *later))
+        return earlier[bounds].result() if bounds in earlier else read(self.url, *bounds)
+
+    def _ranges_from(self, start: int) -> Iterator[tuple[int, int]]:
+        while start < self.wanted_until:
+            stop = start + self.span(start, READ_AHEAD)
+            yield start, stop
+            start = stop
 
 
 def _condition(system: Any, url: str, found: FileInfo | None) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def discard_staged() -> None:
 def write_ahead(file: IO[bytes], start: int) -> None:
     """Have the disk begin on a staged file's bytes from `start`, so that `publish` need not wait for them all.
 
-    Linux answers this advice by writing the pages out, and keeps those that are not yet on disk in its cache.
+    Linux answers this advice by writing the pages out. It frees those already on the disk, and keeps the rest.
     """
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)

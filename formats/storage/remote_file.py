@@ -8,6 +8,8 @@ from formats.storage.retries import attempt
 from formats.storage.store import READ_AHEAD
 from schemas.errors import StorageError
 
+_LEAST_BEYOND = 1 << 20
+
 
 class RemoteFile(io.RawIOBase):
     """A store gives `fetch`, and `is_connected` and `hang_up` if it keeps a connection between reads.
@@ -18,6 +20,7 @@ class RemoteFile(io.RawIOBase):
     def __init__(self, url: str, size: int) -> None:
         self.url, self.size, self.position = url, size, 0
         self._sought = 0
+        self.wanted_until = 0  # See `will_read`.
 
     def fetch(self, count: int) -> bytes:
         """Try once to get `count` bytes from `position`."""
@@ -43,13 +46,20 @@ class RemoteFile(io.RawIOBase):
         return self._sought
 
     def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self.size - self._sought)
+        count = self.span(self._sought, len(buffer))
         if count <= 0:
             return 0
         self._catch_up()
         buffer[:count] = self._take(count)
         self._sought = self.position
         return count
+
+    def span(self, start: int, most: int) -> int:
+        """Count the bytes of a read at `start`. Reads end where the reader is expected to stop, then start small."""
+        past = start - self.wanted_until
+        if self.wanted_until:
+            most = min(most, -past if past < 0 else max(past, _LEAST_BEYOND))
+        return min(most, self.size - start)
 
     def _catch_up(self) -> None:
         """Move to where a seek asked. Reading across a short gap costs less than a new request."""
@@ -73,3 +83,9 @@ class RemoteFile(io.RawIOBase):
     def close(self) -> None:
         self.hang_up()
         super().close()
+
+
+def will_read(file: IO[bytes], stop: int) -> None:
+    """Advise that a file from `reader` will be read in order up to about `stop`, so that a store can fetch ahead."""
+    if isinstance(raw := getattr(file, "raw", None), RemoteFile):
+        raw.wanted_until = min(stop, raw.size)

@@ -121,7 +121,7 @@ class Wait:
 
     def result_of(self, work: Callable[[], T], deadline: float = math.inf) -> T:
         """Do one try. Raises TimeoutError after `deadline` seconds."""
-        future, ends = _started(work), time.monotonic() + deadline
+        future, ends = started(work), time.monotonic() + deadline
         while not wait([future], _POLL).done:
             self._check_in(f"Still waiting to {self._what}.")
             if time.monotonic() > ends:
@@ -151,10 +151,10 @@ class Wait:
 
 def within(seconds: float, work: Callable[[], T]) -> T:
     """Give one part of a try a deadline of its own. Raises TimeoutError."""
-    return _started(work).result(seconds)
+    return started(work).result(seconds)
 
 
-def _started(work: Callable[[], T]) -> Future[T]:
+def started(work: Callable[[], T]) -> Future[T]:
     """Start work in a thread for which the process does not wait at its exit."""
     future: Future[T] = Future()
 

@@ -160,7 +160,7 @@ def _excerpts(texts: list[str], stride: int) -> list[str]:
 
 def _first_records(piece: Piece, parser: RecordParser, max_record: int, window: int) -> RecordBatch:
     merged = RecordBatch()
-    with contextlib.closing(read_piece(piece, parser, max_record, 64 << 10)) as batches:
+    with contextlib.closing(read_piece(piece, parser, max_record, 64 << 10, window)) as batches:
         for batch in batches:
             merged.values += batch.values
             merged.lines += batch.lines

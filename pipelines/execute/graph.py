@@ -64,9 +64,9 @@ def _working(address: _Address) -> Iterator[Worker]:
         raise RuntimeError(f"tokenmill-error:{type(error).__name__}:{dump(str(error)).hex()} {error!a}") from None
 
 
-def _plan(gathered: tuple[int, Iterable[Done]], address: _Address, stage: int) -> list[Bounds]:
+def _plan(gathered: tuple[int, Iterable[Done]], address: _Address, stage: int, is_pooled: bool) -> list[Bounds]:
     with _working(address) as worker:
-        return _plain(worker.plan(stage, gathered[1]))
+        return _bounds(worker.plan(stage, gathered[1]), is_pooled)
 
 
 def _read_slice(bounds: Bounds, address: _Address, stage: int) -> list[tuple[bytes, int]]:
@@ -105,7 +105,10 @@ def _commit(gathered: tuple[int, Iterable[Done]], address: _Address) -> None:
         worker.commit(gathered[1])
 
 
-def _plain(slices: Sequence[PlanSlice]) -> list[Bounds]:
+def _bounds(slices: Sequence[PlanSlice], is_pooled: bool) -> list[Bounds]:
+    """The pool takes all of a stage's tasks together, so its plan is read in one request."""
+    if is_pooled and slices:
+        return [(slices[0].start, slices[-1].stop, slices[0].stage_size)]
     return [(start, stop, stage_size) for start, stop, stage_size in slices]
 
 
@@ -138,10 +141,10 @@ def build(job: Job, first_slices: Sequence[PlanSlice], runner: RunnerChoice, poo
     receipts: list[beam.PCollection] = []
     for number, stage in enumerate(spread_stages):
         if number == 0:
-            slices = pipeline | "Slices" >> beam.Create(_plain(first_slices), reshuffle=False)
+            slices = pipeline | "Slices" >> beam.Create(_bounds(first_slices, pool is not None), reshuffle=False)
         else:
             gathered = _gather(receipts, stage.name, runner)
-            slices = gathered | f"Plan {stage.name}" >> beam.FlatMap(_plan, address, number)
+            slices = gathered | f"Plan {stage.name}" >> beam.FlatMap(_plan, address, number, pool is not None)
             if runner.name == "dask":
                 slices = slices | f"Partitions of {stage.name}" >> _Partitions(min(job.width, _MOST_PARTITIONS))
         tasks = slices | f"Tasks of {stage.name}" >> beam.FlatMap(_read_slice, address, number)

@@ -4,6 +4,7 @@ import inspect
 import os
 import pkgutil
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,7 @@ from formats import storage
 from formats.children import Parent
 from formats.storage import urls
 from formats.tokenizer.engines import use_one_thread
+from pipelines.job.stage import ANY_CORE, Core
 from pipelines.job.worker import Worker
 from schemas.job import Job
 
@@ -25,8 +27,9 @@ Emit = Callable[[str, Any], None]
 class Requests:
     """Each method is a request. Its arguments and its result are as JSON has them."""
 
-    def __init__(self, emit: Emit) -> None:
-        self._emit = emit
+    def __init__(self, emit: Emit, core: Core = ANY_CORE) -> None:
+        self._emit, self._core = emit, core
+        self._starting = threading.Lock()
         self._worker: Worker | None = None
 
     def prepare(self, preparer: str, arguments: list[Any]) -> Any:
@@ -42,13 +45,15 @@ class Requests:
         self._worker_for(job).tools(0)
 
     def do_task(self, job: Any, stage: int, task: str, threads: int) -> str:
-        _, _, receipt = self._worker_for(job).do_task(stage, task.encode(), threads, partial(self._emit, "advance"))
+        advance = partial(self._emit, "advance")
+        _, _, receipt = self._worker_for(job).do_task(stage, task.encode(), threads, advance, self._core)
         return receipt.decode()
 
     def _worker_for(self, job: Any) -> Worker:
-        if self._worker is None:
-            self._worker = Worker(msgspec.convert(job, Job))
-        return self._worker
+        with self._starting:
+            if self._worker is None:
+                self._worker = Worker(msgspec.convert(job, Job))
+            return self._worker
 
 
 def main() -> None:
@@ -58,10 +63,21 @@ def main() -> None:
     warnings.filterwarnings("ignore", "Numba extension module 'awkward")
     parent = Parent(clean_up=storage.discard_staged)
     use_one_thread()
-    _, (credentials,) = parent.receive()
+    _, (credentials, lanes) = parent.receive()
     urls.remember(credentials)
-    requests = Requests(parent.send)
+    requests = Requests(parent.send, core=threading.Lock())
+    for _ in range(lanes - 1):
+        threading.Thread(target=_serve, args=(parent, requests), daemon=True).start()
+    _serve(parent, requests)
+
+
+def _serve(parent: Parent, requests: Requests) -> None:
+    """Answer requests. Each result goes with its request's number."""
+
+    def numbered(name: str, number: int, *arguments: Any) -> tuple[int, Any]:
+        return number, getattr(requests, name)(*arguments)
+
     with storage.attended(partial(parent.send, "note")):
         while True:
             name, arguments = parent.receive()
-            parent.answer(partial(getattr(requests, name), *arguments))
+            parent.answer(partial(numbered, name, *arguments))

@@ -1,14 +1,21 @@
 """What a stage is: a function from the earlier stages' receipts to its tasks, and one from a task to a receipt."""
 
+import contextlib
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from schemas.job import Job, Receipt, Task
 
 T = TypeVar("T", bound=Task)
 R = TypeVar("R", bound=Receipt)
+Item = TypeVar("Item")
+
+# What a task holds while it computes: a lock where tasks share a core, and else `ANY_CORE`.
+Core = contextlib.AbstractContextManager[Any]
+ANY_CORE = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,15 @@ class TaskContext:
     tools: Any
     threads: int
     advance: Callable[[int], None]
+    core: Core = ANY_CORE
+
+    def in_turn(self, items: Iterator[Item]) -> Generator[Item, None, None]:
+        """Wait for the first item without the core, and then hold the core until the last has been dealt with."""
+        first = list(islice(items, 1))
+        with self.core:
+            while first:
+                yield first.pop()
+            yield from items
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,8 @@ class Stage(Generic[T, R]):
     load: Callable[[Job], Any] = lambda job: None
     # May refuse an earlier job's receipt, although its key fits and its files are there.
     accepts: Callable[[Job, T, R], bool] = lambda job, task, receipt: True
+    # Its tasks compute within `TaskContext.in_turn`, so a process can hold others that wait for a store.
+    takes_turns: bool = False
 
 
 class PlannedJob(NamedTuple):

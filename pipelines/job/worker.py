@@ -9,7 +9,7 @@ from formats.dataset.layout import Layout
 from pipelines.job import files
 from pipelines.job.files import PlanSlice
 from pipelines.job.receipts import has_its_files, read_receipt, write_receipt
-from pipelines.job.stage import FinishedStage, PlannedJob, TaskContext, stages_of
+from pipelines.job.stage import ANY_CORE, Core, FinishedStage, PlannedJob, TaskContext, stages_of
 from pipelines.job.versions import write_versioned
 from schemas.errors import DatasetError
 from schemas.job import Job, Task
@@ -51,7 +51,9 @@ class Worker:
                 self._tools = {stage: self.stages[stage].load(self.job)}
             return self._tools[stage]
 
-    def do_task(self, stage: int, encoded: bytes, threads: int, advance: Callable[[int], None] = _ignore) -> Done:
+    def do_task(
+        self, stage: int, encoded: bytes, threads: int, advance: Callable[[int], None] = _ignore, core: Core = ANY_CORE
+    ) -> Done:
         """Reuse a task's receipt from an earlier run if it still holds, and else run the task."""
         definition = self.stages[stage]
         task = load(encoded, definition.task_type)
@@ -59,7 +61,7 @@ class Worker:
         if receipt and definition.accepts(self.job, task, receipt) and has_its_files(self._layout, receipt):
             advance(task.size)
         else:
-            receipt = definition.run(task, TaskContext(self.job, self.tools(stage), threads, advance))
+            receipt = definition.run(task, TaskContext(self.job, self.tools(stage), threads, advance, core))
             write_receipt(self._layout, receipt)
         return stage, task.index, dump(receipt)
 

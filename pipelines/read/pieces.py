@@ -118,8 +118,9 @@ def _content_if_tiny(piece: Piece) -> bytes | None:
 
 
 def read_piece(
-    piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int = BATCH_BYTES
+    piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int = BATCH_BYTES, wanted: int | None = None
 ) -> Generator[RecordBatch, None, None]:
+    """Read a piece. A caller that will stop early says about how many bytes are `wanted`."""
     source = piece.source
     if piece.token_file is not None:
         yield from _token_batches(piece, max_record)
@@ -130,6 +131,8 @@ def read_piece(
                 yield from parquet.read(file, piece, parser, max_record, batch_bytes)
                 return
             file.seek(0)
+        # The last batch reaches past the piece's end.
+        storage.will_read(file, piece.start + (piece.size if wanted is None else wanted) + 2 * batch_bytes)
         yield from _read_file(file, piece, parser, max_record, batch_bytes)
 
 

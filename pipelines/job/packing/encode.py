@@ -45,12 +45,13 @@ def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
     findings = FindingLog(task, settings.stops_at_dropped)
     selector = Selector.of(context.tools, settings.recipe)
     with (
-        ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "train") as train,
-        ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "val") as val,
+        ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "train", settings.spares_cache) as train,
+        ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "val", settings.spares_cache) as val,
         RejectLog(layout, task, settings.skip_errors) as rejects,
         DropLog(layout) as drops,
         contextlib.closing(_batches(task, settings, context.tools, selector.parser, counts, drops)) as batches,
-        contextlib.closing(_encoded(task, batches, settings, context.tools, context.threads)) as encoded,
+        contextlib.closing(context.in_turn(batches)) as turn,
+        contextlib.closing(_encoded(task, turn, settings, context.tools, context.threads)) as encoded,
     ):
         for batch, documents, is_val in encoded:
             for piece, line, reason in counts.enter_rejects(batch):
@@ -180,5 +181,6 @@ ENCODE = Stage(
     run=_run,
     load=_load_text_encoder,
     accepts=_accepts,
+    takes_turns=True,
 )
 CONVERT = replace(ENCODE, name="Convert", activity="Importing", load=_load_token_encoder)

@@ -32,6 +32,10 @@ from schemas.stages import DatasetRecipe, EncodeTask, PackSettings
 PACK_STAGES = ("pipelines.job.packing.encode:ENCODE", "pipelines.job.packing.commit:COMMIT")
 IMPORT_STAGES = ("pipelines.job.packing.encode:CONVERT", "pipelines.job.packing.commit:COMMIT")
 
+# Bytes of input. Writing into the same few pages again and again is faster than filling the page cache. But a small
+# dataset is worth keeping there for the run that follows, and so are shards that curation reads at once.
+_SPARE_CACHE_FROM = 1_000_000_000
+
 Warn = Callable[[str], None]
 SettingsChange = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -64,7 +68,8 @@ def plan_pack(
         warn(warning)
     if recipe.kind == "text" and (warning := sample.spelled_warning(encoder)):  # The other kinds count in each record.
         warn(warning)
-    accelerator = choose_accelerator(config, tokenizer, sample.texts, sum(source.size for source in sources))
+    size = sum(source.size for source in sources)
+    accelerator = choose_accelerator(config, tokenizer, sample.texts, size)
     cut = cut_chats if encoder.uses_template else cut_records
     tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint, cut, encoder.version)
     job = _new_job(
@@ -76,6 +81,7 @@ def plan_pack(
         accelerate=accelerator is not None,
         encoding=encoder.version,
         stops_at_dropped=config.on_dropped_content == "fail",
+        spares_cache=size >= _SPARE_CACHE_FROM and not config.curates,
     )
     if accelerator:
         encoder = make_encoder(recipe, tokenizer, accelerator)
@@ -110,6 +116,7 @@ def _new_job(
     accelerate: bool,
     encoding: int = 1,
     stops_at_dropped: bool = False,
+    spares_cache: bool = False,
 ) -> Job:
     settings = PackSettings(
         recipe=recipe,
@@ -121,6 +128,7 @@ def _new_job(
         accelerate=accelerate,
         encoding=encoding,
         stops_at_dropped=stops_at_dropped,
+        spares_cache=spares_cache,
     )
     return Job(
         name=secrets.token_hex(16),

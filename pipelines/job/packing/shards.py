@@ -18,9 +18,12 @@ _WRITE_AHEAD = 4 << 20
 class ShardSeries:
     """A shard ends before the document that would take it past `shard_size`. Leaving drops an unfinished one."""
 
-    def __init__(self, layout: Layout, tokenizer: TokenizerInfo, shard_size: int, split: str) -> None:
+    def __init__(
+        self, layout: Layout, tokenizer: TokenizerInfo, shard_size: int, split: str, spares_cache: bool = False
+    ) -> None:
         self.entries: list[ShardEntry] = []
         self._layout, self._tokenizer, self._split = layout, tokenizer, split
+        self._spares_cache = spares_cache
         self._capacity = shard_size // tokenizer.token_width
         self._cleanup = contextlib.ExitStack()
         self._writer: ShardWriter | None = None
@@ -65,5 +68,5 @@ class ShardSeries:
 
     def _write_ahead(self) -> None:
         if self._file.tell() - self._handed_over > _WRITE_AHEAD and storage.is_local(self._layout.root):
-            storage.write_ahead(self._file, self._handed_over)
+            storage.write_ahead(self._file, 0 if self._spares_cache else self._handed_over)
             self._handed_over = self._file.tell()
