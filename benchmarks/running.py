@@ -22,10 +22,14 @@ def loader(bench: Bench) -> Iterator[Finding]:
     }
     found = bench.compare(commands)
     rates, theirs, unit = found["ours"], found["litdata"], "M tokens/s"
-    yield Finding("`Loader`, first epoch", "litdata", rates["first"], theirs["first"], unit, 3, at_least=True)
-    yield Finding("`Loader`, second epoch", "litdata", rates["second"], theirs["second"], unit)
-    yield Finding("`Loader`, second epoch", "a bare numpy gather", rates["second"], found["numpy"]["rate"], unit)
-    yield Finding("`Loader`, five fields and `document_mask`", "litdata", rates["masked"], theirs["first"], unit)
+    two = "`Loader`, `inputs` and `targets`"
+    yield Finding(f"{two}, first epoch", "litdata", rates["first"], theirs["first"], unit, 4, at_least=True)
+    yield Finding(f"{two}, second epoch", "litdata", rates["second"], theirs["second"], unit)
+    yield Finding(f"{two}, second epoch", "a bare numpy gather", rates["second"], found["numpy"]["rate"], unit)
+    five = "`Loader`, all five fields"
+    yield Finding(f"{five}, `document_mask`", "litdata", rates["masked"], theirs["first"], unit, 2, at_least=True)
+    for name in ("whole", "span", "fim"):
+        yield Finding(f"{five}, `{name}`", "the target", rates[name], 30, unit, 1, at_least=True)
 
 
 def scale(bench: Bench) -> Iterator[Finding]:

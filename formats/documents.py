@@ -30,6 +30,13 @@ def spread(counts: Int64) -> tuple[Int64, Int64]:
     return groups, np.arange(len(groups)) - offsets_of(counts)[groups]
 
 
+def places_of(starts: Int64, lengths: Int64) -> Int64:
+    """List every place in some runs, each of which has a start and a length."""
+    places = np.repeat(starts - offsets_of(lengths)[:-1], lengths)
+    places += np.arange(len(places))
+    return places
+
+
 @dataclass(frozen=True)
 class Documents:
     """`targets` and `prefix` have a flag for each token. Without them, every token is a target and none is prefix."""
@@ -50,6 +57,16 @@ class Documents:
         parts[len(before) :: stride] = documents
         tokens = np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else np.empty(0, dtype)
         return cls(tokens, np.fromiter(map(len, documents), np.int64, len(documents)) + stride - 1)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Documents"]) -> "Documents":
+        """Join groups of documents that all have the same kinds of flags."""
+
+        def join(field: str) -> Any:
+            arrays = [getattr(part, field) for part in parts]
+            return None if arrays[0] is None else np.concatenate(arrays)
+
+        return cls(join("tokens"), join("lengths"), join("targets"), join("prefix"))
 
     @classmethod
     def paired(cls, inputs: "Documents", targets: "Documents") -> "Documents":

@@ -1,5 +1,6 @@
 """litdata's `TokensLoader`: write the same tokens as its chunks, or read shuffled batches of 32 x 2048 from them."""
 
+import gc
 import json
 import sys
 import time
@@ -21,6 +22,7 @@ if sys.argv[1] == "write":
 else:
     data, figures = StreamingDataset(sys.argv[2], item_loader=TokensLoader(SEQ_LEN + 1), shuffle=True), {}
     for name in ("first", "second"):
+        gc.collect()
         started, count, rows = time.perf_counter(), 0, []
         for row in data:
             rows.append(row)

@@ -1,13 +1,14 @@
 """A step's rows, as numpy arrays or as torch's tensors."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from formats.documents import Int64, Mask, offsets_of
+from runner.data.segments import Segments
 from schemas.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -27,11 +28,11 @@ _FIELDS = ("inputs", "targets", "positions", "segments", "prefix", "cu_seqlens")
 
 
 class PaddedRows(NamedTuple):
-    """Rows of one length. `lengths` are those of each row's segments, after which comes padding."""
+    """Rows of one length. Padding follows each row's segments."""
 
     inputs: Int64
     targets: Int64
-    lengths: list[list[int]]
+    segments: Segments
     prefix: Mask | None
 
 
@@ -42,6 +43,12 @@ def _as_tensor(array: NDArray[Any]) -> "Tensor":
 
 
 _CONVERTERS: dict[Framework, Callable[[NDArray[Any]], Any]] = {"torch": _as_tensor, "numpy": np.asarray}
+
+
+@lru_cache(4)
+def _position_runs(seq_len: int) -> tuple[memoryview, memoryview]:
+    """Give the positions of the longest segment and of the longest padding. Copying them is faster than computing."""
+    return np.arange(seq_len, dtype=np.int64).data, np.zeros(seq_len, np.int64).data
 
 
 class Batch(Generic[ArrayType]):
@@ -55,26 +62,25 @@ class Batch(Generic[ArrayType]):
         self,
         inputs: Int64,
         targets: Int64,
-        lengths: list[list[int]],
+        lengths: Segments | list[list[int]],
         prefix: Mask | None,
         framework: Framework = "torch",
     ) -> None:
-        self._framework, self._lengths, self._prefix, self._shape = framework, lengths, prefix, inputs.shape
+        """`lengths` are those of each row's segments."""
+        self._framework, self._prefix, self._shape = framework, prefix, inputs.shape
+        self._runs = lengths if isinstance(lengths, Segments) else Segments.of_lists(lengths, inputs.shape[1])
         self.inputs, self.targets = self._converted(inputs), self._converted(targets)
 
     @cached_property
     def segments(self) -> ArrayType:
-        lengths, numbers = self._runs
-        return self._converted(np.repeat(numbers, lengths).reshape(self._shape))
+        return self._converted(self._runs.numbers.repeat(self._runs.lengths).reshape(self._shape))
 
     @cached_property
     def positions(self) -> ArrayType:
-        lengths, numbers = self._runs
-        positions = np.arange(lengths.sum())
-        positions -= np.repeat(offsets_of(lengths)[:-1], lengths)
-        if lengths[numbers == 0].any():
-            positions *= np.repeat(numbers > 0, lengths)
-        return self._converted(positions.reshape(self._shape))
+        counting, zeros = _position_runs(self._shape[1])
+        runs = zip(self._runs.lengths.tolist(), self._runs.numbers.tolist(), strict=True)
+        joined = bytearray().join([(counting if number else zeros)[:length] for length, number in runs if length])
+        return self._converted(np.frombuffer(joined, np.int64).reshape(self._shape))
 
     @cached_property
     def prefix(self) -> ArrayType:
@@ -83,14 +89,13 @@ class Batch(Generic[ArrayType]):
     @cached_property
     def cu_seqlens(self) -> ArrayType:
         """The int32 edges of the segments over the flattened rows. A row's padding counts as one, so all is covered."""
-        lengths, _ = self._runs
+        lengths = self._runs.lengths
         return self._converted(offsets_of(lengths[lengths > 0]).astype(np.int32))
 
     @property
     def max_seqlen(self) -> int:
         """The longest stretch between two of `cu_seqlens`."""
-        lengths, _ = self._runs
-        return int(lengths.max(initial=0))
+        return int(self._runs.lengths.max(initial=0))
 
     def to(self, device: Any, non_blocking: bool = False) -> "Batch[ArrayType]":
         """Make a batch that has every field on a torch device."""
@@ -99,13 +104,6 @@ class Batch(Generic[ArrayType]):
     def pin_memory(self) -> "Batch[ArrayType]":
         """Make a batch that has every field in pinned memory, as `DataLoader(pin_memory=True)` asks."""
         return self._with_each(lambda field: field.pin_memory())
-
-    @cached_property
-    def _runs(self) -> tuple[Int64, Int64]:
-        """The length and the number of each segment, with each row's padding as its last."""
-        lengths = [length for row in self._lengths for length in (*row, self._shape[1] - sum(row))]
-        numbers = [number for row in self._lengths for number in (*range(1, len(row) + 1), 0)]
-        return np.array(lengths, np.int64), np.array(numbers, np.int64)
 
     def _converted(self, array: NDArray[Any]) -> ArrayType:
         converted: ArrayType = _CONVERTERS[self._framework](array)

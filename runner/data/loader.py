@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from runner.data.stream import Stream
 
 # A caller that asks for the steps in turn has more and more of them read at once.
-_STEPS_TO_EARN_ONE, _MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD = 4, 15, 400_000
+_STEPS_TO_EARN_ONE, _MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD = 4, 31, 800_000
 
 
 class _Settings(Config, frozen=True, kw_only=True):

@@ -1,6 +1,6 @@
 """One split of one dataset, as numbered rows. A row never crosses a shard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -14,10 +14,10 @@ from formats.shard.header import SectionType
 from formats.shard.reader import Shard
 from formats.tokenizer import Tokenizer
 from runner.data.concat import concat_range, concat_rows_of, count_concat
-from runner.data.objectives import IGNORE, OBJECTIVES, Row, to_row
+from runner.data.objectives import IGNORE, OBJECTIVES, Row, Seeds, to_rows
 from runner.data.packing import Packed, pack_whole
 from runner.data.shards import Shards
-from runner.data.shuffle import derive
+from runner.data.shuffle import Keys, derive
 from runner.data.text_size import TextSize
 from schemas.errors import SettingsError
 from schemas.train import Packing, RowConfig
@@ -67,10 +67,14 @@ class RowSet:
         """Give the seed of the objective, for the row at a position of the order that has this key."""
         return derive(key, position) if self.objective.is_seeded else 0
 
-    def row(self, shard: Shard, index: int, number: int, seed: int) -> Row:
-        """Make row `number` of shard `index`."""
-        row = self._shaped(self._documents(shard, self.ranges(shard, index, number)), seed)
-        return row if self.is_masked else row._replace(lengths=[len(row.inputs)])
+    def documents(self, shard: Shard, index: int, number: int) -> Documents:
+        """Read what row `number` of shard `index` is made of."""
+        return self._documents(shard, self.ranges(shard, index, number))
+
+    def rows(self, contents: Sequence[Documents], seeds: Keys) -> list[Row]:
+        """Make a row of each of these groups of documents."""
+        rows = self._shaped(contents, seeds)
+        return rows if self.is_masked else [Row(row.inputs, row.targets, [len(row.inputs)], row.prefix) for row in rows]
 
     def target_places(self, shard: Shard, index: int, number: int, seed: int) -> tuple[Int64, list[int]]:
         """Trace each target of a row to its place in the shard, or `ADDED`, or `IGNORE`. Give its texts' lengths too.
@@ -80,7 +84,8 @@ class RowSet:
         ranges = self.ranges(shard, index, number)
         documents = self._documents(shard, ranges)
         places = np.concatenate([[ADDED], *(np.arange(*bounds) for bounds in ranges)])
-        row = self._shaped(replace(documents, tokens=np.arange(1, len(places)) << 32 | documents.tokens), seed)
+        numbered = replace(documents, tokens=np.arange(1, len(places)) << 32 | documents.tokens)
+        (row,) = self._shaped([numbered], np.array([seed], np.uint64))
         lengths = [len(row.targets)] if self.packing == "concat" else row.lengths
         return np.where(row.targets == IGNORE, IGNORE, places[row.targets >> 32]), lengths
 
@@ -108,14 +113,15 @@ class RowSet:
         targets = _flags(shard, SectionType.TARGETS, ranges)
         prefix = _flags(shard, SectionType.PREFIX, ranges)
         if self.packing == "concat" and (self.config.document_mask or self.objective.needs_document_edges):
-            lengths = document_lengths(shard, *ranges[0])
+            lengths = _document_lengths(shard, *ranges[0])
         else:
             lengths = [stop - start for start, stop in ranges]
         return Documents(tokens, np.array(lengths), targets, prefix)
 
-    def _shaped(self, documents: Documents, seed: int) -> Row:
-        is_joined = self.packing == "concat" and self.objective.joins_documents
-        return to_row(self.objective(documents, seed), is_joined)
+    def _shaped(self, contents: Sequence[Documents], seeds: Keys) -> list[Row]:
+        counts = np.fromiter(map(len, contents), np.int64)
+        documents = self.objective(Documents.joined(contents), Seeds.of(seeds, counts))
+        return to_rows(documents, counts, joined=self.packing == "concat" and self.objective.joins_documents)
 
     def _count_concat(self) -> tuple[Int64, int, int, int]:
         """Count each shard's rows, and in all of them the slots, the pieces of documents, and the overlong ones."""
@@ -146,11 +152,12 @@ class RowSet:
 
 
 def _flags(shard: Shard, section: SectionType, ranges: list[tuple[int, int]]) -> Mask | None:
-    runs = [flags for bounds in ranges if (flags := shard.flags(section, *bounds)) is not None]
-    return np.concatenate(runs) if runs else None
+    if section not in shard.header.sections:
+        return None
+    return np.concatenate([flags for bounds in ranges if (flags := shard.flags(section, *bounds)) is not None])
 
 
-def document_lengths(shard: Shard, start: int, stop: int) -> list[int]:
+def _document_lengths(shard: Shard, start: int, stop: int) -> list[int]:
     """Divide a stretch of tokens where its documents end."""
     first, last = shard.offsets.searchsorted(start + 1), shard.offsets.searchsorted(stop)
     edges = [start, *shard.offsets[first:last].tolist(), stop]

@@ -1,7 +1,7 @@
 """The open shards of one split: mapped where they lie if that is a disk, else mapped from the cache."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -96,6 +96,21 @@ class Shards:
                 if path.exists():  # Otherwise another job evicted it this very moment.
                     raise
             wait.sleep(0.01, "it is on its way into the cache")
+
+
+def from_unchanged_files(files: Collection[tuple[Shards, int]], read: Callable[[], T]) -> T:
+    """Read from some shards, with a look at their files on both sides.
+
+    Reading a map past a cut kills the process, and what is written during the read has not been checked.
+    """
+
+    def drop_changed() -> bool:
+        dropped = [shards.drop_if_changed(index) for shards, index in files]
+        return any(dropped)
+
+    drop_changed()
+    result = read()
+    return read() if drop_changed() else result
 
 
 def share_one_bound(splits: Sequence[Shards]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from formats.documents import Int64
+from formats.documents import Int64, offsets_of
 
 Keys = NDArray[np.uint64]
 
@@ -18,17 +18,36 @@ _ROUNDS = 6  # Even, so that the grid ends the way up that it began.
 
 def keyed(key: int | Keys, values: int | Int64 | Keys) -> Keys:
     """Give a well-mixed key for each value: SplitMix64's output at that place in the key's stream."""
-    mixed: Keys = np.atleast_1d(np.asarray(values).astype(np.uint64)) * _GOLDEN + np.asarray(key, np.uint64) + _GOLDEN
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> np.uint64(31))
+    return _mixed(np.array(values, np.uint64, ndmin=1) * _GOLDEN + (np.array(key, np.uint64, ndmin=1) + _GOLDEN))
+
+
+def streams(keys: Keys, counts: Int64) -> Keys:
+    """Join `keyed(key, range(count))` for each key and its count."""
+    places = np.arange(1, counts.sum() + 1, dtype=np.uint64)
+    places *= _GOLDEN
+    places += np.repeat(keys - offsets_of(counts)[:-1].astype(np.uint64) * _GOLDEN, counts)
+    return _mixed(places)
+
+
+def _mixed(mixed: Keys) -> Keys:
+    """Mix the bits of each number, in place."""
+    mixed ^= mixed >> np.uint64(30)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> np.uint64(27)
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
 
 
 def derive(*parts: int) -> int:
+    return int(derive_each(*parts)[0])
+
+
+def derive_each(*parts: int | Int64 | Keys) -> Keys:
     """Make one key from several numbers. They are mixed in turn, not added, so no two epochs or seeds coincide."""
-    key = 0
+    key = np.zeros(1, np.uint64)
     for part in parts:
-        key = int(keyed(key, part)[0])
+        key = keyed(key, part)
     return key
 
 

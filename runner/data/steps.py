@@ -3,17 +3,18 @@
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple
+from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 
 from formats.documents import Int64
-from runner.data.assembly import Pick, PlainRows, assemble, gather_plain
+from runner.data.assembly import Pick, assemble
 from runner.data.batch import PaddedRows
 from runner.data.course import SKIPPED, Course
 from runner.data.mixture import Mixture
 from runner.data.order import Order
+from runner.data.plain import PlainRows, gather_plain
 from runner.data.rows import RowSet
 from runner.data.shards import share_one_bound
 from runner.data.shuffle import derive
@@ -48,7 +49,7 @@ class Steps:
         self.horizon = [math.inf] * len(row_sets)  # No shard is fetched ahead for a position from here on.
         self._mixture = Mixture(self._for_all((), len(row_sets)))
         self._laid_out = range(0)
-        self._columns: list[list[Any]] = []
+        self._columns = np.empty((4, 0), np.int64)
         self._windows = {row_set: range(0) for row_set in row_sets if row_set.shards.is_remote}
         self._gathered: dict[tuple[int, range], PlainRows] = {}
         self._may_gather = not self._windows
@@ -90,16 +91,8 @@ class Steps:
 
     def picks(self, step: int, share: range) -> list[Pick]:
         """Find a share of a step's rows. An epoch's last step has fewer than a batch."""
-        of_step = self.course.positions(step)
-        position, stop = of_step.start + share.start, min(of_step.start + share.stop, of_step.stop)
-        picks: list[Pick] = []
-        while position < stop:
-            if position not in self._laid_out:
-                self._lay_out(position)
-            wanted = slice(position - self._laid_out.start, stop - self._laid_out.start)
-            picks += zip(*[column[wanted] for column in self._columns], strict=True)
-            position = self._laid_out.stop
-        return picks
+        located = self._locate(self._positions(step, share)).T.tolist()
+        return [(self.row_sets[number], shard, row, self.keys[number], at) for number, shard, row, at in located]
 
     def rows(self, step: int, share: range, ahead: int = 0) -> PaddedRows:
         """Read a share of a step. Plain rows on a disk are read together with those of up to `ahead` later steps.
@@ -111,7 +104,7 @@ class Steps:
             if ahead and self._may_gather and (step, share) not in self._gathered:
                 self._gather(range(step, step + 1 + ahead), share)
             if plain := self._gathered.pop((step, share), None):
-                return plain.padded(len(share), first.pad)
+                return plain.padded(first.pad)
             picks = self.picks(step, share)
             if self._windows:
                 self._look_ahead(picks)
@@ -125,26 +118,40 @@ class Steps:
                 row_set.shards.open.clear()
 
     def _gather(self, steps: range, share: range) -> None:
-        """Read some steps' rows at once. Where that does not work, each step is read alone from then on."""
+        """Read some steps' rows at once, up to one that has too few. If that fails, each is read alone from then on."""
         self._gathered.clear()
-        by_step = [self.picks(step, share) for step in steps]
-        plain = gather_plain(list(chain.from_iterable(by_step)), self.row_sets[0].config.seq_len)
+        shares = (self._positions(step, share) for step in steps)
+        by_step = [self._locate(positions) for positions in takewhile(lambda found: len(found) == len(share), shares)]
+        if not by_step or not share:
+            return
+        datasets, shards, rows, _ = np.concatenate(by_step, axis=1)
+        plain = gather_plain(self.row_sets, datasets, shards, rows)
         if plain is None:
             self._may_gather = False
             return
-        edges = pairwise(accumulate(map(len, by_step), initial=0))
-        self._gathered = {(step, share): plain.part(*rows) for step, rows in zip(steps, edges, strict=True)}
+        self._gathered = {(step, share): part for step, part in zip(steps, plain.split(len(share)), strict=False)}
+
+    def _positions(self, step: int, share: range) -> range:
+        return self.course.positions(step)[share.start : share.stop]
+
+    def _locate(self, positions: range) -> Int64:
+        """Give four numbers for each global position, as columns: a dataset, and a shard, row and position in it."""
+        parts, position = [self._columns[:, :0]], positions.start
+        while position < positions.stop:
+            if position not in self._laid_out:
+                self._lay_out(position)
+            parts.append(self._columns[:, position - self._laid_out.start : positions.stop - self._laid_out.start])
+            position = self._laid_out.stop
+        return parts[-1] if len(parts) <= 2 else np.concatenate(parts, axis=1)
 
     def _lay_out(self, position: int) -> None:
-        """Find the rows of some thousand positions at once. Columns of numbers give the garbage collector no work."""
+        """Find the rows of some thousand positions at once."""
         start, datasets, positions = self._mixture.block(position)
         shards, rows = np.empty((2, len(datasets)), np.int64)
         for dataset in np.flatnonzero(np.bincount(datasets)).tolist():
             drawn = datasets == dataset
             shards[drawn], rows[drawn] = self.orders[dataset].locate(positions[drawn])
-        row_sets = list(map(self.row_sets.__getitem__, datasets.tolist()))
-        keys = list(map(self.keys.__getitem__, datasets.tolist()))
-        self._columns = [row_sets, shards.tolist(), rows.tolist(), keys, positions.tolist()]
+        self._columns = np.array([datasets, shards, rows, positions])
         self._laid_out = range(start, start + len(datasets))
 
     def _look_ahead(self, picks: list[Pick]) -> None:

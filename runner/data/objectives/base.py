@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from formats.documents import Documents, Ids, Int64, Mask
+from formats.documents import Documents, Ids, Int64, Mask, offsets_of, places_of, spread
 from formats.tokenizer import Tokenizer
+from runner.data.shuffle import Keys
 from schemas.manifest import Kind
 from schemas.train import Packing, RowConfig
 
@@ -23,18 +25,46 @@ class Row(NamedTuple):
     prefix: Mask | None
 
 
-def to_row(documents: Documents, joined: bool) -> Row:
-    """Have each token predict the next. A document's last does so only where the documents are `joined`."""
-    is_input, is_next = np.ones((2, len(documents.tokens)), bool)
-    is_input[-1 if joined else documents.offsets[1:] - 1] = False
-    is_next[0 if joined else documents.offsets[:-1]] = False
-    targets = documents.tokens[is_next].astype(np.int64)
+class Seeds(NamedTuple):
+    """For each document: its row's key, and its number in that row."""
+
+    keys: Keys
+    numbers: Int64
+
+    @classmethod
+    def of(cls, row_keys: Keys, counts: Int64) -> "Seeds":
+        rows, numbers = spread(counts)
+        return cls(row_keys[rows], numbers)
+
+
+def to_rows(documents: Documents, counts: Int64, joined: bool) -> list[Row]:
+    """Make rows of `counts` documents each, in which every token predicts the next.
+
+    A document's last token does so only where the documents are `joined`, and a row's last never does.
+    """
+    inputs, targets = documents.tokens[:-1], documents.tokens[1:].astype(np.int64, copy=False)
     if documents.targets is not None:
-        targets[~documents.targets[is_next]] = IGNORE
-    lengths = (documents.lengths - (not joined)).tolist()
-    lengths[-1] -= joined
-    prefix = None if documents.prefix is None else documents.prefix[is_input]
-    return Row(documents.tokens[is_input], targets, [length for length in lengths if length], prefix)
+        targets = np.where(documents.targets[1:], targets, IGNORE)
+    prefix = documents.prefix
+    first_documents = offsets_of(counts)
+    row_starts, lengths = documents.offsets[first_documents], documents.lengths - (not joined)
+    lengths[first_documents[1:] - 1] -= joined
+    if not joined and len(documents) > len(counts):  # Some row has a document's last token inside it.
+        is_input = np.ones(len(inputs), bool)
+        is_input[documents.offsets[1:-1] - 1] = False
+        inputs, targets, row_starts = inputs[is_input], targets[is_input], row_starts - first_documents
+        prefix = None if prefix is None else prefix[:-1][is_input]
+    rows, all_lengths = [], lengths.tolist()
+    for start, (first, last) in zip(row_starts.tolist(), pairwise(first_documents.tolist()), strict=False):
+        of_row = [length for length in all_lengths[first:last] if length]
+        span = slice(start, start + sum(of_row))
+        rows.append(Row(inputs[span], targets[span], of_row, None if prefix is None else prefix[span]))
+    return rows
+
+
+def rearranged(tokens: Ids, added: Int64, starts: Int64, lengths: Int64) -> Int64:
+    """Join runs of the tokens. A start from `len(tokens)` on takes from the `added` ids."""
+    return np.concatenate([tokens, added], dtype=np.int64).take(places_of(starts, lengths))
 
 
 class Geometry(NamedTuple):
@@ -94,5 +124,6 @@ class Objective:
         """Name the ids that it adds to a tokenizer, where the model has `count` from `first_extra_id` on."""
         return []
 
-    def __call__(self, documents: Documents, key: int) -> Documents:
+    def __call__(self, documents: Documents, seeds: Seeds) -> Documents:
+        """Change the documents of several rows. Each one's result depends on it and its seed alone."""
         return replace(documents, prefix=None)

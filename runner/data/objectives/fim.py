@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from formats.documents import Documents, Ids
+from formats.documents import Documents
 from formats.tokenizer import Tokenizer
-from runner.data.objectives.base import Geometry, Objective
+from runner.data.objectives.base import Geometry, Objective, Seeds, rearranged
 from runner.data.shuffle import keyed
 from schemas.errors import SettingsError
 from schemas.manifest import Kind
@@ -39,7 +39,7 @@ class FillInTheMiddle(Objective):
         loaded = tokenizer()
         self.marker_ids = _own_markers(loaded)
         self._markers = np.array(self.marker_ids or range(first_extra_id, first_extra_id + _MARKERS))
-        self._bos, self._eos = loaded.info.bos_id, loaded.info.eos_id
+        self._bos, self._eos = (-1 if token is None else token for token in (loaded.info.bos_id, loaded.info.eos_id))
 
     def check(self, kind: Kind, packing: Packing, dataset: str) -> None:
         if kind != "text":
@@ -66,29 +66,37 @@ class FillInTheMiddle(Objective):
     def extra_tokens(tokenizer: Tokenizer, count: int) -> list[str]:
         return [] if _own_markers(tokenizer) else list(_SPELLINGS[0])
 
-    def __call__(self, documents: Documents, key: int) -> Documents:
-        """Rearrange `fim_rate` of the documents. One token alone, which only links two rows, stays as it is."""
-        draws = keyed(key, np.arange(4 * len(documents))).reshape(-1, 4).tolist()
-        parts: list[Ids] = []
-        lengths = documents.lengths.copy()
-        for number, (tokens, (chance, *choices)) in enumerate(zip(documents.split(), draws, strict=True)):
-            start = int(int(tokens[0]) & _ID_BITS == self._bos)
-            stop = len(tokens) - (int(tokens[-1]) & _ID_BITS == self._eos)
-            if len(tokens) > 1 and start < stop and chance < self.config.fim_rate * 2**64:
-                parts += [tokens[:start], *self._rearranged(tokens[start:stop], *choices), tokens[stop:]]
-                lengths[number] += _MARKERS
-            else:
-                parts.append(tokens)
-        return Documents(np.concatenate(parts, dtype=np.int64), lengths)
+    def __call__(self, documents: Documents, seeds: Seeds) -> Documents:
+        """Rearrange `fim_rate` of the documents. One token alone, which only links two rows, stays as it is.
 
-    def _rearranged(self, text: Ids, order: int, one_cut: int, other_cut: int) -> list[Ids]:
-        """Cut a text at two places, each as likely as any other, and put it in one of the paper's two orders."""
-        start, stop = sorted([one_cut % (len(text) + 1), other_cut % (len(text) + 1)])
-        prefix, middle, suffix = text[:start], text[start:stop], text[stop:]
-        markers = self._markers
-        if order % 2:
-            return [markers[:1], prefix, markers[1:2], suffix, markers[2:], middle]
-        return [markers[:2], suffix, markers[2:], prefix, middle]
+        A text is cut at two places, each as likely as any other, and put in one of the paper's two orders. In the
+        second, the prefix goes with the middle, so nothing stands between the first two markers.
+        """
+        chance, order, *cut_draws = keyed(seeds.keys, 4 * seeds.numbers + np.arange(4)[:, None])
+        first, end = documents.offsets[:-1], documents.offsets[1:]
+        start = first + (documents.tokens[first].astype(np.int64) & _ID_BITS == self._bos)
+        stop = end - (documents.tokens[end - 1].astype(np.int64) & _ID_BITS == self._eos)
+        is_drawn = np.array([draw < self.config.fim_rate * 2**64 for draw in chance.tolist()])
+        is_chosen = is_drawn & (documents.lengths > 1) & (start < stop)
+        start, stop = np.where(is_chosen, [start, stop], end)  # All of any other document lies before its text.
+
+        cuts = np.array(cut_draws) % (stop - start + 1).astype(np.uint64)
+        middle, suffix = start + np.sort(cuts.astype(np.int64), axis=0)
+        middle = np.where(order % 2, middle, start)
+        markers = [(np.full_like(first, len(documents.tokens) + number), is_chosen) for number in range(_MARKERS)]
+        runs = [
+            (first, start - first),
+            markers[0],
+            (start, middle - start),
+            markers[1],
+            (suffix, stop - suffix),
+            markers[2],
+            (middle, suffix - middle),
+            (stop, end - stop),
+        ]
+        starts, lengths = (np.column_stack(column).ravel() for column in zip(*runs, strict=True))
+        tokens = rearranged(documents.tokens, self._markers, starts, lengths)
+        return Documents(tokens, documents.lengths + _MARKERS * is_chosen)
 
 
 def _own_markers(tokenizer: Tokenizer) -> list[int]:

@@ -1,13 +1,14 @@
 """Span corruption."""
 
 from bisect import bisect_right
+from itertools import pairwise
 
 import numpy as np
 
-from formats.documents import Documents, Int64
+from formats.documents import Documents, Int64, offsets_of, spread
 from formats.tokenizer import Tokenizer
-from runner.data.objectives.base import Geometry, Objective
-from runner.data.shuffle import derive, shuffled
+from runner.data.objectives.base import Geometry, Objective, Seeds, rearranged
+from runner.data.shuffle import Keys, derive_each, streams
 from schemas.errors import SettingsError
 from schemas.manifest import Kind
 from schemas.train import Packing
@@ -54,19 +55,27 @@ class SpanCorruption(Objective):
     def extra_tokens(tokenizer: Tokenizer, count: int) -> list[str]:
         return [_SEPARATOR, *(f"<span_{number}>" for number in range(count - 1))]
 
-    def __call__(self, documents: Documents, key: int) -> Documents:
+    def __call__(self, documents: Documents, seeds: Seeds) -> Documents:
         """Make each document: kept runs and sentinels, separator, then sentinels and noise runs, separator."""
-        separator, inputs, targets = self.first_extra_id, [], []
-        noise_counts, span_counts = self._counts(documents.lengths)
-        entries = zip(documents.split(), noise_counts.tolist(), span_counts.tolist(), strict=True)
-        for number, (tokens, noise, spans) in enumerate(entries):
-            kept = _partition(len(tokens) - noise, spans, derive(key, number, 0))
-            hidden = _partition(noise, spans, derive(key, number, 1))
-            is_noise = np.repeat(np.tile([False, True], spans), np.stack([kept, hidden], axis=1).ravel())
-            wide, sentinels = tokens.astype(np.int64), separator + 1 + np.arange(spans)
-            inputs.append(np.insert(wide[~is_noise], np.cumsum(kept), sentinels))
-            targets.append(np.insert(wide[is_noise], np.cumsum(hidden) - hidden, sentinels))
-        return Documents.paired(*(Documents.of(side, np.int64, eos=separator) for side in (inputs, targets)))
+        noise, spans = self._counts(documents.lengths)
+        kept = _partitions(documents.lengths - noise, spans, derive_each(*seeds, 0))
+        hidden = _partitions(noise, spans, derive_each(*seeds, 1))
+        kept_starts = offsets_of(kept + hidden)[:-1]
+
+        # Each side of a document has two runs for each span, and a separator. All runs start out as separators.
+        owners, numbers = spread(spans)
+        first_runs, separator = offsets_of(4 * spans + 2), len(documents.tokens)
+        starts, lengths = np.full(first_runs[-1], separator), np.ones(first_runs[-1], np.int64)
+        in_input = first_runs[owners] + 2 * numbers
+        in_target = in_input + 2 * spans[owners] + 1
+        starts[in_input], lengths[in_input] = kept_starts, kept
+        starts[in_input + 1] = starts[in_target] = separator + 1 + numbers
+        starts[in_target + 1], lengths[in_target + 1] = kept_starts + kept, hidden
+
+        added = self.first_extra_id + np.arange(spans.max() + 1)
+        sides = np.column_stack([documents.lengths - noise, noise]) + spans[:, None] + 1
+        is_target = np.repeat(np.tile([False, True], len(documents)), sides.ravel())
+        return Documents(rearranged(documents.tokens, added, starts, lengths), sides.sum(1), is_target, ~is_target)
 
     def _counts(self, raw: Int64) -> tuple[Int64, Int64]:
         """Count the noise tokens and the spans in texts of these lengths."""
@@ -84,7 +93,16 @@ class SpanCorruption(Objective):
         return bisect_right(range(1, seq_len + 1), seq_len, key=lambda raw: int(self._slots(np.array([raw]))[0]))
 
 
-def _partition(total: int, parts: int, key: int) -> Int64:
-    """Cut `total` into `parts` runs, each cut as likely as any other. No run is empty unless the total is 0."""
-    cuts = np.sort(shuffled(key, max(total - 1, 0))[: parts - 1]) + 1
-    return np.diff(cuts, prepend=0, append=total)
+def _partitions(totals: Int64, parts: Int64, keys: Keys) -> Int64:
+    """Cut each total into its number of parts, and list their lengths. No part is empty unless its total is 0.
+
+    Each place for a cut draws a number, and the lowest draws win, so each cut is as likely as any other.
+    """
+    edges = offsets_of(totals)
+    draws = streams(keys, totals)
+    cuts = [edges]
+    for (start, stop), count in zip(pairwise(edges.tolist()), (parts - 1).tolist(), strict=True):
+        if count:
+            cuts.append(draws[start : stop - 1].argpartition(count - 1)[:count] + (start + 1))
+    ordered: Int64 = np.sort(np.concatenate(cuts))
+    return ordered[1:] - ordered[:-1]

@@ -5,17 +5,19 @@ import random
 import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from formats import open_dataset
 from formats.shard.reader import Shard
-from runner.data import Loader, rows, shards
+from runner.data import Loader, assembly, rows, shards
 from schemas.errors import DamagedError, TokenizerError
 from tests.support.commands import pack, runner
-from tests.support.files import SENTENCEPIECE, flip, numbered, put, stories, write_dataset
+from tests.support.files import SENTENCEPIECE, flip, numbered, put, random_lengths, stories, write_dataset
 from tests.support.forks import Forked
 from tests.support.runs import train
 
@@ -58,6 +60,34 @@ def test_steps_that_are_read_ahead_equal_those_read_alone_and_need_fewer_looks(t
         for field in ("inputs", "targets", "segments", "positions"):
             assert torch.equal(getattr(batch, field), getattr(alone[step], field))
     assert len(looks) - looks_alone < looks_alone / 3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_masked_rows_of_a_mixture_have_a_segment_for_each_document(tmp_path, seed):
+    """Tokens count up, so each one tells which document it is in."""
+    lengths = random_lengths(seed, shards=9)
+    url = write_dataset(tmp_path, numbered(lengths))
+    document_ends = np.cumsum(np.concatenate(lengths))
+    loader = Loader([url, url], 7 + 9 * seed, 5, seed, document_mask=True, framework="numpy")
+    for batch in map(loader.__getitem__, range(3 * len(loader))):
+        for inputs, targets, segments, positions in zip(
+            batch.inputs, batch.targets, batch.segments, batch.positions, strict=True
+        ):
+            documents = document_ends.searchsorted(inputs[targets != -100]).tolist()
+            sizes = [len(list(run)) for _, run in groupby(documents)]
+            padding = [0] * (len(inputs) - len(documents))
+            assert segments.tolist() == [number for number, size in enumerate(sizes, 1) for _ in range(size)] + padding
+            assert positions.tolist() == [place for size in sizes for place in range(size)] + padding
+
+
+@pytest.mark.parametrize("objective", ["prefix", "span", "fim"])
+@pytest.mark.parametrize("packing", ["concat", "whole"])
+def test_rows_that_are_made_together_equal_those_made_alone(story_data, monkeypatch, objective, packing):
+    loader = Loader([story_data] * 2, 200, 24, objective=objective, packing=packing, framework="numpy")
+    together = loader[1]
+    monkeypatch.setattr(assembly, "_TOKENS_AT_ONCE", 1)
+    for field in ("inputs", "targets", "segments", "positions", "prefix"):
+        assert np.array_equal(getattr(together, field), getattr(loader[1], field))
 
 
 def test_reading_ahead_meets_damage_only_at_its_own_step(tmp_path):

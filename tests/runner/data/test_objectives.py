@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from formats import open_dataset
 from formats.documents import Documents
 from runner.data import Loader
-from runner.data.objectives import SpanCorruption, to_row
+from runner.data.objectives import Seeds, SpanCorruption, to_rows
 from runner.data.packing import assign_rows
 from schemas.errors import SettingsError
 from schemas.train import RowConfig
@@ -124,7 +124,9 @@ def test_a_span_row_splices_back_at_every_length_from_16_to_4096():
     for seq_len in range(16, 4097):
         corrupt = SpanCorruption(RowConfig(seq_len=seq_len, noise_density=0.15, mean_span=3.0), VOCAB, None)
         raw = corrupt.geometry().stride
-        row = to_row(corrupt(Documents.of([np.arange(raw)]), key=seq_len), joined=False)
+        one = np.array([1])
+        seeds = Seeds.of(np.array([seq_len], np.uint64), one)
+        (row,) = to_rows(corrupt(Documents.of([np.arange(raw)]), seeds), one, joined=False)
         tokens, noise, spans = spliced(row.inputs, row.targets)
         assert tokens == list(range(raw))
         assert (noise, spans) == (round(raw * 0.15), max(round(noise / 3), 1))
