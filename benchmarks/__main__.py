@@ -5,10 +5,11 @@ import html
 import tempfile
 from pathlib import Path
 
-from benchmarks import chats, curation, packing, running, searching
+from benchmarks import chats, curation, machines, packing, running, searching, shapes
 from benchmarks.measure import Bench, Finding
 
 CASES = {case.__name__: case for case in (packing.code, packing.prose, packing.tokenizers)}
+CASES |= {case.__name__: case for case in (shapes.shapes, shapes.scripts, machines.cores, machines.s3)}
 CASES |= {case.__name__: case for case in (packing.codecs, packing.tiny_files, packing.verify, chats.chats)}
 CASES |= {case.__name__: case for case in (curation.curation_kernels, curation.curation_jobs)}
 CASES |= {case.__name__: case for case in (curation.many_documents, curation.near_duplicates)}

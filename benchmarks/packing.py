@@ -45,7 +45,7 @@ def code(bench: Bench) -> Iterator[Finding]:
             "tenth": pack(bench, tenth(bench)),
         }
     )
-    for key, unit, bounds in (("seconds", "s", (1.0, 11)), ("megabytes", "MB", (0.5, 1.5))):
+    for key, unit, bounds in (("seconds", "s", (0.8, 11)), ("megabytes", "MB", (0.5, 1.5))):
         work = "pack code" + ", peak memory" * (unit == "MB")
         yield Finding(work, "gigatoken", found["ours"][key], found["gigatoken"][key], unit, bounds[0])
         yield Finding(work, "a tenth of it", found["ours"][key], found["tenth"][key], unit, bounds[1])
@@ -74,15 +74,15 @@ def prose(bench: Bench) -> Iterator[Finding]:
 
 def tokenizers(bench: Bench) -> Iterator[Finding]:
     files = {
-        "T5": hub_file("google-t5/t5-small", "spiece.model"),
-        "SmolLM2": hub_file("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        "T5": (hub_file("google-t5/t5-small", "spiece.model"), 1.15),
+        "SmolLM2": (hub_file("HuggingFaceTB/SmolLM2-135M-Instruct"), 1.0),
     }
-    for name, path in files.items():
+    for name, (path, bound) in files.items():
         found = bench.compare(
             {"ours": probe("tasks", path, bench.prose, bench.out), "library": probe("library", path, bench.prose)}
         )
         work = f"pack prose with {name}'s tokenizer, start-up aside"
-        yield Finding(work, "its library, from memory", found["ours"]["work"], found["library"]["work"], "s", 1.15)
+        yield Finding(work, "its library, from memory", found["ours"]["work"], found["library"]["work"], "s", bound)
 
 
 def codecs(bench: Bench) -> Iterator[Finding]:

@@ -1,11 +1,12 @@
 """Measurements that need a clock inside the process. Each prints its figures as one line of JSON."""
 
 import contextlib
+import gc
 import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,40 @@ def tasks(tokenizer: str, folder: str, output: str) -> dict[str, float]:
     return figures
 
 
+def command(*arguments: str) -> dict[str, float]:
+    """The `tokenmill` command, and the time from handing its first task to the pool until the last is done."""
+    from pipelines import cli
+    from pipelines.execute.pool import Pool
+
+    figures, sys.argv[1:] = {}, arguments
+
+    def run(pool: Pool, *arguments: Any) -> Iterator[Any]:
+        started = time.perf_counter()
+        yield from real(pool, *arguments)
+        figures["tasks"] = time.perf_counter() - started
+
+    real, Pool.run = Pool.run, run  # type: ignore[method-assign, assignment]
+    try:
+        cli.main()
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    return figures
+
+
+def left_to_reference(tokenizer: str, path: str) -> dict[str, float]:
+    """Count the texts that the accelerator does not encode itself."""
+    from unittest import mock
+
+    from formats.tokenizer.resolve import resolve_tokenizer
+    from pipelines.encode.accelerator import Accelerator
+
+    loaded = resolve_tokenizer(tokenizer)
+    with mock.patch.object(loaded, "encode", wraps=loaded.encode) as reference:
+        Accelerator(loaded).encode([json.loads(line)["text"] for line in Path(path).read_bytes().splitlines()])
+    return {"texts": reference.call_count}
+
+
 def loader(url: str) -> dict[str, float]:
     import torch  # noqa: F401  (A caller has it already, so its import is not the loader's time.)
 
@@ -69,13 +104,19 @@ def loader(url: str) -> dict[str, float]:
                 for field in fields:
                     getattr(batch, field)
 
+        gc.collect()  # The full collection that importing torch has made due is not the loader's.
         return len(batches) * ROWS * SEQ_LEN / timed(read) / 1e6
 
     plain, two = Loader(url, SEQ_LEN, ROWS), ("inputs", "targets")
     figures = {"first": rate(plain, 0, two), "second": rate(plain, 1, two)}
-    return figures | {
-        "masked": rate(Loader(url, SEQ_LEN, ROWS, document_mask=True), 0, (*two, "positions", "segments", "prefix"))
+    kinds: dict[str, dict[str, Any]] = {
+        "masked": {"document_mask": True},
+        "whole": {"packing": "whole"},
+        "span": {"objective": "span"},
+        "fim": {"objective": "fim"},
     }
+    five = (*two, "positions", "segments", "prefix")
+    return figures | {name: rate(Loader(url, SEQ_LEN, ROWS, **kinds[name]), 0, five) for name in kinds}
 
 
 def gather(path: str) -> dict[str, float]:
