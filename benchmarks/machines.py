@@ -37,7 +37,7 @@ def cores(bench: Bench) -> Iterator[Finding]:
 def s3(bench: Bench) -> Iterator[Finding]:
     """With one worker, the server and the transfers have another core, as they have where the store is elsewhere."""
     shutil.copytree(bench.code, source := bench.scratch / "bucket/code")
-    server_command = [sys.executable, "-m", "benchmarks.s3_server", bench.scratch, str(_DELAY)]
+    server_command = [sys.executable, "-m", "benchmarks.s3_server", str(bench.scratch), str(_DELAY)]
     with subprocess.Popen(server_command, stdout=subprocess.PIPE, cwd=HERE.parent) as server:
         try:
             assert server.stdout

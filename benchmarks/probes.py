@@ -63,7 +63,8 @@ def command(*arguments: str) -> dict[str, float]:
     from pipelines import cli
     from pipelines.execute.pool import Pool
 
-    figures, sys.argv[1:] = {}, arguments
+    figures: dict[str, float] = {}
+    sys.argv[1:] = arguments
 
     def run(pool: Pool, *arguments: Any) -> Iterator[Any]:
         started = time.perf_counter()

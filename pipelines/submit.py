@@ -94,12 +94,14 @@ def _find_files(config: PackConfig | ImportConfig, reporter: Reporter) -> _Found
         preparer = "curating.prepare:prepare_pack" if config.curates else "packing.prepare:prepare_pack"
     for warning in inputs.warnings:
         reporter.warn(warning)
+    locations = [urls.normalize(config.output), *(source.url for source in inputs.sources)]
+    has_maps = isinstance(config, PackConfig) and bool(config.maps)  # A user's function may not be safe in threads.
     request = JobRequest(
         preparer=f"pipelines.job.{preparer}",
         arguments=(config, inputs.sources),
         input_bytes=sum(source.size for source in inputs.sources),
         cores=config.workers or available_cores(),
-        is_remote=not all(map(urls.is_local, [urls.normalize(config.output), *(file.url for file in inputs.sources)])),
+        overlaps=not has_maps and not all(map(urls.is_local, locations)),
     )
     return _FoundWork(request, inputs.passed_over, bool(config.val or config.val_fraction))
 

@@ -17,7 +17,9 @@ class JobConfig(Config, frozen=True, kw_only=True):
     inputs: Annotated[tuple[str, ...], about("Files, folders, globs or URLs: the whole dataset.", positional="INPUT")]
     output: Annotated[str, about("The dataset's folder or URL.")]
     val: Annotated[tuple[str, ...], about("An input for the validation split. Repeatable.")] = ()
-    val_fraction: Annotated[Share, about("The share of documents that a hash of their text sends to validation.")] = 0.0
+    val_fraction: Annotated[
+        Share, about("The share of documents that a hash of their content sends to validation.")
+    ] = 0.0
     eos: Annotated[str | None, about("The token that ends a document, or none. Default: the tokenizer's.")] = None
     on_error: Annotated[Literal["fail", "skip"], about("Stop at a bad record, or leave it out and list it.")] = "fail"
     max_rejected: Annotated[Share, about("With --on-error skip: the job fails past this share of records.")] = 0.01
@@ -53,7 +55,7 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
         about("For pairs or chat: a field of the target. Repeatable. Default: targets, completion or output."),
     ] = ()
     messages_field: Annotated[
-        str | None, about("For chat: the field with the turns. Default: messages, else conversations.")
+        str | None, about("For chat: the field with the turns. Default: messages, conversations or conversation.")
     ] = None
     roles: Annotated[tuple[str, ...], about("For chat: rename a role, as FROM=TO. Repeatable.", flag="--role")] = ()
     chat_template: Annotated[str | None, about("A Jinja file, or chatml. Default: the tokenizer's.")] = None

@@ -30,7 +30,7 @@ class JobRequest:
     arguments: Sequence[Any]
     input_bytes: int
     cores: int
-    is_remote: bool = False  # It reads from or writes to a store that is no disk.
+    overlaps: bool = False  # A process holds several tasks, so that one computes while the others wait for a store.
 
 
 def launch(
@@ -46,7 +46,7 @@ def launch(
     processes = min(request.cores, request.input_bytes // _BYTES_A_PROCESS) if runner.pooled else 0
     # Dataflow tells why a worker failed only through Beam's log.
     on_beam_warning = reporter.note if runner.name == "dataflow" else None
-    pool = Pool(request.cores, processes, reporter, request.is_remote)
+    pool = Pool(request.cores, processes, reporter, request.overlaps)
     with contextlib.closing(pool), beam_logs.contained(on_beam_warning):
         preparing = pool.prepare(request.preparer, request.arguments)
         if not processes:

@@ -21,18 +21,17 @@ from schemas.job import Job, Task
 from schemas.reporter import Progress, Reporter
 from schemas.stored import load
 
-# Where a store is remote, a process holds several tasks: one has the core, one uploads and one begins to read.
-_REMOTE_LANES = 3
+_OVERLAPPING_TASKS = 3  # In one process: one has the core, one uploads, and one begins to read.
 
 
 class Pool:
     """Serves one job. With no `processes` it works in threads: a small job is over before a process has started."""
 
-    def __init__(self, cores: int, processes: int, reporter: Reporter, is_remote: bool = False) -> None:
+    def __init__(self, cores: int, processes: int, reporter: Reporter, overlaps: bool = False) -> None:
         self._cores, self._reporter = cores, reporter
         self._progress: Progress | None = None
         self._closed = False
-        self._lanes = _REMOTE_LANES if is_remote else 1
+        self._lanes = _OVERLAPPING_TASKS if overlaps else 1
         self._children = [ChildWorker(self._lanes, self._on_event) for _ in range(processes)]
         self._here = Requests(self._on_event)
         self._threads = storage.RequestThreads(processes * self._lanes or cores)

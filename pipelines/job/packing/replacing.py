@@ -63,7 +63,7 @@ def check_replaces(
     if dropped := _dropped_sources(Snapshot(layout, current), sources):
         raise SettingsError(
             f"{layout.root} holds sources that this run would drop or move to another split: {some(dropped)}. "
-            f"INPUT is always the whole dataset, so name them too. Otherwise: {_REMEDY}"
+            f"INPUT is always the whole dataset, so name them too if you mean to keep them. {_REMEDY}"
         )
     return current
 
