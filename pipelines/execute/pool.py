@@ -54,7 +54,9 @@ class Pool:
         total = left = sum(task.size for task, _ in tasks)
         definition = stages_of(job)[stage]
         self._progress = Progress(self._reporter, definition.activity, total)
-        call = self._dealer(self._lanes if definition.takes_turns else 1)
+        # A task that waits in a lane cannot move to a process that is idle, so each must be a small part of the work.
+        are_small = all(task.size * self._lanes * len(self._children) <= total for task, _ in tasks)
+        call = self._dealer(self._lanes if definition.takes_turns and are_small else 1)
         plain_job, indexes = msgspec.to_builtins(job), {}
         for task, line in tasks:
             # Only a task that could not be cut is worth more threads at the stage's tail.

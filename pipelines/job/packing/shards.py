@@ -1,6 +1,7 @@
 """Write one split's documents into a series of shards."""
 
 import contextlib
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,10 @@ _WRITE_AHEAD = 4 << 20
 
 
 class ShardSeries:
-    """A shard ends before the document that would take it past `shard_size`. Leaving drops an unfinished one."""
+    """A shard ends before the document that would take it past `shard_size`. Leaving drops an unfinished one.
+
+    A shard for a remote store is uploaded while the next one is written.
+    """
 
     def __init__(
         self, layout: Layout, tokenizer: TokenizerInfo, shard_size: int, split: str, spares_cache: bool = False
@@ -25,7 +29,8 @@ class ShardSeries:
         self._layout, self._tokenizer, self._split = layout, tokenizer, split
         self._spares_cache = spares_cache
         self._capacity = shard_size // tokenizer.token_width
-        self._cleanup = contextlib.ExitStack()
+        self._cleanup, self._upload_cleanup = contextlib.ExitStack(), contextlib.ExitStack()
+        self._upload: Future[None] | None = None
         self._writer: ShardWriter | None = None
         self._handed_over = 0
 
@@ -35,7 +40,7 @@ class ShardSeries:
             room = self._capacity - (self._writer.tokens if self._writer else 0)
             stop = int(np.searchsorted(documents.offsets, documents.offsets[start] + room, "right")) - 1
             if stop <= start and self._writer:
-                self.finish()
+                self._end_shard()
                 continue
             stop = max(stop, start + 1)  # A document that is larger than a shard gets one to itself.
             writer = self._writer or self._begin()
@@ -44,20 +49,38 @@ class ShardSeries:
             start = stop
 
     def finish(self) -> None:
-        """Publish the shard that is being written, if any."""
+        """Publish the shard that is being written, if any, and wait until all are there."""
         if self._writer:
-            entry = self._writer.finish(self._split)
-            self._file.close()
-            storage.publish(self._path, self._layout.shard(entry.hash))
-            self.entries.append(entry)
-            self._cleanup.close()
-            self._writer = None
+            self._end_shard()
+        self._await_upload()
 
     def __enter__(self) -> "ShardSeries":
         return self
 
     def __exit__(self, *error: Any) -> None:
+        self._cleanup.push(self._upload_cleanup)
         self._cleanup.__exit__(*error)  # It turns a full disk's OSError into a `StorageError`.
+
+    def _end_shard(self) -> None:
+        assert self._writer
+        entry, self._writer = self._writer.finish(self._split), None
+        self._file.close()
+        self.entries.append(entry)
+        url = self._layout.shard(entry.hash)
+        if storage.is_local(url):
+            storage.publish(self._path, url)
+            self._cleanup.close()
+            return
+        self._await_upload()
+        self._upload_cleanup = self._cleanup.pop_all()
+        thread = self._upload_cleanup.enter_context(storage.RequestThreads(1))
+        self._upload = thread.submit(storage.publish, self._path, url)
+
+    def _await_upload(self) -> None:
+        if self._upload:
+            self._upload.result()
+            self._upload_cleanup.close()
+            self._upload = None
 
     def _begin(self) -> ShardWriter:
         self._path = self._cleanup.enter_context(storage.staging(self._layout.url("shards")))

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,8 +12,8 @@ from formats import storage
 from formats.storage import object_store, remote_file
 from pipelines.execute import launch
 from pipelines.job.stage import TaskContext
-from tests.support.commands import pack, wait_for
-from tests.support.files import STORIES, jsonl, stories
+from tests.support.commands import pack, tokenmill, wait_for
+from tests.support.files import STORIES, jsonl, put, stories
 
 FLAGS = ("--task-size", "30kB", "--workers", 1)
 
@@ -55,6 +56,44 @@ def test_one_worker_goes_on_with_other_tasks_while_an_upload_waits(s3, s3_server
     assert remote["id"] == pack(STORIES, tmp_path, *FLAGS).json["id"]
     reads = [path for method, path, _ in s3_server.requests if method == "GET" and s3.removeprefix("s3://") in path]
     assert sum(path.endswith(".tasks") for path in reads) == 2  # For the tasks, and for the commit.
+
+
+def test_a_task_writes_its_next_shard_while_an_upload_waits(s3, s3_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(staging := tmp_path / "staging"))
+    staging.mkdir()
+    staged = []
+
+    def hold_the_first_upload(method, path):
+        if method == "PUT" and "/shards/" in path and not staged:
+            wait_for(lambda: len(list(staging.glob(".partial-*"))) == 2, 12)
+            staged.append(path)
+
+    s3_server.fault = hold_the_first_upload
+    remote = pack(STORIES, f"{s3}/out", "--shard-size", "40kB").json
+    assert staged
+    assert remote["id"] == pack(STORIES, tmp_path / "out", "--shard-size", "40kB").json["id"]
+    assert tokenmill("verify", f"{s3}/out").ok
+
+
+@pytest.mark.parametrize("refused", [0, 3])
+def test_an_upload_that_fails_stops_its_task_and_leaves_nothing(s3, s3_server, tmp_path, monkeypatch, refused):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    uploads = itertools.count()
+
+    def refuse_one(method, path):
+        return (403, {}) if method == "PUT" and "/shards/" in path and next(uploads) == refused else None
+
+    s3_server.fault = refuse_one
+    pack(STORIES, f"{s3}/out", "--shard-size", "40kB").refused("Cannot write", "/shards/")
+    assert not storage.walk(f"{s3}/out/receipts")
+    assert not list(tmp_path.glob(".partial-*"))
+
+
+def test_a_users_function_stays_on_the_main_thread_of_a_worker(s3, tmp_path, monkeypatch, in_processes):
+    source = "import threading\ndef check(record):\n    assert threading.current_thread() is threading.main_thread()\n"
+    put(tmp_path / "on_main.py", f"{source}    return record\n".encode())
+    monkeypatch.syspath_prepend(tmp_path)
+    assert pack(STORIES, f"{s3}/out", *FLAGS, "--map", "on_main:check").json["documents"] == 1000
 
 
 def test_a_bad_record_in_one_of_a_workers_tasks_stops_the_job_with_its_place(s3, in_processes):

@@ -166,3 +166,16 @@ def test_lorem_ipsum_gives_the_tokens_that_modalities_wrote(tmp_path, hub):
     assert pack(PEER_SAMPLES / "lorem_ipsum.jsonl", tmp_path, tokenizer="openai-community/gpt2").json["tokens"] == 7989
     theirs = np.frombuffer((PEER_SAMPLES / "lorem_ipsum.pbin").read_bytes(), "<u2", 7989, 12)
     assert np.concatenate(list(open_dataset(tmp_path))).tolist() == theirs.tolist()
+
+
+@pytest.mark.parametrize(
+    ("least_size", "flags", "frees_pages"), [(1, (), True), (10**9, (), False), (1, ("--min-tokens", 2), False)]
+)
+def test_only_a_large_pack_that_does_not_curate_frees_its_pages(tmp_path, monkeypatch, least_size, flags, frees_pages):
+    starts = []
+    monkeypatch.setattr("pipelines.job.packing.prepare._SPARE_CACHE_FROM", least_size)
+    monkeypatch.setattr("pipelines.job.packing.shards._WRITE_AHEAD", 1)
+    monkeypatch.setattr("formats.storage.write_ahead", lambda file, start: starts.append(start))
+    assert pack(put(tmp_path / "in.jsonl", stories() * 8), tmp_path / "out", *flags).ok
+    assert len(starts) > 1
+    assert any(starts) != frees_pages
