@@ -6,6 +6,7 @@ from formats.tokenizer import Tokenizer
 from formats.tokenizer.engines import HuggingFace, is_fast_api
 from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.encode.accelerator import Accelerator, try_accelerator
+from pipelines.encode.accelerator.translation import splits_digits_first
 from pipelines.encode.chat import ChatEncoder
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.pairs import PairEncoder
@@ -52,7 +53,9 @@ def choose_accelerator(config: PackConfig, tokenizer: Tokenizer, sample: list[st
     """Give the accelerator where it is allowed, pays for `size` bytes of input, and agrees on the sample."""
     if config.engine == "reference" or config.parse_special_tokens or ENCODERS[config.kind].uses_template:
         return None
-    if size < _ACCELERATE_FROM and not _is_on_slow_library(tokenizer):
+    # Where digits are split first, gigatoken is no faster than tokenizers 1.0.
+    beats_fast_library = size >= _ACCELERATE_FROM and not splits_digits_first(getattr(tokenizer.engine, "spec", {}))
+    if not (beats_fast_library or _is_on_slow_library(tokenizer)):
         return None
     return try_accelerator(tokenizer, sample)
 

@@ -51,7 +51,7 @@ def translate(data: bytes, hidden: Collection[str] = ()) -> Translation:
         vocab.update((letter, number) for number, letter in enumerate(missing, first_stand_in))
 
     steps = _steps(spec.get("pre_tokenizer"), "pretokenizers")
-    if _splits_digits_first(steps):
+    if splits_digits_first(spec):
         # Text is cut at each added token before a pattern sees it, which is just what Digits does at each digit.
         added += [special_entry(digit, vocab[digit]) for digit in "0123456789"]
         pre_tokenizer = steps[-1]
@@ -74,8 +74,9 @@ def _is_nfc(normalizer: dict[str, Any] | None) -> bool:
     return bool(kinds)
 
 
-def _splits_digits_first(steps: list[dict[str, Any]]) -> bool:
+def splits_digits_first(spec: dict[str, Any]) -> bool:
     """Recognise the pre-tokenizer of SmolLM2 and StarCoder: single digits, then GPT-2's pattern."""
+    steps = _steps(spec.get("pre_tokenizer"), "pretokenizers")
     if [step["type"] for step in steps] != ["Digits", "ByteLevel"]:
         return False
     digits, byte_level = steps

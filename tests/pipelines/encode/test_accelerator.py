@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 
 from formats.tokenizer import Tokenizer
+from formats.tokenizer.engines import is_fast_api
 from formats.tokenizer.ranked.convert import BYTE_LETTERS, for_oniguruma
 from formats.tokenizer.ranked.ranks_file import PATTERNS
 from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.encode.accelerator import Accelerator, load_accelerator, try_accelerator
 from pipelines.encode.accelerator.giga import Gigatoken
 from pipelines.encode.accelerator.translation import translate
+from pipelines.encode.choice import choose_accelerator
+from schemas.pack import PackConfig
 from tests.support.files import SENTENCEPIECE, TOKENIZER, put, stories
 
 LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
@@ -166,6 +169,15 @@ def test_any_other_shape_is_refused_whatever_the_sample(changes, tmp_path, monke
     monkeypatch.setattr(Tokenizer, "is_encoded_by", lambda self, encode: bool(encode(["a"])))
     assert load_accelerator(tokenizer) is None
     assert load_accelerator(shaped(tmp_path, SHAPES["gpt2"]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "beats_1_0"), [("qwen2", 10**9, True), ("qwen2", 10**6, False), ("smollm2", 10**9, False)]
+)
+def test_pack_chooses_it_where_it_beats_the_installed_library(shape, size, beats_1_0, tmp_path):
+    config = PackConfig(inputs=("in.jsonl",), output="out", tokenizer="any")
+    chosen = choose_accelerator(config, shaped(tmp_path, SHAPES[shape]), stories(5), size)
+    assert bool(chosen) == (beats_1_0 or not is_fast_api())
 
 
 def test_it_is_not_used_where_it_cannot_load_or_differs(tmp_path, monkeypatch):
