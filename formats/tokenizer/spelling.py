@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from formats.tokenizer.engines import HuggingFace
+from formats.tokenizer.ranked.convert import BYTE_LETTERS
 from formats.tokenizer.sentence_piece.model import SPACE
 from formats.tokenizer.tokenizer import Tokenizer
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-# A byte-level vocabulary writes these bytes as themselves, and the others in order as the characters from U+0100.
-_PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
-_HIDDEN_BYTES = dict(enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100))
+_BYTE_OF_LETTER = {ord(letter): byte for byte, letter in enumerate(BYTE_LETTERS)}
 
 
 class Spelling(NamedTuple):
@@ -69,7 +68,7 @@ def _steps(part: Any) -> Iterator[dict[str, Any]]:
 
 def _spell_byte_level(piece: str) -> bytes:
     try:
-        return piece.translate(_HIDDEN_BYTES).encode("latin-1")
+        return piece.translate(_BYTE_OF_LETTER).encode("latin-1")
     except UnicodeEncodeError:  # It was put into the vocabulary as plain text.
         return piece.encode()
 
