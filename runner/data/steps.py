@@ -136,13 +136,15 @@ class Steps:
 
     def _locate(self, positions: range) -> Int64:
         """Give four numbers for each global position, as columns: a dataset, and a shard, row and position in it."""
-        parts, position = [self._columns[:, :0]], positions.start
+        if not positions:
+            return np.empty((4, 0), np.int64)
+        parts, position = [], positions.start
         while position < positions.stop:
             if position not in self._laid_out:
                 self._lay_out(position)
             parts.append(self._columns[:, position - self._laid_out.start : positions.stop - self._laid_out.start])
             position = self._laid_out.stop
-        return parts[-1] if len(parts) <= 2 else np.concatenate(parts, axis=1)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _lay_out(self, position: int) -> None:
         """Find the rows of some thousand positions at once."""
