@@ -75,14 +75,20 @@ def _is_nfc(normalizer: dict[str, Any] | None) -> bool:
 
 
 def splits_digits_first(spec: dict[str, Any]) -> bool:
-    """Recognise the pre-tokenizer of SmolLM2 and StarCoder: single digits, then GPT-2's pattern."""
-    steps = _steps(spec.get("pre_tokenizer"), "pretokenizers")
-    if [step["type"] for step in steps] != ["Digits", "ByteLevel"]:
-        return False
-    digits, byte_level = steps
-    return bool(
-        digits["individual_digits"] and byte_level.get("use_regex", True) and not byte_level["add_prefix_space"]
-    )
+    """Recognise the pre-tokenizer of SmolLM2 and StarCoder: single digits, then GPT-2's pattern.
+
+    It is asked of any tokenizer, and tokenizers 1.0 lets a file omit each of these settings.
+    """
+    match spec.get("pre_tokenizer"):
+        case {
+            "type": "Sequence",
+            "pretokenizers": [
+                {"type": "Digits", "individual_digits": True},
+                {"type": "ByteLevel", "add_prefix_space": False} as byte_level,
+            ],
+        }:
+            return bool(byte_level.get("use_regex", True))
+    return False
 
 
 def _by_patterns(steps: list[dict[str, Any]]) -> dict[str, Any]:

@@ -180,6 +180,22 @@ def test_pack_chooses_it_where_it_beats_the_installed_library(shape, size, beats
     assert bool(chosen) == (beats_1_0 or not is_fast_api())
 
 
+@pytest.mark.skipif(not is_fast_api(), reason="tokenizers 0.23 refuses these files")
+@pytest.mark.parametrize(
+    "pre_tokenizer",
+    [
+        in_turn({"type": "Digits"}, BYTE_LEVEL),
+        in_turn(DIGITS, {"type": "ByteLevel"}),
+        {"type": "Sequence"},
+        {"type": "Sequence", "pretokenizers": None},
+    ],
+)
+def test_a_pre_tokenizer_that_omits_a_setting_is_left_to_the_library(pre_tokenizer, tmp_path):
+    config = PackConfig(inputs=("in.jsonl",), output="out", tokenizer="any")
+    tokenizer = shaped(tmp_path, {"pre_tokenizer": pre_tokenizer})
+    assert choose_accelerator(config, tokenizer, stories(5), 10**9) is None
+
+
 def test_it_is_not_used_where_it_cannot_load_or_differs(tmp_path, monkeypatch):
     assert try_accelerator(resolve_tokenizer(str(SENTENCEPIECE)), stories(5)) is None
     assert try_accelerator(resolve_tokenizer(str(TOKENIZER), lowercase=True), stories(5)) is None
