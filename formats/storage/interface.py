@@ -10,6 +10,7 @@ from typing import IO, TypeVar
 from formats.storage import disk, hub, object_store, urls, web
 from formats.storage.faults import explain, or_nothing_past_the_end, reporting
 from formats.storage.partial_files import staging
+from formats.storage.remote_file import will_read
 from formats.storage.retries import attempt
 from formats.storage.store import READ_AHEAD, UNKNOWN_TIME, FileInfo, Store
 from formats.storage.waiting import RequestThreads
@@ -95,6 +96,7 @@ def copy_to(url: str, target: IO[bytes], size: int | None = None) -> None:
             raise explain("read", url, FileNotFoundError())
         size = info.size
     with reader(url, size) as source:
+        will_read(source, size)
         shutil.copyfileobj(source, target, READ_AHEAD)
 
 

@@ -1,11 +1,13 @@
 """The built-in decoder as a `Model`."""
 
+import contextlib
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from runner.data.objectives import IGNORE
-from runner.models.attention import AttentionMask, block_mask, dense_mask, prefix_mask
+from runner.models.attention import visible_in_text
 from runner.models.decoder import Decoder, Past
 from runner.models.loss import ChunkLoss, head_loss, head_losses, loss_of_chunk
 from runner.models.model import MicroBatch, Model, Predictor
@@ -22,14 +24,14 @@ class BuiltInModel(Model):
 
     def forward(self, batch: MicroBatch) -> Tensor:
         targets = batch.targets.flatten()
-        with self._autocast(batch):
+        with self._autocast(batch), self._compiler_settings(batch):
             features = self._features(batch)
             if not targets.is_cuda and not self._has_fixed_shapes:  # On a GPU this would wait for the device.
                 features, targets = features[targets != IGNORE], targets[targets != IGNORE]
             return head_loss(features, self.network.head_weight, targets, self._chunk_loss)
 
     def token_losses(self, batch: MicroBatch) -> Tensor:
-        with self._autocast(batch):
+        with self._autocast(batch), self._compiler_settings(batch):
             return head_losses(self._features(batch), self.network.head_weight, batch.targets.flatten())
 
     def predictor(self, prefix_length: int, device: torch.device) -> Predictor:
@@ -40,7 +42,7 @@ class BuiltInModel(Model):
             start = len(ids) - 1 if pasts[0] else 0
             inputs = torch.tensor([ids[start:]], device=device)
             positions = torch.arange(start, len(ids), device=device)[None]
-            features = self.network.features(inputs, positions, prefix_mask(inputs, prefix_length - start), pasts)
+            features = self.network.features(inputs, positions, visible_in_text(inputs, prefix_length - start), pasts)
             return F.linear(features[0, -1], self.network.head_weight)
 
         return predict
@@ -53,17 +55,18 @@ class BuiltInModel(Model):
         return self.network.flops_a_token(seq_len)
 
     def _features(self, batch: MicroBatch) -> Tensor:
-        return self.network.features(batch.inputs, batch.positions, self._mask(batch)).flatten(0, 1)
+        return self.network.features(batch.inputs, batch.positions, batch.visible()).flatten(0, 1)
 
-    def _mask(self, batch: MicroBatch) -> AttentionMask:
-        """Make the batch's mask. On CUDA a window shorter than a row needs flex attention for plain rows too."""
-        inputs, window = batch.inputs, self.network.shape.sliding_window
-        if batch.segments is not None and batch.prefix is not None:
-            make_mask = block_mask if inputs.is_cuda else dense_mask
-            return make_mask(batch.segments, batch.prefix)
-        if inputs.is_cuda and window and window < inputs.shape[1]:
-            return block_mask(torch.ones_like(inputs), torch.zeros_like(inputs, dtype=torch.bool))
-        return None
+    def _compiler_settings(self, batch: MicroBatch) -> contextlib.AbstractContextManager[object]:
+        """Change two of the compiler's settings for one pass. On CUDA a mask is compiled even where nothing else is."""
+        if not (self._has_fixed_shapes or batch.inputs.is_cuda):
+            return contextlib.nullcontext()
+        # DDP would cut each layer into a graph for each bucket of gradients. And every model in a process counts
+        # toward one limit of recompiles, 8 by default, past which a layer runs uncompiled.
+        settings: contextlib.AbstractContextManager[object] = torch._dynamo.config.patch(
+            optimize_ddp=False, recompile_limit=256
+        )
+        return settings
 
     def _compile_parts(self) -> None:
         """Compile layer by layer: one graph serves them all, and DDP's hooks fire between them."""

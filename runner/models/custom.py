@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from formats.imports import importing_from
 from runner.data.objectives import IGNORE
-from runner.models.attention import dense_mask, prefix_mask
+from runner.models.attention import VisibleKeys, dense_mask, visible_in_text
 from runner.models.model import MicroBatch, Model, Predictor
 from schemas.errors import SettingsError
 
@@ -35,17 +35,17 @@ class CustomModel(Model):
             start = max(len(ids) - self._seq_len, 0)
             inputs = torch.tensor([ids[start:]], device=device)
             positions = torch.arange(inputs.shape[1], device=device)[None]
-            logits: Tensor = self.network(inputs, positions, prefix_mask(inputs, prefix_length - start))
-            return logits[0, -1]
+            return self._logits(inputs, positions, visible_in_text(inputs, prefix_length - start))[0, -1]
 
         return predict
 
+    def _logits(self, inputs: Tensor, positions: Tensor, visible: VisibleKeys | None) -> Tensor:
+        logits: Tensor = self.network(inputs, positions, dense_mask(visible, inputs.shape[1]) if visible else None)
+        return logits
+
     def _loss(self, batch: MicroBatch, reduction: str) -> Tensor:
-        mask = None
-        if batch.segments is not None and batch.prefix is not None:
-            mask = dense_mask(batch.segments, batch.prefix)
         with self._autocast(batch):
-            logits = self.network(batch.inputs, batch.positions, mask).flatten(0, 1).float()
+            logits = self._logits(batch.inputs, batch.positions, batch.visible()).flatten(0, 1).float()
             return F.cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORE, reduction=reduction)
 
     def _compile_parts(self) -> None:

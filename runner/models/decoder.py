@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from runner.models.attention import AttentionMask, attend, within_window
+from runner.models.attention import AttentionMask, VisibleKeys, attend, block_mask, dense_mask, within_window
 from schemas.run import Architecture
 
 Rotation = tuple[Tensor, Tensor]
@@ -18,6 +18,12 @@ def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = rotation
     first, second = heads.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+
+def _normed(norm: nn.RMSNorm, hidden: Tensor) -> Tensor:
+    """Normalize in float32, whatever the stream's precision."""
+    result: Tensor = norm(hidden.float()).type_as(hidden)
+    return result
 
 
 class Layer(nn.Module):
@@ -35,10 +41,10 @@ class Layer(nn.Module):
         self.down = nn.Linear(shape.feed_forward, shape.hidden, bias=False)
 
     def forward(self, hidden: Tensor, rotation: Rotation, mask: AttentionMask, past: Past | None = None) -> Tensor:
-        projected = self.qkv(self.attention_norm(hidden)).unflatten(-1, (sum(self.heads), -1))
+        projected = self.qkv(_normed(self.attention_norm, hidden)).unflatten(-1, (sum(self.heads), -1))
         query, key, value = projected.split(self.heads, 2)
-        if self.query_norm and self.key_norm:  # In float32 under autocast too, as the other norms are.
-            query, key = self.query_norm(query.float()).type_as(value), self.key_norm(key.float()).type_as(value)
+        if self.query_norm and self.key_norm:
+            query, key = _normed(self.query_norm, query), _normed(self.key_norm, key)
         query = _rotate(query, rotation).transpose(1, 2)
         key = _rotate(key, rotation).transpose(1, 2)
         value = value.transpose(1, 2)
@@ -47,7 +53,7 @@ class Layer(nn.Module):
                 key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
             past[:] = key, value
         hidden = hidden + self.out(attend(query, key, value, mask).transpose(1, 2).flatten(2))
-        normed = self.feed_forward_norm(hidden)
+        normed = _normed(self.feed_forward_norm, hidden)
         result: Tensor = hidden + self.down(F.silu(self.gate(normed)) * self.up(normed))
         return result
 
@@ -75,24 +81,25 @@ class Decoder(nn.Module):
         return self.embedding.weight if self.head is None else self.head.weight
 
     def features(
-        self, inputs: Tensor, positions: Tensor, mask: AttentionMask, pasts: list[Past] | None = None
+        self, inputs: Tensor, positions: Tensor, visible: VisibleKeys | None, pasts: list[Past] | None = None
     ) -> Tensor:
         """Compute what the head turns into logits. `pasts` carries each layer's keys and values between calls."""
         angles = positions[..., None, None] * self.frequencies
         rotation, hidden = (angles.cos(), angles.sin()), self.embedding(inputs)
-        remembered = pasts[0][0].shape[2] if pasts and pasts[0] else 0
-        sliding_mask = within_window(mask, self.shape.sliding_window, inputs, remembered)
+        if torch.is_autocast_enabled(inputs.device.type):  # The residual stream is most of what norms and sums move.
+            hidden = hidden.to(torch.get_autocast_dtype(inputs.device.type))
+        mask, sliding_mask = self._masks(inputs, visible, pasts)
         for number, layer in enumerate(self.layers):
             seen = sliding_mask if number in self.shape.sliding_layers else mask
             if self.recompute and torch.is_grad_enabled():
                 hidden = checkpoint(layer, hidden, rotation, seen, use_reentrant=False, preserve_rng_state=False)
             else:
                 hidden = layer(hidden, rotation, seen, pasts[number] if pasts else None)
-        normed: Tensor = self.norm(hidden)
+        normed: Tensor = self.norm(hidden.float())
         return normed
 
-    def forward(self, inputs: Tensor, positions: Tensor, mask: AttentionMask) -> Tensor:
-        return F.linear(self.features(inputs, positions, mask), self.head_weight)
+    def forward(self, inputs: Tensor, positions: Tensor, visible: VisibleKeys | None) -> Tensor:
+        return F.linear(self.features(inputs, positions, visible), self.head_weight)
 
     def flops_a_token(self, seq_len: int) -> int:
         """Count forward and backward as in the PaLM paper, with attention over the whole row or window."""
@@ -100,6 +107,17 @@ class Decoder(nn.Module):
         shape, sliding = self.shape, len(self.shape.sliding_layers)
         keys = (shape.layers - sliding) * seq_len + sliding * min(shape.sliding_window or seq_len, seq_len)
         return 6 * weights + 12 * shape.heads * shape.head_dim * keys
+
+    def _masks(
+        self, inputs: Tensor, visible: VisibleKeys | None, pasts: list[Past] | None
+    ) -> tuple[AttentionMask, AttentionMask]:
+        """Make the masks of the plain layers and of the sliding ones. Sampling is too short to compile a kernel for."""
+        make = block_mask if inputs.is_cuda and pasts is None else dense_mask
+        keys = inputs.shape[1] + (pasts[0][0].shape[2] if pasts and pasts[0] else 0)
+        mask, window = make(visible, keys) if visible else None, self.shape.sliding_window
+        if window is None or keys <= window:
+            return mask, mask
+        return mask, make(within_window(visible, window, inputs, keys), keys)
 
 
 def _frequencies(shape: Architecture) -> Tensor:

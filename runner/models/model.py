@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from runner.models.attention import VisibleKeys, visible_keys
 from runner.models.tensors import Tensors
 from schemas.errors import RunError
 
@@ -27,6 +28,9 @@ class MicroBatch(NamedTuple):
     positions: Tensor
     segments: Tensor | None = None
     prefix: Tensor | None = None
+
+    def visible(self) -> VisibleKeys | None:
+        return None if self.segments is None or self.prefix is None else visible_keys(self.segments, self.prefix)
 
 
 class Model(nn.Module, ABC):

@@ -1,15 +1,17 @@
-"""Save and restore a run's weights and optimizer, with all ranks together."""
+"""Save and restore a run's weights and optimizer, with all ranks together. Training goes on during a write."""
 
+from concurrent.futures import Future
+
+from formats import storage
 from runner.models.tensors import Tensors
 from runner.train.checkpoint_files import NAME_ANOTHER, PARTS, read_part
 from runner.train.folder import Run
 from runner.train.fork import Trunk
 from runner.train.log import StepLog
-from runner.train.ranks.stop import Stop
 from runner.train.ranks.world import World
 from runner.train.step import Trainer
 from runner.train.writer import RunWriter
-from schemas.errors import DamagedError, RunError, StorageError
+from schemas.errors import DamagedError, GaveUpError, RunError, StorageError
 from schemas.run import Checkpoint, RunState
 from schemas.train import TrainConfig
 
@@ -26,11 +28,12 @@ class Checkpoints:
         state: RunState,
         trainer: Trainer,
         config: TrainConfig,
-        stop: Stop,
         world: World,
     ) -> None:
         self._run, self._writer, self._state, self._trainer = run, writer, state, trainer
-        self._config, self._stop, self._world = config, stop, world
+        self._config, self._world, self._thread = config, world, storage.RequestThreads(1)
+        self._writing: Future[RunState] | None = None
+        self._step = 0  # That of the last write.
 
     def restore(self) -> Checkpoint | None:
         """Load the latest checkpoint that is whole, if the run has any."""
@@ -52,25 +55,43 @@ class Checkpoints:
         self._load(trunk.run, trunk.checkpoint, NAME_ANOTHER)
         return trunk.checkpoint
 
-    def save(self, step: int, log: StepLog, is_last: bool) -> bool:
-        """Save a step, and tell whether that worked. A failure is only a warning while the run can go on to another."""
+    def save(self, step: int, log: StepLog) -> None:
+        """Copy a step's state to the host, and start to write it. One checkpoint is written at a time."""
+        self.wait(is_last=False)
         if not self._trainer.is_finite():
             raise self._run.diverged(step, "a weight is not finite")
         self._world.reporter.save(step)
-        parts, is_lost = self._trainer.state(), False
+        parts, config = self._trainer.state(), self._config
         if self._writer and log.metrics:
-            keep_last, keep_every = self._config.keep_last, self._config.keep_every
-            permanent = keep_every is not None and step % keep_every == 0
+            permanent = config.keep_every is not None and step % config.keep_every == 0
+            self._step, self._writing = step, Future()
             try:
                 self._writer.check_alone()
                 log.metrics.make_durable()
-                self._state = self._writer.save(self._state, step, log.tokens, parts, keep_last, permanent)
             except StorageError as error:
-                if is_last or self._stop.heard:
-                    raise
-                is_lost = True
-                self._world.reporter.warn(f"The checkpoint of step {step:,} is lost, and training goes on. {error}")
-        return not self._world.any(is_lost)
+                self._writing.set_exception(error)
+                return
+            arguments = (self._state, step, log.tokens, parts, config.keep_last, permanent)
+            self._writing = self._thread.submit(self._writer.save, *arguments)
+
+    def poll(self) -> None:
+        """Report a write that has ended."""
+        if self._writing and self._writing.done():
+            self.wait(is_last=False)
+
+    def wait(self, is_last: bool) -> None:
+        """Wait for the write under way. A failure is only a warning while the run can go on to another checkpoint."""
+        writing, self._writing = self._writing, None
+        try:
+            self._state = writing.result() if writing else self._state
+        except StorageError as error:
+            if is_last or isinstance(error, GaveUpError):
+                raise
+            self._world.reporter.warn(f"The checkpoint of step {self._step:,} is lost, and training goes on. {error}")
+
+    def close(self) -> None:
+        """Let a write end, also when the run has failed."""
+        self._thread.shutdown()
 
     def _load(self, run: Run, checkpoint: Checkpoint, remedy: str) -> None:
         weights, optimizer = (self._read(run, checkpoint, part, remedy) for part in PARTS)

@@ -1,9 +1,10 @@
 """Turn each step's result into its line of metrics. A result is read while the next step runs, so no GPU waits."""
 
 import math
+import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -15,13 +16,15 @@ from runner.train.record.metrics import Metrics
 from runner.train.step import StepResult
 from schemas.errors import StorageError
 
-# Dense bf16 TFLOP/s by the makers' data sheets. The first name that a card's contains counts.
+# Dense bf16 TFLOP/s by the makers' data sheets. The first name that is in a card's, as whole words, counts.
 _PEAKS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
     "H100": 989,
     "H200": 989,
+    "GH200": 989,
+    "GB200": 2500,
     "B200": 2250,
     "A100": 312,
     "L40S": 362,
@@ -29,16 +32,41 @@ _PEAKS = {
 _REPORTED = {"loss", "lr", "tokens", "data_wait", "seconds", "step_tokens", "grad_norm", "tokens_per_second"}
 
 
-@dataclass
-class QueuedStep:
-    """A step that the device may still be working on. `started` and `fed` are when its batch was asked for and came."""
+class StepTimer:
+    """Times a step where it runs. On CUDA that is by events, since the host is up to a step ahead of the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._started = time.perf_counter()
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
+        if self._events:
+            self._events[0].record()
+
+    def on_host(self) -> float:
+        return time.perf_counter() - self._started
+
+    def stop(self) -> Callable[[], float]:
+        """Return what waits for the work queued so far, and gives its seconds."""
+        seconds = self.on_host()
+        if not self._events:
+            return lambda: seconds
+        start, end = self._events
+        end.record()
+
+        def read() -> float:
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1000
+
+        return read
+
+
+class QueuedStep(NamedTuple):
+    """A step that the device may still be working on."""
 
     step: int
     lr: float
-    started: float
-    fed: float
+    data_wait: float
+    seconds: Callable[[], float]
     result: Callable[[], StepResult]
-    seconds: float = 0.0
 
 
 class StepLog:
@@ -58,23 +86,23 @@ class StepLog:
         self.metrics, self.tokens = metrics, tokens
         self.last_loss: float | None = None
         self._run, self._step_size, self._stop, self._world = run, step_size, stop, world
-        peak = _peak_flops(world)
-        self._mfu_a_token = flops_a_token / peak if flops_a_token and peak else None
+        peak = peak_flops(torch.cuda.get_device_name(world.device)) if world.device.type == "cuda" and world.bf16 else 0
+        self._mfu_a_token = flops_a_token / (peak * world.size) if flops_a_token and peak else None
         self._queued: QueuedStep | None = None
+
+    def start_timer(self) -> StepTimer:
+        return StepTimer(self._world.device)
 
     def record(self, queued: QueuedStep) -> None:
         """Take a step, and write the line of the one before."""
         if self._queued:
             self._write(self._line(self._queued))
-        queued.seconds = time.perf_counter() - queued.started
         self._queued = queued
 
     def catch_up(self, validate: Callable[[int], Line] = lambda step: {}) -> None:
         """Wait for the last step, and write its line with what `validate` adds to it."""
         queued, self._queued = self._queued, None
         if queued:
-            queued.result()
-            queued.seconds = time.perf_counter() - queued.started
             line = self._line(queued)
             self._write(line | validate(queued.step))
 
@@ -110,14 +138,15 @@ class StepLog:
             raise self._run.diverged(queued.step, f"the loss is {loss} and the gradient norm {grad_norm}")
         self.tokens += int(targets)
         self.last_loss = loss
-        speed = self._step_size / queued.seconds
+        seconds = queued.seconds()
+        speed = self._step_size / seconds
         line = {
             "step": queued.step,
             "loss": loss,
             "lr": queued.lr,
             "tokens": self.tokens,
-            "data_wait": queued.fed - queued.started,
-            "seconds": queued.seconds,
+            "data_wait": queued.data_wait,
+            "seconds": seconds,
             "step_tokens": int(targets),
             "grad_norm": grad_norm,
             "tokens_per_second": speed,
@@ -132,6 +161,5 @@ class StepLog:
         self._world.reporter.step(line)
 
 
-def _peak_flops(world: World) -> float | None:
-    name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" and world.bf16 else ""
-    return next((peak * 1e12 * world.size for card, peak in _PEAKS.items() if card in name), None)
+def peak_flops(card: str) -> float | None:
+    return next((peak * 1e12 for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", card)), None)

@@ -1,7 +1,5 @@
 """The training loop."""
 
-import time
-
 from runner.train.checkpoints import Checkpoints
 from runner.train.log import QueuedStep, StepLog
 from runner.train.ranks.stop import Stop
@@ -32,20 +30,22 @@ def train_steps(
 
     while not stop.ends_at(step):
         step += 1
-        started = time.perf_counter()
+        checkpoints.poll()
+        timer = log.start_timer()
         batch, runs_out = supply.take()
-        fed = time.perf_counter()
+        data_wait = timer.on_host()
         lr = learning_rate(step, state.recipe, state.extension)
         result = trainer.step(step, batch, lr, stop.heard, runs_out)
-        log.record(QueuedStep(step, lr, started, fed, result))
+        log.record(QueuedStep(step, lr, data_wait, timer.stop(), result))
 
         if timetable.validates(step):
             log.catch_up(validation.measure)
         if timetable.saves(step) or stop.ends_at(step):
             log.catch_up()
-            if checkpoints.save(step, log, is_last=stop.ends_at(step)):
-                stop.confer()  # A request that came during this save needs no other.
+            checkpoints.save(step, log)
+            stop.confer()  # A request that came during the copy needs no other checkpoint.
 
+    checkpoints.wait(is_last=True)
     log.finish()
     if supply.fault:
         stop.fail(supply.fault)

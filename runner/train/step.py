@@ -35,7 +35,7 @@ class Trainer:
     def __init__(self, model: Model, recipe: RunRecipe, world: World, shard_optimizer: bool) -> None:
         self.model = model.to(world.device).train().configure(world.bf16, world.compiled)
         self._recipe, self._world = recipe, world
-        self._parallel: Any = DistributedDataParallel(model, gradient_as_bucket_view=True) if world.size > 1 else model
+        self._parallel: Any = DistributedDataParallel(model, gradient_as_bucket_view=True) if world.has_group else model
         self._weights = {name: weight for name, weight in model.network.named_parameters() if weight.requires_grad}
         self._sharded = shard_optimizer and world.size > 1
         self._optimizer = _adamw(list(self._weights.values()), recipe, self._sharded)
@@ -50,10 +50,10 @@ class Trainer:
 
         DDP regroups its buckets after its first pass, which moves the rounding of their sums.
         """
-        if self._world.size > 1:
+        if self._world.has_group:
             with self.randomness(0):
                 self._parallel(to_device(padding, self._world.device)).backward()
-            self._optimizer.zero_grad()
+            self._zero_gradients()
 
     def step(
         self, number: int, batch: list[MicroBatch], lr: float, heard_stop: bool, runs_out: bool = False
@@ -74,7 +74,7 @@ class Trainer:
         world = self._world
         total = torch.zeros((), dtype=torch.float64, device=world.device)
         for number, micro in enumerate(batch, 1):
-            delays_sync = world.size > 1 and number < len(batch)
+            delays_sync = world.has_group and number < len(batch)
             with self._parallel.no_sync() if delays_sync else contextlib.nullcontext():
                 loss = self._parallel(micro)
                 (loss * world.size / divisor).backward()  # DDP averages over the ranks.
@@ -89,14 +89,18 @@ class Trainer:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()
-        self._optimizer.zero_grad()
+        self._zero_gradients()
         return norm
+
+    def _zero_gradients(self) -> None:
+        """Under DDP the gradients are views of its buckets. Freeing them would have the next passes make a copy."""
+        self._optimizer.zero_grad(set_to_none=not self._world.has_group)
 
     def is_finite(self) -> bool:
         return bool(torch.stack([weight.isfinite().all() for weight in self._weights.values()]).all())
 
     def state(self) -> dict[str, Tensors]:
-        """Gather a checkpoint's two parts on rank 0. They do not depend on the world size. Every rank must call."""
+        """Copy a checkpoint's two parts to rank 0's host. They suit any world size. Every rank must call."""
         optimizer: Tensors = {}
         for name, weight in self._weights.items():
             moments = self._local_optimizer.state.get(weight, {})
@@ -106,7 +110,7 @@ class Trainer:
                     nothing = weight.new_zeros(() if moment == "step" else weight.shape)
                     value = self._world.sum(nothing if value is None else value.clone())
                 if value is not None and self._world.leads:
-                    optimizer[f"{name}/{moment}"] = value.cpu()
+                    optimizer[f"{name}/{moment}"] = value.to("cpu", copy=True)
         weights = self.model.network.state_dict() if self._world.leads else {}
         copies = {name: weight.to("cpu", copy=True).contiguous() for name, weight in weights.items()}
         return {"model": copies, "optimizer": optimizer}

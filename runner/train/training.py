@@ -112,7 +112,8 @@ def _run_plan(
     trainer.rehearse(padding)
     timetable = Timetable(config, plan)
     stop = Stop(request, timetable.last_step, world)
-    checkpoints = Checkpoints(run, writer, plan.state, trainer, config, stop, world)
+    checkpoints = Checkpoints(run, writer, plan.state, trainer, config, world)
+    stack.callback(checkpoints.close)
     resumed = checkpoints.start_from(plan.trunk) if plan.trunk else checkpoints.restore()
     step, tokens = (resumed.step, resumed.tokens) if resumed else (0, 0)
 

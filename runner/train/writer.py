@@ -42,7 +42,8 @@ class RunWriter:
         self._run, self._is_local = run, storage.is_local(run.url)
         self._name = None if self._is_local else uuid.uuid4().hex
         self._found = self._stored()
-        self._known = {self._found}  # A write that seemed to fail may yet arrive, so there can be several.
+        # Each `run.json` that this process found or wrote: a write may arrive late, or overlap another thread's read.
+        self._known = {hash(self._found)}
 
     def begin(self, state: RunState, step: int) -> None:
         """Take the run over, to train on after `step`."""
@@ -87,18 +88,17 @@ class RunWriter:
 
     def _commit(self, state: RunState) -> None:
         data = run_file.encode(state, self._name)
-        self._known = self._known | {data}
+        self._known.add(hash(data))
         try:
             storage.replace_if(self._run.file(STATE), data, self._may_replace)
         except ChangedError:
             raise self._taken_over() from None
-        self._known = {data}
         with contextlib.suppress(StorageError):  # The checkpoint stands without it.
             storage.write(self._run.file(STATE_COPY), data)
 
     def _may_replace(self, stored: bytes | None) -> bool:
         """Tell whether `run.json` holds no other process's work. One that is missing or damaged is mended."""
-        return stored in self._known or self._decoded(stored) is None
+        return hash(stored) in self._known or self._decoded(stored) is None
 
     def _stored(self) -> bytes | None:
         try:

@@ -29,7 +29,7 @@ _PEER_LOST = ("Connection closed by peer", "Connection reset by peer", "Broken p
 
 @dataclass(frozen=True)
 class World:
-    """Only rank 0's `reporter` is heard, so that each thing is said once."""
+    """Only rank 0's `reporter` is heard, so that each thing is said once. Collectives run if it `has_group`."""
 
     rank: int
     size: int
@@ -37,6 +37,7 @@ class World:
     bf16: bool = False
     compiled: bool = False
     reporter: Reporter = field(default_factory=Reporter)
+    has_group: bool = False
 
     @property
     def leads(self) -> bool:
@@ -44,7 +45,7 @@ class World:
 
     def sum(self, values: Tensor) -> Tensor:
         """Sum over the ranks, in place. On CUDA the host does not wait for it."""
-        if self.size > 1:
+        if self.has_group:
             dist.all_reduce(values)
         return values
 
@@ -119,11 +120,11 @@ def _world_on(device: torch.device, config: MachineConfig, rank: int, size: int,
 def joined(config: MachineConfig, reporter: Reporter) -> Iterator[World]:
     """Join the ranks that `torchrun` or `--nproc` started, if any. The process group is always released."""
     world = local_world(config, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
-    if world.leads:
-        world = replace(world, reporter=reporter)
+    has_group = world.size > 1 or dist.is_torchelastic_launched()  # One rank under torchrun tries a machine's nccl.
+    world = replace(world, reporter=reporter if world.leads else world.reporter, has_group=has_group)
     if world.device.type == "cuda":
         torch.cuda.set_device(world.device)
-    needs_group = world.size > 1 and not dist.is_initialized()
+    needs_group = has_group and not dist.is_initialized()
     try:
         with _process_group(world) if needs_group else contextlib.nullcontext():
             yield world

@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from runner.models.attention import block_mask, dense_mask
+from runner.models import decoder
+from runner.models.attention import block_mask
 from runner.models.configs import architecture_of, config_of
 from runner.train.pretrained import open_pretrained
 from tests.support.commands import losses, runner
@@ -67,14 +68,14 @@ def test_a_config_that_describes_no_such_model_is_refused(story_data, tmp_path, 
 
 
 @pytest.mark.parametrize("options", [{"document_mask": True}, {"objective": "prefix"}])
-def test_a_window_limits_what_a_token_sees_on_both_paths(request, options):
+def test_a_window_limits_what_a_token_sees_on_both_paths(request, monkeypatch, options):
     batch = micro_batch(request, "story_data", options)
     model = small_model(sliding_window=4, sliding_layers=(0, 1))
-    dense = dense_mask(batch.segments, batch.prefix)
     with torch.no_grad():
-        logits = model(batch.inputs, batch.positions, dense)
-        flex = model(batch.inputs, batch.positions, block_mask(batch.segments, batch.prefix))
-        changed = model(batch.inputs.index_fill(1, torch.tensor([40]), 699), batch.positions, dense)
+        logits = model(batch.inputs, batch.positions, batch.visible())
+        changed = model(batch.inputs.index_fill(1, torch.tensor([40]), 699), batch.positions, batch.visible())
+        monkeypatch.setattr(decoder, "dense_mask", block_mask)
+        flex = model(batch.inputs, batch.positions, batch.visible())
     torch.testing.assert_close(flex, logits, atol=1e-4, rtol=1e-4)
     affected = (changed != logits).any(2).any(0).nonzero()
     assert (affected.min() >= 40 - 6, affected.max()) == (True, 40 + 6)

@@ -1,12 +1,15 @@
 """The decoder, its masks and its loss."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 from runner.data import Loader
-from runner.models import loss
-from runner.models.attention import block_mask, dense_mask
+from runner.models import decoder, loss
+from runner.models.attention import block_mask, dense_mask, visible_keys, within_window
 from runner.models.built_in import BuiltInModel
 from runner.models.decoder import Decoder
 from runner.models.model import MicroBatch
@@ -18,9 +21,9 @@ from tests.support.models import CASES, gradients, micro_batch, small_model
 CPU = World(0, 1, torch.device("cpu"))
 
 
-def logits_of(model, batch, inputs=None, masker=dense_mask):
+def logits_of(model, batch, inputs=None):
     with torch.no_grad():
-        return model(batch.inputs if inputs is None else inputs, batch.positions, masker(batch.segments, batch.prefix))
+        return model(batch.inputs if inputs is None else inputs, batch.positions, batch.visible())
 
 
 @pytest.fixture(params=CASES, ids=str)
@@ -37,7 +40,7 @@ def test_the_presets_have_the_sizes_of_their_names():
 
 def test_the_mask_is_the_rule(batch):
     mask, segments, prefix = (
-        dense_mask(batch.segments, batch.prefix)[0, 0],
+        dense_mask(batch.visible(), 96)[0, 0],
         batch.segments[0].tolist(),
         batch.prefix[0].tolist(),
     )
@@ -77,18 +80,40 @@ def test_a_packed_batch_has_the_loss_of_its_examples_one_by_one(batch):
             inputs, targets, prefix = (
                 field[row, batch.segments[row] == number][None] for field in (batch.inputs, batch.targets, batch.prefix)
             )
-            mask = dense_mask(torch.ones_like(inputs), prefix) if prefix.any() else None
+            visible = visible_keys(torch.ones_like(inputs), prefix) if prefix.any() else None
             total += F.cross_entropy(
-                model(inputs, torch.arange(inputs.shape[1])[None], mask)[0], targets[0], reduction="sum"
+                model(inputs, torch.arange(inputs.shape[1])[None], visible)[0], targets[0], reduction="sum"
             ).item()
     assert BuiltInModel(model)(batch).item() == pytest.approx(total, rel=1e-5)
 
 
-def test_flex_attention_agrees_with_masked_sdpa(batch):
+def test_flex_attention_agrees_with_masked_sdpa(batch, monkeypatch):
     model = small_model()
-    torch.testing.assert_close(
-        logits_of(model, batch, masker=block_mask), logits_of(model, batch), atol=1e-4, rtol=1e-4
-    )
+    expected = logits_of(model, batch)
+    monkeypatch.setattr(decoder, "dense_mask", block_mask)
+    torch.testing.assert_close(logits_of(model, batch), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_blocks_of_a_mask_are_those_that_torch_finds_from_every_pair(seed):
+    """On the CPU flex attention reads only the rule. On a GPU it never looks at a block that is not listed."""
+    rng = random.Random(seed)
+    length, window = rng.choice([100, 128, 700, 1024]), rng.choice([3, 200, 400, 5000])
+    segments, prefix = torch.zeros(2, length, dtype=torch.int64), torch.zeros(2, length, dtype=torch.bool)
+    for row in range(2):
+        for number, start in enumerate([0, *sorted(rng.sample(range(length), rng.choice([0, 1, 3, 30])))], 1):
+            segments[row, start:] = number
+            prefix[row, start:] = torch.arange(length - start) < rng.choice([0, 5, 300])
+
+    def sees(row, head, query, key):
+        in_order = (key <= query) | (prefix[row, query] & prefix[row, key])
+        return (segments[row, query] == segments[row, key]) & in_order & ((query - key).abs() < window)
+
+    visible = within_window(visible_keys(segments, prefix), window, segments, length)
+    assert torch.equal(dense_mask(visible, length), create_mask(sees, 2, 1, length, length, "cpu"))
+    ours, theirs = block_mask(visible, length), create_block_mask(sees, 2, None, length, length, "cpu")
+    for found, expected in zip(ours.as_tuple()[2:10], theirs.as_tuple()[2:10], strict=True):
+        assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +123,7 @@ def test_the_chunked_loss_has_the_gradients_of_the_plain_one(request, monkeypatc
     monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 1)
     batch, model = micro_batch(request, "story_data", {"objective": "prefix"}, rows=8), small_model(tied=tied)
     assert (batch.targets != -100).sum() > 128
-    logits = model(batch.inputs, batch.positions, dense_mask(batch.segments, batch.prefix))
+    logits = model(batch.inputs, batch.positions, batch.visible())
     plain = gradients(model, F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), reduction="sum") / 7)
     model.recompute = recompute
     ours = gradients(model, BuiltInModel(model).configure(bf16, compiled=False)(batch) / 7)
