@@ -57,8 +57,13 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
     messages_field: Annotated[
         str | None, about("For chat: the field with the turns. Default: messages, conversations or conversation.")
     ] = None
+    ignore_field: Annotated[
+        tuple[str, ...], about("For pairs or chat: read a record as if it lacked this field. Repeatable.")
+    ] = ()
     roles: Annotated[tuple[str, ...], about("For chat: rename a role, as FROM=TO. Repeatable.", flag="--role")] = ()
-    chat_template: Annotated[str | None, about("A Jinja file, or chatml. Default: the tokenizer's.")] = None
+    chat_template: Annotated[
+        str | None, about("A Jinja file, or chatml, which has tools. Default: the tokenizer's.")
+    ] = None
     train_on: Annotated[
         TrainOn, about("For chat: loss falls on what the assistant writes, on its last turn, or on every token.")
     ] = "assistant"
@@ -67,7 +72,7 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
     ] = ()
     on_dropped_content: Annotated[
         Literal["warn", "fail"], about("For chat: what to do when the template leaves out something of a record.")
-    ] = "warn"
+    ] = "fail"
     parse_special_tokens: Annotated[bool, about("Read text that spells a special token as that token.")] = False
     bos: Annotated[
         str | None, about("The token that starts a document, or none. Default: what the post-processor adds.")
@@ -106,10 +111,20 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
             if isinstance(field := getattr(self, name), str):  # A caller may give one field bare.
                 msgspec.structs.force_setattr(self, name, (field,))
         shared = {*(self.input_field or ["inputs"])} & {*(self.target_field or ["targets"])}
-        if self.kind == "pairs" and shared:
+        if self.kind != "text" and shared:
             raise SettingsError(f"--input-field and --target-field both name {min(shared)!r}. Change one.")
-        if self.kind != "chat" and (self.train_on != "assistant" or self.template_vars):
-            raise SettingsError("--train-on and --template-var are for conversations. Add --kind chat.")
+        if self.kind != "chat" and (
+            self.train_on != "assistant" or self.template_vars or self.messages_field or self.roles
+        ):
+            raise SettingsError(
+                "--train-on, --template-var, --messages-field and --role are for conversations. Add --kind chat."
+            )
+        if self.kind == "text" and (self.input_field or self.target_field or self.ignore_field):
+            raise SettingsError("--input-field, --target-field and --ignore-field need --kind pairs or --kind chat.")
+        if self.messages_field and (self.input_field or self.target_field):
+            raise SettingsError(
+                "--messages-field names the whole conversation. Leave out --input-field and --target-field, or it."
+            )
         self.template_variables()
         for condition in self.where:
             parse_condition(condition)

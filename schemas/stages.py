@@ -31,6 +31,7 @@ class DatasetRecipe(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     append_eos: bool = False
     input_fields: tuple[str, ...] = ()
     target_fields: tuple[str, ...] = ()
+    ignored_fields: tuple[str, ...] = ()
     train_on: TrainOn = "assistant"
     template_vars: dict[str, Any] = {}
     parse_special_tokens: bool = False

@@ -6,7 +6,7 @@ from typing import Any
 from formats.sniff import Content, sniff
 from formats.storage import urls
 from formats.storage.model_files import ModelFiles
-from formats.tokenizer.chat import CHATML, CHATML_FLAGS, CHATML_MARKERS
+from formats.tokenizer.chat import CHATML, CHATML_FLAGS, CHATML_MARKERS, PLAIN_CHATML
 from formats.tokenizer.engines import Engine
 from formats.tokenizer.ranked.named import convert_named, is_encoding_name
 from formats.tokenizer.ranked.ranks_file import convert_file, is_ranks_file
@@ -203,7 +203,7 @@ def _template(asked: str | None, folder: ModelFiles, name: str, config: dict[str
         bundled = _named_template(bundled, "default")
     if isinstance(bundled, str):
         return bundled
-    return CHATML if has_markers else None
+    return PLAIN_CHATML if has_markers else None
 
 
 def _tool_template(folder: ModelFiles, name: str, config: dict[str, Any]) -> str | None:

@@ -19,12 +19,12 @@ from schemas.stages import DatasetRecipe
 
 class ChatEncoder(TokenizingEncoder):
     uses_template = True
-    version = 2
-    corrections = "tools, calls, reasoning, weights and generation tags now decide the tokens and the loss"
+    version = 3
+    corrections = "all of a record's tools, marks, labels, system prompts and contexts decide its tokens and its loss"
 
     def __init__(self, recipe: DatasetRecipe, tokenizer: Tokenizer, tokenize: Tokenize) -> None:
         super().__init__(recipe, tokenizer, tokenize)
-        self._reader = ConversationReader(recipe)
+        self._reader = ConversationReader(recipe, tokenizer.chat_template or "")
         self.paths = self._reader.paths
         self._template = ChatTemplate(tokenizer, recipe.template_vars, recipe.parse_special_tokens)
         self.gains_from_threads = not (isinstance(tokenizer.engine, HuggingFace) and is_fast_api())
@@ -79,7 +79,7 @@ class ChatEncoder(TokenizingEncoder):
 def _why_no_target(conversation: Conversation) -> str:
     answers = {number for number, message in enumerate(conversation.messages) if message["role"] == "assistant"}
     if answers <= conversation.unlearned:
-        return "each assistant turn that could take loss has weight 0, so it has no target"
+        return "each assistant turn that could take loss is marked to take none, so it has no target"
     return "its assistant turns are empty or not rendered, so it has no target"
 
 

@@ -30,6 +30,7 @@ def choose_recipe(config: PackConfig, maps: Iterable[MapFunction] = ()) -> Datas
         shard_size=config.shard_size,
         val_fraction=config.val_fraction,
         parse_special_tokens=config.parse_special_tokens,
+        ignored_fields=tuple(sorted(set(config.ignore_field))),
         where=tuple(map(parse_condition, config.where)),
         maps=tuple(maps),
         **ENCODERS[config.kind].recipe_settings(config),

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from formats.tokenizer.chat.conversation import SYSTEM_ROLES, Conversation, Tools, parsed
+from formats.tokenizer.chat.conversation import SYSTEM_ROLES, Conversation, Tools, as_text, parsed
 from pipelines.encode.pair_fields import PairFields
-from pipelines.encode.turns import DEFAULT_ROLES, Turn, read_turns
-from pipelines.read.records import BadRecord, describe, lookup
+from pipelines.encode.side_fields import SIDE_FIELDS, SYSTEM_FIELDS, check_side_fields, without
+from pipelines.encode.turns import Roles, Turn, read_turns
+from pipelines.read.records import PREFERENCE_FIELDS, BadRecord, describe, lookup, preference_reason
 from schemas.stages import DatasetRecipe
 
 _TURN_FIELDS = ("messages", "conversations", "conversation")
@@ -17,16 +18,23 @@ DEEPEST_CHAT = 500
 
 
 class ConversationReader:
-    def __init__(self, recipe: DatasetRecipe) -> None:
-        self._turn_fields = recipe.fields or _TURN_FIELDS
+    def __init__(self, recipe: DatasetRecipe, template: str) -> None:
+        self._turn_fields, self._ignored = recipe.fields or _TURN_FIELDS, recipe.ignored_fields
         self._pair_fields = None if recipe.fields else PairFields(recipe.input_fields, recipe.target_fields)
-        self._roles, self._train_on = DEFAULT_ROLES | recipe.roles, recipe.train_on
-        pair_paths = (*self._pair_fields.paths, "history") if self._pair_fields else ()
-        self.paths = (*self._turn_fields, *_TOOL_FIELDS, _VARIABLES_FIELD, "system", *pair_paths)
+        self._names_pair = bool(recipe.input_fields or recipe.target_fields)
+        self._roles, self._train_on = Roles(recipe.roles, template), recipe.train_on
+        pair_paths = (*self._pair_fields.paths, *PREFERENCE_FIELDS) if self._pair_fields else ()
+        paths = (*self._turn_fields, *_TOOL_FIELDS, _VARIABLES_FIELD, *pair_paths, *SIDE_FIELDS)
+        self.paths = tuple(dict.fromkeys(paths))
 
     def read(self, record: Mapping[str, Any]) -> Conversation:
-        turns = _with_system(self._turns(record), record.get("system"))
+        record = without(record, self._ignored)
+        turns, used = self._turns(record)
+        turns = _with_system(turns, [record.get(name) for name in SYSTEM_FIELDS if name not in used])
         messages = [turn.message for turn in turns]
+        texts = (as_text(message.get("content", "")) for message in messages)
+        overridden = ["system"] if isinstance(record.get("system"), str) else []  # By a turn, as in LLaMA-Factory.
+        check_side_fields(record, (*used, *overridden), texts, is_pair=len(used) > 1)
         answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         if not answers and not (messages and self._train_on == "all"):
             roles = ", ".join(dict.fromkeys(message["role"][:40] for message in messages)) or "none"
@@ -41,23 +49,36 @@ class ConversationReader:
             raise BadRecord(f"it nests too deeply (over {DEEPEST_CHAT} levels)")
         return conversation
 
-    def _turns(self, record: Mapping[str, Any]) -> list[Turn]:
+    def _turns(self, record: Mapping[str, Any]) -> tuple[list[Turn], tuple[str, ...]]:
+        """Read the turns, and name the fields that they are from."""
         path = next((name for name in self._turn_fields if record.get(name)), None)
-        if path is None and self._pair_fields and self._pair_fields.are_in(record):
-            return self._exchange(record, self._pair_fields)
+        if self._pair_fields and (self._names_pair or (path is None and self._pair_fields.are_in(record))):
+            pair = self._pair_fields.read(record, takes_turns=True)
+            return [*_history(record), *self._exchange(pair.input, pair.target)], (*pair.paths, "history")
+        is_preference = self._pair_fields and all(record.get(name) for name in PREFERENCE_FIELDS)
         path = path or next((name for name in self._turn_fields if name in record), self._turn_fields[0])
         entries = parsed(lookup(record, path, "--messages-field"))
         if not isinstance(entries, list):
             raise BadRecord(f"its field {path!r} is {describe(entries)}, not a list of turns")
-        return read_turns(entries, self._roles)
+        turns = read_turns(entries, self._roles)
+        if is_preference and not (turns and turns[-1].message["role"] == "assistant"):  # The turns are its prompt.
+            raise BadRecord(preference_reason([path] if turns else record))
+        return turns, (path,)
 
-    def _exchange(self, record: Mapping[str, Any], fields: PairFields) -> list[Turn]:
-        """Read a prompt and its completion. Each is a text or a list of turns, and the prompt's answers are context."""
-        prompt, completion = fields.values(record, takes_lists=True)
-        asked = self._side(prompt, "user")
+    def _exchange(self, prompt: str | list[Any], completion: str | list[Any]) -> list[Turn]:
+        """Join a prompt and its completion, which may repeat it. The prompt's answers are context."""
+        asked, answered = self._side(prompt, "user"), self._side(completion, "assistant")
+        said = [
+            (turn.message["role"], as_text(turn.message.get("content", "")).strip()) for turn in (*asked, *answered)
+        ]
+        of_prompt, of_completion = said[: len(asked)], said[len(asked) :]
+        if asked and answered and of_completion[0][0] != "assistant":
+            starts = (at for at in range(len(answered)) if of_completion[at] == of_prompt[0])
+            if (start := next(starts, None)) is not None and of_completion[start : start + len(asked)] == of_prompt:
+                asked, answered = answered[: start + len(asked)], answered[start + len(asked) :]
         if self._train_on != "all":
             asked = [Turn(turn.message, is_learned=False) for turn in asked]
-        return [*_history(record), *asked, *self._side(completion, "assistant")]
+        return [*asked, *answered]
 
     def _side(self, value: str | list[Any], role: str) -> list[Turn]:
         if isinstance(value, list):
@@ -78,9 +99,10 @@ def _is_two_texts(value: Any) -> bool:
     return isinstance(value, list) and list(map(type, value)) == [str, str]
 
 
-def _with_system(turns: list[Turn], system: Any) -> list[Turn]:
-    """Put a record's `system` field first, unless a turn already has that place."""
-    if not (system and isinstance(system, str)) or not turns or turns[0].message["role"] in SYSTEM_ROLES:
+def _with_system(turns: list[Turn], fields: list[Any]) -> list[Turn]:
+    """Put the first of a record's system fields first, unless a turn already has that place."""
+    system = next((field for field in fields if field and isinstance(field, str)), None)
+    if not system or not turns or turns[0].message["role"] in SYSTEM_ROLES:
         return turns
     return [Turn({"role": "system", "content": system}), *turns]
 

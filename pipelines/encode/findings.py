@@ -13,7 +13,7 @@ _DROPPED: dict[FindingKind, str] = {
     "system": "a system turn",
     "text": "text",
 }
-_REMEDY = "If the model is to see it, give a --chat-template that writes it"
+_REMEDY = "If the model is to see it, give --chat-template chatml, or a template of your own that writes it"
 
 
 def dropped_reason(kind: FindingKind) -> str:
@@ -37,4 +37,4 @@ def finding_warning(kind: FindingKind, records: str, first_place: str, token: st
     where = f"{records} (the first: {first_place})"
     if kind == "spelled":
         return spelled_warning(f"Text in {where}", token)
-    return f"The chat template leaves out {_DROPPED[kind]} in {where}. {_REMEDY}; --on-dropped-content fail stops here."
+    return f"The chat template leaves out {_DROPPED[kind]} in {where}. {_REMEDY}."

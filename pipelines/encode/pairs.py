@@ -12,6 +12,7 @@ from formats.documents import Documents, Ids
 from formats.tokenizer import Tokenizer
 from pipelines.encode.encoder import Tokenize, TokenizingEncoder
 from pipelines.encode.pair_fields import DEFAULT_INPUT, DEFAULT_TARGET, PairFields
+from pipelines.encode.side_fields import SIDE_FIELDS, check_side_fields, without
 from pipelines.read.records import Notice, RecordBatch
 from schemas.pack import PackConfig
 from schemas.stages import DatasetRecipe
@@ -20,13 +21,17 @@ _SEAMS = (("the qz", "xj"), ("the\n", "the"), ("the", " the"), ("the ", "the"))
 
 
 class PairEncoder(TokenizingEncoder):
-    version = 2
-    corrections = "a target no longer gains a space from a tokenizer that puts one before each text"
+    version = 3
+    corrections = "a context joins the input, an answer labelled false is refused, and no target gains a space"
 
     def __init__(self, recipe: DatasetRecipe, tokenizer: Tokenizer, tokenize: Tokenize) -> None:
         super().__init__(recipe, tokenizer, tokenize)
-        self._fields = PairFields(recipe.input_fields or recipe.fields[:1], recipe.target_fields or recipe.fields[1:])
-        self.paths = self._fields.paths
+        inputs, targets = recipe.input_fields or recipe.fields[:1], recipe.target_fields or recipe.fields[1:]
+        self._fields = PairFields(
+            () if inputs == (DEFAULT_INPUT,) else inputs, () if targets == (DEFAULT_TARGET,) else targets
+        )
+        self._ignored = recipe.ignored_fields
+        self.paths = tuple(dict.fromkeys((*self._fields.paths, *SIDE_FIELDS)))
         self._encodes_apart = all(_joins_cleanly(tokenizer, *seam) for seam in _SEAMS)
 
     @staticmethod
@@ -37,8 +42,10 @@ class PairEncoder(TokenizingEncoder):
         return {"input_fields": inputs, "target_fields": targets}
 
     def parse(self, record: Mapping[str, Any]) -> tuple[str, str] | None:
-        pair = self._fields.values(record)
-        return pair if any(pair) else None
+        record = without(record, self._ignored)
+        given, target, paths = self._fields.read(record)
+        check_side_fields(record, paths, [given], is_pair=True)
+        return (given, target) if given or target else None
 
     def texts(self, value: tuple[str, str]) -> list[str]:
         return list(value)

@@ -1,6 +1,8 @@
 """A record's turns, in OpenAI's or ShareGPT's spelling, as the messages that a chat template reads."""
 
+import contextlib
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,14 +18,17 @@ from formats.tokenizer.chat.conversation import (
 from pipelines.read.records import BadRecord, describe
 
 _CALL_ROLE = "function_call"  # Its text is a call, which the assistant makes.
-DEFAULT_ROLES = {
+_ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
-    "human": "user",
-    **dict.fromkeys(("gpt", "model"), "assistant"),
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
     **dict.fromkeys(("function_call", "tool_call"), _CALL_ROLE),
     **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
 }
-_WEIGHT_KEYS = ("weight", "loss_weight")
+# The keys by which trainers mark a turn, each with whether a true value means that it takes loss.
+_MARKS = dict.fromkeys(("weight", "loss_weight", "train", "training", "trainable", "loss", "loss_mask"), True)
+_MARKS |= {"step_loss_mask": True, "masked": False}
+_PARTIAL_MARKS = ("train_detail", "training_detail")  # Axolotl's, for stretches of a turn.
 _LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -32,7 +37,29 @@ class Turn(NamedTuple):
     is_learned: bool = True
 
 
-def read_turns(entries: list[Any], roles: Mapping[str, str]) -> list[Turn]:
+class Roles:
+    """The standard name of each role. Another stays only if the `template` spells it, or the user maps it to itself."""
+
+    def __init__(self, renamed: Mapping[str, str], template: str) -> None:
+        self._names = _ROLES | {
+            old: new if new == old else _ROLES.get(new.lower(), new) for old, new in renamed.items()
+        }
+        in_template = re.findall(r"""role['"]?\]? *(?:==|in) *((?:[\[(]? *['"][\w-]+['"],? *)+)""", template)
+        self._known = {*_ROLES.values(), *re.findall(r"[\w-]+", " ".join(in_template))}
+        self._known |= {old for old, new in renamed.items() if old == new}
+
+    def name_of(self, role: str) -> str:
+        name = self._names.get(role) or self._names.get(role.strip().lower(), role)
+        if name not in self._known:
+            mapped, kept = shlex.quote(f"{role[:40]}=assistant"), shlex.quote(f"{role[:40]}={role[:40]}")
+            raise BadRecord(
+                f"has the unknown role {name[:40]!r} "
+                f"(say whose it is, as in --role {mapped}, or keep it without loss with --role {kept})"
+            )
+        return name
+
+
+def read_turns(entries: list[Any], roles: Roles) -> list[Turn]:
     """Read a list of turns. A turn that is a call joins the assistant's turn before it."""
     turns: list[Turn] = []
     for number, entry in enumerate(entries, 1):
@@ -54,7 +81,7 @@ def _continues(earlier: Turn, call: Turn) -> bool:
     return earlier.message["role"] == "assistant" and earlier.is_learned == call.is_learned and not has_own_reasoning
 
 
-def _turn(entry: Any, roles: Mapping[str, str]) -> Turn:
+def _turn(entry: Any, roles: Roles) -> Turn:
     entry = parsed(entry) if type(entry) is str else entry
     if not isinstance(entry, dict):
         raise BadRecord(f"is {describe(entry)}, not an object")
@@ -64,8 +91,7 @@ def _turn(entry: Any, roles: Mapping[str, str]) -> Turn:
     content = message.get("content", message.pop("value", None))
     if not isinstance(role, str):
         raise BadRecord("lacks a role and a content (or from and value) that are text")
-    # "Assistant" taken for another role would silently take no loss.
-    message["role"] = role = roles.get(role) or roles.get(role.strip().lower(), role)
+    message["role"] = roles.name_of(role)
     if content is not None:
         message["content"] = content
     if len(message) == 2 and type(content) is str:
@@ -154,8 +180,15 @@ def _calls_in(value: Any) -> list[Any]:
 
 
 def _is_learned(message: Message) -> bool:
-    weight = next((message[key] for key in _WEIGHT_KEYS if key in message), 1)
-    try:
-        return float(weight) != 0
-    except (TypeError, ValueError, OverflowError):
-        raise BadRecord(f"has a weight that is {describe(weight)}, not 0 or 1") from None
+    """Tell whether none of a turn's marks takes its loss away."""
+    if partial := next((key for key in _PARTIAL_MARKS if parsed(message.get(key))), None):
+        raise BadRecord(f"has {partial!r}, and only whole turns can be marked (take it out with --map)")
+    return all(_is_set(key, message[key]) == learns for key, learns in _MARKS.items() if key in message)
+
+
+def _is_set(key: str, value: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        number = float({"true": 1, "false": 0}.get(value.strip().lower(), value) if isinstance(value, str) else value)
+        if number >= 0:
+            return number > 0
+    raise BadRecord(f"has a {key!r} that is {describe(value)}, not true, false, 0 or 1 (mend it with --map)")

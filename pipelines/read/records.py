@@ -1,6 +1,6 @@
 """A run of consecutive records on its way from a file to a shard."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,8 @@ from schemas.stages import Tally
 
 # Large enough to hide Python's cost for each call, small enough to stay in a core's cache.
 BATCH_BYTES = 1 << 20
+PREFERENCE_FIELDS = ("chosen", "rejected")
+_PREFERENCE_PROMPTS = ("prompt", "question", "instruction", "input", "inputs", "conversations", "messages")
 
 
 class BadRecord(Exception):  # noqa: N818
@@ -24,7 +26,18 @@ class MissingField(BadRecord):
 
     def reason(self, found: list[str]) -> str:
         listed = ", ".join(found[:20]) or "none"
-        return f"it has no field {self.path!r} (fields found: {listed}; choose one with {self.flag})"
+        missing = f"it has no field {self.path!r} (fields found: {listed}; choose one with {self.flag})"
+        fields = {path.partition(".")[0] for path in found}
+        return f"{missing}, and {preference_reason(fields)}" if fields.issuperset(PREFERENCE_FIELDS) else missing
+
+
+def preference_reason(fields: Collection[str]) -> str:
+    """Say how to pack one side of a record that has these fields."""
+    prompt = next((name for name in _PREFERENCE_PROMPTS if name in fields), None)
+    remedy = "--kind chat --messages-field chosen, or if that is one text, --kind text --text-field chosen"
+    if prompt:
+        remedy = f"--kind chat --input-field {prompt} --target-field chosen"
+    return f"it is a preference pair, with a chosen and a rejected answer (to train on the chosen one, give {remedy})"
 
 
 class WrongFormat(Exception):  # noqa: N818

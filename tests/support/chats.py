@@ -1,4 +1,11 @@
-"""Conversations in OpenAI's layout, and templates of the usual kinds."""
+"""Conversations in OpenAI's layout, templates of the usual kinds, and a pack of both."""
+
+from itertools import groupby
+from operator import itemgetter
+
+from formats import open_dataset
+from tests.support.commands import pack
+from tests.support.files import put
 
 CITY = {"city": {"type": "string", "description": "Its name."}}
 TOOLS = [
@@ -13,6 +20,7 @@ TOOLS = [
 ]
 MARKERS = ("<|im_start|>", "<|im_end|>", "<|tool|>")
 PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+BARE = "{% for m in messages if m.role != 'system' %}<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
 # Writes all that a conversation can have.
 FULL = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}:"
@@ -40,3 +48,24 @@ def call(city, call_id="call00001"):
 
 def result(content, call_id="call00001"):
     return {"role": "tool", "name": "weather", "tool_call_id": call_id, "content": content}
+
+
+def flags_for(folder, template):
+    added = [word for marker in MARKERS for word in ("--add-token", marker)]
+    return "--kind", "chat", *added, "--chat-template", put(folder / "template.jinja", template.encode())
+
+
+def spelled(url):
+    """Each document as text, with «» around what takes loss."""
+    data, texts = open_dataset(url), []
+    for number in range(len(data)):
+        document = data.document(number)
+        runs = groupby(zip(document.tokens.tolist(), document.targets.tolist(), strict=True), itemgetter(1))
+        parts = [(data.decode([token for token, _ in run]), is_target) for is_target, run in runs]
+        texts.append("".join(f"«{text}»" if is_target else text for text, is_target in parts))
+    return texts
+
+
+def packed(folder, records, *flags, template=FULL, name="a.jsonl"):
+    assert pack(put(folder / name, records), folder / "out", *flags_for(folder, template), *flags).ok
+    return spelled(folder / "out")

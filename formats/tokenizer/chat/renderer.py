@@ -1,5 +1,6 @@
 """A template with its variables settled, which renders conversations and says where each message went."""
 
+from functools import cached_property
 from typing import Any
 
 from formats.tokenizer.chat.conversation import ChatError, Message, Tools
@@ -39,6 +40,20 @@ class Renderer:
             return self.render(self.dialect.messages(messages), self.dialect.probe_tools, prompts)
         except ChatError:
             return None
+
+    @cached_property
+    def writes_reasoning(self) -> bool:
+        """Whether the last answer keeps its reasoning, from a key of its own or from the start of its text."""
+        answers = {"content": "a", "reasoning_content": "b"}, {"content": "<think>b</think>a"}
+        question = {"role": "user", "content": "q"}
+        apart, inline = (self.probe([question, {"role": "assistant", **answer}]) for answer in answers)
+        if apart and not apart.missing:
+            return True
+        # A template that knows nothing of reasoning keeps it in a text too, but then it does so in every answer.
+        earlier = self.probe(
+            [question, {"role": "assistant", **answers[1]}, question, {"role": "assistant", "content": "a"}]
+        )
+        return bool(inline and not inline.missing and earlier and earlier.missing)
 
     def _probe_text(self, messages: list[Message], tools: Tools) -> str:
         try:

@@ -11,6 +11,7 @@ import msgspec
 
 from formats.documents import Ids, Mask
 from formats.tokenizer.chat.borders import Borders
+from formats.tokenizer.chat.chatml import CHATML_FLAGS
 from formats.tokenizer.chat.conversation import (
     RESULT_ROLES,
     SYSTEM_ROLES,
@@ -31,15 +32,6 @@ from formats.tokenizer.markers import Markers
 from formats.tokenizer.tokenizer import Tokenizer
 from schemas.errors import TokenizerError
 from schemas.manifest import DroppedKind
-
-CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
-CHATML_FLAGS = " ".join(f"--add-token '{marker}'" for marker in CHATML_MARKERS)
-CHATML = (
-    "{% for turn in messages %}"
-    "{{ '<|im_start|>' + turn['role'] + '\\n' + turn['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 
 
 class EncodedChat(NamedTuple):
@@ -146,7 +138,12 @@ class ChatTemplate:
 
 
 def _dropped(rendering: Rendering, messages: list[Message], tools: Tools, renderer: Renderer) -> set[DroppedKind]:
-    dropped = {_kind_of(mark, messages[mark.message]["role"]) for mark in rendering.missing}
+    """Name what is left out. A template that writes reasoning may remove it before the last answer, as in use."""
+    missing = rendering.missing
+    if missing and renderer.writes_reasoning:
+        last_answer = max((number for number, turn in enumerate(messages) if turn["role"] == "assistant"), default=0)
+        missing = [mark for mark in missing if mark.element != "reasoning" or mark.message >= last_answer]
+    dropped = {_kind_of(mark, messages[mark.message]["role"]) for mark in missing}
     if tools and not renderer.dialect.shows_tools(has_system=messages[0]["role"] in SYSTEM_ROLES):
         dropped.add("tools")
     return dropped

@@ -11,6 +11,8 @@ from formats.dataset import Snapshot
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import read_manifest
 from formats.dataset.tables import LocationTable
+from formats.hashes import hash_bytes
+from formats.tokenizer.chat import CHATML, PLAIN_CHATML
 from schemas.errors import DamagedError, SettingsError
 from schemas.manifest import Manifest, TokenizerInfo
 from schemas.settings import differences
@@ -18,6 +20,8 @@ from schemas.sources import Source
 from schemas.units import some
 
 _REMEDY = "Give another --output, or replace it with --overwrite."
+_TEMPLATE = "chat_template.jinja"
+_CHATML_WITH_TOOLS = hash_bytes(PLAIN_CHATML.encode()), hash_bytes(CHATML.encode())
 
 
 class KnownSource(NamedTuple):
@@ -58,6 +62,9 @@ def check_replaces(
     if current.provenance.encoding == 1 and "tool_use.jinja" in asked.keys() - saved.keys():
         # The first encoding left that template behind, so this is the same tokenizer unless more differs.
         saved |= {key: asked[key] for key in ("tool_use.jinja", "tokenizer fingerprint")}
+    if (saved.get(_TEMPLATE), asked.get(_TEMPLATE)) == _CHATML_WITH_TOOLS and current.provenance.encoding < 3:
+        # `--chat-template chatml` had no place for tools then, and writes the same for all else.
+        saved |= {key: asked[key] for key in (_TEMPLATE, "tokenizer fingerprint")}
     if changes := differences(saved, asked):
         raise SettingsError(f"{layout.root} was made with another tokenizer or other settings:\n{changes}\n{_REMEDY}")
     if dropped := _dropped_sources(Snapshot(layout, current), sources):

@@ -10,8 +10,22 @@ import pyarrow.parquet
 import pytest
 
 from formats import open_dataset
+from formats.tokenizer.chat import PLAIN_CHATML
 from pipelines.encode.chat import ChatEncoder
-from tests.support.chats import FULL, MARKERS, PROMPT, TOOLS, answer, call, question, result, system
+from tests.support.chats import (
+    BARE,
+    FULL,
+    PROMPT,
+    TOOLS,
+    answer,
+    call,
+    flags_for,
+    packed,
+    question,
+    result,
+    spelled,
+    system,
+)
 from tests.support.commands import pack, tokenmill
 from tests.support.files import SENTENCEPIECE, TOKENIZER, documents_of, put, stories
 from tests.support.runs import train
@@ -22,30 +36,7 @@ TOOL_TEXT = (
     + '<|im_start|>user:q<|im_end|> <|im_start|>assistant:«<|tool|>weather{"city": "Oslo"}<|im_end|>» '
     "<|im_start|>tool:rain<|im_end|> <|im_start|>assistant:«a<|im_end|>» "
 )
-BARE = "{% for m in messages if m.role != 'system' %}<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
 TWO_ANSWERS = [question("q"), answer("a"), question("r"), answer("b")]
-
-
-def flags_for(folder, template):
-    added = [word for marker in MARKERS for word in ("--add-token", marker)]
-    return "--kind", "chat", *added, "--chat-template", put(folder / "template.jinja", template.encode())
-
-
-def spelled(url):
-    """Each document as text, with «» around what takes loss."""
-    data, texts = open_dataset(url), []
-    for number in range(len(data)):
-        document, text, inside = data.document(number), "", False
-        for token, is_target in zip(document.tokens.tolist(), document.targets.tolist(), strict=True):
-            text += ("«" if is_target else "»") * (is_target != inside) + data.decode([token])
-            inside = is_target
-        texts.append(text + "»" * inside)
-    return texts
-
-
-def packed(folder, records, *flags, template=FULL, name="a.jsonl"):
-    assert pack(put(folder / name, records), folder / "out", *flags_for(folder, template), *flags).ok
-    return spelled(folder / "out")
 
 
 def with_arguments(arguments):
@@ -113,7 +104,13 @@ def test_alpaca_and_prompts_with_completions_are_chats(tmp_path):
     ids=["reasoning", "not what the prompt supplies", "tags decide"],
 )
 def test_where_loss_starts_and_ends(tmp_path, template, expected):
-    (text,) = packed(tmp_path, [{"messages": [question("q"), answer("a", thinking="why")]}], template=template)
+    (text,) = packed(
+        tmp_path,
+        [{"messages": [question("q"), answer("a", thinking="why")]}],
+        "--on-dropped-content",
+        "warn",
+        template=template,
+    )
     assert text.endswith(expected)
     assert text.count("«") == 1
 
@@ -165,19 +162,57 @@ def test_the_template_named_tool_use_serves_the_records_with_tools(tmp_path):
     assert " " not in without
 
 
-def test_what_a_template_drops_is_counted_placed_and_can_stop_the_job(tmp_path):
+def test_what_a_template_drops_stops_the_job_or_is_counted_and_placed(tmp_path):
     thinking = {"messages": [system("s"), question("q"), answer("a", reasoning_content="why")]}
     source = put(tmp_path / "a.jsonl", [{"messages": TWO_ANSWERS}, thinking, TOOL_CHAT, TOOL_CHAT])
     flags = (*flags_for(tmp_path, BARE), "--task-size", 300)
     for _ in range(2):  # A rerun reuses the tasks, and warns all the same.
-        outcome = pack(source, tmp_path / "out", *flags)
+        outcome = pack(source, tmp_path / "out", *flags, "--on-dropped-content", "warn")
         found = {kind: (finding["records"], finding["line"]) for kind, finding in outcome.json["findings"].items()}
         assert found == {"system": (1, 2), "reasoning": (1, 2), "tools": (2, 3), "calls": (2, 3)}
         assert "leaves out tool calls in 2 records (the first: a.jsonl, line 3)" in outcome.err
-    pack(source, tmp_path / "out", *flags, "--on-dropped-content", "fail").refused("a.jsonl, line ", "leaves out")
-    assert not pack(source, tmp_path / "full", *flags_for(tmp_path, FULL), "--on-dropped-content", "fail").json[
-        "findings"
-    ]
+    pack(source, tmp_path / "out", *flags).refused("a.jsonl, line ", "leaves out", "--chat-template chatml")
+    tokenmill("check", source, "--tokenizer", TOKENIZER, *flags[:-2]).refused("leaves out")
+    assert not pack(source, tmp_path / "full", *flags, "--chat-template", "chatml").json["findings"]
+
+
+def test_chatml_writes_tools_calls_and_reasoning(tmp_path):
+    calling = answer("Let me see.", call("Oslo"), call("京都"), reasoning_content="why")
+    with_system = {"messages": [system("s"), question("q"), calling, result("rain"), answer("a")], "tools": TOOLS}
+    records = [TOOL_CHAT, with_system, {"messages": TWO_ANSWERS}]
+    tools = f"You can call these tools:\n<tools>\n{json.dumps(TOOLS[0])}\n</tools><|im_end|>\n"
+    asked = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
+    oslo = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    end = "<|im_end|>»\n<|im_start|>tool\nrain<|im_end|>\n<|im_start|>assistant\n«a<|im_end|>»\n"
+    first, second, plain = packed(tmp_path, records, "--chat-template", "chatml")
+    assert first == f"<|im_start|>system\n{tools}{asked}«{oslo}{end}"
+    calls = f"{oslo}\n{oslo.replace('Oslo', '京都')}"
+    assert second == f"<|im_start|>system\ns\n\n{tools}{asked}«<think>\nwhy\n</think>\n\nLet me see.\n{calls}{end}"
+    assert [plain] == packed(tmp_path / "plain", records[2:], template=PLAIN_CHATML)
+
+
+def test_a_dataset_of_the_earlier_chatml_can_be_packed_again(tmp_path, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(ChatEncoder, "version", 2)
+        older.setattr("formats.tokenizer.resolve.CHATML", PLAIN_CHATML)
+        before = packed(tmp_path, [{"messages": TWO_ANSWERS}], "--chat-template", "chatml")
+    assert packed(tmp_path, [{"messages": TWO_ANSWERS}], "--chat-template", "chatml") == before
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_templates_own_removal_of_earlier_reasoning_is_no_loss(tmp_path, inline):
+    def thinking(text):
+        return answer(f"<think>why</think>{text}") if inline else answer(text, reasoning_content="why")
+
+    template = FULL.replace("if m.reasoning_content", "if m.reasoning_content and loop.last")
+    template = template.replace("{{ m.content }}", "{{ m.content if loop.last else m.content.split('</think>')[-1] }}")
+    records = [{"messages": [question("q"), thinking("a"), question("r"), thinking("b")]}]
+    outcome = pack(put(tmp_path / "a.jsonl", records), tmp_path / "out", *flags_for(tmp_path, template))
+    assert (outcome.json["findings"], spelled(tmp_path / "out")[0].count("why")) == ({}, 1)
+
+    never = BARE.replace("m.content", "m.content.split('</think>')[-1]")
+    source = put(tmp_path / "b.jsonl", [{"messages": [question("q"), thinking("a"), *TWO_ANSWERS[2:]]}])
+    pack(source, tmp_path / "never", *flags_for(tmp_path, never)).refused("leaves out reasoning")
 
 
 @pytest.mark.parametrize(
