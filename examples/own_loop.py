@@ -12,7 +12,7 @@ from tokenmill import Loader
 
 
 def main(url: str, steps: int = 100) -> list[float]:
-    loader = Loader(url, seq_len=64, batch_size=16, seed=0, rank=0, world_size=1)
+    loader = Loader(url, seq_len=64, batch_size=16)
     model = torch.nn.Sequential(torch.nn.Embedding(loader.vocab_size, 32), torch.nn.Linear(32, loader.vocab_size))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     losses = []

@@ -25,14 +25,13 @@ class Bigrams(lightning.LightningModule):
         self.network = torch.nn.Sequential(torch.nn.Embedding(vocab_size, 32), torch.nn.Linear(32, vocab_size))
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        rank, world_size = self.trainer.global_rank, self.trainer.world_size
-        loader = Loader(self.url, SEQ_LEN, BATCH_SIZE, rank=rank, world_size=world_size)
-        return loader.stream().data_loader(num_workers=2)
+        return Loader(self.url, SEQ_LEN, BATCH_SIZE).stream().data_loader(num_workers=2)
 
     def training_step(self, batch: Batch) -> torch.Tensor:
         """Divide by the ranks' mean number of targets. At an epoch's end, a rank may have only padding."""
         loss = F.cross_entropy(self.network(batch.inputs).flatten(0, 1), batch.targets.flatten(), reduction="sum")
         targets: torch.Tensor = self.trainer.strategy.reduce((batch.targets != -100).sum().float(), reduce_op="mean")
+        self.log("loss", loss / targets, on_epoch=True, sync_dist=True)
         return loss / targets
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

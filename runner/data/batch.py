@@ -1,6 +1,6 @@
 """A step's rows, as numpy arrays or as torch's tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
 
@@ -70,6 +70,10 @@ class Batch(Generic[ArrayType]):
         self._framework, self._prefix, self._shape = framework, prefix, inputs.shape
         self._runs = lengths if isinstance(lengths, Segments) else Segments.of_lists(lengths, inputs.shape[1])
         self.inputs, self.targets = self._converted(inputs), self._converted(targets)
+
+    def __iter__(self) -> Iterator[ArrayType]:
+        """Give `inputs` and `targets`. Lightning finds a batch's size in them."""
+        return iter((self.inputs, self.targets))
 
     @cached_property
     def segments(self) -> ArrayType:

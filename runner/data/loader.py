@@ -1,10 +1,13 @@
-"""`Loader`: a step's number in, this rank's rows out. It holds no state that a resumed run would need."""
+"""`Loader`: a step's number in, this rank's rows out. Iterating over it gives an epoch at a time."""
 
+import importlib
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, SupportsIndex
+from multiprocessing.context import get_spawning_popen
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import msgspec
 
@@ -13,6 +16,8 @@ from formats.dataset.open import tokenizers_of
 from formats.keywords import Location
 from formats.tokenizer.tokenizer import check_compatible
 from runner.data.batch import ArrayType, Batch, Framework, Style
+from runner.data.launcher import find_rank, launched_rank
+from runner.data.passes import Passes
 from runner.data.rows import RowSet
 from runner.data.shards import attach_cache
 from runner.data.steps import Steps, rank_share
@@ -23,6 +28,7 @@ from schemas.train import DEFAULT_WINDOW, ObjectiveName, Overlong, Packing, RowC
 
 if TYPE_CHECKING:
     from runner.data.stream import Stream
+    from runner.data.transformers_batches import TrainerRows
 
 # A caller that asks for the steps in turn has more and more of them read at once.
 _STEPS_TO_EARN_ONE, _MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD = 4, 31, 800_000
@@ -31,8 +37,8 @@ _STEPS_TO_EARN_ONE, _MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD = 4, 31, 800_000
 class _Settings(Config, frozen=True, kw_only=True):
     batch_size: Positive
     seed: Natural
-    rank: Natural
-    world_size: Positive
+    rank: Natural | None
+    world_size: Positive | None
     shuffle_window: Size
     cache_size: Size | None
     framework: Framework
@@ -44,7 +50,7 @@ class _StreamSettings(Config, frozen=True, kw_only=True):
     style: Style
 
 
-class Loader(Generic[ArrayType]):
+class Loader(Passes[Batch[ArrayType]]):
     """Batches from one dataset, or from a mixture of several.
 
     `len(loader)` is the steps in an epoch, the same on every rank. `loader[step]` is this rank's rows of that
@@ -58,8 +64,8 @@ class Loader(Generic[ArrayType]):
         seq_len: int,
         batch_size: int,
         seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         objective: ObjectiveName = "causal",
         packing: Packing | None = None,
         *,
@@ -69,21 +75,24 @@ class Loader(Generic[ArrayType]):
         shuffle_window: int | str | None = None,
         cache_dir: Location | None = None,
         cache_size: int | str | None = None,
-        overlong: Overlong = "drop",
+        overlong: Overlong | None = None,
         noise_density: float = 0.15,
         mean_span: float = 3.0,
         fim_rate: float = 0.5,
         stages: Mapping[int, Sequence[float]] | None = None,
         framework: Framework = "torch",
     ) -> None:
-        arguments = {name: value for name, value in locals().items() if name not in ("self", "url")}
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "url", "__class__")}
         given = arguments | {"shuffle_window": DEFAULT_WINDOW if shuffle_window is None else shuffle_window}
         config = build(RowConfig, {name: given[name] for name in RowConfig.__struct_fields__})
         settings = build(_Settings, {name: given[name] for name in _Settings.__struct_fields__})
-        if rank >= world_size:
+        self._launched = launched_rank()
+        if rank and rank >= find_rank(rank, world_size, self._launched)[1]:
             raise SettingsError(f"rank {rank} is not below world_size {world_size}. Ranks count from 0.")
         if settings.framework == "torch":
             require_extra("train", '`Loader`, unless it is given framework="numpy",', "torch")
+        if settings.framework == "torch" or sys.modules.get("torch"):  # Or a `DataLoader` would index the first epoch.
+            importlib.import_module("torch.utils.data").IterableDataset.register(Loader)
         snapshots = list(map(Snapshot.open, [url] if isinstance(url, str | os.PathLike) else url))
         if not snapshots:
             raise SettingsError("The list of datasets is empty. Give at least one.")
@@ -101,48 +110,50 @@ class Loader(Generic[ArrayType]):
         self._mixture = _mixture(weights, stages or {}, len(snapshots))
         for step in self._mixture:
             self._steps.reweight(step, self._mixture[step])
-        self._settings = settings
-        self._share = rank_share(settings.batch_size, settings.rank, settings.world_size)
-        step_tokens = max(len(self._share), 1) * config.seq_len
-        self._most_ahead = min(_MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD // step_tokens)
+        self._settings, self._seq_len = settings, config.seq_len
+        super().__init__(0, self._steps.epoch_steps, self._describe_order())
         self._last_step, self._in_a_row = -1, 0  # They decide how far to read ahead, and never which rows.
         folder = None if cache_dir is None else os.fspath(cache_dir)
         self._cache = attach_cache([row_set.shards for row_set in row_sets], (), window, folder, settings.cache_size)
         locations = [snapshot.url_with_credentials for snapshot in snapshots]
-        self._again = partial(_reopened, locations, arguments)
+        self._again, self._process = partial(_reopened, locations, arguments), os.getpid()
+        self._reopened: Loader[ArrayType] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._again, ()
-
-    def __len__(self) -> int:
-        return self._steps.epoch_steps
+        state = {"_next_pass": self._next_pass, "_state": self._state}
+        if get_spawning_popen() and (found := find_rank(None, None, self._launched))[1] > 1:
+            state["_launched"] = found  # A spawned worker is in no process group.
+        return self._again, (), state
 
     def __getitem__(self, step: SupportsIndex) -> Batch[ArrayType]:
         if (number := operator.index(step)) < 0:
             raise IndexError(f"step {number} is negative: steps count from 0")
+        settings = self._settings
+        share = rank_share(settings.batch_size, *find_rank(settings.rank, settings.world_size, self._launched))
         self._in_a_row = self._in_a_row + 1 if number == self._last_step + 1 else 0
         self._last_step = number
-        ahead = min(self._in_a_row // _STEPS_TO_EARN_ONE, self._most_ahead)
-        return Batch(*self._steps.rows(number, self._share, ahead), self._settings.framework)
-
-    def __iter__(self) -> Iterator[Batch[ArrayType]]:
-        """Give the first epoch."""
-        return map(self.__getitem__, range(len(self)))
+        most_ahead = min(_MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD // (max(len(share), 1) * self._seq_len))
+        ahead = min(self._in_a_row // _STEPS_TO_EARN_ONE, most_ahead)
+        return Batch(*self._steps.rows(number, share, ahead), settings.framework)
 
     def stream(self, start: int = 0, steps: int | None = None, style: Style = "tokenmill") -> "Stream":
         """Give this rank's batches from step `start` on as a torch `IterableDataset`, `steps` of them an epoch."""
         given = {"start": start, "steps": len(self) if steps is None else steps, "style": style}
-        settings, first = build(_StreamSettings, given), self._steps.row_sets[0]
-        if self._settings.framework != "torch":
-            raise SettingsError('A stream is a dataset of torch. With framework="numpy", take `loader[step]`.')
-        if settings.style == "transformers" and not first.objective.is_causal:
-            raise SettingsError(
-                f'style="transformers" is for causal models, and the objective {first.config.objective} has a prefix '
-                'that attends both ways. Use style="tokenmill", and make a mask of `batch.prefix`.'
-            )
+        settings = build(_StreamSettings, given)
+        self._check_serves(settings.style)
         from runner.data.stream import Stream
 
-        return Stream(self, settings.start, settings.steps, settings.style, self._order())  # type: ignore[arg-type]
+        return Stream(self, settings.start, settings.steps, settings.style)  # type: ignore[arg-type]
+
+    def for_trainer(self, arguments: Any, validation: "Loader[Any] | None" = None) -> dict[str, Any]:
+        """Give the keywords with which the `Trainer` of transformers takes these steps, from its arguments."""
+        training = self._trainer_rows(arguments.world_size, arguments.per_device_train_batch_size)
+        held_out = (
+            validation._trainer_rows(arguments.world_size, arguments.per_device_eval_batch_size) if validation else None
+        )
+        from runner.data.transformers_batches import trainer_keywords
+
+        return trainer_keywords(arguments, training, held_out)
 
     def for_worker(self) -> "Loader[ArrayType]":
         """Give a loader for a forked process. It must not share this one's claim on the cache."""
@@ -154,12 +165,42 @@ class Loader(Generic[ArrayType]):
             self._cache.close()
         self._steps.close()
 
-    def _order(self) -> dict[str, str]:
+    def _reader(self) -> Callable[[int], Batch[ArrayType]]:
+        return self._in_this_process().__getitem__
+
+    def _in_this_process(self) -> "Loader[ArrayType]":
+        if self._cache and self._process != os.getpid():
+            self._reopened, self._process = self.for_worker(), os.getpid()
+        return self._reopened or self
+
+    def _check_serves(self, style: Style) -> None:
+        first = self._steps.row_sets[0]
+        if self._settings.framework != "torch":
+            raise SettingsError('A stream is a dataset of torch. With framework="numpy", take `loader[step]`.')
+        if style == "transformers" and not first.objective.is_causal:
+            raise SettingsError(
+                f'style="transformers" is for causal models, and the objective {first.config.objective} has a prefix '
+                'that attends both ways. Use style="tokenmill", and make a mask of `batch.prefix`.'
+            )
+
+    def _trainer_rows(self, ranks: int, most_rows: int) -> "TrainerRows":
+        self._check_serves("transformers")
+        from runner.data.transformers_batches import TrainerRows
+
+        rows = self._steps.course.reached(len(self))
+        return TrainerRows(self._rows_of_epoch, rows, self._settings.batch_size, ranks, most_rows)
+
+    def _rows_of_epoch(self, epoch: int, rows: range) -> Batch:
+        step, first = divmod(rows.start, self._settings.batch_size)
+        return Batch(*self._in_this_process()._steps.rows(epoch * len(self) + step, range(first, first + len(rows))))
+
+    def _describe_order(self) -> dict[str, str]:
         """Describe all that decides a step's rows, over all ranks."""
         first = self._steps.row_sets[0]
         settings = {name: getattr(self._settings, name) for name in ("batch_size", "seed", "shuffle_window")}
         settings["data"] = " ".join(row_set.snapshot.manifest.id for row_set in self._steps.row_sets)
         settings |= {"split": first.split, "weights": self._mixture} | msgspec.structs.asdict(first.config)
+        settings["overlong"] = first.config.overlong or "drop"  # Without it, no example is overlong.
         return {name: str(value) for name, value in settings.items()}
 
 

@@ -4,13 +4,16 @@ import json
 import subprocess
 from itertools import islice
 
+import lightning
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from runner.data import Loader
+from schemas.errors import SettingsError
 from tests.support.commands import pack
 from tests.support.files import ROOT, put, stories
 from tests.support.runs import TORCHRUN
@@ -20,7 +23,8 @@ from tests.support.runs import TORCHRUN
 def data(tmp_path_factory):
     """In the examples, an epoch of it has 10 steps, and in the last the second rank has only padding."""
     folder = tmp_path_factory.mktemp("trainers")
-    assert pack(put(folder / "a.jsonl", stories(132)), folder / "data").ok
+    held_out = put(folder / "b.jsonl", stories(152)[132:])
+    assert pack(put(folder / "a.jsonl", stories(132)), folder / "data", "--val", held_out).ok
     assert len(Loader(folder / "data", 64, 16)) == 10
     assert not Loader(folder / "data", 64, 16, rank=1, world_size=2)[9].segments.any()
     return folder / "data"
@@ -39,18 +43,129 @@ def test_two_ranks_see_each_row_once_an_epoch_in_a_new_order_across_resumes(data
     epochs = [[row for step in steps[start : start + 10] for row in step] for start in (0, 10, 20)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(epochs[2])
     assert epochs[0] != epochs[1] != epochs[2]
+    if trainer == "transformers":
+        passes = [json.loads(line) for path in tmp_path.glob("run-val-*") for line in path.read_text().splitlines()]
+        expected = [row for batch in Loader(data, 64, 16, split="val") for row in batch.inputs.tolist() if any(row)]
+        assert sorted(row for rows in passes for row in rows if any(row)) == sorted(expected * 3)
 
 
-def test_a_causal_model_gives_a_packed_batch_the_loss_of_its_examples_one_by_one(pair_data):
-    loader = Loader(pair_data, 128, 2)
+def llama(vocab_size):
+    torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=loader.vocab_size, initializer_range=0.3, use_cache=False, **sizes)
-    model, batch = transformers.LlamaForCausalLM(config), loader[0]
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=vocab_size, initializer_range=0.3, **sizes)
+    )
+
+
+def with_flash_attention(model, monkeypatch):
+    """Take transformers' own path to flash attention, and put SDPA in the place of its two CUDA kernels."""
+
+    def whole_rows(query, key, value, **options):
+        heads = (part.transpose(1, 2) for part in (query, key, value))
+        return F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2)
+
+    def varlen(query, key, value, cu_seqlens_q, **options):
+        texts = zip(*(part.split(cu_seqlens_q.diff().tolist()) for part in (query, key, value)), strict=True)
+        return torch.cat([whole_rows(*(part[None] for part in text))[0] for text in texts])
+
+    kernels = (whole_rows, varlen, None, None, None), (dict, dict)
+    monkeypatch.setattr(transformers.modeling_flash_attention_utils, "lazy_import_flash_attention", lambda *_: kernels)
+    model.config._attn_implementation = "flash_attention_2"
+
+
+@pytest.mark.parametrize("flash", [False, True])
+def test_a_causal_model_gives_a_packed_batch_the_loss_of_its_examples_one_by_one(pair_data, monkeypatch, flash):
+    loader = Loader(pair_data, 128, 2)
+    model, batch = llama(loader.vocab_size), loader[0]
     assert batch.segments.max() > 1
+    assert model.config.use_cache
     examples = batch.cu_seqlens.diff().tolist()
     logits = torch.cat([model(inputs[None]).logits[0] for inputs in batch.inputs.flatten().split(examples)])
-    found = model(**next(iter(loader.stream(style="transformers")))).loss
-    torch.testing.assert_close(found, F.cross_entropy(logits, batch.targets.flatten()))
+    expected = F.cross_entropy(logits, batch.targets.flatten())
+    if flash:
+        with_flash_attention(model, monkeypatch)
+    arguments = next(iter(loader.stream(style="transformers")))
+    torch.testing.assert_close(model(**arguments).loss, expected)
+    needed = "cu_seq_lens_q" if flash else "use_cache"
+    assert abs(model(**{key: arguments[key] for key in arguments.keys() - {needed}}).loss - expected) > 0.01
+
+
+def arguments_for(folder, **options):
+    return transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **options)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_one_rank_takes_the_loaders_steps_in_any_passes_and_resumes_with_others(data, tmp_path, workers):
+    loader, seen = Loader(data, 64, 12, objective="fim"), []
+
+    def train(rows_a_pass, resumes_from):
+        options = {"dataloader_num_workers": workers, "dataloader_persistent_workers": bool(workers), "save_steps": 17}
+        arguments = arguments_for(tmp_path, num_train_epochs=3, per_device_train_batch_size=rows_a_pass, **options)
+        trainer = transformers.Trainer(llama(loader.vocab_size), **loader.for_trainer(arguments))
+        trainer.model.register_forward_pre_hook(
+            lambda model, _, given: seen.extend(
+                (trainer.state.global_step, row) for row in given["input_ids"].tolist()
+            ),
+            with_kwargs=True,
+        )
+        seen.clear()
+        trainer.train(resumes_from)
+        return [(step, row) for step, row in seen if any(row)], trainer.model.lm_head.weight
+
+    expected = [(step, row) for step in range(3 * len(loader)) for row in loader[step].inputs.tolist() if any(row)]
+    unbroken, weights = train(8, None)
+    assert unbroken == expected
+    resumed, resumed_weights = train(4, str(tmp_path / "checkpoint-17"))
+    assert resumed == [(step, row) for step, row in expected if step >= 17]
+    torch.testing.assert_close(resumed_weights, weights)
+
+
+def test_the_trainers_loss_is_that_of_the_validation_split(data, tmp_path):
+    loader, validation = Loader(data, 64, 16), Loader(data, 64, 64, split="val", document_mask=True)
+    model, arguments = llama(loader.vocab_size), arguments_for(tmp_path, per_device_eval_batch_size=64)
+    (batch,) = validation.stream(style="transformers")
+    found = transformers.Trainer(model, **loader.for_trainer(arguments, validation)).evaluate()["eval_loss"]
+    assert found == pytest.approx(model(**batch).loss.item(), rel=1e-5)
+
+
+def test_the_trainer_is_told_what_it_needs(data, tmp_path):
+    loader, arguments = Loader(data, 64, 16), arguments_for(tmp_path, per_device_train_batch_size=1)
+    for dataset in (loader, loader.stream(style="transformers")):
+        trainer = transformers.Trainer(llama(loader.vocab_size), arguments, lambda batches: batches[0], dataset)
+        with pytest.raises(SettingsError, match="for_trainer"):
+            trainer.train()
+    with pytest.raises(SettingsError, match="takes 2 of 8 rows"):
+        loader.for_trainer(arguments_for(tmp_path, gradient_accumulation_steps=4))
+    keywords = loader.for_trainer(arguments_for(tmp_path))
+    keywords["args"].train_sampling_strategy = "random"
+    with pytest.raises(SettingsError, match="before you call"):
+        transformers.Trainer(llama(loader.vocab_size), **keywords).train()
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda loader: loader,
+        lambda loader: loader.stream(),
+        lambda loader: DataLoader(loader, batch_size=None),
+        lambda loader: DataLoader(loader.stream(), batch_size=None, num_workers=2),
+        lambda loader: DataLoader(loader.stream(), batch_size=None, num_workers=2, persistent_workers=True),
+    ],
+)
+def test_under_lightning_each_epoch_is_the_next_and_a_batch_has_a_size(data, tmp_path, wrapped):
+    loader, seen = Loader(data, 64, 16), []
+
+    class Recorder(lightning.LightningModule):
+        def training_step(self, batch):
+            seen.append(batch.inputs.tolist())
+            self.log("first", batch.inputs[0, 0].float(), on_epoch=True)
+
+        def configure_optimizers(self):
+            return None
+
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    lightning.Trainer(default_root_dir=tmp_path, max_epochs=3, **options).fit(Recorder(), wrapped(loader))
+    assert seen == [loader[step].inputs.tolist() for step in range(30)]
 
 
 @pytest.mark.parametrize("workers", [0, 3])
@@ -60,5 +175,5 @@ def test_torchdata_resumes_a_stream(data, workers):
     first.dataset.set_epoch(1)
     batches = list(islice(first, 4))
     second.load_state_dict(first.state_dict())
-    batches += second
-    assert [batch.inputs.tolist() for batch in batches] == [loader[step].inputs.tolist() for step in range(10, 20)]
+    batches += [*second, *second]
+    assert [batch.inputs.tolist() for batch in batches] == [loader[step].inputs.tolist() for step in range(10, 30)]

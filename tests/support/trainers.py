@@ -37,9 +37,9 @@ def with_transformers(url, output, stop):
     trainer = with_transformers.make_trainer(url, output)
 
     def before_a_pass(model, arguments, keywords):
-        if trainer.state.global_step == stop:
+        if model.training and trainer.state.global_step == stop:
             raise HaltedError
-        record(output, keywords["input_ids"])
+        record(output if model.training else f"{output}-val", keywords["input_ids"])
 
     trainer.model.register_forward_pre_hook(before_a_pass, with_kwargs=True)
     with contextlib.suppress(HaltedError):

@@ -110,7 +110,7 @@ def test_a_stream_gives_its_epochs_steps_and_resumes_on_other_ranks(data):
     loader = Loader(data, 8, 4)
     stream, count = loader.stream(), len(loader)
     assert isinstance(stream, IterableDataset)
-    assert (len(stream), rows(stream), rows(stream)) == (count, steps(loader, 0, count), steps(loader, 0, count))
+    assert (len(stream), rows(stream)) == (count, steps(loader, 0, count))
     stream.set_epoch(2)
     assert rows(islice(stream, 3)) == steps(loader, 2 * count, 2 * count + 3)
 
@@ -119,7 +119,7 @@ def test_a_stream_gives_its_epochs_steps_and_resumes_on_other_ranks(data):
     resumed.load_state_dict(json.loads(json.dumps(stream.state_dict())))
     resumed.set_epoch(2)
     assert rows(copy.deepcopy(resumed)) == rows(resumed) == steps(second_rank, 2 * count + 3, 3 * count)
-    assert rows(resumed) == steps(second_rank, 2 * count, 3 * count)
+    assert rows(resumed) == steps(second_rank, 3 * count, 4 * count)
 
     window = loader.stream(start=5, steps=3)
     window.set_epoch(1)
@@ -133,6 +133,10 @@ def test_transformers_style_has_each_target_where_a_causal_model_looks_for_it(pa
     assert torch.equal(given["position_ids"], batch.positions)
     assert torch.equal(given["labels"][:, 1:], batch.targets[:, :-1])
     assert torch.equal(given["shift_labels"], batch.targets)
+    assert given["use_cache"] is False
+    for side in "qk":
+        assert torch.equal(given[f"cu_seq_lens_{side}"], batch.cu_seqlens)
+        assert given[f"max_length_{side}"] == batch.max_seqlen
 
 
 def read_in_workers(url, options, cache):
@@ -141,9 +145,10 @@ def read_in_workers(url, options, cache):
     stream, count = loader.stream(), len(loader)
     expected = [steps(loader, epoch * count, (epoch + 1) * count) for epoch in range(3)]
     plain = DataLoader(stream, batch_size=None, **options)
-    for epoch in range(2):
+    for epoch in (1, 1, 0):
         stream.set_epoch(epoch)
         assert rows(plain) == expected[epoch]
+    assert rows(plain) == expected[1]
     with pytest.raises(SettingsError, match="data_loader"):
         stream.state_dict()
 
