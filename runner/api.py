@@ -90,7 +90,7 @@ def export_model(
 
 def train_request(keywords: Mapping[str, Any]) -> TrainRequest:
     given = given_settings(TrainConfig, keywords)
-    return completed(TrainRequest, given | {"given": tuple(given)})
+    return completed(TrainRequest, given | {"given": tuple(name for name in given if name != "data" or given[name])})
 
 
 def run_training(config: TrainRequest, reporter: Reporter | None, stop: StopRequest) -> TrainResult:

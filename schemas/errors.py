@@ -27,6 +27,10 @@ class DatasetError(TokenmillError):
     """A location holds no dataset, or one that this release cannot use."""
 
 
+class MissingVersionError(DatasetError):
+    """A dataset does not have the version that was named."""
+
+
 class DamagedError(DatasetError):
     """A file that a manifest names is missing or fails its checks."""
 

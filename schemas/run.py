@@ -9,7 +9,7 @@ from schemas.steps import Skip, Weighting
 from schemas.stored import Frozen
 from schemas.train import RowConfig
 
-RUN_VERSION = 3
+RUN_VERSION = 4
 ORDER_VERSION = 1
 
 Dimension = Annotated[int, Meta(ge=1)]
@@ -95,10 +95,14 @@ class ForkPoint(Frozen, frozen=True, kw_only=True):
 
 
 class Extension(Frozen, frozen=True, kw_only=True):
-    """The run took another schedule after `step`, whose learning rate was `lr`."""
+    """The run took another schedule after `step`, whose learning rate was `lr`.
+
+    `length` is that of the schedule before, where `--extend` replaced it and the run's version recorded that.
+    """
 
     step: Count
     lr: float
+    length: Dimension | None = None
 
 
 class Checkpoint(Frozen, frozen=True, kw_only=True):
@@ -115,6 +119,7 @@ class RunState(Frozen, frozen=True, kw_only=True):
     """`architecture` is None for a user's model. The ids that an objective adds start at `first_sentinel`.
 
     `mixture` has the weights of every step, a parent's included. A resumed run must repeat `mixture_settings`.
+    `init_checkpoint` is the RUN#STEP that `--init-from` stood for.
     """
 
     format: Literal["tokenmill-run"] = "tokenmill-run"
@@ -130,8 +135,10 @@ class RunState(Frozen, frozen=True, kw_only=True):
     mixture: tuple[Weighting, ...]
     mixture_settings: MixtureSettings
     skips: tuple[Skip, ...] = ()
-    extension: Extension | None = None
+    extensions: tuple[Extension, ...] = ()
+    eval_tokens: Dimension | None = None
     fork: ForkPoint | None = None
+    init_checkpoint: str | None = None
     wandb_id: str | None = None
     checkpoints: tuple[Checkpoint, ...] = ()
 
@@ -142,11 +149,22 @@ class RunState(Frozen, frozen=True, kw_only=True):
             return self.checkpoints[-1].step
         return self.fork.step if self.fork else 0
 
+    def length_at(self, step: int) -> int:
+        """Give the length of the schedule that a step follows."""
+        return next(
+            (later.length for later in self.extensions if later.length and step <= later.step), self.recipe.steps
+        )
+
     def settings(self) -> dict[str, Any]:
         """Describe all that decides its steps, each as a number or a text."""
         shape = structs.asdict(self.architecture) if self.architecture else {}
         lists = {"data": self.locations, "mixture": self.mixture, "skip_steps": self.skips}
-        settings = self.recipe.flat() | {"fork": self.fork, "vocab_size": self.vocab_size} | shape
+        settings = self.recipe.flat() | {
+            "fork": self.fork,
+            "eval_tokens": self.eval_tokens,
+            "vocab_size": self.vocab_size,
+        }
+        settings |= shape
         settings |= {name: " ".join(map(str, values)) or None for name, values in lists.items()}
         return {
             name: value if isinstance(value, int | float | None) else str(value) for name, value in settings.items()

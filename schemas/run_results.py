@@ -128,18 +128,25 @@ class BatchResult(Result, frozen=True, kw_only=True):
 
 
 class StepsResult(Result, frozen=True, kw_only=True):
-    """The `steps` up to `last_step` that trained on a text, which the run's training data has `count` times."""
+    """The `steps` up to `last_step` that trained on a text, which the run's training data has `count` times.
+
+    In the `target_steps` it took loss. The others only read it, as a prompt.
+    """
 
     _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("warnings",)
 
     steps: list[int]
+    target_steps: list[int]
     count: int
     last_step: int
     warnings: list[str]
 
 
 class ComparedRun(Frozen, frozen=True, kw_only=True):
-    """A run's last `step` with its `loss`, and its last validation: at `val_step`, in all and for each dataset."""
+    """A run's last `step` with its `loss`, and its last validation: at `val_step`, in all and for each dataset.
+
+    `validated_on` describes each dataset's text. Two losses compare only where that is the same.
+    """
 
     url: str
     step: int
@@ -147,11 +154,16 @@ class ComparedRun(Frozen, frozen=True, kw_only=True):
     val_step: int | None
     val_loss: float | None
     validation: dict[str, float]
+    validated_on: dict[str, str]
 
 
 class CompareResult(Result, frozen=True, kw_only=True):
-    """`settings` has those that differ, each with a value for each run. `plot` is the file that was drawn."""
+    """`settings` has those that differ, each with a value for each run. `plot` is the file that was drawn.
+
+    The runs' `val_loss` compare only if they have the `same_validation` text.
+    """
 
     runs: list[ComparedRun]
     settings: dict[str, list[Any]]
     plot: str | None
+    same_validation: bool

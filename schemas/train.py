@@ -9,6 +9,7 @@ from schemas.settings import Config, Natural, Positive, Share, Size, about
 from schemas.steps import parse_skips, parse_stages
 
 DEFAULT_WINDOW = 4_000_000_000
+_NO_DATA = "DATA is missing. Name a dataset that `tokenmill pack` wrote."
 
 ObjectiveName = Literal["causal", "prefix", "span", "fim"]
 Packing = Literal["concat", "whole"]
@@ -24,7 +25,7 @@ class RowConfig(Config, frozen=True, kw_only=True):
     objective: ObjectiveName = "causal"
     packing: Packing | None = None
     document_mask: bool = False
-    overlong: Overlong = "drop"
+    overlong: Overlong | None = None
     noise_density: Annotated[float, Meta(gt=0, lt=1)] = 0.15
     mean_span: Annotated[float, Meta(ge=1)] = 3.0
     fim_rate: Share = 0.5
@@ -83,7 +84,9 @@ class TrainConfig(MachineConfig, frozen=True, kw_only=True):
     objective: Annotated[ObjectiveName, about("What the model predicts.")] = "causal"
     packing: Annotated[Packing | None, about("Default: concat for text, whole for chat and pairs.")] = None
     document_mask: Annotated[bool, about("Keep attention inside each document of a concat row.")] = False
-    overlong: Annotated[Overlong, about("What whole packing does with a chat or pair longer than a row.")] = "drop"
+    overlong: Annotated[
+        Overlong | None, about("What to do with a chat or pair longer than a row. Default: refuse.")
+    ] = None
     noise_density: Annotated[float, Meta(gt=0, lt=1), about("For span: the share of tokens hidden.")] = 0.15
     mean_span: Annotated[float, Meta(ge=1), about("For span: the mean length of a hidden run.")] = 3.0
     fim_rate: Annotated[Share, about("For fim: the share of documents that are rearranged.")] = 0.5
@@ -102,7 +105,9 @@ class TrainConfig(MachineConfig, frozen=True, kw_only=True):
     eval_every: Annotated[
         Natural | None, about("Steps between validations. Default: a tenth of the run, 50 at least.")
     ] = None
-    eval_tokens: Annotated[Positive | None, about("Validate on about this many tokens a dataset. Default: all.")] = None
+    eval_tokens: Annotated[
+        Positive | None, about("Validate on about this many tokens a dataset. Default: the run's so far, or all.")
+    ] = None
     save_every: Annotated[Natural, about("Steps between checkpoints; 0 for the last only.")] = 1000
     keep_last: Annotated[Positive, about("How many of the latest checkpoints are kept.")] = 3
     keep_every: Annotated[Positive | None, about("Keep for good the checkpoint of every Nth step.")] = None
@@ -117,7 +122,7 @@ class TrainConfig(MachineConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if not self.data and not self.fork:
-            raise SettingsError("DATA is missing. Name a dataset that `tokenmill pack` wrote.")
+            raise SettingsError(_NO_DATA)
         if sum(length is not None for length in (self.epochs, self.steps, self.tokens)) > 1:
             raise SettingsError("--epochs, --steps and --tokens each set the run's length. Give one of them.")
         if self.model is not None and self.init_from is not None:
@@ -146,10 +151,17 @@ class EvalConfig(MachineConfig, frozen=True, kw_only=True):
     objective: Annotated[ObjectiveName | None, about("Default: the run's, or causal.")] = None
     packing: Annotated[Packing | None, about("Default: the run's, or by the dataset's kind.")] = None
     document_mask: Annotated[bool | None, about("Keep attention inside each document. Default: the run's.")] = None
+    overlong: Annotated[
+        Overlong | None, about("What to do with a chat or pair longer than a row. Default: the run's, or refuse.")
+    ] = None
     eval_tokens: Annotated[Positive | None, about("Evaluate about this many tokens a dataset. Default: all.")] = None
     per_document: Annotated[
         str | None, about("Write each document's loss, with its file and line, to this JSONL file.")
     ] = None
+
+    def __post_init__(self) -> None:
+        if not self.data:
+            raise SettingsError(_NO_DATA)
 
 
 class SampleConfig(Config, frozen=True, kw_only=True):

@@ -5,7 +5,9 @@ from formats.dataset.layout import Layout
 from formats.dataset.manifest import copy_command, latest_copy
 from formats.sniff import HEAD_SIZE, TOKEN_FILES, Content, sniff
 from formats.storage import FileInfo, urls
-from schemas.errors import DatasetError, StorageError
+from schemas.errors import DatasetError, MissingVersionError, StorageError
+
+RESTORE_VERSION = "To get it back, pack the same inputs with the same settings to a new folder, and name that instead."
 
 _MOST_SNIFFED = 50
 _VAGUE = (Content.TEXT, Content.BINARY, Content.EMPTY, Content.HTML)
@@ -14,7 +16,9 @@ _VAGUE = (Content.TEXT, Content.BINARY, Content.EMPTY, Content.HTML)
 def explain_absence(layout: Layout, version: str | None) -> DatasetError:
     root = layout.root
     if version and storage.stat(layout.manifest()):
-        return DatasetError(f"{root} has no version {version}; `tokenmill gc` may have retired it. Leave out the #ID.")
+        return MissingVersionError(
+            f"{root} has no version {version}; `tokenmill gc` may have retired it. Leave out the #ID."
+        )
     found = storage.stat(root) or storage.stat(root + ".idx")
     files = [found] if found and not found.is_folder else sorted(storage.walk(root))
     if latest := latest_copy(layout):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeVar
 import numpy as np
 from msgspec import UNSET
 
-from formats.dataset.absence import explain_absence
+from formats.dataset.absence import RESTORE_VERSION, explain_absence
 from formats.dataset.drops import decode_drop_table
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import parse_location, read_manifest
@@ -21,7 +21,7 @@ from formats.shard.reader import Shard
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
 from schemas.drops import DropList
-from schemas.errors import DatasetError, NotFoundError
+from schemas.errors import DamagedError, DatasetError, MissingVersionError, NotFoundError
 from schemas.manifest import Manifest, TokenizerInfo
 
 T = TypeVar("T")
@@ -94,7 +94,20 @@ class Snapshot:
     def open_shard(self, table: ShardTable, index: int, copy: str | None = None) -> Shard:
         """Open the shard, or a local `copy` of it, once it is known to be the one that the manifest names."""
         counts = int(table.size[index]), int(table.documents[index]), int(table.tokens[index])
-        return open_named_shard(self.layout, table.name(index), counts, self.manifest.tokenizer, copy)
+        try:
+            return open_named_shard(self.layout, table.name(index), counts, self.manifest.tokenizer, copy)
+        except DamagedError:
+            self.check_not_retired()
+            raise
+
+    def check_not_retired(self) -> None:
+        """Where a shard is lost, tell a version that was removed on purpose from one that is damaged."""
+        if read_manifest(self.layout, self.manifest.id) is None:
+            current = read_manifest(self.layout)
+            if current and current.id != self.manifest.id:
+                raise MissingVersionError(
+                    f"`tokenmill gc` retired {self.url} while it was being read. {RESTORE_VERSION}"
+                )
 
     def runs(self, table: ShardTable, index: int, tokens: int) -> Iterator[tuple[Shard, int, int]]:
         """Yield a shard with each run of its documents of about so many `tokens`. If it changes, it is opened anew."""

@@ -69,7 +69,7 @@ class RunReporter(ConsoleReporter):
         self._pace = 0.9 * self._pace + 0.1 * seconds if 0 < self._pace < 3 * seconds else seconds
         parts = [
             f"step {line['step']:,}/{self._steps:,}",
-            f"loss {line['loss']:.4f}",
+            f"loss {line['loss']:.4f}" if line["step_tokens"] else "no targets",
             f"{line['tokens_per_second']:,.0f} tokens/s",
         ]
         if "mfu" in line:
@@ -147,22 +147,27 @@ def found(result: StepsResult) -> str:
         f"The training data has this text {plural(result.count, 'time')}. "
         f"Of {plural(result.last_step, 'step')}, {len(result.steps):,} trained on it"
     )
+    if as_prompt := len(result.steps) - len(result.target_steps):
+        summary += f", {as_prompt:,} of them with no loss on it, as on a prompt"
     return f"{summary}:\n{textwrap.fill(' '.join(map(str, result.steps)), 100)}" if result.steps else f"{summary}."
 
 
 def compared(result: CompareResult) -> str:
     runs = result.runs
     names = urls.short_names([run.url for run in runs])
-    datasets = list(dict.fromkeys(url for run in runs for url in run.validation))
+    texts = {text: url for run in runs for url, text in run.validated_on.items()}
     losses = [
         ("", *names),
         ("step", *(f"{run.step:,}" for run in runs)),
         ("training loss", *(_figure(run.loss) for run in runs)),
         ("validated at step", *(f"{run.val_step:,}" if run.val_step else "-" for run in runs)),
-        ("validation loss", *(_figure(run.val_loss) for run in runs)),
+        ("validation loss", *(_figure(run.val_loss) if result.same_validation else "" for run in runs)),
     ]
-    for name, url in zip(urls.short_names(datasets), datasets, strict=True):
-        losses.append((f"  on {name}", *(_figure(run.validation.get(url)) for run in runs)))
+    datasets = dict(zip(unique := list(dict.fromkeys(texts.values())), urls.short_names(unique), strict=True))
+    by_text = [{text: run.validation[url] for url, text in run.validated_on.items()} for run in runs]
+    for text, url in texts.items():
+        name = datasets[url] if result.same_validation else f"{datasets[url]} ({text})"
+        losses.append((f"  on {name}", *(_figure(of_run.get(text)) for of_run in by_text)))
     settings = [
         (setting if number == 0 else "", name, "-" if value is None else value)
         for setting, values in result.settings.items()
@@ -172,7 +177,10 @@ def compared(result: CompareResult) -> str:
         "Settings that differ": terminal.table(settings) if settings else "  none",
         "Losses": terminal.table(losses, right=range(1, len(runs) + 1)),
     }
-    return f"{terminal.sections(sections)}\n\nThe curves are in {one_line(str(result.plot))}"
+    apart = (
+        "" if result.same_validation else "The runs validated on different text. `runner eval` measures each on one.\n"
+    )
+    return f"{terminal.sections(sections)}\n\n{apart}The curves are in {one_line(str(result.plot))}"
 
 
 def traced(result: BatchResult) -> str:

@@ -21,6 +21,7 @@ from runner.data.shuffle import Keys, derive
 from runner.data.text_size import TextSize
 from schemas.errors import SettingsError
 from schemas.train import Packing, RowConfig
+from schemas.units import plural
 
 ADDED = -1  # In place of a target's place in its shard, for an id that the objective adds.
 
@@ -44,7 +45,7 @@ class RowSet:
         self.shards = Shards(snapshot, split)
         kind, stored = snapshot.manifest.kind, snapshot.manifest.tokenizer
         self.packing: Packing = config.packing or ("concat" if kind == "text" else "whole")
-        self.overlong_rule = "split" if kind == "text" else config.overlong
+        self.overlong_rule = "split" if kind == "text" else config.overlong or "drop"
         self.pad, self.width = stored.eos_id or 0, stored.token_width
         self.objective = OBJECTIVES[config.objective](config, first_extra_id, tokenizer)
         self.objective.check(kind, self.packing, snapshot.layout.root)
@@ -56,8 +57,10 @@ class RowSet:
         count = self._count_concat if self.packing == "concat" else self._count_whole
         self.counts, slots, pieces, self.overlong = count()
         self.slots = slots - round(pieces * self.objective.unused_slots())
+        if self.overlong and kind != "text":
+            self._check_overlong()
         if not self.counts.any():
-            raise self._no_rows()
+            raise SettingsError(f"{self._name()} has too few tokens for a row of {config.seq_len:,}. Add data.")
 
     @cached_property
     def text_size(self) -> TextSize:
@@ -76,8 +79,8 @@ class RowSet:
         rows = self._shaped(contents, seeds)
         return rows if self.is_masked else [Row(row.inputs, row.targets, [len(row.inputs)], row.prefix) for row in rows]
 
-    def target_places(self, shard: Shard, index: int, number: int, seed: int) -> tuple[Int64, list[int]]:
-        """Trace each target of a row to its place in the shard, or `ADDED`, or `IGNORE`. Give its texts' lengths too.
+    def traced_row(self, shard: Shard, index: int, number: int, seed: int) -> tuple[Int64, Int64, list[int]]:
+        """Trace a row's inputs and targets to their places in the shard, `ADDED` or `IGNORE`. Give its texts' lengths.
 
         Each token goes through the objective with its number in the bits above its id.
         """
@@ -87,7 +90,7 @@ class RowSet:
         numbered = replace(documents, tokens=np.arange(1, len(places)) << 32 | documents.tokens)
         (row,) = self._shaped([numbered], np.array([seed], np.uint64))
         lengths = [len(row.targets)] if self.packing == "concat" else row.lengths
-        return np.where(row.targets == IGNORE, IGNORE, places[row.targets >> 32]), lengths
+        return places[row.inputs >> 32], np.where(row.targets == IGNORE, IGNORE, places[row.targets >> 32]), lengths
 
     def ranges(self, shard: Shard, index: int, number: int) -> list[tuple[int, int]]:
         """List the stretches of its shard's tokens that a row is made of."""
@@ -143,12 +146,35 @@ class RowSet:
         offsets = self.snapshot.open_shard(self.shards.table, index).offsets
         return pack_whole(offsets, self._geometry, self.overlong_rule)
 
-    def _no_rows(self) -> SettingsError:
-        cause = f"all {self.overlong:,} documents are longer than a row" if self.overlong else "it has too few tokens"
-        return SettingsError(
-            f"Split {self.split!r} of {self.snapshot.layout.root} gives no row of {self.config.seq_len:,}: {cause}. "
-            "Raise --seq-len, give --overlong truncate, or add data."
+    def _check_overlong(self) -> None:
+        """Refuse to lose examples that the user did not ask to lose, and to make rows that have no target."""
+        shards, rule = range(len(self.shards.table)), self.config.overlong
+        if rule and any(self._count_targets(index)[0] for index in shards):
+            return
+        counts = np.array(list(storage.in_parallel(self._count_targets, shards, self.snapshot.layout.root, threads=4)))
+        kept, targets, longest = counts[:, 0].sum(), counts[:, 1].sum(), counts[:, 2].max()
+        cause = (
+            f"with --overlong {rule} no row has a target"
+            if rule
+            else f"they hold {1 - kept / targets:.1%} of its targets"
         )
+        choice = "" if rule else ", or choose what to lose with --overlong drop or --overlong truncate"
+        raise SettingsError(
+            f"{self._name()} has {plural(self.overlong, 'example')} longer than a row of {self.config.seq_len:,}, and "
+            f"{cause}. Give --seq-len {longest} to fit them all{choice}."
+        )
+
+    def _count_targets(self, index: int) -> tuple[int, int, int]:
+        """Count the targets of a shard's rows and of all its documents, and the slots of the longest document."""
+        shard, packed = self.snapshot.open_shard(self.shards.table, index), self._packed(index)
+        flags = shard.flags(SectionType.TARGETS, 0, shard.header.tokens)
+        places = np.arange(shard.header.tokens) if flags is None else np.flatnonzero(flags)
+        in_rows = places.searchsorted(packed.starts + packed.lengths) - places.searchsorted(packed.starts + 1)
+        in_all = places.searchsorted(shard.offsets[1:]) - places.searchsorted(shard.offsets[:-1] + 1)
+        return in_rows.sum(), in_all.sum(), self._geometry.slots(np.diff(shard.offsets)).max()
+
+    def _name(self) -> str:
+        return f"Split {self.split!r} of {self.snapshot.layout.root}"
 
 
 def _flags(shard: Shard, section: SectionType, ranges: list[tuple[int, int]]) -> Mask | None:

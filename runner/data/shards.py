@@ -87,6 +87,7 @@ class Shards:
             try:
                 fetched = cache.fetch(wanted)
             except NotFoundError:
+                self.snapshot.check_not_retired()
                 raise damaged(wanted.url, "it is missing") from None
             path = cache.path(wanted.name)
             try:

@@ -53,7 +53,7 @@ class DocumentLosses:
 
     def _owners_in_row(self, shard: Shard, index: int, number: int, seed: int) -> Int64:
         """Find each target's document. An id that the objective adds goes with its text's next target, or last."""
-        places, lengths = self._row_set.target_places(shard, index, number, seed)
+        _, places, lengths = self._row_set.traced_row(shard, index, number, seed)
         for text in np.split(places, np.cumsum(lengths)[:-1]):
             added, stored = np.flatnonzero(text == ADDED), np.flatnonzero(text >= 0)
             text[added] = text[stored.take(stored.searchsorted(added), mode="clip")]

@@ -51,7 +51,7 @@ def _rows_for(trained: Pretrained, snapshot: Snapshot, config: EvalConfig, repor
     check_covers(trained.vocab_size, snapshot)
     if config.split == "val" and "val" not in snapshot.manifest.splits:
         raise DatasetError(f"{root} has no val split. Give --split train, or pack with --val-fraction.")
-    given = {name: getattr(config, name) for name in ("seq_len", "objective", "packing", "document_mask")}
+    given = {name: getattr(config, name) for name in ("seq_len", "objective", "packing", "document_mask", "overlong")}
     rows = msgspec.structs.replace(trained.rows, **{name: value for name, value in given.items() if value is not None})
     objective = OBJECTIVES[rows.objective]
     first_extra = trained.state.first_sentinel if trained.state else objective.first_extra_id_in(trained.tokenizer)

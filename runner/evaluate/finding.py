@@ -18,7 +18,7 @@ Matches = dict[int, tuple[Int64, Int64]]
 
 
 def find_steps(run: Run, last_step: int | None, text: str, reporter: WarningKeeper) -> StepsResult:
-    """Find the steps up to `last_step`, or else up to the last checkpoint, that had a token of a match as a target."""
+    """Find the steps up to `last_step`, or else up to the last checkpoint, whose rows had a token of a match."""
     state = run.existing_state()
     if last_step is None:
         last_step = state.saved_step
@@ -27,14 +27,17 @@ def find_steps(run: Run, last_step: int | None, text: str, reporter: WarningKeep
     tokenizer = run.tokenizer(state)
     steps = recorded_steps(state, tokenizer)
     progress = Progress(reporter, "Searching", sum(int(rows.shards.table.size.sum()) for rows in steps.row_sets))
-    found: set[int] = set()
+    found: dict[int, bool] = {}
     count = 0
     for dataset, row_set in enumerate(steps.row_sets):
         matches, shards, rows = _search(row_set, text, tokenizer, progress, reporter)
         count += sum(len(first) for first, _ in matches.values())
         if len(rows):
             _add_steps(found, steps, dataset, matches, shards, rows, last_step)
-    return StepsResult(steps=sorted(found), count=count, last_step=last_step, warnings=reporter.warnings)
+    as_target = sorted(step for step in found if found[step])
+    return StepsResult(
+        steps=sorted(found), target_steps=as_target, count=count, last_step=last_step, warnings=reporter.warnings
+    )
 
 
 def _search(
@@ -55,17 +58,18 @@ def _search(
 
 
 def _add_steps(
-    found: set[int], steps: Steps, dataset: int, matches: Matches, shards: Int64, rows: Int64, last_step: int
+    found: dict[int, bool], steps: Steps, dataset: int, matches: Matches, shards: Int64, rows: Int64, last_step: int
 ) -> None:
-    """Add each step that takes one of these rows, if the objective then makes a token of a match a target."""
+    """Add each step that takes a token of a match in one of these rows, and whether that is a target."""
     row_set = steps.row_sets[dataset]
     for drawn in steps.drawn(dataset, shards, rows, last_step):
         columns = (drawn.steps + 1, shards[drawn.rows], rows[drawn.rows], drawn.positions)
         for step, shard, row, position in zip(*(column.tolist() for column in columns), strict=True):
-            if step in found:
+            if found.get(step):
                 continue
             seed = row_set.seed(steps.keys[dataset], position)
-            places, _ = row_set.shards.read(shard, row_set.target_places, shard, row, seed)
+            inputs, targets, _ = row_set.shards.read(shard, row_set.traced_row, shard, row, seed)
             first, last = matches[shard]
-            if (first.searchsorted(places, "right") > last.searchsorted(places)).any():
-                found.add(step)
+            for is_target, places in enumerate((inputs, targets)):
+                if (first.searchsorted(places, "right") > last.searchsorted(places)).any():
+                    found[step] = bool(is_target)

@@ -89,7 +89,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Te
     if isinstance(mask, BlockMask):
         fuse = query.is_cuda and not torch.compiler.is_compiling()  # Only a compiled call is one kernel.
         kernel: Any = _compiled(flex_attention) if fuse else flex_attention
-        result: Tensor = kernel(query, key, value, block_mask=mask, enable_gqa=group > 1, kernel_options=_KERNEL_OPTIONS)
+        result: Tensor = kernel(
+            query, key, value, block_mask=mask, enable_gqa=group > 1, kernel_options=_KERNEL_OPTIONS
+        )
         return result
     if group > 1 and query.is_cuda and query.dtype == torch.float32:
         # SDPA's only float32 kernel for grouped queries stores every score: 51 GB more for `350m`.

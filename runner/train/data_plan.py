@@ -5,12 +5,24 @@ from collections.abc import Sequence
 import msgspec
 
 from formats.dataset import Snapshot
+from formats.dataset.absence import RESTORE_VERSION
 from formats.tokenizer import Tokenizer
 from runner.data.rows import RowSet
 from runner.data.steps import ORDERS, Steps
-from schemas.errors import SettingsError
+from schemas.errors import MissingVersionError, SettingsError
 from schemas.run import MixtureSettings, RunState
 from schemas.steps import Skip, Weighting, check_weights, shares
+
+
+def open_recorded(url: str) -> Snapshot:
+    """Open the version of a dataset that a run has recorded."""
+    try:
+        return Snapshot.open(url)
+    except MissingVersionError:
+        raise MissingVersionError(
+            f"The run uses {url}, which is gone: `tokenmill gc` may have retired it. {RESTORE_VERSION} `runner train` "
+            "then records its new place. To train these weights on other data, start a new run with --init-from."
+        ) from None
 
 
 def recorded_steps(state: RunState, tokenizer: Tokenizer) -> Steps:
@@ -18,7 +30,7 @@ def recorded_steps(state: RunState, tokenizer: Tokenizer) -> Steps:
     recipe = state.recipe
     row_sets = [
         RowSet(snapshot, "train", recipe.rows, state.first_sentinel, lambda: tokenizer, recipe.shuffle_window)
-        for snapshot in map(Snapshot.open, state.locations)
+        for snapshot in map(open_recorded, state.locations)
     ]
     steps = ORDERS[state.order_version](row_sets, recipe.batch_size, recipe.seed, recipe.shuffle_window)
     follow(steps, state)

@@ -27,8 +27,11 @@ class Trunk(NamedTuple):
     checkpoint: Checkpoint
 
 
-def open_trunk(location: str, output: Run) -> Trunk:
+def open_trunk(location: str, output: Run, begun: RunState | None) -> Trunk:
+    """Find the checkpoint. A fork that has `begun` and not saved keeps its own, though the parent has trained on."""
     run, step = parse_run(location)
+    if step is None and begun and begun.fork and begun.fork.run == run.url:
+        step = begun.fork.step
     if run.url == output.url:
         raise SettingsError(f"--fork and --output both name {run.url}. Give the fork a folder of its own.")
     state = run.existing_state()
@@ -64,7 +67,8 @@ def forked_state(trunk: Trunk, fresh: RunState, request: TrainRequest, warn: Cal
         "locations": fresh.locations,
         "validation": fresh.validation,
         "skips": merged_skips(parent.skips, fresh.skips, done),
-        "extension": _extension(parent, fresh, done, warn),
+        "extensions": _extensions(trunk, fresh, request, warn),
+        "eval_tokens": fresh.eval_tokens,
         "fork": ForkPoint(run=trunk.run.url, step=done, model=trunk.checkpoint.model),
         "wandb_id": None,
         "checkpoints": (),
@@ -88,6 +92,7 @@ def _check_changes(trunk: Trunk, fresh: RunState, request: TrainRequest) -> None
             "Add others after them, and give one the weight 0 to leave it out."
         )
     before, now = _fixed_settings(parent), _fixed_settings(fresh)
+    before["overlong"] = before["overlong"] or now["overlong"]  # The parent had no overlong example.
     if table := differences(before, now):
         raise SettingsError(
             f"A fork may change the mixture, the length and the schedule, and these differ from {name}:\n{table}\n"
@@ -108,15 +113,24 @@ def _fixed_settings(state: RunState) -> dict[str, Any]:
     return {name: value for name, value in repeated_settings(state).items() if name not in (*_SCHEDULE, *_MIXTURE)}
 
 
-def _extension(parent: RunState, fresh: RunState, done: int, warn: Callable[[str], None]) -> Extension | None:
-    """Give what leads from the parent's learning rate up to the fork's schedule, and warn where that lies far below."""
-    if all(parent.recipe[name] == fresh.recipe[name] for name in _SCHEDULE):
-        return parent.extension if parent.extension and parent.extension.step <= done else None
-    recipe, rate = fresh.recipe, learning_rate(done, parent.recipe, parent.extension)
-    fork_rate = learning_rate(done, recipe)
+def _extensions(
+    trunk: Trunk, fresh: RunState, request: TrainRequest, warn: Callable[[str], None]
+) -> tuple[Extension, ...]:
+    """Keep the parent's schedules, or lead from its learning rate up to the fork's, and warn if that lies far below."""
+    parent, done = trunk.state, trunk.checkpoint.step
+    is_recorded = all(later.length for later in parent.extensions if later.step > done)
+    if not is_recorded and not {"steps", "epochs", "tokens"} & {*request.given}:
+        raise SettingsError(
+            f"{trunk.run.url} was extended after step {done:,} by a release that did not record its length until then. "
+            "Give --steps with that length, and the fork follows the schedule that its parent had."
+        )
+    recipe, same = fresh.recipe, all(parent.recipe.flat()[name] == fresh.recipe.flat()[name] for name in _SCHEDULE)
+    if same and is_recorded:
+        return parent.extensions
+    rate, fork_rate = learning_rate(done, parent if is_recorded else fresh), learning_rate(done, fresh)
     if fork_rate < _NOTABLE_FALL * rate and recipe.lr == parent.recipe.lr:
         warn(
             f"At the fork the learning rate falls from {rate:.3g} to {fork_rate:.3g}, since a schedule runs from step "
             f"1. To decay from here, give --schedule wsd --lr {rate:.6g} --decay-share {1 - done / recipe.steps:.6g}."
         )
-    return Extension(step=done, lr=rate)
+    return (Extension(step=done, lr=rate),)

@@ -137,7 +137,7 @@ class StepLog:
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise self._run.diverged(queued.step, f"the loss is {loss} and the gradient norm {grad_norm}")
         self.tokens += int(targets)
-        self.last_loss = loss
+        self.last_loss = loss if targets else self.last_loss
         seconds = queued.seconds()
         speed = self._step_size / seconds
         line = {

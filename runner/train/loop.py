@@ -34,7 +34,7 @@ def train_steps(
         timer = log.start_timer()
         batch, runs_out = supply.take()
         data_wait = timer.on_host()
-        lr = learning_rate(step, state.recipe, state.extension)
+        lr = learning_rate(step, state)
         result = trainer.step(step, batch, lr, stop.heard, runs_out)
         log.record(QueuedStep(step, lr, data_wait, timer.stop(), result))
 

@@ -20,7 +20,7 @@ from runner.train.folder import Run
 from runner.train.fork import Trunk, check_is_fork_of, forked_state, inheriting, open_trunk
 from runner.train.pretrained import Pretrained, open_pretrained
 from runner.train.ranks.world import World
-from runner.train.resume import open_datasets, resumed_state, saved_state
+from runner.train.resume import open_datasets, resumed_state, stored_state, warn_of_newer_versions
 from runner.train.vocabulary import check_covers, kept_tokenizer, new_tokenizer
 from schemas.errors import NotFoundError, SettingsError
 from schemas.run import ORDER_VERSION, MixtureSettings, RunRecipe, RunState
@@ -50,17 +50,23 @@ class Plan:
 
 def make_plan(config: TrainRequest, run: Run, world: World) -> Plan:
     warn = world.reporter.warn
-    saved = saved_state(run, warn)
+    stored = stored_state(run, config, warn)
+    saved = stored if stored and stored.checkpoints else None
     if saved and config.fork:
         check_is_fork_of(saved, config.fork, run)
-    trunk = open_trunk(config.fork, run) if config.fork and not saved else None
+    trunk = open_trunk(config.fork, run, stored) if config.fork and not saved else None
     earlier = trunk.state if trunk else saved
     if earlier and (trunk or earlier.fork):
         config = inheriting(config, earlier, trunk)
+    if earlier:
+        overlong = config.overlong or earlier.recipe.rows.overlong
+        config = msgspec.structs.replace(
+            config, overlong=overlong, eval_tokens=config.eval_tokens or earlier.eval_tokens
+        )
 
-    training, held_out = open_datasets(config, earlier)
+    training, held_out = open_datasets(config, earlier, warn)
     preset = _preset(config, earlier)
-    start = None if earlier else _open_start(config, training, world)
+    start = None if earlier else _open_start(config, stored, training, world)
     if earlier:
         tokenizer = kept_tokenizer(trunk.run if trunk else run, earlier, training, held_out, warn)
     else:
@@ -84,12 +90,16 @@ def make_plan(config: TrainRequest, run: Run, world: World) -> Plan:
         mixture=(Weighting(step=0, weights=config.weights), *stages),
         mixture_settings=MixtureSettings(weights=config.weights, stages=stages),
         skips=parse_skips(config.skip_steps),
+        eval_tokens=config.eval_tokens,
+        init_checkpoint=start.name if start and start.state else None,
     )
     if trunk:
         state = forked_state(trunk, state, config, warn)
     elif saved:
         state = resumed_state(run, saved, state, config)
     check_additions(state, earlier)
+    if earlier and state.recipe.steps > earlier.recipe.steps:
+        warn_of_newer_versions(training, trunk.run if trunk else run, warn)
     if config.wandb and not state.wandb_id:
         state = msgspec.structs.replace(state, wandb_id=secrets.token_hex(8))
 
@@ -114,10 +124,16 @@ def _preset(config: TrainRequest, earlier: RunState | None) -> Preset:
     return preset_like(earlier.architecture)
 
 
-def _open_start(config: TrainConfig, training: list[Snapshot], world: World) -> Pretrained | None:
+def _open_start(
+    config: TrainConfig, begun: RunState | None, training: list[Snapshot], world: World
+) -> Pretrained | None:
+    """Open the model to start from. A run that has `begun` keeps its checkpoint, though that one's run has gone on."""
     if not config.init_from:
         return None
-    start = open_pretrained(config.init_from, world)
+    location = config.init_from
+    if begun and begun.init_checkpoint and begun.init_checkpoint.rpartition("#")[0] == Run(location).url:
+        location = begun.init_checkpoint
+    start = open_pretrained(location, world)
     if start.architecture is None:
         raise SettingsError(f"--init-from takes a built-in model, and {start.name} is one of your own. Use --fork.")
     trained_on = start.state.recipe.data if start.state else ()

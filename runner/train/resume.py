@@ -8,9 +8,9 @@ import msgspec
 from formats import storage
 from formats.dataset import Snapshot
 from formats.dataset.layout import Layout
-from formats.dataset.manifest import parse_location
+from formats.dataset.manifest import parse_location, read_manifest
 from runner.models.presets import is_config_file
-from runner.train.data_plan import changed_mixture, merged_skips
+from runner.train.data_plan import changed_mixture, merged_skips, open_recorded
 from runner.train.folder import STATE_COPY, Run
 from runner.train.schedule import learning_rate
 from schemas.errors import SettingsError
@@ -20,29 +20,35 @@ from schemas.steps import shares
 from schemas.train import TrainConfig, TrainRequest
 
 
-def saved_state(run: Run, warn: Callable[[str], None]) -> RunState | None:
-    """Read the run that is to resume. Before its first checkpoint a run has nothing to lose, and counts as none."""
+def stored_state(run: Run, config: TrainConfig, warn: Callable[[str], None]) -> RunState | None:
+    """Read the run that is there. Before its first checkpoint it has nothing to lose but where it starts from."""
     state = run.state_or_copy(lambda fault: warn(f"{fault}. Going on from its copy, {STATE_COPY}."))
     if state is None and storage.stat(Layout(run.url).manifest()):
         raise SettingsError(f"--output {run.url} is a dataset. Give the run a folder of its own.")
-    return state if state and state.checkpoints else None
+    if state and state.fork and not (state.checkpoints or config.fork):
+        raise SettingsError(
+            f"{run.url} is a fork that has no checkpoint yet. Give --fork {state.fork} again, or another --output."
+        )
+    return state
 
 
-def open_datasets(request: TrainRequest, earlier: RunState | None) -> tuple[list[Snapshot], list[Snapshot]]:
+def open_datasets(
+    request: TrainRequest, earlier: RunState | None, warn: Callable[[str], None]
+) -> tuple[list[Snapshot], list[Snapshot]]:
     """Open the datasets to train on and those to validate on, in the versions that an `earlier` state pinned.
 
     A fork validates on what its parent did, and on the datasets that it adds.
     """
-    pins = earlier.recipe.data if earlier else ()
+    pins, validation_pins = (earlier.locations, earlier.validation) if earlier else ((), ())
     training = [_pinned(location, pins[number : number + 1]) for number, location in enumerate(request.data)]
-    validation_pins = {url: str(parse_location(url)[1]) for url in earlier.validation} if earlier else {}
     if request.val_data:
-        return training, [_pinned(location, list(validation_pins.values())) for location in request.val_data]
+        return training, [_pinned(location, validation_pins, warn) for location in request.val_data]
     if not (earlier and (request.fork or earlier.fork)):
         return training, _with_val_split(training)
     by_id = {snapshot.manifest.id: snapshot for snapshot in training}
-    inherited = [by_id.get(pin) or Snapshot.open(url) for url, pin in validation_pins.items()]
-    added = [snapshot for snapshot in training[len(pins) :] if snapshot.manifest.id not in validation_pins.values()]
+    validation_ids = {url: str(parse_location(url)[1]) for url in validation_pins}
+    inherited = [by_id.get(pin) or open_recorded(url) for url, pin in validation_ids.items()]
+    added = [snapshot for snapshot in training[len(pins) :] if snapshot.manifest.id not in validation_ids.values()]
     return training, inherited + _with_val_split(added)
 
 
@@ -50,13 +56,31 @@ def _with_val_split(snapshots: list[Snapshot]) -> list[Snapshot]:
     return [snapshot for snapshot in snapshots if "val" in snapshot.manifest.splits]
 
 
-def _pinned(location: str, pins: Sequence[str]) -> Snapshot:
-    """Open the first of these versions that the location has, or else the one that it names."""
+def _pinned(location: str, pins: Sequence[str], warn: Callable[[str], None] | None = None) -> Snapshot:
+    """Open the first of these versions that the location has. With `warn`, its latest may replace a retired one."""
     root, version = parse_location(location)
-    for pin in () if version else pins:
-        if storage.stat(Layout(root).manifest(pin)):
-            return Snapshot.open(f"{root}#{pin}")
-    return Snapshot.open(location)
+    if version:
+        return open_recorded(location) if location in pins else Snapshot.open(location)
+    for pinned_root, pin in map(parse_location, pins):
+        if storage.stat(Layout(root).manifest(pin)) or (pinned_root == root and not warn):
+            return open_recorded(f"{root}#{pin}")
+    latest = Snapshot.open(location)
+    if warn and latest.url not in pins and root in dict(map(parse_location, pins)):
+        warn(f"The version of {root} that the run validated on is gone. Later losses are on {latest.url}.")
+    return latest
+
+
+def warn_of_newer_versions(training: list[Snapshot], run: Run, warn: Callable[[str], None]) -> None:
+    """Tell a run that is made longer that it will not read what was added to its datasets."""
+    for snapshot in training:
+        root = snapshot.layout.root
+        latest = read_manifest(snapshot.layout)
+        if latest and latest.id not in (other.manifest.id for other in training):
+            warn(
+                f"{root} has a newer version, and the run goes on reading #{snapshot.manifest.id}. To train on the "
+                f"newer one, give --fork {run.url}, add {root}#{latest.id} after the run's datasets, and give "
+                "--weights with 0 for the older one."
+            )
 
 
 def resumed_state(run: Run, saved: RunState, fresh: RunState, config: TrainConfig) -> RunState:
@@ -65,9 +89,12 @@ def resumed_state(run: Run, saved: RunState, fresh: RunState, config: TrainConfi
     is_longer = now["steps"] > before["steps"]
     is_reweighted = (now["weights"], now["stages"]) != (before["weights"], before["stages"])
     changes: dict[str, Any] = {"recipe": fresh.recipe, "locations": fresh.locations, "validation": fresh.validation}
+    changes["eval_tokens"] = fresh.eval_tokens
+    before["overlong"] = before["overlong"] or now["overlong"]  # It had no overlong example so far.
     remedies = ["Repeat the saved settings to resume it, or give another --output."]
     if is_longer and config.extend:
-        changes["extension"] = Extension(step=done, lr=learning_rate(done, saved.recipe, saved.extension))
+        extension = Extension(step=done, lr=learning_rate(done, saved), length=saved.length_at(done))
+        changes["extensions"] = (*(earlier for earlier in saved.extensions if earlier.step < done), extension)
         before["steps"] = now["steps"]
     elif is_longer:
         remedies.append("--extend lengthens it.")

@@ -29,14 +29,21 @@ def _read_version_1(document: dict[str, Any]) -> RunState:
 def _read_version_2(document: dict[str, Any]) -> RunState:
     """Read a run that has no stages, so its last weights are those of its command."""
     mixture = msgspec.convert(document.get("mixture"), Annotated[list[Weighting], msgspec.Meta(min_length=1)])
-    return msgspec.convert(document | {"mixture_settings": {"weights": mixture[-1].weights}}, RunState)
+    return _read_version_3(document | {"mixture_settings": {"weights": mixture[-1].weights}})
+
+
+def _read_version_3(document: dict[str, Any]) -> RunState:
+    """Read a run that recorded only its last change of schedule."""
+    extensions = [document["extension"]] if document.get("extension") else []
+    return msgspec.convert(document | {"extensions": extensions}, RunState)
 
 
 # For each version, what makes today's `RunState` of its JSON.
 READERS: dict[int, Callable[[dict[str, Any]], RunState]] = {
     1: _read_version_1,
     2: _read_version_2,
-    3: lambda document: msgspec.convert(document, RunState),
+    3: _read_version_3,
+    4: lambda document: msgspec.convert(document, RunState),
 }
 
 

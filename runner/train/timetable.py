@@ -8,11 +8,12 @@ class Timetable:
     def __init__(self, config: TrainConfig, plan: Plan) -> None:
         self._config, self._plan = config, plan
         self.last_step = config.last_step(plan.recipe.steps)
-        self._eval_every = max(plan.recipe.steps // 10, 50) if config.eval_every is None else config.eval_every
 
     def validates(self, step: int) -> bool:
-        plan = self._plan
-        is_due = _is_due(step, self._eval_every, plan.recipe.steps) or plan.steps.course.ends_epoch(step)
+        plan, every, length = self._plan, self._config.eval_every, self._plan.state.length_at(step)
+        is_due = _is_due(
+            step, max(length // 10, 50) if every is None else every, length
+        ) or plan.steps.course.ends_epoch(step)
         return bool(plan.validation) and is_due
 
     def saves(self, step: int) -> bool:

@@ -119,13 +119,15 @@ def _run_plan(
 
     metrics = _begin_record(config, run, writer, plan, step, world, stack) if writer else None
     log = StepLog(run, metrics, tokens, recipe.batch_size * seq_len, model.flops_a_token(seq_len), stop, world)
-    validation = Validation(run, plan, trainer, config.eval_tokens, micro_rows, stop, world)
+    validation = Validation(run, plan, trainer, micro_rows, stop, world)
 
     stack.enter_context(request.listening())
     with contextlib.closing(feed.read_ahead(read, range(step, timetable.last_step))) as batches:
         step = train_steps(
             step, plan.state, Supply(batches, world), trainer, timetable, log, validation, checkpoints, stop
         )
+    if step == recipe.steps and not log.tokens:
+        raise RunError("No step of the run had a target, so it learned nothing. Raise --seq-len, or lengthen the run.")
     interrupted = step < timetable.last_step or validation.owed
     return TrainResult(
         url=run.url,

@@ -16,11 +16,9 @@ from runner.train.step import Trainer
 class Validation:
     """A stop cuts a validation short, to leave its grace to the save. It is then `owed` to the resumed run."""
 
-    def __init__(
-        self, run: Run, plan: Plan, trainer: Trainer, most_tokens: int | None, micro_rows: int, stop: Stop, world: World
-    ) -> None:
+    def __init__(self, run: Run, plan: Plan, trainer: Trainer, micro_rows: int, stop: Stop, world: World) -> None:
         self._run, self._row_sets, self._trainer = run, plan.validation, trainer
-        self._most_tokens, self._micro_rows, self._stop, self._world = most_tokens, micro_rows, stop, world
+        self._most_tokens, self._micro_rows, self._stop, self._world = plan.state.eval_tokens, micro_rows, stop, world
         self.last_loss: float | None = None
         self.owed = False
 

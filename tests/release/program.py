@@ -88,7 +88,7 @@ def go_on():
 
 class PromisedNamesOnly(pickle.Unpickler):
     def find_class(self, module, name):
-        if name not in ("open_dataset", "Loader", "partial"):
+        if name not in ("open_dataset", "Loader", "partial", "_reopened"):
             raise pickle.UnpicklingError(f"{module}.{name}")
         return super().find_class(module, name)
 

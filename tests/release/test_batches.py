@@ -24,7 +24,7 @@ CASES = {
     "document mask": (["text"], {"document_mask": True}),
     "document mask, prefix": (["text"], {"document_mask": True, "objective": "prefix"}),
     "dense noise": (["text"], {"objective": "span", "noise_density": 0.5, "mean_span": 2}),
-    "overlong pairs dropped": (["pairs"], {"seq_len": 20}),
+    "overlong pairs dropped": (["pairs"], {"seq_len": 20, "overlong": "drop"}),
     "overlong pairs truncated": (["pairs"], {"seq_len": 20, "overlong": "truncate"}),
     "validation": (["text"], {"split": "val"}),
     "another seed": (["text"], {"seed": 2**40 + 1}),

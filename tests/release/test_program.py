@@ -11,7 +11,7 @@ import pytest
 from tests.release import program
 from tests.support.files import ROOT, TOKENIZER, jsonl, put, stories
 
-RELEASE = "f09a7558d86447999535b220d3fd9aa84f2ac852"
+RELEASES = ["f09a7558d86447999535b220d3fd9aa84f2ac852", "b6fb3e72fa7c2fcdf70cf88ca3dea1387570aeb2"]
 
 
 def assert_holds(old, new, place="what the program saw"):
@@ -26,8 +26,9 @@ def assert_holds(old, new, place="what the program saw"):
         assert new == old, place
 
 
-def test_a_program_of_the_release_gives_its_results_and_goes_on_from_its_files(tmp_path, monkeypatch):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_program_of_the_release_gives_its_results_and_goes_on_from_its_files(tmp_path, monkeypatch, release):
+    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout lacks the release's commit")
     code, inputs, begun, work = (tmp_path / name for name in ("code", "inputs", "begun", "work"))

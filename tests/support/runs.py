@@ -9,6 +9,7 @@ from unittest import mock
 import safetensors.torch
 import torch
 
+from formats.hashes import with_checksum
 from runner.train.step import Trainer
 from tests.support.commands import metrics, runner
 from tests.support.forks import fork
@@ -40,6 +41,15 @@ def saved_steps(run):
     return [checkpoint["step"] for checkpoint in json.loads(path.read_text())["checkpoints"]] if path.exists() else []
 
 
+def as_version_3(run):
+    """Rewrite a run's state as the release that wrote version 3 would have it."""
+    state = json.loads((run / "run.json").read_text())
+    last = [{key: extension[key] for key in ("step", "lr")} for extension in state["extensions"][-1:]]
+    kept = {key: state[key] for key in state if key not in ("checksum", "extensions", "eval_tokens", "init_checkpoint")}
+    (run / "run.json").write_text(json.dumps(with_checksum(kept | {"version": 3, "extension": next(iter(last), None)})))
+    (run / "run-copy.json").unlink()
+
+
 def last_state(run):
     """The latest checkpoint's weights and optimizer state."""
     files = sorted(run.glob(f"checkpoints/{saved_steps(run)[-1]:08}-*"))
@@ -64,12 +74,14 @@ def run_in_turn(commands, folder):
 
 
 @contextlib.contextmanager
-def recorded_targets():
-    """Collect each step's rows of targets as the trainer gets them, for runs in this process."""
+def recorded_targets(inputs=None):
+    """Collect each step's rows of targets, and of `inputs`, as the trainer gets them in this process."""
     seen, step = {}, Trainer.step
 
     def recording(trainer, number, batch, *arguments):
         seen[number] = [row for micro in batch for row in micro.targets.tolist()]
+        if inputs is not None:
+            inputs[number] = [row for micro in batch for row in micro.inputs.tolist()]
         return step(trainer, number, batch, *arguments)
 
     with mock.patch.object(Trainer, "step", recording):

@@ -87,7 +87,7 @@ class Geometry(NamedTuple):
 class Objective:
     """The causal objective, and the base of the others. Ids that an objective adds start at `first_extra_id`.
 
-    An objective may move tokens and add its own, and reads only the low 32 bits of one: see `RowSet.target_places`.
+    An objective may move tokens and add its own, and reads only the low 32 bits of one: see `RowSet.traced_row`.
     """
 
     is_causal = True  # Else it has a prefix, which attends both ways.

@@ -48,7 +48,7 @@ class Stop:
             return
         if fault is None:
             raise PeerLostError(f"Rank {self._world.rank} stops because another rank cannot read its data.")
-        kept = f" The run is saved at step {saved_step:,}, and the same command resumes it." if saved_step else ""
+        kept = f" The run is saved at step {saved_step:,}, and resumes from there." if saved_step else ""
         raise type(fault)(f"{fault}{kept}")
 
     def confer(self) -> None:

@@ -17,7 +17,7 @@ LOG, TAIL = "metrics.jsonl", "metrics-tail.jsonl"
 
 _NUMBERS = ("loss", "val_loss", "tokens_per_second", "seconds", "data_wait", "grad_norm", "mfu")
 # The types of what is used of a stored line.
-_StoredScore = msgspec.defstruct("_StoredScore", [("url", str), ("loss", float)])
+_StoredScore = msgspec.defstruct("_StoredScore", [("url", str), ("loss", float), ("tokens", int, 0)])
 _StoredLine = msgspec.defstruct(
     "_StoredLine",
     [

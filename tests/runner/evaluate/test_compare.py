@@ -1,5 +1,7 @@
 """`runner compare`."""
 
+import re
+import shutil
 from xml.etree import ElementTree
 
 import tokenmill
@@ -39,3 +41,21 @@ def test_a_step_ends_a_run_and_a_run_of_the_release_compares(trained):
 def test_mistakes_are_refused(trained, story_data):
     runner("compare", trained, story_data).refused("No run at")
     runner("compare", trained, "--output", trained / "run.json").refused(".svg")
+
+
+def test_losses_on_different_text_never_share_a_row(trained, story_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    copy = shutil.copytree(story_data, tmp_path / "copy")
+    for name, data, flags in [
+        ("moved", copy, ("--seq-len", 64)),
+        ("sampled", story_data, ("--eval-tokens", 256)),
+        ("longer", story_data, ("--eval-tokens", 256, "--seq-len", 64)),
+    ]:
+        assert train(data, name, "--steps", 1, *flags).ok
+    losses = [f"{metrics(tmp_path / run)[-1]['val_loss']:.4f}" for run in (trained, "moved", "sampled", "longer")]
+    shown = runner("compare", trained, "moved", "sampled", "longer").ok.out
+    rows = [re.findall(r"\d\.\d{4}", line) for line in shown.partition("validated at step")[2].splitlines()]
+    assert list(filter(None, rows)) == [losses[:2], losses[2:3], losses[3:]]
+    assert "validated on different text" in shown
+    assert 'stroke-width="2.5"' not in (tmp_path / "comparison.svg").read_text()
+    assert [tokenmill.compare([trained, run]).same_validation for run in ("moved", "sampled")] == [True, False]

@@ -1,4 +1,4 @@
-"""`runner find` against the targets that the trainer really got. Each word of these datasets occurs once."""
+"""`runner find` against the rows that the trainer really got. Each word of these datasets occurs once."""
 
 import json
 import random
@@ -37,15 +37,18 @@ def corpus(tmp_path_factory):
     return folder, documents
 
 
-def check(run, seen, documents, last_step=None):
+def check(run, targets, inputs, documents, last_step=99):
+    def steps_with(ids, seen):
+        found = (step for step, rows in seen.items() if any(token in ids for row in rows for token in row))
+        return {step for step in found if step <= last_step}
+
     rng, answers = random.Random(1), []
     for document in rng.choices(documents, k=40):
         ids = document[rng.choice([0, rng.randrange(len(document))]) :][: rng.choice([1, 1, 2, 30])]
-        expected = [step for step, rows in seen.items() if any(token in ids for row in rows for token in row)]
-        expected = [step for step in expected if last_step is None or step <= last_step]
-        answers.append(tokenmill.find_steps(run, words(ids)).steps)
-        assert answers[-1] == expected, ids
-    assert sum(map(bool, answers)) > 5
+        answers.append(found := tokenmill.find_steps(run, words(ids)))
+        assert found.target_steps == sorted(steps_with(ids, targets)), ids
+        assert found.steps == sorted(steps_with(ids, targets) | steps_with(ids, inputs)), ids
+    assert sum(bool(found.target_steps) for found in answers) > 5
 
 
 @pytest.mark.parametrize("packing", ["concat", "whole"])
@@ -54,20 +57,22 @@ def test_each_objective_and_packing_under_a_mixture_with_stages_and_skips(corpus
     folder, documents = corpus
     flags = ("--objective", objective, "--packing", packing, "--seq-len", 16, "--shuffle-window", "9kB")
     flags += ("--steps", 24, "--weights", "3,1", "--stage", "9:1,4", "--skip-steps", "6-10")
-    with recorded_targets() as seen:
+    with recorded_targets(inputs := {}) as seen:
         assert train([folder / "a", folder / "b"], tmp_path, *flags).ok
-    check(tmp_path, seen, documents)
+    check(tmp_path, seen, inputs, documents)
 
 
 @pytest.mark.parametrize("overlong", ["drop", "truncate"])
-def test_a_fork_answers_for_its_trunk_too_and_a_prompt_is_no_target(corpus, tmp_path, overlong):
+def test_a_fork_answers_for_its_trunk_too_and_for_prompts(corpus, tmp_path, overlong):
     folder, documents = corpus
-    with recorded_targets() as seen:
+    with recorded_targets(inputs := {}) as seen:
         assert train(folder / "a", tmp_path / "trunk", "--steps", 9, "--keep-every", 5, "--overlong", overlong).ok
         flags = ("--fork", f"{tmp_path}/trunk#5", "--steps", 20, "--skip-steps", "6-7", "--stop-after", 14)
         assert train([folder / "a", folder / "pairs"], tmp_path / "run", *flags).ok
-    check(tmp_path / "run", seen, documents)
-    check(f"{tmp_path}/run#7", seen, documents, last_step=7)
+    check(tmp_path / "run", seen, inputs, documents)
+    check(f"{tmp_path}/run#7", seen, inputs, documents, last_step=7)
+    prompt = words(next(ids for ids in documents[2::3] if len(ids) == 9)[:4])
+    assert "of them with no loss on it, as on a prompt:" in runner("find", tmp_path / "run", prompt).ok.out
 
 
 def test_the_command_replays_nothing(trained, monkeypatch):
@@ -76,6 +81,7 @@ def test_the_command_replays_nothing(trained, monkeypatch):
     monkeypatch.setattr(Steps, "picks", None)
     steps = runner("find", trained, text, "--json").json["steps"]
     assert set() < {step for step in shown if text in shown[step]} <= set(steps)
-    assert f"Of 150 steps, {len(steps)} trained on it:\n{steps[0]} " in runner("find", trained, text).ok.out
+    summary, _, listed = runner("find", trained, text).ok.out.partition(":\n")
+    assert (f"Of 150 steps, {len(steps)} trained on it" in summary, listed.split()) == (True, list(map(str, steps)))
     assert "does not have" in runner("find", trained, "zebra").ok.out
     runner("find", f"{trained}#151", text).refused("up to step 150")

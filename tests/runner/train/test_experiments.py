@@ -10,9 +10,18 @@ import pytest
 import tokenmill
 from runner.data import Loader
 from tests.support import commands
-from tests.support.commands import losses, metrics, pack, runner
+from tests.support.commands import losses, metrics, pack, runner, wait_for
 from tests.support.files import CHATML_FLAGS, ROOT, SENTENCEPIECE, flip, put, stories
-from tests.support.runs import record, recorded_targets, same_bits, targets_of, train, train_forked
+from tests.support.runs import (
+    as_version_3,
+    record,
+    recorded_targets,
+    same_bits,
+    start_training,
+    targets_of,
+    train,
+    train_forked,
+)
 
 TRUNK = ("--steps", 16, "--weights", "2,1", "--stage", "4:1,1", "--stage", "12:1,2", "--skip-steps", "10-11")
 TRUNK += ("--schedule", "wsd", "--warmup", 2, "--seed", 3, "--objective", "prefix", "--keep-every", 8)
@@ -61,6 +70,54 @@ def test_a_fork_that_changes_nothing_equals_its_parent_and_only_reads_it(sets, t
     recorded = json.loads((tmp_path / "inherited/run.json").read_text())["fork"]
     assert (recorded["run"], recorded["step"]) == (str(trunk), 8)
     assert files_of(trunk) == before
+
+
+def test_a_fork_and_a_resumed_run_validate_on_the_same_sample(sets, tmp_path):
+    flags = ("--steps", 6, "--keep-every", 3)
+    assert train(sets[0], tmp_path / "parent", *flags, "--eval-tokens", 40).ok
+    assert fork(f"{tmp_path}/parent#3", tmp_path / "fork").ok
+    assert train(sets[0], tmp_path / "resumed", *flags, "--eval-tokens", 40, "--stop-after", 3).ok
+    assert train(sets[0], tmp_path / "resumed", *flags).ok
+    assert record(tmp_path / "fork") == record(tmp_path / "resumed") == record(tmp_path / "parent")
+    assert fork(f"{tmp_path}/parent#3", tmp_path / "all", "--eval-tokens", "1M").ok
+    assert [metrics(tmp_path / run)[-1]["validation"][0]["tokens"] <= 64 for run in ("fork", "all")] == [True, False]
+
+
+def test_a_fork_from_before_its_parents_extensions_equals_the_parent(sets, tmp_path):
+    parent, flags = tmp_path / "parent", ("--warmup", 2, "--keep-every", 4, "--extend")
+    for steps in (6, 10, 14):
+        assert train(sets[0], parent, *flags, "--steps", steps).ok
+    for step in (4, 8):
+        assert fork(f"{parent}#{step}", tmp_path / str(step)).ok
+        assert same_bits(tmp_path / str(step), parent)
+        assert record(tmp_path / str(step)) == record(parent)
+
+    as_version_3(parent)
+    fork(f"{parent}#4", tmp_path / "old").refused("did not record its length", "Give --steps")
+    assert fork(f"{parent}#4", tmp_path / "old", "--steps", 6).ok
+    assert record(tmp_path / "old") == record(parent)[:6]
+
+
+@pytest.mark.parametrize("flag", ["--fork", "--init-from"])
+def test_a_run_that_is_killed_before_its_first_save_starts_from_the_same_checkpoint_again(sets, tmp_path, flag):
+    parent, flags = tmp_path / "parent", (flag, tmp_path / "parent", "--steps", 8)
+    assert train(sets[0], parent, "--steps", 8, "--stop-after", 3).ok
+    assert train(sets[0], tmp_path / "unbroken", *flags).ok
+    killed = start_training(sets[0], tmp_path / "run", *flags, hold="model.safetensors")
+    wait_for(killed.is_held)
+    killed.kill()
+    assert train(sets[0], parent, "--steps", 8, "--stop-after", 6).ok
+    if flag == "--fork":
+        train(sets[0], tmp_path / "run", "--steps", 8).refused(f"--fork {parent}#3")
+    assert train(sets[0], tmp_path / "run", *flags).ok
+    assert same_bits(tmp_path / "run", tmp_path / "unbroken")
+    assert tokenmill.compare([tmp_path / "run", tmp_path / "unbroken"]).settings == {}
+
+
+def test_an_empty_list_of_datasets_is_none(trunk, tmp_path):
+    assert tokenmill.train([], fork=f"{trunk}#8", output=tmp_path, stop_after=9, device="cpu").step == 9
+    with pytest.raises(tokenmill.TokenmillError, match="DATA is missing"):
+        tokenmill.evaluate(trunk, [])
 
 
 def test_a_fork_resumes_on_other_ranks_when_its_parent_is_gone(sets, trunk, tmp_path):
@@ -217,14 +274,17 @@ def test_the_manuals_experiment_runs_and_finds_what_it_says(tmp_path, monkeypatc
         for command, *arguments in map(shlex.split, code.replace("\\\n", "").splitlines()):
             device = ["--device", "cpu"] if arguments[0] in ("train", "eval") else []
             shown.append(getattr(commands, command)(*arguments, *device).ok.out)
-    trunk, few, many = (
-        run.validation for run in tokenmill.compare([f"out/lab/{name}" for name in ("trunk", "few", "many")]).runs
+    trunk, mixed, only = (
+        run.validation for run in tokenmill.compare([f"out/lab/{name}" for name in ("trunk", "mixed", "only")]).runs
     )
-    answers = str(tmp_path / "out/lab/answers")
-    assert trunk[answers] > few[answers] > 2 * many[answers]
-    assert "7.4 epochs" in shown[4]
+    # Over ten seeds, the first ratio is at least 10, the second at least 3.5, and the last within 5% of 1.
+    stories_url, answers_url = (str(tmp_path / "out/lab" / name) for name in ("stories", "answers"))
+    assert trunk[answers_url] > 4 * max(mixed[answers_url], only[answers_url])
+    assert only[stories_url] > 2 * mixed[stories_url]
+    assert mixed[stories_url] == pytest.approx(trunk[stories_url], rel=0.1)
+    assert "14.8 epochs" in shown[4]
     assert shown[-3].startswith("stories.jsonl:1 ")
-    assert shown[-2].endswith("47 121 170\n")
+    assert shown[-2].endswith("47 121 170 227\n")
     assert "stories.jsonl, line 1\n" in shown[-1]
 
     shutil.copytree("out/lab/stories", "out/stories")

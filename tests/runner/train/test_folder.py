@@ -42,7 +42,7 @@ def checkpoint_files(run):
 
 
 def as_version_1(run):
-    document = json.loads((run / "run.json").read_text()) | {"version": 1}
+    document = json.loads((run / "run.json").read_text()) | {"version": 1, "extension": None}
     del document["checksum"]
     (run / "run.json").write_text(json.dumps(document, indent=2))
     (run / "run-copy.json").unlink()
@@ -117,7 +117,7 @@ def test_a_run_of_version_1_that_was_killed_in_a_save_resumes(story_data, runs, 
     put(run / "checkpoints/00000005-model.safetensors", b"its optimizer never came")
     assert train(story_data, run, *FLAGS).ok
     assert checkpoint_files(run) == checkpoint_files(runs / "unbroken")
-    assert json.loads((run / "run.json").read_text())["version"] == 3
+    assert json.loads((run / "run.json").read_text())["version"] == 4
 
 
 def test_a_run_whose_checkpoints_and_run_json_were_cleared_away_starts_again(story_data, run):

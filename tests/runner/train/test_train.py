@@ -72,7 +72,7 @@ def test_epochs_see_each_target_once_and_end_in_validation(pair_data, tmp_path):
 
 
 def test_a_dry_run_prints_the_plan_of_the_real_one_and_writes_nothing(story_data, pair_data, tmp_path):
-    flags = ("--tokens", 1000, "--seq-len", 20, "--weights", "2,1")
+    flags = ("--tokens", 1000, "--seq-len", 20, "--weights", "2,1", "--overlong", "drop")
     plan = train([story_data, pair_data], tmp_path / "run", *flags, "--dry-run").ok.out
     assert not (tmp_path / "run").exists()
     overlong = sum(len(ids) > 21 for ids in open_dataset(pair_data))
