@@ -110,6 +110,33 @@ def test_the_images_keep_the_halves_apart_and_match_the_constraints():
     assert f"apache-beam=={re.search(r'_sdk:([0-9.]+)', files['pack'])[1]}\n" in (ROOT / "constraints.txt").read_text()
 
 
+def test_no_file_of_the_users_reaches_an_image(tmp_path):
+    from docker.utils.build import exclude_paths
+
+    private = [".env", "key.json", "corpus/a.jsonl", "out/run/run.json", ".git/config", "deploy/.env.local"]
+    needed = [
+        "pyproject.toml",
+        "constraints.txt",
+        "README.md",
+        "LICENSE",
+        "tokenmill.py",
+        "deploy/dataflow/launcher.py",
+    ]
+    needed += [f"{package}/inner/a.py" for package in ("schemas", "formats", "pipelines", "runner")]
+    for name in (*private, *needed):
+        put(tmp_path / name, b"")
+    patterns = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
+    assert {name for name in exclude_paths(str(tmp_path), patterns) if (tmp_path / name).is_file()} == set(needed)
+
+    for image, copied in (("pack", "deploy/dataflow/launcher.py"), ("train", "deploy/configs/*.yaml")):
+        text = (ROOT / f"deploy/docker/{image}.Dockerfile").read_text()
+        assert re.findall(r"(?m)^(?:COPY|ADD) (?!--from)(\S+)", text) == [copied]
+
+
+def test_the_train_image_looks_for_the_driver_where_gke_mounts_it():
+    assert "ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in (ROOT / "deploy/docker/train.Dockerfile").read_text()
+
+
 def make(*arguments, folder=ROOT):
     env = {"PATH": os.environ["PATH"]}  # Under `make test`, the rest holds that make's flags and variables.
     command = ["make", "-n", "-o", "install", *arguments]
