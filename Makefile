@@ -95,7 +95,7 @@ bench: install $(foreach peer,compat datasets gigatoken datatrove litdata,.venv-
 
 bench-gpu: install .venv-compat/ready ## Measure training on a GPU beside transformers, on CORPUS
 	$(call need,CORPUS)
-	$(BIN)/python -m benchmarks $(call quote,$(CORPUS)) --only gpu $(FLAGS)
+	$(BIN)/python -m benchmarks $(call quote,$(CORPUS)) --only gpu --repeats 1 $(FLAGS)
 
 images: ## Build the pack, train and test images
 	$(build_pack_image) .

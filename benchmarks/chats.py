@@ -27,9 +27,9 @@ def chats(bench: Bench) -> Iterator[Finding]:
     folder = bench.scratch / "chats"
     own, tagged = _tokenizer(folder / "own", None), _tokenizer(folder / "tagged", _TAGGED_CHATML)
     rng = random.Random(0)
-    many = _write(folder / "many.jsonl", bench, [rng.randint(2, 5) for _ in range(_CHATS)])
-    long = _write(folder / "long.jsonl", bench, [_EXCHANGES_OF_A_LONG_CHAT] * _LONG_CHATS)
-    short = _write(folder / "short.jsonl", bench, [3] * (_EXCHANGES_OF_A_LONG_CHAT * _LONG_CHATS // 3))
+    many = write_chats(folder / "many.jsonl", bench, [rng.randint(2, 5) for _ in range(_CHATS)])
+    long = write_chats(folder / "long.jsonl", bench, [_EXCHANGES_OF_A_LONG_CHAT] * _LONG_CHATS)
+    short = write_chats(folder / "short.jsonl", bench, [3] * (_EXCHANGES_OF_A_LONG_CHAT * _LONG_CHATS // 3))
 
     def pack_chats(source: Path, tokenizer: Path) -> Command:
         return pack(bench, source, str(tokenizer), "--kind", "chat")
@@ -59,7 +59,7 @@ def _tokenizer(folder: Path, template: str | None) -> Path:
     return folder
 
 
-def _write(path: Path, bench: Bench, exchange_counts: list[int]) -> Path:
+def write_chats(path: Path, bench: Bench, exchange_counts: list[int]) -> Path:
     exchanges = _exchanges(bench)
     with open(path, "w", encoding="utf-8") as file:
         for count in exchange_counts:

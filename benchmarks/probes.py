@@ -236,5 +236,47 @@ def record(folder: str, steps: str) -> dict[str, float]:
         return {"work": time.perf_counter() - started}
 
 
+def training(
+    data: str, output: str, model: str, seq_len: str, rows: str, steps: str, is_masked: str
+) -> dict[str, float]:
+    """The first steps of a run on CUDA, by the host's clock. The rate is over those after the first third."""
+    import psutil
+    import torch
+
+    import tokenmill
+
+    class MeasuredError(Exception):
+        """Ends the run before its save."""
+
+    ends: list[float] = []
+    figures: dict[str, float] = {}
+
+    class Clock(tokenmill.Reporter):
+        def plan(self, plan: Any) -> None:
+            figures["planned"] = plan.memory / 1e9
+
+        def step(self, line: dict[str, Any]) -> None:
+            ends.append(time.time())
+            if len(ends) == int(steps):
+                figures["rate"] = int(rows) * int(seq_len) / float(np.mean(np.diff(ends[len(ends) // 3 :])))
+                figures["mfu"] = 100 * line.get("mfu", 0) * figures["rate"] / line["tokens_per_second"]
+                raise MeasuredError
+
+    sizes: dict[str, Any] = {
+        "seq_len": int(seq_len),
+        "batch_size": int(rows),
+        "steps": 10 * int(steps),
+        "overlong": "drop",
+    }
+    with contextlib.suppress(MeasuredError):
+        tokenmill.train(
+            data, output=output, model=model, device="cuda", document_mask=is_masked == "1", reporter=Clock(), **sizes
+        )
+    return figures | {
+        "first": ends[0] - psutil.Process().create_time(),
+        "memory": torch.cuda.max_memory_allocated() / 1e9,
+    }
+
+
 if __name__ == "__main__":
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -3,11 +3,14 @@
 import json
 import statistics
 from collections.abc import Iterator
+from itertools import islice
 
 import msgspec
+import numpy as np
 
 from benchmarks.measure import Bench, Finding, medians, ours, peer, probe, run
 from formats import open_dataset
+from runner.data import Loader
 from runner.models.presets import PRESETS
 
 
@@ -57,53 +60,30 @@ def start(bench: Bench) -> Iterator[Finding]:
         yield Finding(name, "the limit", found["seconds"], 0.5, "s", 1)
 
 
-def _train(
-    bench: Bench, model: str, device: str, seq_len: int, rows: int, steps: int, *flags: object
-) -> dict[str, float]:
-    """The medians over the steps after the first third, which may compile."""
-    data = bench.packed_prose()
-    shape = json.dumps(msgspec.to_builtins(PRESETS[model].architecture) | {"vocab_size": open_dataset(data).vocab_size})
-    sizes = (
-        "--seq-len",
-        seq_len,
-        "--batch-size",
-        rows,
-        "--micro-batch-size",
-        rows,
-        "--steps",
-        steps,
-        "--device",
-        device,
-    )
-    runs: list[dict[str, float]] = []
-    for _ in range(bench.repeats):
-        theirs = bench.compare(
-            {"transformers": peer("compat", "train_transformers", shape, device, seq_len, rows, steps)}, 1
-        )
-        bench.compare(
-            {"ours": ours("runner", "train", data, "--output", bench.out, "--model", model, *sizes, *flags)}, 1
-        )
-        lines = list(map(json.loads, (bench.out / "metrics.jsonl").read_text().splitlines()))[steps // 3 : -1]
-        speeds = {key: statistics.median(line.get(key, 0) for line in lines) for key in ("tokens_per_second", "mfu")}
-        waiting = sum(line["data_wait"] for line in lines) / sum(line["seconds"] for line in lines)
-        runs.append(speeds | {"waiting": waiting, "theirs": theirs["transformers"]["rate"]})
-    return medians(runs)
+def train_peer(
+    bench: Bench, model: str, device: str, seq_len: int, rows: int, pass_rows: int, steps: int, is_masked: bool = False
+) -> float:
+    """The tokens a second of `transformers`, on the prose. It finds a row's documents by their positions."""
+    batches = Loader(bench.packed_prose(), seq_len, rows, document_mask=is_masked, framework="numpy")
+    np.save(path := bench.scratch / "steps.npy", [(batch.inputs, batch.positions) for batch in islice(batches, steps)])
+    shape = json.dumps(msgspec.to_builtins(PRESETS[model].architecture) | {"vocab_size": batches.vocab_size})
+    command = peer("compat", "train_transformers", shape, device, pass_rows, path)
+    return bench.compare({"transformers": command}, 1)["transformers"]["rate"]
 
 
 def cpu(bench: Bench) -> Iterator[Finding]:
+    """The medians over the steps after the first third."""
     for model, rows, steps in (("tiny", 8, 12), ("small", 4, 9)):
-        found, work = _train(bench, model, "cpu", 256, rows, steps), f"`runner train --model {model}` on the CPU"
-        yield Finding(work, "transformers", found["tokens_per_second"], found["theirs"], "tokens/s", 1.1, at_least=True)
+        sizes = ("--seq-len", 256, "--batch-size", rows, "--micro-batch-size", rows, "--steps", steps)
+        command = ours("runner", "train", bench.packed_prose(), "--output", bench.out, "--model", model, *sizes)
+        runs = []
+        for _ in range(bench.repeats):
+            theirs = train_peer(bench, model, "cpu", 256, rows, rows, steps)
+            bench.compare({"ours": [*command, "--device", "cpu"]}, 1)
+            lines = list(map(json.loads, (bench.out / "metrics.jsonl").read_text().splitlines()))[steps // 3 : -1]
+            waiting = sum(line["data_wait"] for line in lines) / sum(line["seconds"] for line in lines)
+            rate = statistics.median(line["tokens_per_second"] for line in lines)
+            runs.append({"rate": rate, "waiting": waiting, "theirs": theirs})
+        found, work = medians(runs), f"`runner train --model {model}` on the CPU"
+        yield Finding(work, "transformers", found["rate"], found["theirs"], "tokens/s", 1.1, at_least=True)
         yield Finding("its time waiting for data", "the limit", 100 * found["waiting"], 1, "%", 1)
-
-
-def gpu(bench: Bench) -> Iterator[Finding]:
-    plain, masked = (_train(bench, "125m", "cuda", 2048, 16, 60, *flags) for flags in ((), ("--document-mask",)))
-    speed = plain["tokens_per_second"]
-    yield Finding(
-        "`runner train --model 125m`, bf16", "transformers", speed, plain["theirs"], "tokens/s", 1.5, at_least=True
-    )
-    yield Finding("its MFU", "the target", 100 * plain["mfu"], 45, "%", 1, at_least=True)
-    yield Finding(
-        "with `--document-mask`", "without", masked["tokens_per_second"], speed, "tokens/s", 0.9, at_least=True
-    )

@@ -1,15 +1,15 @@
-"""`transformers`' Llama in a plain loop, on tokens that are on the device already."""
+"""`transformers`' Llama in a plain loop, on rows that are on the device already."""
 
 import json
-import statistics
 import sys
 import time
 
+import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-shape, device = json.loads(sys.argv[1]), sys.argv[2]
-seq_len, rows, steps = map(int, sys.argv[3:])
+shape, device, pass_rows = json.loads(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+steps = torch.from_numpy(np.load(sys.argv[4])).to(device)  # Each has its inputs, and their positions.
 config = LlamaConfig(
     vocab_size=shape["vocab_size"],
     hidden_size=shape["hidden"],
@@ -20,17 +20,18 @@ config = LlamaConfig(
     tie_word_embeddings=shape["tied"],
     use_cache=False,
 )
-model = LlamaForCausalLM(config).to(device)
+with torch.device(device):
+    model = LlamaForCausalLM(config)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
-times = []
-for tokens in torch.randint(config.vocab_size, (steps, rows, seq_len), device=device):
-    started = time.perf_counter()
-    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-        loss = model(tokens, labels=tokens).loss
-    loss.backward()
+ends = []
+for inputs, positions in steps:
+    for tokens, places in zip(inputs.split(pass_rows), positions.split(pass_rows), strict=True):
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = model(tokens, position_ids=places, labels=tokens).loss
+        loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
     loss.item()
-    times.append(time.perf_counter() - started)
-print(json.dumps({"rate": rows * seq_len / statistics.median(times[steps // 3 :])}))
+    ends.append(time.perf_counter())
+print(json.dumps({"rate": inputs.numel() / np.median(np.diff(ends[len(ends) // 3 :]))}))

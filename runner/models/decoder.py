@@ -20,31 +20,31 @@ def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
-def _normed(norm: nn.RMSNorm, hidden: Tensor) -> Tensor:
-    """Normalize in float32, whatever the stream's precision."""
-    result: Tensor = norm(hidden.float()).type_as(hidden)
-    return result
+class _Norm(nn.RMSNorm):
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Normalize in float32, whatever the stream's precision."""
+        return super().forward(hidden.float()).type_as(hidden)
 
 
 class Layer(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.heads = [shape.heads, shape.kv_heads, shape.kv_heads]
-        self.attention_norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.attention_norm = _Norm(shape.hidden, shape.norm_eps)
         self.qkv = nn.Linear(shape.hidden, sum(self.heads) * shape.head_dim, bias=shape.qkv_bias)
-        self.query_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
-        self.key_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
+        self.query_norm = _Norm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
+        self.key_norm = _Norm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
         self.out = nn.Linear(shape.heads * shape.head_dim, shape.hidden, bias=shape.out_bias)
-        self.feed_forward_norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.feed_forward_norm = _Norm(shape.hidden, shape.norm_eps)
         self.gate = nn.Linear(shape.hidden, shape.feed_forward, bias=False)
         self.up = nn.Linear(shape.hidden, shape.feed_forward, bias=False)
         self.down = nn.Linear(shape.feed_forward, shape.hidden, bias=False)
 
     def forward(self, hidden: Tensor, rotation: Rotation, mask: AttentionMask, past: Past | None = None) -> Tensor:
-        projected = self.qkv(_normed(self.attention_norm, hidden)).unflatten(-1, (sum(self.heads), -1))
+        projected = self.qkv(self.attention_norm(hidden)).unflatten(-1, (sum(self.heads), -1))
         query, key, value = projected.split(self.heads, 2)
         if self.query_norm and self.key_norm:
-            query, key = _normed(self.query_norm, query), _normed(self.key_norm, key)
+            query, key = self.query_norm(query), self.key_norm(key)
         query = _rotate(query, rotation).transpose(1, 2)
         key = _rotate(key, rotation).transpose(1, 2)
         value = value.transpose(1, 2)
@@ -53,7 +53,7 @@ class Layer(nn.Module):
                 key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
             past[:] = key, value
         hidden = hidden + self.out(attend(query, key, value, mask).transpose(1, 2).flatten(2))
-        normed = _normed(self.feed_forward_norm, hidden)
+        normed = self.feed_forward_norm(hidden)
         result: Tensor = hidden + self.down(F.silu(self.gate(normed)) * self.up(normed))
         return result
 
@@ -66,7 +66,7 @@ class Decoder(nn.Module):
         self.shape, self.recompute = shape, False
         self.embedding = nn.Embedding(vocab_size, shape.hidden)
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
-        self.norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.norm = _Norm(shape.hidden, shape.norm_eps)
         self.head = None if shape.tied else nn.Linear(shape.hidden, vocab_size, bias=False)
         self.register_buffer("frequencies", _frequencies(shape), persistent=False)
         for name, weight in self.named_parameters():
@@ -95,7 +95,7 @@ class Decoder(nn.Module):
                 hidden = checkpoint(layer, hidden, rotation, seen, use_reentrant=False, preserve_rng_state=False)
             else:
                 hidden = layer(hidden, rotation, seen, pasts[number] if pasts else None)
-        normed: Tensor = self.norm(hidden.float())
+        normed: Tensor = self.norm(hidden)
         return normed
 
     def forward(self, inputs: Tensor, positions: Tensor, visible: VisibleKeys | None) -> Tensor:

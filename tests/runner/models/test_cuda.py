@@ -1,9 +1,15 @@
 """Each part of the CUDA path against the float32 reference on the CPU. `make test-gpu` runs these."""
 
+import json
+import os
+import subprocess
+
 import pytest
 import torch
 
+import tokenmill
 from runner.data import Loader
+from runner.models.attention import attend
 from runner.models.built_in import BuiltInModel
 from runner.models.decoder import Decoder
 from runner.models.model import MicroBatch, seeded
@@ -14,8 +20,10 @@ from runner.train.ranks.world import World
 from runner.train.step import Trainer
 from tests.support.commands import losses, runner, spawn
 from tests.support.faulty_model import MODEL
+from tests.support.files import ROOT
+from tests.support.forks import Forked
 from tests.support.models import CASES, gradients, micro_batch, small_model
-from tests.support.runs import train, train_arguments
+from tests.support.runs import TORCHRUN, train, train_arguments
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
@@ -107,3 +115,48 @@ def test_when_one_rank_fails_under_nccl_all_exit(story_data, tmp_path):
         pytest.skip("nccl needs two GPUs")
     arguments = train_arguments(story_data, tmp_path, "--model", MODEL, "--nproc", 2, "--device", "cuda")
     spawn("runner", *arguments, "--no-compile", env={"FAULT": "error"}).refused("The model broke.")
+
+
+def test_float32_with_grouped_queries_stores_no_scores():
+    query, key = (torch.randn(1, heads, 4096, 64, device=GPU, requires_grad=True) for heads in (16, 4))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    attend(query, key, key, None).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 4 * 16 * 4096**2 / 2
+
+
+def test_one_rank_under_torchrun_trains_in_an_nccl_group(story_data, tmp_path):
+    flags = ("--steps", 8, "--seq-len", 128, "--micro-batch-size", 3, "--document-mask")
+    assert train(story_data, tmp_path / "cpu", *flags).ok
+    arguments = train_arguments(story_data, tmp_path / "gpu", *flags, "--device", "cuda")
+    command = [word.replace("per-node=2", "per-node=1") for word in TORCHRUN]
+    env = os.environ | {"NCCL_DEBUG": "VERSION", "NCCL_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([*command, *map(str, arguments)], cwd=ROOT, env=env, capture_output=True, text=True)
+    assert (done.returncode, "NCCL version" in done.stdout + done.stderr) == (0, True), done.stderr
+    assert losses(tmp_path / "gpu") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-2)
+
+
+def train_over_gloo(arguments):
+    """nccl refuses two ranks on one GPU. The runner takes a group that is there."""
+    store, rank = f"file://{os.environ['TOKENMILL_RENDEZVOUS']}", int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+    assert runner(*arguments).ok
+
+
+def test_two_ranks_on_one_gpu_follow_the_cpu(story_data, tmp_path):
+    flags = ("--steps", 8, "--seq-len", 128, "--micro-batch-size", 2, "--objective", "prefix")
+    assert train(story_data, tmp_path / "cpu", *flags).ok
+    arguments = train_arguments(story_data, tmp_path / "gpu", *flags, "--device", "cuda", "--activation-checkpointing")
+    assert Forked(train_over_gloo, arguments, ranks=2, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"}).finish().ok
+    for key in ("loss", "val_loss"):
+        assert losses(tmp_path / "gpu", key) == pytest.approx(losses(tmp_path / "cpu", key), rel=2e-2)
+
+
+def test_a_batch_moves_to_the_gpu_and_each_documents_loss_is_the_cpus(trained, story_data, tmp_path):
+    batch = Loader(story_data, 32, 4)[0]
+    assert torch.equal(batch.pin_memory().to(GPU, non_blocking=True).positions.cpu(), batch.positions)
+    found = {}
+    for device in ("cpu", "cuda"):
+        tokenmill.evaluate(trained, story_data, device=device, packing="whole", per_document=tmp_path / device)
+        found[device] = [json.loads(line)["loss"] for line in (tmp_path / device).read_text().splitlines()]
+    assert found["cuda"] == pytest.approx(found["cpu"], rel=3e-2)

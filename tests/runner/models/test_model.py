@@ -1,6 +1,7 @@
 """The decoder, its masks and its loss."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from runner.models.built_in import BuiltInModel
 from runner.models.decoder import Decoder
 from runner.models.model import MicroBatch
 from runner.models.presets import PRESETS
-from runner.train import feed
+from runner.train import feed, step
+from runner.train.folder import Run
+from runner.train.log import peak_flops
 from runner.train.ranks.world import World
 from tests.support.models import CASES, gradients, micro_batch, small_model
 
@@ -142,10 +145,10 @@ def test_compiled_steps_give_the_same_gradients_and_never_recompile(story_data, 
         BuiltInModel(models[0]).configure(bf16=False, compiled=True),
         World(0, 1, torch.device("cpu"), compiled=True),
     )
-    for number, step in enumerate((0, 1, len(loader) - 1)):
+    for number, at in enumerate((0, 1, len(loader) - 1)):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            ours = gradients(models[0], sum(map(compiled, feed.micro_batches(loader[step], 3, True, world))))
-        plain = gradients(models[1], sum(map(BuiltInModel(models[1]), feed.micro_batches(loader[step], 7, True, CPU))))
+            ours = gradients(models[0], sum(map(compiled, feed.micro_batches(loader[at], 3, True, world))))
+        plain = gradients(models[1], sum(map(BuiltInModel(models[1]), feed.micro_batches(loader[at], 7, True, CPU))))
         assert (ours - plain).norm() / plain.norm() < 1e-5
     torch.compiler.reset()
 
@@ -161,3 +164,52 @@ def test_remembered_keys_give_the_same_features():
     pasts = [[] for _ in model.layers]
     parts = [model.features(inputs[:, a:b], places[:, a:b], None, pasts) for a, b in ((0, 4), (4, 5), (5, 6))]
     torch.testing.assert_close(torch.cat(parts, 1), model.features(inputs, places, None))
+
+
+def test_ddp_neither_cuts_a_compiled_layer_nor_holds_gradients_twice(trained, story_data, tmp_path, monkeypatch):
+    graphs, original = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(
+        torch, "compile", lambda *arguments, **options: original(*arguments, backend=counting, **options)
+    )
+    monkeypatch.setattr(step, "DistributedDataParallel", partial(step.DistributedDataParallel, bucket_cap_mb=0.01))
+    torch.compiler.reset()
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model, world = small_model(), World(0, 1, torch.device("cpu"), compiled=True, has_group=True)
+        trainer = step.Trainer(BuiltInModel(model), Run(str(trained)).existing_state().recipe, world, False)
+        batch, places = feed.micro_batches(Loader(story_data, 32, 4)[0], 2, False, world), []
+        for number in range(4):
+            trainer.step(number, batch, 1e-3, False)
+            places.append([weight.grad.data_ptr() for weight in model.parameters()])
+    finally:
+        torch.distributed.destroy_process_group()
+        torch.compiler.reset()
+    assert len(graphs) == 3  # A layer, the last norm and the loss.
+    assert places[2] == places[3]
+    assert torch._dynamo.config.optimize_ddp
+
+
+def test_the_residual_stream_has_the_precision_of_autocast(batch):
+    model, seen = small_model(), []
+    model.layers[0].register_forward_hook(lambda layer, inputs, output: seen.append((inputs[0].dtype, output.dtype)))
+    losses = [BuiltInModel(model).configure(bf16, compiled=False)(batch).item() for bf16 in (False, True)]
+    assert seen == [(torch.float32,) * 2, (torch.bfloat16,) * 2]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("card", "peak"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_a_cards_peak_is_found_by_its_whole_name(card, peak):
+    assert peak_flops(card) == (peak and peak * 1e12)
