@@ -61,7 +61,7 @@ def batch(run: Location, *, step: int, ids: bool = False) -> BatchResult:
 @notes_waits
 def find_steps(run: Location, text: str, *, reporter: Reporter | None = None) -> StepsResult:
     """Give the steps that trained on a text, as `runner find` does: up to the last checkpoint, or to `RUN#STEP`."""
-    from runner.evaluate.finding import find_steps
+    from runner.evaluate.tracing import find_steps
     from runner.train.folder import parse_run
 
     return find_steps(*parse_run(os.fspath(run)), text, WarningKeeper(reporter))

@@ -12,7 +12,7 @@ from dataclasses import replace
 import pytest
 
 from formats import open_dataset, storage
-from runner.train.checkpoint_files import PARTS, read_part
+from runner.train.checkpoints import PARTS, read_part
 from runner.train.folder import Run
 from runner.train.ranks.world import ALONE
 from tests.support.commands import losses, pack, pack_arguments, runner, tokenmill

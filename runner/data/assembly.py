@@ -1,24 +1,30 @@
-"""Read a step's rows from their shards, and pad them to one length."""
+"""Read a step's rows from their shards, and pad them to one length.
+
+The commonest rows, causal `concat` rows of plain text, are read in one gather from the maps.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from formats.documents import Documents, Mask
-from runner.data.batch import PaddedRows
+from formats.documents import Documents, Ids, Int64, Mask, offsets_of, places_of
+from formats.shard.reader import Shard
+from runner.data.batch import PaddedRows, Segments
 from runner.data.objectives import IGNORE, Row
-from runner.data.plain import PlainRows, gather_plain
+from runner.data.order import derive_each
 from runner.data.rows import RowSet
-from runner.data.segments import Segments
 from runner.data.shards import from_unchanged_files
-from runner.data.shuffle import derive_each
+from schemas.errors import DamagedError
 
 # A row to read: its set, shard and number there, then the key and the position that seed its objective.
 # A step has many, and a plain tuple costs a fifth of a named one.
 Pick = tuple[RowSet, int, int, int, int]
 
 _TOKENS_AT_ONCE = 1 << 16  # Enough to hide the cost of numpy's calls, and few enough for a core's cache.
+_SHARD_BITS = 32
 
 
 def assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> PaddedRows:
@@ -29,7 +35,7 @@ def assemble(picks: Sequence[Pick], rows: int, seq_len: int, pad: int) -> Padded
     return from_unchanged_files(files, lambda: _assemble_any(picks, rows, seq_len, pad))
 
 
-def _as_plain(picks: Sequence[Pick]) -> PlainRows | None:
+def _as_plain(picks: Sequence[Pick]) -> "PlainRows | None":
     row_sets = list(dict.fromkeys(pick[0] for pick in picks))
     columns = np.array([(row_sets.index(row_set), index, number) for row_set, index, number, _, _ in picks]).T
     return gather_plain(row_sets, *columns)
@@ -64,3 +70,76 @@ def _shaped(picks: Sequence[Pick], places: range) -> Iterator[tuple[int, Row]]:
     for (row_set, _, _), group in groups.items():
         keys, positions = np.array([picks[place][3:] for place in group], np.uint64).T
         yield from zip(group, row_set.rows(list(group.values()), derive_each(keys, positions)), strict=True)
+
+
+class PlainRows(NamedTuple):
+    """Rows that are copied out of their shards. Each has one token more than a batch's row."""
+
+    tokens: Ids
+    segments: Segments
+    short: dict[int, int]  # The places that are filled, in each row that is not full.
+
+    def split(self, size: int) -> list["PlainRows"]:
+        """Cut the rows into groups of this size."""
+        tokens = self.tokens.reshape(-1, size, self.tokens.shape[1])
+        groups = [PlainRows(*group, {}) for group in zip(tokens, self.segments.split(size), strict=True)]
+        for row, filled in self.short.items():
+            groups[row // size].short[row % size] = filled
+        return groups
+
+    def padded(self, pad: int) -> PaddedRows:
+        inputs, targets = self.tokens[:, :-1].astype(np.int64), self.tokens[:, 1:].astype(np.int64)
+        for row, filled in self.short.items():
+            inputs[row, filled:], targets[row, filled:] = pad, IGNORE
+        return PaddedRows(inputs, targets, self.segments, None)
+
+
+def gather_plain(row_sets: Sequence[RowSet], datasets: Int64, shards: Int64, numbers: Int64) -> PlainRows | None:
+    """Read the row with each number, from its dataset's shard. Give None unless all the rows are plain."""
+    codes = datasets << _SHARD_BITS | shards
+    distinct = sorted(set(codes.tolist()))
+    owners = np.searchsorted(distinct, codes)
+    pairs = [divmod(code, 1 << _SHARD_BITS) for code in distinct]
+    in_use = {row_sets[dataset] for dataset, _ in pairs}
+    if len({row_set.width for row_set in in_use}) != 1 or not all(row_set.is_plain for row_set in in_use):
+        return None
+    files, config = [(row_sets[dataset].shards, shard) for dataset, shard in pairs], row_sets[0].config
+
+    def read() -> PlainRows | None:
+        opened = [split.open[index] for split, index in files]
+        return _gather(opened, owners, numbers * config.seq_len, config.seq_len, config.document_mask)
+
+    try:
+        return from_unchanged_files(files, read)
+    except DamagedError:  # Reading the rows one by one fetches a cached copy again, or raises.
+        return None
+
+
+def _gather(shards: list[Shard], owners: Int64, starts: Int64, seq_len: int, is_masked: bool) -> PlainRows | None:
+    if any(shard.has_targets for shard in shards):
+        return None
+    tokens, counts = Shard.gather(list(map(shards.__getitem__, owners.tolist())), starts.tolist(), seq_len + 1)
+    short, filled = {row: count - 1 for row, count in counts.items()}, np.full(len(starts), seq_len)
+    filled[list(short)] = list(short.values())
+    if is_masked:
+        return PlainRows(tokens, _by_documents(shards, owners, starts, filled, seq_len), short)
+    return PlainRows(tokens, Segments.of(filled, np.ones_like(filled), seq_len), short)
+
+
+def _by_documents(shards: list[Shard], owners: Int64, starts: Int64, filled: Int64, seq_len: int) -> Segments:
+    """Give each document of a row a segment. Each shard's index is searched once, for all its rows."""
+    order = np.argsort(owners)
+    first_rows = offsets_of(np.bincount(owners)).tolist()
+    bounds = np.column_stack([starts + 1, starts + filled])[order]
+    found = np.concatenate(
+        [shard.offsets.searchsorted(bounds[a:b]) for shard, (a, b) in zip(shards, pairwise(first_rows), strict=True)]
+    )
+    inner_counts = found[:, 1] - found[:, 0]  # Of the documents that start after their row does.
+    documents, first_documents = places_of(found[:, 0], inner_counts), offsets_of(inner_counts)[first_rows].tolist()
+    inner_starts = np.concatenate(
+        [shard.offsets[documents[a:b]] for shard, (a, b) in zip(shards, pairwise(first_documents), strict=True)]
+    )
+    row_edges = offsets_of(filled)  # With the rows joined, and no padding between them.
+    inner_edges = inner_starts + np.repeat((row_edges[:-1] - starts)[order], inner_counts)
+    edges = np.sort(np.concatenate([row_edges, inner_edges]))
+    return Segments.of(np.diff(edges), np.diff(edges.searchsorted(row_edges)), seq_len)

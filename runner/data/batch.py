@@ -1,14 +1,14 @@
-"""A step's rows, as numpy arrays or as torch's tensors."""
+"""A step's rows and their segments, as numpy arrays or as torch's tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from formats.documents import Int64, Mask, offsets_of
-from runner.data.segments import Segments
+from formats.documents import Int64, Mask, offsets_of, spread
 from schemas.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -25,6 +25,33 @@ Framework = Literal["torch", "numpy"]
 Style = Literal["tokenmill", "transformers"]  # Of a stream: batches, or dicts.
 
 _FIELDS = ("inputs", "targets", "positions", "segments", "prefix", "cu_seqlens")
+
+
+class Segments(NamedTuple):
+    """The runs of each row in turn: its segments, numbered from 1, and then its padding as 0, even if it has none."""
+
+    lengths: Int64
+    numbers: Int64
+
+    @classmethod
+    def of(cls, lengths: Int64, counts: Int64, seq_len: int) -> "Segments":
+        """Lay out rows that have `counts` segments each, of these lengths in turn."""
+        rows, places = spread(counts + 1)
+        is_segment = places < counts[rows]
+        runs = np.empty_like(places)
+        runs[is_segment] = lengths
+        runs[~is_segment] = seq_len - np.diff(offsets_of(lengths)[offsets_of(counts)])
+        return cls(runs, (places + 1) * is_segment)
+
+    @classmethod
+    def of_lists(cls, rows: Sequence[Sequence[int]], seq_len: int) -> "Segments":
+        return cls.of(np.fromiter(chain.from_iterable(rows), np.int64), np.fromiter(map(len, rows), np.int64), seq_len)
+
+    def split(self, size: int) -> list["Segments"]:
+        """Cut the rows into groups of this size."""
+        row_ends = np.flatnonzero(self.numbers == 0) + 1
+        edges = pairwise([0, *row_ends[size - 1 :: size].tolist()])
+        return [Segments(self.lengths[start:stop], self.numbers[start:stop]) for start, stop in edges]
 
 
 class PaddedRows(NamedTuple):
@@ -59,16 +86,9 @@ class Batch(Generic[ArrayType]):
     """
 
     def __init__(
-        self,
-        inputs: Int64,
-        targets: Int64,
-        lengths: Segments | list[list[int]],
-        prefix: Mask | None,
-        framework: Framework = "torch",
+        self, inputs: Int64, targets: Int64, segments: Segments, prefix: Mask | None, framework: Framework = "torch"
     ) -> None:
-        """`lengths` are those of each row's segments."""
-        self._framework, self._prefix, self._shape = framework, prefix, inputs.shape
-        self._runs = lengths if isinstance(lengths, Segments) else Segments.of_lists(lengths, inputs.shape[1])
+        self._framework, self._runs, self._prefix, self._shape = framework, segments, prefix, inputs.shape
         self.inputs, self.targets = self._converted(inputs), self._converted(targets)
 
     def __iter__(self) -> Iterator[ArrayType]:

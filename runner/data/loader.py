@@ -16,7 +16,6 @@ from formats.dataset.open import tokenizers_of
 from formats.keywords import Location
 from formats.tokenizer.tokenizer import check_compatible
 from runner.data.batch import ArrayType, Batch, Framework, Style
-from runner.data.launcher import find_rank, launched_rank
 from runner.data.passes import Passes
 from runner.data.rows import RowSet
 from runner.data.shards import attach_cache
@@ -28,10 +27,16 @@ from schemas.train import DEFAULT_WINDOW, ObjectiveName, Overlong, Packing, RowC
 
 if TYPE_CHECKING:
     from runner.data.stream import Stream
-    from runner.data.transformers_batches import TrainerRows
 
 # A caller that asks for the steps in turn has more and more of them read at once.
 _STEPS_TO_EARN_ONE, _MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD = 4, 31, 800_000
+# Of torchrun and its kin, Open MPI, MPICH and srun. A Slurm script has SLURM_NTASKS even where it runs alone.
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 
 
 class _Settings(Config, frozen=True, kw_only=True):
@@ -86,8 +91,8 @@ class Loader(Passes[Batch[ArrayType]]):
         given = arguments | {"shuffle_window": DEFAULT_WINDOW if shuffle_window is None else shuffle_window}
         config = build(RowConfig, {name: given[name] for name in RowConfig.__struct_fields__})
         settings = build(_Settings, {name: given[name] for name in _Settings.__struct_fields__})
-        self._launched = launched_rank()
-        if rank and rank >= find_rank(rank, world_size, self._launched)[1]:
+        self._launched = _launched_rank()
+        if rank and rank >= _find_rank(rank, world_size, self._launched)[1]:
             raise SettingsError(f"rank {rank} is not below world_size {world_size}. Ranks count from 0.")
         if settings.framework == "torch":
             require_extra("train", '`Loader`, unless it is given framework="numpy",', "torch")
@@ -121,7 +126,7 @@ class Loader(Passes[Batch[ArrayType]]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"_next_pass": self._next_pass, "_state": self._state}
-        if get_spawning_popen() and (found := find_rank(None, None, self._launched))[1] > 1:
+        if get_spawning_popen() and (found := _find_rank(None, None, self._launched))[1] > 1:
             state["_launched"] = found  # A spawned worker is in no process group.
         return self._again, (), state
 
@@ -129,7 +134,7 @@ class Loader(Passes[Batch[ArrayType]]):
         if (number := operator.index(step)) < 0:
             raise IndexError(f"step {number} is negative: steps count from 0")
         settings = self._settings
-        share = rank_share(settings.batch_size, *find_rank(settings.rank, settings.world_size, self._launched))
+        share = rank_share(settings.batch_size, *_find_rank(settings.rank, settings.world_size, self._launched))
         self._in_a_row = self._in_a_row + 1 if number == self._last_step + 1 else 0
         self._last_step = number
         most_ahead = min(_MOST_STEPS_AHEAD, _MOST_TOKENS_AHEAD // (max(len(share), 1) * self._seq_len))
@@ -147,13 +152,11 @@ class Loader(Passes[Batch[ArrayType]]):
 
     def for_trainer(self, arguments: Any, validation: "Loader[Any] | None" = None) -> dict[str, Any]:
         """Give the keywords with which the `Trainer` of transformers takes these steps, from its arguments."""
-        training = self._trainer_rows(arguments.world_size, arguments.per_device_train_batch_size)
-        held_out = (
-            validation._trainer_rows(arguments.world_size, arguments.per_device_eval_batch_size) if validation else None
-        )
-        from runner.data.transformers_batches import trainer_keywords
+        for loader in filter(None, (self, validation)):
+            loader._check_serves("transformers")
+        from runner.data.stream import trainer_keywords
 
-        return trainer_keywords(arguments, training, held_out)
+        return trainer_keywords(arguments, self, validation)
 
     def for_worker(self) -> "Loader[ArrayType]":
         """Give a loader for a forked process. It must not share this one's claim on the cache."""
@@ -183,17 +186,6 @@ class Loader(Passes[Batch[ArrayType]]):
                 'that attends both ways. Use style="tokenmill", and make a mask of `batch.prefix`.'
             )
 
-    def _trainer_rows(self, ranks: int, most_rows: int) -> "TrainerRows":
-        self._check_serves("transformers")
-        from runner.data.transformers_batches import TrainerRows
-
-        rows = self._steps.course.reached(len(self))
-        return TrainerRows(self._rows_of_epoch, rows, self._settings.batch_size, ranks, most_rows)
-
-    def _rows_of_epoch(self, epoch: int, rows: range) -> Batch:
-        step, first = divmod(rows.start, self._settings.batch_size)
-        return Batch(*self._in_this_process()._steps.rows(epoch * len(self) + step, range(first, first + len(rows))))
-
     def _describe_order(self) -> dict[str, str]:
         """Describe all that decides a step's rows, over all ranks."""
         first = self._steps.row_sets[0]
@@ -219,3 +211,26 @@ def _mixture(
         check_weights(stage_weights, datasets, f"stages[{step}]")
         mixture[int(step)] = list(map(float, stage_weights))
     return dict(sorted(mixture.items()))
+
+
+def _launched_rank() -> tuple[int, int]:
+    for names in _RANK_VARIABLES:
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal():
+            return int(rank), int(size)
+    return 0, 1
+
+
+def _find_rank(rank: int | None, size: int | None, launched: tuple[int, int]) -> tuple[int, int]:
+    """Complete a rank and a world size. Call it for each read, since a loader may be older than the process group."""
+    if size == 1 or (rank is not None and size is not None):
+        return rank or 0, size
+    found, group = launched, sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized():
+        found = group.get_rank(), group.get_world_size()
+    if rank not in (None, found[0]) or size not in (None, found[1]):
+        given = f"rank={rank}" if size is None else f"world_size={size}"
+        raise SettingsError(
+            f"`Loader` was given only {given}, in rank {found[0]} of {found[1]}. Give rank and world_size, or neither."
+        )
+    return found

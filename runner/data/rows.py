@@ -13,12 +13,12 @@ from formats.documents import Documents, Int64, Mask, spread
 from formats.shard.header import SectionType
 from formats.shard.reader import Shard
 from formats.tokenizer import Tokenizer
-from runner.data.concat import concat_range, concat_rows_of, count_concat
+from formats.tokenizer.spelling import spelling_of
+from runner.data.batch import PaddedRows
 from runner.data.objectives import IGNORE, OBJECTIVES, Row, Seeds, to_rows
-from runner.data.packing import Packed, pack_whole
+from runner.data.order import Keys, derive
+from runner.data.packing import Packed, concat_range, concat_rows_of, count_concat, pack_whole
 from runner.data.shards import Shards
-from runner.data.shuffle import Keys, derive
-from runner.data.text_size import TextSize
 from schemas.errors import SettingsError
 from schemas.train import Packing, RowConfig
 from schemas.units import plural
@@ -63,7 +63,7 @@ class RowSet:
             raise SettingsError(f"{self._name()} has too few tokens for a row of {config.seq_len:,}. Add data.")
 
     @cached_property
-    def text_size(self) -> TextSize:
+    def text_size(self) -> "TextSize":
         return TextSize(self.snapshot.tokenizer, self.objective.marker_ids)
 
     def seed(self, key: int, position: int) -> int:
@@ -188,3 +188,24 @@ def _document_lengths(shard: Shard, start: int, stop: int) -> list[int]:
     first, last = shard.offsets.searchsorted(start + 1), shard.offsets.searchsorted(stop)
     edges = [start, *shard.offsets[first:last].tolist(), stop]
     return [end - begin for begin, end in pairwise(edges)]
+
+
+class TextSize:
+    """Special tokens and an objective's markers spell nothing, and nor does a space that a tokenizer puts first."""
+
+    def __init__(self, tokenizer: Tokenizer, marker_ids: Sequence[int]) -> None:
+        spelling = spelling_of(tokenizer) if tokenizer.files else None
+        pieces = [*(spelling.pieces if spelling else ()), b""]  # The last stands for all ids beyond.
+        self._sizes = np.array(list(map(len, pieces)))
+        self._sizes.put(marker_ids, 0, mode="clip")
+        self._is_special, self._may_add_space = np.zeros((2, len(pieces)), bool)
+        if spelling and spelling.adds_space:
+            self._is_special[spelling.specials] = True
+            self._may_add_space[:] = [piece.startswith(b" ") for piece in pieces]
+
+    def of(self, rows: PaddedRows) -> int:
+        """Count the bytes of UTF-8."""
+        is_target = rows.targets != IGNORE
+        inputs, targets = rows.inputs[is_target], rows.targets[is_target]
+        added_spaces = self._is_special.take(inputs, mode="clip") & self._may_add_space.take(targets, mode="clip")
+        return int(self._sizes.take(targets, mode="clip").sum() - added_spaces.sum())

@@ -1,7 +1,6 @@
 """The open shards of one split: mapped where they lie if that is a disk, else mapped from the cache."""
 
-import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -119,16 +118,6 @@ def share_one_bound(splits: Sequence[Shards]) -> None:
     group = [shards.open for shards in splits]
     for open_shards in group:
         open_shards.group = group
-
-
-@contextlib.contextmanager
-def cached(
-    shuffled: Sequence[Shards], in_turn: Sequence[Shards], window: int, folder: str | None, size: int | None
-) -> Iterator[None]:
-    """Attach a cache for the block."""
-    cache = attach_cache(shuffled, in_turn, window, folder, size)
-    with contextlib.closing(cache) if cache else contextlib.nullcontext():
-        yield
 
 
 def attach_cache(

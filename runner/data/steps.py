@@ -9,15 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from formats.documents import Int64
-from runner.data.assembly import Pick, assemble
+from runner.data.assembly import Pick, PlainRows, assemble, gather_plain
 from runner.data.batch import PaddedRows
 from runner.data.course import SKIPPED, Course
 from runner.data.mixture import Mixture
-from runner.data.order import Order
-from runner.data.plain import PlainRows, gather_plain
+from runner.data.order import Order, derive
 from runner.data.rows import RowSet
 from runner.data.shards import share_one_bound
-from runner.data.shuffle import derive
 from schemas.steps import check_weights
 
 

@@ -1,13 +1,15 @@
-"""A `Loader`'s batches as torch's `IterableDataset`, for the trainers that expect one."""
+"""A `Loader`'s batches in the forms that trainers expect: torch's `IterableDataset`, and those of `transformers`."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch.nn.functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
 from runner.data.batch import Batch, Style
-from runner.data.passes import Passes
-from runner.data.transformers_batches import model_arguments
+from runner.data.objectives import IGNORE
+from runner.data.passes import NextPass, Passes
 from schemas.errors import SettingsError
 
 
@@ -39,3 +41,71 @@ class StreamLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._stream._counted(super().__iter__)
+
+
+def model_arguments(batch: Batch) -> dict[str, Any]:
+    """The model shifts `labels`, which leaves no place for a row's last target. It takes `shift_labels` as they are."""
+    return {
+        "input_ids": batch.inputs,
+        "position_ids": batch.positions,
+        "labels": F.pad(batch.targets[:, :-1], (1, 0), value=IGNORE),
+        "shift_labels": batch.targets,
+        # The model finds the documents' edges in `position_ids` only with no cache, and under flash attention only
+        # in a batch of one row.
+        "use_cache": False,
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.cu_seqlens),
+        **dict.fromkeys(("max_length_q", "max_length_k"), batch.max_seqlen),
+    }
+
+
+class TrainerRows:
+    """An epoch's rows by number, which `Trainer` takes in order and divides among ranks, workers and passes.
+
+    Padding fills the last pass, where `Trainer` would repeat the first rows.
+    """
+
+    def __init__(self, loader: Any, ranks: int, most_rows: int) -> None:
+        """`pass_rows` becomes the largest equal part of a rank's share that has at most `most_rows`."""
+        share, left_over = divmod(loader._steps.batch_size, ranks)
+        if left_over:
+            raise SettingsError(f"`Trainer` needs equal shares for its ranks. Make batch_size a multiple of {ranks}.")
+        self.pass_rows = max(size for size in range(1, most_rows + 1) if share % size == 0)
+        self.passes, rows = share // self.pass_rows, loader._steps.course.reached(len(loader))
+        self._loader, self._length, self._epoch = loader, rows + -rows % (self.pass_rows * ranks), NextPass()
+
+    def __len__(self) -> int:
+        return int(self._length)
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[Batch]:
+        steps, epoch = self._loader._in_this_process()._steps, int(self._epoch.slots()[0, 0])
+        step, first = divmod(numbers[0], steps.batch_size)
+        if first % self.pass_rows or list(numbers) != list(range(numbers[0], numbers[0] + self.pass_rows)):
+            raise SettingsError("`Trainer`'s batch size or sampler has changed. Leave them as `for_trainer` set them.")
+        return [Batch(*steps.rows(epoch * steps.epoch_steps + step, range(first, first + self.pass_rows)))]
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.slots()[:, 0] = epoch
+
+
+def trainer_keywords(arguments: Any, loader: Any, held_out: Any) -> dict[str, Any]:
+    if not hasattr(arguments, "train_sampling_strategy"):
+        raise SettingsError("This `Trainer` cannot take rows in their order. Run: pip install --upgrade transformers")
+    if arguments.n_gpu > 1:
+        raise SettingsError("`Trainer` would split each batch among the GPUs of one process. Start it with torchrun.")
+    training = TrainerRows(loader, arguments.world_size, arguments.per_device_train_batch_size)
+    validation = held_out and TrainerRows(held_out, arguments.world_size, arguments.per_device_eval_batch_size)
+    if arguments.gradient_accumulation_steps not in (1, training.passes):
+        raise SettingsError(
+            f"gradient_accumulation_steps is {arguments.gradient_accumulation_steps}, and the loader's batch_size "
+            f"takes {training.passes} of {training.pass_rows} rows on each rank. Leave it out, or change batch_size."
+        )
+    arguments = copy.copy(arguments)
+    arguments.train_sampling_strategy = "sequential"  # The rows are shuffled already.
+    arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps = training.pass_rows, training.passes
+    if validation:
+        arguments.per_device_eval_batch_size = validation.pass_rows
+    return {"args": arguments, "train_dataset": training, "eval_dataset": validation, "data_collator": _collate}
+
+
+def _collate(batches: list[Batch]) -> dict[str, Any]:
+    return model_arguments(batches[0])

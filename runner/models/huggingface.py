@@ -15,8 +15,7 @@ from formats.tokenizer import Tokenizer
 from formats.tokenizer.chat import ChatTemplate
 from formats.tokenizer.export import transformers_files
 from formats.tokenizer.tokenizer import TOOL_TEMPLATE_FILE
-from runner.models.configs import architecture_of, config_of
-from runner.models.families import FAMILIES, weight_names
+from runner.models.configs import FAMILIES, architecture_of, config_of, weight_names
 from runner.models.tensors import Tensors, read_tensors, write_tensors
 from schemas.errors import RunError
 from schemas.run import Architecture

@@ -1,34 +1,42 @@
 """Save and restore a run's weights and optimizer, with all ranks together. Training goes on during a write."""
 
+import contextlib
+import os
 from concurrent.futures import Future
 
 from formats import storage
-from runner.models.tensors import Tensors
-from runner.train.checkpoint_files import NAME_ANOTHER, PARTS, read_part
+from formats.hashes import hash_file
+from runner.models.tensors import Tensors, read_tensors
 from runner.train.folder import Run
-from runner.train.fork import Trunk
 from runner.train.log import StepLog
+from runner.train.ranks.download import local_copy
 from runner.train.ranks.world import World
+from runner.train.resume import Trunk
 from runner.train.step import Trainer
 from runner.train.writer import RunWriter
-from schemas.errors import DamagedError, GaveUpError, RunError, StorageError
+from schemas.errors import DamagedError, GaveUpError, NotFoundError, RunError, StorageError
 from schemas.run import Checkpoint, RunState
 from schemas.train import TrainConfig
 
+PARTS = ("model", "optimizer")
+NAME_ANOTHER = "Restore it, or name another checkpoint as RUN#STEP."
 _NONE_IS_WHOLE = "The run has no other whole checkpoint. Restore it from a backup, or give another --output."
+
+
+def read_part(run: Run, checkpoint: Checkpoint, part: str, world: World, remedy: str = NAME_ANOTHER) -> Tensors:
+    """Load one of a checkpoint's `PARTS`. Every rank must call."""
+    url = run.checkpoint_file(checkpoint.step, part)
+    with contextlib.suppress(NotFoundError), local_copy(url, world) as path:
+        if hash_file(path, os.path.getsize(path)) == getattr(checkpoint, part):
+            return read_tensors(path)
+    raise DamagedError(f"{url} is missing or fails its checksum. {remedy}")
 
 
 class Checkpoints:
     """Every rank must call each method. Only rank 0 has a `writer`."""
 
     def __init__(
-        self,
-        run: Run,
-        writer: RunWriter | None,
-        state: RunState,
-        trainer: Trainer,
-        config: TrainConfig,
-        world: World,
+        self, run: Run, writer: RunWriter | None, state: RunState, trainer: Trainer, config: TrainConfig, world: World
     ) -> None:
         self._run, self._writer, self._state, self._trainer = run, writer, state, trainer
         self._config, self._world, self._thread = config, world, storage.RequestThreads(1)

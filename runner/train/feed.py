@@ -1,7 +1,7 @@
-"""From batches to micro-batches on the device, read ahead in a thread and pinned for CUDA."""
+"""From batches to micro-batches on the device: read ahead in a thread, pinned for CUDA, and with notice of a fault."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
@@ -14,13 +14,15 @@ from runner.data import Batch
 from runner.data.objectives import IGNORE
 from runner.models.model import MicroBatch
 from runner.train.ranks.world import World
-from schemas.errors import DatasetError, StorageError
+from schemas.errors import DatasetError, StorageError, TokenmillError
 
 T = TypeVar("T")
 
 DATA_FAULTS = (DatasetError, StorageError)
 _AHEAD = 3
 _TOKENS_A_PASS = {"cuda": 16_384, "cpu": 4096}
+# The ranks hear of each other through a step's result, which they read once the next step is under way.
+_NOTICE = 2
 
 
 def micro_batch_size(asked: int | None, rows: int, seq_len: int, world: World) -> int:
@@ -69,3 +71,34 @@ def read_ahead(make: Callable[[int], T], numbers: Iterable[int]) -> Generator[T,
     finally:
         pool.abandon()
         pool.shutdown()
+
+
+class Supply:
+    """Keeps two batches in hand, so that the run can save the last good step. `fault` is why it can read no more."""
+
+    def __init__(self, batches: Iterator[list[MicroBatch]], world: World) -> None:
+        self._batches, self._world = batches, world
+        self._in_hand: deque[list[MicroBatch]] = deque()
+        self.fault: TokenmillError | None = None
+
+    def start(self) -> int | None:
+        """Read the first batches. If some rank cannot, count the steps that all can take. Every rank must call."""
+        for readable in range(_NOTICE):
+            self._read_one()
+            if self._world.any(self.fault is not None):
+                return readable
+        return None
+
+    def take(self) -> tuple[list[MicroBatch], bool]:
+        """Give the next step's batch, and tell whether this rank cannot read the step after next."""
+        self._read_one()
+        return self._in_hand.popleft(), self.fault is not None
+
+    def _read_one(self) -> None:
+        try:
+            batch = next(self._batches, None)
+        except DATA_FAULTS as fault:
+            self.fault = fault
+            return
+        if batch is not None:
+            self._in_hand.append(batch)

@@ -1,18 +1,91 @@
-"""Read a run's folder. `run.json` lists the checkpoints, so writing it is what commits one."""
+"""A run's folder: its `run.json`, its checkpoints' names, and its lock.
 
+`run.json` lists the checkpoints, so writing it is what commits one. From version 2 on it has a checksum, so no damage
+passes for another state.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import msgspec
 
 from formats import storage
-from formats.hashes import read_checked
+from formats.hashes import passes_checksum, read_checked, with_checksum
 from formats.storage import urls
+from formats.storage.faults import reporting
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.tokenizer import stored_paths
-from runner.train import run_file
+from runner.data.steps import ORDERS
 from schemas.errors import NotFoundError, RunError, SettingsError
-from schemas.run import Checkpoint, RunState
+from schemas.run import RUN_VERSION, Checkpoint, RunState
+from schemas.steps import Weighting
+from schemas.stored import dump, for_version
 
+_KEYS_OF_VERSION_1 = (
+    *("format", "version", "order_version", "recipe", "locations", "validation", "architecture", "vocab_size"),
+    *("first_sentinel", "tokenizer", "mixture", "extension", "checkpoints"),
+)
 STATE, STATE_COPY = "run.json", "run-copy.json"
+
+
+def _read_version_1(document: dict[str, Any]) -> RunState:
+    """Read a file that has no checksum. It always had every key, so a missing one is damage and not a default."""
+    if missing := [key for key in _KEYS_OF_VERSION_1 if key not in document]:
+        raise ValueError(f"it lacks the key {missing[0]}")
+    return _read_version_2(document)
+
+
+def _read_version_2(document: dict[str, Any]) -> RunState:
+    """Read a run that has no stages, so its last weights are those of its command."""
+    mixture = msgspec.convert(document.get("mixture"), Annotated[list[Weighting], msgspec.Meta(min_length=1)])
+    return _read_version_3(document | {"mixture_settings": {"weights": mixture[-1].weights}})
+
+
+def _read_version_3(document: dict[str, Any]) -> RunState:
+    """Read a run that recorded only its last change of schedule."""
+    extensions = [document["extension"]] if document.get("extension") else []
+    return msgspec.convert(document | {"extensions": extensions}, RunState)
+
+
+# For each version, what makes today's `RunState` of its JSON.
+READERS: dict[int, Callable[[dict[str, Any]], RunState]] = {
+    1: _read_version_1,
+    2: _read_version_2,
+    3: _read_version_3,
+    4: lambda document: msgspec.convert(document, RunState),
+}
+
+
+def encode_state(state: RunState, writer: str | None) -> bytes:
+    """Encode a state in today's version. `writer` sets one process's file apart from another's of the same state."""
+    document = json.loads(dump(state)) | {"version": RUN_VERSION}
+    if writer:
+        document["writer"] = writer
+    return json.dumps(with_checksum(document), indent=2).encode() + b"\n"
+
+
+def decode_state(data: bytes, url: str) -> RunState:
+    """Decode the file at `url`. Raises ValueError if it is damaged, and `RunError` if a later release wrote it."""
+    try:
+        document = json.loads(data)
+    except RecursionError:
+        document = None
+    if not isinstance(document, dict):
+        raise ValueError("it holds no JSON object")
+    version = document.get("version", 1)
+    needs_checksum = version != 1 or "checksum" in document
+    if needs_checksum and not passes_checksum(document):
+        raise ValueError("it fails its checksum")
+    later = f"{url} was written by a later release: it has"
+    read = for_version(READERS, version, f"{later} run", RunError)
+    for_version(ORDERS, document.get("order_version", 1), f"{later} order", RunError)
+    return read(document)
 
 
 def parse_run(location: str) -> tuple["Run", int | None]:
@@ -56,7 +129,7 @@ class Run:
         """Read `run.json`. Where it is missing or damaged and its copy serves, tell `on_fault` and give the copy."""
         url, damage = self.file(STATE), None
         try:
-            return run_file.decode(storage.read(url), url)
+            return decode_state(storage.read(url), url)
         except NotFoundError:
             pass
         except ValueError as error:
@@ -99,9 +172,50 @@ class Run:
         """Read the copy of `run.json`, unless it is damaged too or is left over from a run that was cleared away."""
         url = self.file(STATE_COPY)
         try:
-            state = run_file.decode(storage.read(url), url)
+            state = decode_state(storage.read(url), url)
         except (NotFoundError, ValueError):
             return None
         weights = [self.checkpoint_file(checkpoint.step, "model") for checkpoint in state.checkpoints]
         was_cleared = bool(weights) and not any(map(storage.stat, weights))
         return None if was_cleared else state
+
+
+@contextlib.contextmanager
+def locked(run: Run) -> Iterator[None]:
+    """Keep a second job out of a run on a disk. An object store has no such lock: see `RunWriter`.
+
+    If the block ends before a run is there, nothing is left of the lock or its folder.
+    """
+    if not storage.is_local(run.url):
+        yield
+        return
+    path = Path(run.url, ".lock")
+    with reporting("write to", run.url):
+        new_folders = [folder for folder in path.parents if not folder.exists()]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("ab")
+    with file:
+        if not _acquire(file, path):
+            raise RunError(f"Another process is training in {run.url}. Stop it, or give another --output.")
+        try:
+            yield
+        finally:
+            if not os.path.exists(run.file(STATE)):
+                _remove(path, new_folders)
+
+
+def _acquire(file: IO[bytes], path: Path) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())  # Its last holder may have just removed it.
+    except (BlockingIOError, FileNotFoundError):
+        return False
+    except OSError:  # A file system without locks.
+        return True
+
+
+def _remove(path: Path, folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+        for folder in folders:
+            folder.rmdir()

@@ -17,55 +17,34 @@ from runner.train.step import StepResult
 from schemas.errors import StorageError
 
 # Dense bf16 TFLOP/s by the makers' data sheets. The first name that is in a card's, as whole words, counts.
-_PEAKS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "GH200": 989,
-    "GB200": 2500,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-}
+_PEAKS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "G?H[12]00": 989, "GB200": 2500, "B200": 2250, "A100": 312, "L40S": 362}
 _REPORTED = {"loss", "lr", "tokens", "data_wait", "seconds", "step_tokens", "grad_norm", "tokens_per_second"}
 
 
-class StepTimer:
-    """Times a step where it runs. On CUDA that is by events, since the host is up to a step ahead of the device."""
+class Moment:
+    """A point in a step's work. On CUDA it is when the device gets there, which may be a step after the host."""
 
     def __init__(self, device: torch.device) -> None:
-        self._started = time.perf_counter()
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
-        if self._events:
-            self._events[0].record()
+        self._on_host = time.perf_counter()
+        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event:
+            self._event.record()
 
-    def on_host(self) -> float:
-        return time.perf_counter() - self._started
-
-    def stop(self) -> Callable[[], float]:
-        """Return what waits for the work queued so far, and gives its seconds."""
-        seconds = self.on_host()
-        if not self._events:
-            return lambda: seconds
-        start, end = self._events
-        end.record()
-
-        def read() -> float:
-            end.synchronize()
-            return float(start.elapsed_time(end)) / 1000
-
-        return read
+    def seconds_since(self, earlier: "Moment") -> float:
+        if not (self._event and earlier._event):
+            return self._on_host - earlier._on_host
+        self._event.synchronize()
+        return float(earlier._event.elapsed_time(self._event)) / 1000
 
 
 class QueuedStep(NamedTuple):
-    """A step that the device may still be working on."""
+    """A step that the device may still be working on. `fed` is when its batch came."""
 
     step: int
     lr: float
-    data_wait: float
-    seconds: Callable[[], float]
+    started: Moment
+    fed: Moment
+    ended: Moment
     result: Callable[[], StepResult]
 
 
@@ -89,9 +68,6 @@ class StepLog:
         peak = peak_flops(torch.cuda.get_device_name(world.device)) if world.device.type == "cuda" and world.bf16 else 0
         self._mfu_a_token = flops_a_token / (peak * world.size) if flops_a_token and peak else None
         self._queued: QueuedStep | None = None
-
-    def start_timer(self) -> StepTimer:
-        return StepTimer(self._world.device)
 
     def record(self, queued: QueuedStep) -> None:
         """Take a step, and write the line of the one before."""
@@ -138,14 +114,14 @@ class StepLog:
             raise self._run.diverged(queued.step, f"the loss is {loss} and the gradient norm {grad_norm}")
         self.tokens += int(targets)
         self.last_loss = loss if targets else self.last_loss
-        seconds = queued.seconds()
+        seconds = queued.ended.seconds_since(queued.started)
         speed = self._step_size / seconds
         line = {
             "step": queued.step,
             "loss": loss,
             "lr": queued.lr,
             "tokens": self.tokens,
-            "data_wait": queued.data_wait,
+            "data_wait": queued.fed.seconds_since(queued.started),
             "seconds": seconds,
             "step_tokens": int(targets),
             "grad_norm": grad_norm,

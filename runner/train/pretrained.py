@@ -16,7 +16,7 @@ from runner.models import huggingface
 from runner.models.building import build_model
 from runner.models.model import Model
 from runner.models.tensors import Tensors
-from runner.train.checkpoint_files import read_part
+from runner.train.checkpoints import read_part
 from runner.train.folder import check_not_a_checkpoint, parse_run
 from runner.train.ranks.download import local_copy
 from runner.train.ranks.world import ALONE, World

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.data.objectives import IGNORE
-from runner.data.shuffle import derive
+from runner.data.order import derive
 from runner.models.model import MicroBatch, Model
 from runner.models.tensors import Tensors
 from runner.train.feed import to_device
@@ -34,7 +34,7 @@ class StepResult(NamedTuple):
 class Trainer:
     def __init__(self, model: Model, recipe: RunRecipe, world: World, shard_optimizer: bool) -> None:
         self.model = model.to(world.device).train().configure(world.bf16, world.compiled)
-        self._recipe, self._world = recipe, world
+        self._recipe, self.world = recipe, world
         self._parallel: Any = DistributedDataParallel(model, gradient_as_bucket_view=True) if world.has_group else model
         self._weights = {name: weight for name, weight in model.network.named_parameters() if weight.requires_grad}
         self._sharded = shard_optimizer and world.size > 1
@@ -43,35 +43,35 @@ class Trainer:
 
     def randomness(self, step: int) -> contextlib.AbstractContextManager[None]:
         """Seed what a user's model draws within a block, such as its dropout, by the step and the rank."""
-        return self.model.randomness(derive(self._recipe.seed, step, self._world.rank), self._world.device)
+        return self.model.randomness(derive(self._recipe.seed, step, self.world.rank), self.world.device)
 
     def rehearse(self, padding: MicroBatch) -> None:
         """Make one pass that changes no weight, so that a resumed run adds exactly as an unbroken one does.
 
         DDP regroups its buckets after its first pass, which moves the rounding of their sums.
         """
-        if self._world.has_group:
+        if self.world.has_group:
             with self.randomness(0):
-                self._parallel(to_device(padding, self._world.device)).backward()
+                self._parallel(to_device(padding, self.world.device)).backward()
             self._zero_gradients()
 
     def step(
         self, number: int, batch: list[MicroBatch], lr: float, heard_stop: bool, runs_out: bool = False
     ) -> Callable[[], StepResult]:
         """Queue a step. On CUDA nothing here waits for the device; calling the result does."""
-        batch = [to_device(micro, self._world.device) for micro in batch]
-        targets = self._world.sum(torch.stack([(micro.targets != IGNORE).sum() for micro in batch]).sum())
+        batch = [to_device(micro, self.world.device) for micro in batch]
+        targets = self.world.sum(torch.stack([(micro.targets != IGNORE).sum() for micro in batch]).sum())
         divisor = targets.clamp(min=1)
         with self.randomness(number):
             loss = self._accumulate_gradients(batch, divisor)
         norm = self._update(lr)
         flags = [torch.full_like(loss, int(flag)) for flag in (heard_stop, runs_out)]
-        loss, *counts = self._world.sum(torch.stack([loss, *flags]))
+        loss, *counts = self.world.sum(torch.stack([loss, *flags]))
         return _read_later(torch.stack([loss / divisor, targets.double(), *counts, norm.double()]))
 
     def _accumulate_gradients(self, batch: list[MicroBatch], divisor: Tensor) -> Tensor:
         """Run each micro-batch forward and backward, and return this rank's summed loss."""
-        world = self._world
+        world = self.world
         total = torch.zeros((), dtype=torch.float64, device=world.device)
         for number, micro in enumerate(batch, 1):
             delays_sync = world.has_group and number < len(batch)
@@ -94,7 +94,7 @@ class Trainer:
 
     def _zero_gradients(self) -> None:
         """Under DDP the gradients are views of its buckets. Freeing them would have the next passes make a copy."""
-        self._optimizer.zero_grad(set_to_none=not self._world.has_group)
+        self._optimizer.zero_grad(set_to_none=not self.world.has_group)
 
     def is_finite(self) -> bool:
         return bool(torch.stack([weight.isfinite().all() for weight in self._weights.values()]).all())
@@ -108,10 +108,10 @@ class Trainer:
                 value: Tensor | None = moments.get(moment)
                 if self._sharded:  # One rank has it, so the sum is that rank's.
                     nothing = weight.new_zeros(() if moment == "step" else weight.shape)
-                    value = self._world.sum(nothing if value is None else value.clone())
-                if value is not None and self._world.leads:
+                    value = self.world.sum(nothing if value is None else value.clone())
+                if value is not None and self.world.leads:
                     optimizer[f"{name}/{moment}"] = value.to("cpu", copy=True)
-        weights = self.model.network.state_dict() if self._world.leads else {}
+        weights = self.model.network.state_dict() if self.world.leads else {}
         copies = {name: weight.to("cpu", copy=True).contiguous() for name, weight in weights.items()}
         return {"model": copies, "optimizer": optimizer}
 

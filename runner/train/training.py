@@ -10,29 +10,25 @@ import torch
 from formats import storage
 from runner.data import Batch
 from runner.data.assembly import assemble
-from runner.data.shards import cached
+from runner.data.shards import attach_cache
 from runner.data.steps import rank_share
 from runner.models.building import build_model
 from runner.models.model import MicroBatch, Model
 from runner.train import feed
 from runner.train.checkpoints import Checkpoints
-from runner.train.folder import Run, check_not_a_checkpoint
-from runner.train.lock import locked
+from runner.train.feed import Supply
+from runner.train.folder import Run, check_not_a_checkpoint, locked
 from runner.train.log import StepLog
-from runner.train.loop import train_steps
-from runner.train.plan import Plan, make_plan
+from runner.train.loop import Validation, train_steps
+from runner.train.plan import Plan, make_plan, summarize
 from runner.train.ranks.launch import is_under_torchrun
 from runner.train.ranks.stop import Stop, warn_of_short_grace
 from runner.train.ranks.stop_request import StopRequest
 from runner.train.ranks.world import World, joined, planned_world
 from runner.train.record.metrics import Metrics
 from runner.train.record.trackers import Trackers
-from runner.train.record.weights_and_biases.tracker import WeightsAndBiases
+from runner.train.record.weights_and_biases import WeightsAndBiases
 from runner.train.step import Trainer
-from runner.train.summary import summarize
-from runner.train.supply import Supply
-from runner.train.timetable import Timetable
-from runner.train.validation import Validation
 from runner.train.writer import RunWriter
 from schemas.errors import RunError, require_extra
 from schemas.reporter import Reporter
@@ -60,7 +56,8 @@ def train(config: TrainRequest, reporter: Reporter, request: StopRequest) -> Tra
         plan = make_plan(config, run, world)
         shuffled = [row_set.shards for row_set in plan.steps.row_sets]
         in_turn = [row_set.shards for row_set in plan.validation]
-        stack.enter_context(cached(shuffled, in_turn, config.shuffle_window, config.cache_dir, config.cache_size))
+        if cache := attach_cache(shuffled, in_turn, config.shuffle_window, config.cache_dir, config.cache_size):
+            stack.callback(cache.close)
 
         model = _build_model(plan, config.dry_run, world)
         most_rows = len(rank_share(plan.recipe.batch_size, 0, world.size))
@@ -110,8 +107,8 @@ def _run_plan(
     trainer = Trainer(model, recipe, world, config.shard_optimizer)
     (padding,) = feed.micro_batches(Batch(*assemble([], 0, seq_len, 0)), micro_rows, is_masked, world)
     trainer.rehearse(padding)
-    timetable = Timetable(config, plan)
-    stop = Stop(request, timetable.last_step, world)
+    last_step = config.last_step(recipe.steps)
+    stop = Stop(request, last_step, world)
     checkpoints = Checkpoints(run, writer, plan.state, trainer, config, world)
     stack.callback(checkpoints.close)
     resumed = checkpoints.start_from(plan.trunk) if plan.trunk else checkpoints.restore()
@@ -119,16 +116,16 @@ def _run_plan(
 
     metrics = _begin_record(config, run, writer, plan, step, world, stack) if writer else None
     log = StepLog(run, metrics, tokens, recipe.batch_size * seq_len, model.flops_a_token(seq_len), stop, world)
-    validation = Validation(run, plan, trainer, micro_rows, stop, world)
+    validation = Validation(run, plan, config.eval_every, trainer, micro_rows, stop)
 
     stack.enter_context(request.listening())
-    with contextlib.closing(feed.read_ahead(read, range(step, timetable.last_step))) as batches:
+    with contextlib.closing(feed.read_ahead(read, range(step, last_step))) as batches:
         step = train_steps(
-            step, plan.state, Supply(batches, world), trainer, timetable, log, validation, checkpoints, stop
+            step, plan.state, Supply(batches, world), trainer, config, log, validation, checkpoints, stop
         )
     if step == recipe.steps and not log.tokens:
         raise RunError("No step of the run had a target, so it learned nothing. Raise --seq-len, or lengthen the run.")
-    interrupted = step < timetable.last_step or validation.owed
+    interrupted = step < last_step or validation.owed
     return TrainResult(
         url=run.url,
         step=step,

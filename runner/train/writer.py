@@ -16,8 +16,7 @@ import msgspec
 from formats import storage
 from formats.storage import urls
 from runner.models.tensors import Tensors, write_tensors
-from runner.train import run_file
-from runner.train.folder import STATE, STATE_COPY, Run
+from runner.train.folder import STATE, STATE_COPY, Run, decode_state, encode_state
 from schemas.errors import ChangedError, NotFoundError, RunError, StorageError
 from schemas.run import Checkpoint, RunState
 
@@ -87,7 +86,7 @@ class RunWriter:
         return saved
 
     def _commit(self, state: RunState) -> None:
-        data = run_file.encode(state, self._name)
+        data = encode_state(state, self._name)
         self._known.add(hash(data))
         try:
             storage.replace_if(self._run.file(STATE), data, self._may_replace)
@@ -108,7 +107,7 @@ class RunWriter:
 
     def _decoded(self, stored: bytes | None) -> RunState | None:
         try:
-            return run_file.decode(stored or b"", self._run.file(STATE))
+            return decode_state(stored or b"", self._run.file(STATE))
         except ValueError:
             return None
 

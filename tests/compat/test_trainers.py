@@ -138,7 +138,7 @@ def test_the_trainer_is_told_what_it_needs(data, tmp_path):
         loader.for_trainer(arguments_for(tmp_path, gradient_accumulation_steps=4))
     keywords = loader.for_trainer(arguments_for(tmp_path))
     keywords["args"].train_sampling_strategy = "random"
-    with pytest.raises(SettingsError, match="before you call"):
+    with pytest.raises(SettingsError, match="sampler has changed"):
         transformers.Trainer(llama(loader.vocab_size), **keywords).train()
 
 

@@ -11,7 +11,7 @@ from formats.hashes import with_checksum
 from formats.shard import header
 from pipelines.job import files, receipts
 from runner.data import steps
-from runner.train import folder, run_file
+from runner.train import folder
 from schemas import job, run
 from schemas.manifest import FORMAT_VERSION
 from tests.support.files import ROOT
@@ -21,7 +21,7 @@ GOLDEN = ROOT / "tests/golden"
 TABLES = [
     (header.READERS, header.MAJOR),
     (manifest.READERS, FORMAT_VERSION),
-    (run_file.READERS, run.RUN_VERSION),
+    (folder.READERS, run.RUN_VERSION),
     (steps.ORDERS, run.ORDER_VERSION),
     (files.READERS, job.JOB_VERSION),
     (receipts.READERS, job.RECEIPT_VERSION),
@@ -44,7 +44,7 @@ def golden_run(tmp_path):
 
 def test_a_new_version_is_one_more_entry_and_the_old_one_still_opens(golden_run, monkeypatch):
     url, change = golden_run
-    monkeypatch.setitem(run_file.READERS, 99, lambda document: run_file.READERS[2](document | document["renamed"]))
+    monkeypatch.setitem(folder.READERS, 99, lambda document: folder.READERS[2](document | document["renamed"]))
     old = folder.Run(str(url)).state()
     change(version=99, vocab_size=None, renamed={"vocab_size": old.vocab_size})
     assert folder.Run(str(url)).state().vocab_size == old.vocab_size

@@ -9,7 +9,7 @@ import numpy as np
 
 from formats.documents import Documents, Ids, Int64, Mask, offsets_of, places_of, spread
 from formats.tokenizer import Tokenizer
-from runner.data.shuffle import Keys
+from runner.data.order import Keys
 from schemas.manifest import Kind
 from schemas.train import Packing, RowConfig
 

@@ -7,7 +7,7 @@ import numpy as np
 from formats.documents import Documents
 from formats.tokenizer import Tokenizer
 from runner.data.objectives.base import Geometry, Objective, Seeds, rearranged
-from runner.data.shuffle import keyed
+from runner.data.order import keyed
 from schemas.errors import SettingsError
 from schemas.manifest import Kind
 from schemas.train import Packing, RowConfig

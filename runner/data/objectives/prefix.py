@@ -6,7 +6,7 @@ import numpy as np
 
 from formats.documents import Documents
 from runner.data.objectives.base import Objective, Seeds
-from runner.data.shuffle import keyed
+from runner.data.order import keyed
 
 
 class PrefixLM(Objective):

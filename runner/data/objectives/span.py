@@ -8,7 +8,7 @@ import numpy as np
 from formats.documents import Documents, Int64, offsets_of, spread
 from formats.tokenizer import Tokenizer
 from runner.data.objectives.base import Geometry, Objective, Seeds, rearranged
-from runner.data.shuffle import Keys, derive_each, streams
+from runner.data.order import Keys, derive_each, streams
 from schemas.errors import SettingsError
 from schemas.manifest import Kind
 from schemas.train import Packing

@@ -17,8 +17,7 @@ from formats.dataset.manifest import with_id, write_manifest
 from formats.documents import spread
 from runner.data import Loader
 from runner.data.mixture import Mixture
-from runner.data.order import Order
-from runner.data.shuffle import keyed, permuted, unpermuted
+from runner.data.order import Order, keyed, permuted, unpermuted
 from schemas.errors import DamagedError, SettingsError, TokenizerError
 from tests.support.files import flip, numbered, random_lengths, write_dataset
 

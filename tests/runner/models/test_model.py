@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 from runner.data import Loader
-from runner.models import decoder, loss
+from runner.models import built_in, decoder
 from runner.models.attention import block_mask, dense_mask, visible_keys, within_window
 from runner.models.built_in import BuiltInModel
 from runner.models.decoder import Decoder
@@ -123,7 +123,7 @@ def test_the_blocks_of_a_mask_are_those_that_torch_finds_from_every_pair(seed):
     ("recompute", "bf16", "tied"), [(False, False, True), (True, False, False), (False, True, True)]
 )
 def test_the_chunked_loss_has_the_gradients_of_the_plain_one(request, monkeypatch, recompute, bf16, tied):
-    monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 1)
+    monkeypatch.setitem(built_in.LOGITS_AT_ONCE, "cpu", 1)
     batch, model = micro_batch(request, "story_data", {"objective": "prefix"}, rows=8), small_model(tied=tied)
     assert (batch.targets != -100).sum() > 128
     logits = model(batch.inputs, batch.positions, batch.visible())

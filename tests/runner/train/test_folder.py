@@ -10,8 +10,8 @@ import pytest
 
 import tokenmill
 from formats import storage
-from runner.train import run_file, training
-from runner.train.folder import Run
+from runner.train import training
+from runner.train.folder import Run, decode_state
 from schemas.reporter import Reporter
 from tests.support.commands import losses, metrics, runner
 from tests.support.faulty_model import MODEL
@@ -50,12 +50,12 @@ def as_version_1(run):
 
 def test_no_flipped_bit_of_run_json_loads_as_another_state(run):
     data = (run / "run.json").read_bytes()
-    state, refused = run_file.decode(data, ""), 0
+    state, refused = decode_state(data, ""), 0
     for bit in range(8 * len(data)):
         flipped = bytearray(data)
         flipped[bit // 8] ^= 1 << bit % 8
         try:
-            loaded = run_file.decode(bytes(flipped), "")
+            loaded = decode_state(bytes(flipped), "")
         except ValueError:
             refused += 1
         else:

@@ -103,7 +103,7 @@ def test_chat_in_each_spelling(tmp_path):
     ]
     path, flags = put(tmp_path / "a.jsonl", records), ("--kind", "chat", *CHATML_FLAGS)
     pack(path, tmp_path / "out", "--kind", "chat").refused("no chat template", "--add-token")
-    pack(path, tmp_path / "out", *flags).refused("line 3", "no target", "user, bot", "--role")
+    pack(path, tmp_path / "out", *flags).refused("line 3", "unknown role 'bot'", "--role bot=assistant")
     assert pack(path, tmp_path / "out", *flags, "--role", "bot=assistant").ok
     for number in range(3):
         shown = tokenmill("show", tmp_path / "out", "--doc", number).ok.out

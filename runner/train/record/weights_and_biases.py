@@ -1,4 +1,7 @@
-"""The run's side. A step only puts its numbers in a queue."""
+"""Weights & Biases, from a process of its own: its client may wait for a server, and it changes its whole process.
+
+A step only puts its numbers in a queue.
+"""
 
 import math
 import os
@@ -10,14 +13,14 @@ from collections.abc import Callable
 from typing import Any
 
 from formats import storage
-from formats.children import RESULT, Child
+from formats.children import RESULT, Child, Parent
 from formats.storage import urls
 from formats.text import visible
 from runner.train.folder import Run
 from schemas.errors import RunError
 from schemas.run import RunState
 
-_CLIENT = "from runner.train.record.weights_and_biases.process import main; main()"
+_CLIENT = "from runner.train.record.weights_and_biases import main; main()"
 _MOST_WAITING = 100_000  # Steps.
 _SECONDS_TO_FINISH = 30.0
 
@@ -76,3 +79,33 @@ class WeightsAndBiases:
 def _settings(state: RunState) -> dict[str, Any]:
     described = state.settings()
     return {key: visible(value) if isinstance(value, str) else value for key, value in described.items()}
+
+
+def main() -> None:
+    parent = Parent(clean_up=lambda: None)
+
+    def work() -> None:
+        try:
+            _log_all(parent)
+        except Exception as error:
+            raise RunError(str(error) or type(error).__name__) from None
+
+    parent.answer(work)
+
+
+def _log_all(parent: Parent) -> None:
+    """Log until told to finish. Charts go by our `step`, since the service's own cannot go back to a checkpoint."""
+    import wandb
+
+    _, (identity,) = parent.receive()
+    run = wandb.init(**identity, resume="allow", allow_val_change=True)
+    run.define_metric("*", step_metric="step")
+    if location := run.dir if run.offline else run.url:
+        parent.send("note", f"Weights & Biases: {location}")
+    next_entry = run.step
+    while (message := parent.receive())[0] == "log":
+        step, numbers = message[1]
+        entry = max(step, next_entry)
+        run.log(numbers | {"step": step}, step=entry, commit=True)
+        next_entry = entry + 1
+    run.finish()
