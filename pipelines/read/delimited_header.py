@@ -26,11 +26,11 @@ class TableHeader(NamedTuple):
     is_spaced: bool
 
     def columns(self, paths: Sequence[str], url: str) -> dict[str, int]:
-        """Find each wanted field's column: by its exact name, or else in any letter case."""
+        """Find each wanted field's column: by its exact name, or else in any letter case and spacing of its words."""
         columns = {}
         for path in paths:
             exact = [number for number, name in enumerate(self.names) if name == path]
-            numbers = exact or [number for number, name in enumerate(self.names) if name.casefold() == path.casefold()]
+            numbers = exact or [number for number, name in enumerate(self.names) if _plain(name) == _plain(path)]
             if len(numbers) > 1:
                 raise InputError(
                     f"{url}, line {self.start + 1}: columns {numbers[0] + 1} and {numbers[1] + 1} are both named "
@@ -57,6 +57,10 @@ def names_in(cells: Iterable[str]) -> list[str]:
     return [cell.lstrip("\ufeff").strip() for cell in cells]
 
 
+def _plain(name: str) -> str:
+    return re.sub("[ _-]", "", name.casefold())
+
+
 def find_header(lines: Sequence[str], paths: Sequence[str], wants_all: bool = False) -> TableHeader | None:
     """Give the first row that names a wanted field, or else the first row. The separator is the one that fits it.
 
@@ -65,9 +69,9 @@ def find_header(lines: Sequence[str], paths: Sequence[str], wants_all: bool = Fa
     separators = _SEPARATORS
     if lines and (declared := _DECLARED.fullmatch(lines[0])):
         separators, lines = declared[1], ["\n", *lines[1:]]
-    wanted = {path.casefold() for path in paths}
+    wanted = set(map(_plain, paths))
     rows = [row for separator in separators for row in _possible_headers(lines, separator)]
-    naming = [row for row in rows if wanted & set(map(str.casefold, row.names))]
+    naming = [row for row in rows if wanted & set(map(_plain, row.names))]
     if wants_all and not naming:
         rows = [row for row in rows if _heads_a_table(row, lines)] or rows
     header = min(naming or rows, key=lambda row: (row.start, -len(row.names)), default=None)

@@ -124,13 +124,13 @@ class Passes(Generic[T]):
 
     def _counted(self, begin: Callable[[], Iterator[T]]) -> Iterator[T]:
         """Hand out a pass's batches, and count them. It begins with the first, as a trainer may set the epoch late."""
-        epoch, first = self._next_place()
+        (epoch, first), slots = self._next_place(), self._next_pass.slots()
         for done, batch in enumerate(begin(), first + 1):
             self._state = {"epoch": epoch, "batches": done}
-            self._next_pass.slots()[0, 2] = False
+            slots[0, 2] = False
             yield batch
         self._state = {"epoch": epoch, "batches": self._length, "ended": True}
-        self._next_pass.slots()[0, 2] = False
+        slots[0, 2] = False
 
     def _read(self) -> Iterator[T]:
         """Begin a pass at once, since a worker may never be asked for a batch, and read this process's turns."""

@@ -180,3 +180,9 @@ def test_the_answers_of_a_repeated_prompt_are_context():
         turns = read({"prompt": prompt, "chosen": [*earlier, answer(RIGHT)]}, target_field="chosen")
         assert [text for _, text, _ in turns] == ["s", "q", WRONG, ASKED, RIGHT]
         assert [text for _, text, learned in turns if learned] == [RIGHT]
+
+
+@pytest.mark.parametrize("name", ["System Prompt", "system-prompt", "systemPrompt"])
+def test_a_tables_system_prompt_is_found_however_its_header_spells_it(tmp_path, name):
+    (text,) = packed(tmp_path, f"{name};Prompt;Completion\nКратко.;q;a\n".encode(), name="a.csv")
+    assert text.startswith("<|im_start|>system:Кратко.")
