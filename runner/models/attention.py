@@ -13,7 +13,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 AttentionMask = Tensor | BlockMask | None
 
 _BLOCK = 128  # Flex attention skips keys in blocks of this many.
-_KERNEL_OPTIONS: dict[str, Any] = {}
+# By precision and head size. On an H100, the default of 128 spills 1,148 bytes of registers a thread, and this 92.
+_KERNEL_OPTIONS = {(torch.bfloat16, 64): {"fwd_BLOCK_N": 64}}
 
 
 class VisibleKeys(NamedTuple):
@@ -89,9 +90,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Te
     if isinstance(mask, BlockMask):
         fuse = query.is_cuda and not torch.compiler.is_compiling()  # Only a compiled call is one kernel.
         kernel: Any = _compiled(flex_attention) if fuse else flex_attention
-        result: Tensor = kernel(
-            query, key, value, block_mask=mask, enable_gqa=group > 1, kernel_options=_KERNEL_OPTIONS
-        )
+        options = _KERNEL_OPTIONS.get((query.dtype, query.shape[3]))
+        result: Tensor = kernel(query, key, value, block_mask=mask, enable_gqa=group > 1, kernel_options=options)
         return result
     if group > 1 and query.is_cuda and query.dtype == torch.float32:
         # SDPA's only float32 kernel for grouped queries stores every score: 51 GB more for `350m`.

@@ -9,7 +9,7 @@ import torch
 
 import tokenmill
 from runner.data import Loader
-from runner.models.attention import attend
+from runner.models.attention import attend, block_mask, dense_mask
 from runner.models.built_in import BuiltInModel
 from runner.models.decoder import Decoder
 from runner.models.model import MicroBatch, seeded
@@ -115,6 +115,17 @@ def test_when_one_rank_fails_under_nccl_all_exit(story_data, tmp_path):
         pytest.skip("nccl needs two GPUs")
     arguments = train_arguments(story_data, tmp_path, "--model", MODEL, "--nproc", 2, "--device", "cuda")
     spawn("runner", *arguments, "--no-compile", env={"FAULT": "error"}).refused("The model broke.")
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_masked_kernel_at_the_presets_head_sizes(request, head_dim):
+    visible = feed.to_device(micro_batch(request, "story_data", {"objective": "prefix"}, seq_len=600), GPU).visible()
+    parts = [torch.randn(2, heads, 600, head_dim, device=GPU, requires_grad=True) for heads in (4, 2, 2)]
+    expected = attend(*parts, dense_mask(visible, 600))
+    found = attend(*(part.bfloat16() for part in parts), block_mask(visible, 600)).float()
+    direction = torch.randn_like(expected)
+    ours, theirs = ((result, *torch.autograd.grad(result, parts, direction)) for result in (found, expected))
+    assert max((a - b).norm() / b.norm() for a, b in zip(ours, theirs, strict=True)) < 0.02
 
 
 def test_float32_with_grouped_queries_stores_no_scores():
