@@ -67,15 +67,7 @@ class ConversationReader:
 
     def _exchange(self, prompt: str | list[Any], completion: str | list[Any]) -> list[Turn]:
         """Join a prompt and its completion, which may repeat it. The prompt's answers are context."""
-        asked, answered = self._side(prompt, "user"), self._side(completion, "assistant")
-        said = [
-            (turn.message["role"], as_text(turn.message.get("content", "")).strip()) for turn in (*asked, *answered)
-        ]
-        of_prompt, of_completion = said[: len(asked)], said[len(asked) :]
-        if asked and answered and of_completion[0][0] != "assistant":
-            starts = (at for at in range(len(answered)) if of_completion[at] == of_prompt[0])
-            if (start := next(starts, None)) is not None and of_completion[start : start + len(asked)] == of_prompt:
-                asked, answered = answered[: start + len(asked)], answered[start + len(asked) :]
+        asked, answered = _with_prompt_once(self._side(prompt, "user"), self._side(completion, "assistant"))
         if self._train_on != "all":
             asked = [Turn(turn.message, is_learned=False) for turn in asked]
         return [*asked, *answered]
@@ -84,6 +76,26 @@ class ConversationReader:
         if isinstance(value, list):
             return read_turns(value, self._roles)
         return [Turn({"role": role, "content": value})]
+
+
+def _with_prompt_once(prompt: list[Turn], completion: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """Cut a completion that is a whole conversation after its copy of the prompt, which may lack the system turn."""
+    if completion[0].message["role"] == "assistant":
+        return prompt, completion
+    said, question = list(map(_said, completion)), [_said(turn) for turn in prompt if not _is_system(turn)]
+    start = said.index(question[0]) if question and question[0] in said else None
+    if start is None or said[start : start + len(question)] != question:
+        return prompt, completion
+    system = [turn for turn in prompt if _is_system(turn) and _said(turn) not in said]
+    return [*system, *completion[: start + len(question)]], completion[start + len(question) :]
+
+
+def _said(turn: Turn) -> tuple[str, str]:
+    return turn.message["role"], as_text(turn.message.get("content", "")).strip()
+
+
+def _is_system(turn: Turn) -> bool:
+    return turn.message["role"] in SYSTEM_ROLES
 
 
 def _history(record: Mapping[str, Any]) -> list[Turn]:
@@ -102,7 +114,7 @@ def _is_two_texts(value: Any) -> bool:
 def _with_system(turns: list[Turn], fields: list[Any]) -> list[Turn]:
     """Put the first of a record's system fields first, unless a turn already has that place."""
     system = next((field for field in fields if field and isinstance(field, str)), None)
-    if not system or not turns or turns[0].message["role"] in SYSTEM_ROLES:
+    if not system or not turns or _is_system(turns[0]):
         return turns
     return [Turn({"role": "system", "content": system}), *turns]
 

@@ -81,9 +81,6 @@ def _value(record: Mapping[str, Any], paths: tuple[str, ...], flag: str, takes_t
 def _as_turns(value: Any) -> list[Any] | None:
     """Give a list of turns, or a list of the one turn that a field holds. Text may be the JSON of a list only."""
     turns = [value] if isinstance(value, dict) else parsed(value)
-    is_list = isinstance(turns, list)
-    return (
-        turns
-        if is_list and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
-        else None
-    )
+    if not isinstance(turns, list):
+        return None
+    return turns if all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns) else None

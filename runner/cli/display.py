@@ -177,10 +177,8 @@ def compared(result: CompareResult) -> str:
         "Settings that differ": terminal.table(settings) if settings else "  none",
         "Losses": terminal.table(losses, right=range(1, len(runs) + 1)),
     }
-    apart = (
-        "" if result.same_validation else "The runs validated on different text. `runner eval` measures each on one.\n"
-    )
-    return f"{terminal.sections(sections)}\n\n{apart}The curves are in {one_line(str(result.plot))}"
+    note = "" if result.same_validation else "The runs validated on different text. Compare them with `runner eval`.\n"
+    return f"{terminal.sections(sections)}\n\n{note}The curves are in {one_line(str(result.plot))}"
 
 
 def traced(result: BatchResult) -> str:

@@ -75,10 +75,8 @@ def make_plan(config: TrainRequest, run: Run, world: World) -> Plan:
     if earlier and (trunk or earlier.fork):
         config = inheriting(config, earlier, trunk)
     if earlier:
-        overlong = config.overlong or earlier.recipe.rows.overlong
-        config = msgspec.structs.replace(
-            config, overlong=overlong, eval_tokens=config.eval_tokens or earlier.eval_tokens
-        )
+        overlong, limit = config.overlong or earlier.recipe.rows.overlong, config.eval_tokens or earlier.eval_tokens
+        config = msgspec.structs.replace(config, overlong=overlong, eval_tokens=limit)
 
     training, held_out = open_datasets(config, earlier, warn)
     preset = _preset(config, earlier)

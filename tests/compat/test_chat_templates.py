@@ -54,7 +54,7 @@ RECORDS = {
     },
 }
 WORD = re.compile(r"(?:GIVEN|WRITTEN)\d")
-READER = ConversationReader(DatasetRecipe(command="pack", kind="chat", task_size=1, shard_size=1))
+READER = ConversationReader(DatasetRecipe(command="pack", kind="chat", task_size=1, shard_size=1), "")
 
 
 def both_tokenizers(template, folder):
@@ -111,3 +111,13 @@ def test_ids_and_masks(path, tmp_path, record_property, monkeypatch):
 
 def test_the_package_has_the_templates():
     assert len(TEMPLATES) > 200
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "dropped"), [("qwen3", ["WRITTEN2"], set()), ("deepseek_r1_distill", [], {"reasoning"})]
+)
+def test_only_the_loss_of_the_last_answers_reasoning_counts(tmp_path, name, kept, dropped):
+    ours, _ = both_tokenizers(TEMPLATES[0].with_stem(name), tmp_path)
+    turns = [turn for number in "12" for turn in (question("q"), answer(f"<think>\nWRITTEN{number}\n</think>\n\na"))]
+    encoded = ChatTemplate(ours).encode_conversation(READER.read({"messages": turns}))
+    assert (WORD.findall(ours.decode(encoded.ids)), encoded.dropped) == (kept, dropped)

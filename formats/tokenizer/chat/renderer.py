@@ -43,17 +43,16 @@ class Renderer:
 
     @cached_property
     def writes_reasoning(self) -> bool:
-        """Whether the last answer keeps its reasoning, from a key of its own or from the start of its text."""
-        answers = {"content": "a", "reasoning_content": "b"}, {"content": "<think>b</think>a"}
-        question = {"role": "user", "content": "q"}
-        apart, inline = (self.probe([question, {"role": "assistant", **answer}]) for answer in answers)
-        if apart and not apart.missing:
-            return True
-        # A template that knows nothing of reasoning keeps it in a text too, but then it does so in every answer.
-        earlier = self.probe(
-            [question, {"role": "assistant", **answers[1]}, question, {"role": "assistant", "content": "a"}]
-        )
-        return bool(inline and not inline.missing and earlier and earlier.missing)
+        """Whether the template knows of reasoning, and writes the last answer's."""
+
+        def keeps(*answers: Message) -> bool:
+            turns = [({"role": "user", "content": "q"}, {"role": "assistant", **answer}) for answer in answers]
+            rendering = self.probe([turn for exchange in turns for turn in exchange])
+            return rendering is not None and not rendering.missing
+
+        # A template that knows nothing of reasoning keeps it inside a text too, but then in every answer.
+        inline = {"content": "<think>b</think>a"}
+        return keeps({"content": "a", "reasoning_content": "b"}) or (keeps(inline) and not keeps(inline, inline))
 
     def _probe_text(self, messages: list[Message], tools: Tools) -> str:
         try:

@@ -176,8 +176,8 @@ def test_a_file_of_preferences_says_how_to_pack_one_side_with_the_prompt_once(tm
 
 def test_the_answers_of_a_repeated_prompt_are_context():
     earlier = [system("s"), question("q"), answer(WRONG), question(ASKED)]
-    for prompt in (earlier, earlier[1:], ASKED):
-        turns = read({"prompt": prompt, "chosen": [*earlier, answer(RIGHT)]}, target_field="chosen")
+    for prompt, repeated in [(earlier, earlier), (earlier[1:], earlier), (earlier, earlier[1:]), (ASKED, earlier)]:
+        turns = read({"prompt": prompt, "chosen": [*repeated, answer(RIGHT)]}, target_field="chosen")
         assert [text for _, text, _ in turns] == ["s", "q", WRONG, ASKED, RIGHT]
         assert [text for _, text, learned in turns if learned] == [RIGHT]
 
