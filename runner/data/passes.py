@@ -60,6 +60,8 @@ class Passes(Generic[T]):
     `settings` are all that decides the steps' rows, which a state must share to be loaded.
     """
 
+    batch_sampler = None  # Lightning reads it from whatever has a `sampler`.
+
     def __init__(self, start: int, steps: int, settings: dict[str, str]) -> None:
         self._start, self._length, self._next_pass = start, steps, NextPass()
         self._order = settings | {"start": str(start), "steps": str(steps)}
@@ -78,9 +80,9 @@ class Passes(Generic[T]):
         return self._read() if worker_info() else self._counted(self._read)
 
     @property
-    def sampler(self) -> Self:
-        """Lightning calls `set_epoch` on the sampler of what it iterates."""
-        return self
+    def sampler(self) -> Self | None:
+        """Lightning calls `set_epoch` on the sampler of what it iterates, also to validate, which must not change."""
+        return self if self._order["split"] == "train" else None
 
     def set_epoch(self, epoch: int, batches: int | None = None) -> None:
         """Choose the next pass's epoch, and how many `batches` of it are done. A resumed epoch keeps its place."""

@@ -37,7 +37,8 @@ class StreamLoader(DataLoader[Any]):
             raise SettingsError("in_order=False would give the ranks different steps. Leave it out.")
         super().__init__(stream, batch_size=None, **options)
         self._stream, self.state_dict, self.load_state_dict = stream, stream.state_dict, stream.load_state_dict
-        self.set_epoch = vars(self.sampler)["set_epoch"] = stream.set_epoch  # Lightning looks on the sampler.
+        self.set_epoch = stream.set_epoch
+        vars(self.sampler)["set_epoch"] = getattr(stream.sampler, "set_epoch", None)  # Where Lightning looks for it.
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._stream._counted(super().__iter__)

@@ -177,3 +177,42 @@ def test_torchdata_resumes_a_stream(data, workers):
     second.load_state_dict(first.state_dict())
     batches += [*second, *second]
     assert [batch.inputs.tolist() for batch in batches] == [loader[step].inputs.tolist() for step in range(10, 30)]
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda loader: loader,
+        lambda loader: loader.stream().data_loader(num_workers=1),
+        lambda loader: StatefulDataLoader(loader.stream(), batch_size=None, num_workers=2),
+    ],
+)
+def test_lightning_resumes_within_a_later_epoch_and_validates_on_the_same_rows(data, tmp_path, wrapped):
+    seen, validated = [], []
+
+    class Recorder(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            seen.append(batch.inputs.tolist())
+            return self.weight * 1
+
+        def validation_step(self, batch):
+            validated.append(batch.inputs.tolist())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    options = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu", "num_sanity_val_steps": 0}
+    for steps, checkpoint in ((14, None), (30, tmp_path / "step=14.ckpt")):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=14, save_top_k=-1)
+        loaders = wrapped(Loader(data, 64, 16)), wrapped(Loader(data, 64, 64, split="val"))
+        lightning.Trainer(max_steps=steps, callbacks=[saving], **options).fit(
+            Recorder(), *loaders, ckpt_path=checkpoint
+        )
+    loader = Loader(data, 64, 16)
+    assert seen == [loader[step].inputs.tolist() for step in range(30)]
+    assert len(validated) >= 3
+    assert all(rows == validated[0] for rows in validated)
