@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.data.objectives import IGNORE
 from runner.data.order import derive
+from runner.models.built_in import BuiltInModel
 from runner.models.model import MicroBatch, Model
 from runner.models.tensors import Tensors
 from runner.train.feed import to_device
@@ -35,7 +36,9 @@ class Trainer:
     def __init__(self, model: Model, recipe: RunRecipe, world: World, shard_optimizer: bool) -> None:
         self.model = model.to(world.device).train().configure(world.bf16, world.compiled)
         self._recipe, self.world = recipe, world
-        self._parallel: Any = DistributedDataParallel(model, gradient_as_bucket_view=True) if world.has_group else model
+        # DDP fails on a weight that a pass leaves unused, so a single rank spares a user's model that.
+        self._has_ddp = world.size > 1 or (world.has_group and isinstance(model, BuiltInModel))
+        self._parallel: Any = DistributedDataParallel(model, gradient_as_bucket_view=True) if self._has_ddp else model
         self._weights = {name: weight for name, weight in model.network.named_parameters() if weight.requires_grad}
         self._sharded = shard_optimizer and world.size > 1
         self._optimizer = _adamw(list(self._weights.values()), recipe, self._sharded)
@@ -50,7 +53,7 @@ class Trainer:
 
         DDP regroups its buckets after its first pass, which moves the rounding of their sums.
         """
-        if self.world.has_group:
+        if self._has_ddp:
             with self.randomness(0):
                 self._parallel(to_device(padding, self.world.device)).backward()
             self._zero_gradients()
@@ -74,7 +77,7 @@ class Trainer:
         world = self.world
         total = torch.zeros((), dtype=torch.float64, device=world.device)
         for number, micro in enumerate(batch, 1):
-            delays_sync = world.has_group and number < len(batch)
+            delays_sync = self._has_ddp and number < len(batch)
             with self._parallel.no_sync() if delays_sync else contextlib.nullcontext():
                 loss = self._parallel(micro)
                 (loss * world.size / divisor).backward()  # DDP averages over the ranks.
@@ -94,7 +97,7 @@ class Trainer:
 
     def _zero_gradients(self) -> None:
         """Under DDP the gradients are views of its buckets. Freeing them would have the next passes make a copy."""
-        self._optimizer.zero_grad(set_to_none=not self.world.has_group)
+        self._optimizer.zero_grad(set_to_none=not self._has_ddp)
 
     def is_finite(self) -> bool:
         return bool(torch.stack([weight.isfinite().all() for weight in self._weights.values()]).all())

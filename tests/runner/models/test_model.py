@@ -12,6 +12,7 @@ from runner.data import Loader
 from runner.models import built_in, decoder
 from runner.models.attention import block_mask, dense_mask, visible_keys, within_window
 from runner.models.built_in import BuiltInModel
+from runner.models.custom import CustomModel
 from runner.models.decoder import Decoder
 from runner.models.model import MicroBatch
 from runner.models.presets import PRESETS
@@ -19,6 +20,7 @@ from runner.train import feed, step
 from runner.train.folder import Run
 from runner.train.log import peak_flops
 from runner.train.ranks.world import World
+from tests.support.faulty_model import MODEL
 from tests.support.models import CASES, gradients, micro_batch, small_model
 
 CPU = World(0, 1, torch.device("cpu"))
@@ -213,3 +215,17 @@ def test_the_residual_stream_has_the_precision_of_autocast(batch):
 )
 def test_a_cards_peak_is_found_by_its_whole_name(card, peak):
     assert peak_flops(card) == (peak and peak * 1e12)
+
+
+def test_a_users_model_with_an_unused_weight_trains_on_a_single_rank_of_a_group(trained, story_data, tmp_path):
+    model, world = CustomModel(MODEL, 700, 32), World(0, 1, torch.device("cpu"), has_group=True)
+    model.network.unused = torch.nn.Parameter(torch.ones(2, 2))
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        trainer = step.Trainer(model, Run(str(trained)).existing_state().recipe, world, False)
+        batch = feed.micro_batches(Loader(story_data, 32, 4)[0], 2, False, world)
+        losses = [trainer.step(number, batch, 1e-2, False)().loss for number in range(3)]
+    finally:
+        torch.distributed.destroy_process_group()
+    assert losses[2] < losses[0]
+    assert torch.equal(model.network.unused, torch.ones(2, 2))
