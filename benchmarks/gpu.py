@@ -30,14 +30,14 @@ _SMALL, _LARGE = _Case("125m", 16, 16, 45, 1.5, 45), _Case("1b", 32, 4, 9, None,
 
 
 def gpu(bench: Bench) -> Iterator[Finding]:
-    data, rates = bench.packed_prose(), {}
+    data = bench.packed_prose()
     for case in (_SMALL, _LARGE):
         plain, masked = (_train(bench, data, case, is_masked) for is_masked in (False, True))
         theirs, theirs_masked = (
             train_peer(bench, case.model, "cuda", _SEQ_LEN, case.rows, case.peer_rows, case.steps * 2 // 3, is_masked)
             for is_masked in (False, True)
         )
-        name, rates[case] = f"`{case.model}`", plain["rate"]
+        name = f"`{case.model}`"
         yield Finding(name, "transformers", plain["rate"], theirs, _RATE, case.speedup, at_least=True)
         yield Finding(f"{name}, MFU", "the target", plain["mfu"], case.mfu, "%", 1, at_least=True)
         yield Finding(f"{name}, `--document-mask`", "without", masked["rate"], plain["rate"], _RATE, 0.9, at_least=True)
@@ -63,6 +63,5 @@ def _train(bench: Bench, data: Path, case: _Case, is_masked: bool, *launcher: st
     """The compiler's cache starts empty with the benchmark, so a model's first run pays for compiling."""
     python = ["env", f"TORCHINDUCTOR_CACHE_DIR={bench.scratch / 'compiled'}", "NCCL_SOCKET_IFNAME=lo", sys.executable]
     settings = (data, bench.out, case.model, _SEQ_LEN, case.rows, case.steps, int(is_masked))
-    return bench.compare({case.model: [*python, *launcher, "-m", "benchmarks.probes", "training", *settings]})[
-        case.model
-    ]
+    command = [*python, *launcher, "-m", "benchmarks.probes", "training", *settings]
+    return bench.compare({case.model: command})[case.model]

@@ -21,19 +21,18 @@ def without(record: Mapping[str, Any], ignored: Collection[str]) -> Mapping[str,
 
 def check_side_fields(record: Mapping[str, Any], used: Iterable[str], texts: Iterable[str], is_pair: bool) -> None:
     """Refuse an answer that is labelled bad, and a part of the prompt that is not among the `used` fields' `texts`."""
-    unused = record.keys() & SIDE_FIELDS
-    if not unused:
+    present = record.keys() & SIDE_FIELDS
+    if not present:
         return
     used = top_keys(used)
-    unused = unused.difference(used, () if "instruction" in used else ["input"])
-    whole = "\n".join(texts)
+    unused = present.difference(used, () if "instruction" in used else ["input"])
+    whole = "\n".join(texts) if unused else ""
     for name in sorted(unused):
-        value = record[name]
         if name in _VERDICT_FIELDS:
-            _check_verdict(name, value)
-        elif _is_left_out(parsed(value), whole):
+            _check_verdict(name, record[name])
+        elif _is_left_out(value := parsed(record[name]), whole):
             remedy = "name it with --input-field beside the input's other fields"
-            if not (is_pair and isinstance(parsed(value), str)):
+            if not (is_pair and isinstance(value, str)):
                 remedy = "give --kind chat" if is_pair and name == "history" else "put it into the text with --map"
             raise BadRecord(
                 f"its field {name!r} would be left out of the prompt ({remedy}, or go without: --ignore-field {name})"

@@ -122,7 +122,7 @@ class Loader(Passes[Batch[ArrayType]]):
         self._cache = attach_cache([row_set.shards for row_set in row_sets], (), window, folder, settings.cache_size)
         locations = [snapshot.url_with_credentials for snapshot in snapshots]
         self._again, self._process = partial(_reopened, locations, arguments), os.getpid()
-        self._reopened: Loader[ArrayType] | None = None
+        self._in_worker: Loader[ArrayType] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"_next_pass": self._next_pass, "_state": self._state}
@@ -173,8 +173,8 @@ class Loader(Passes[Batch[ArrayType]]):
 
     def _in_this_process(self) -> "Loader[ArrayType]":
         if self._cache and self._process != os.getpid():
-            self._reopened, self._process = self.for_worker(), os.getpid()
-        return self._reopened or self
+            self._in_worker, self._process = self.for_worker(), os.getpid()
+        return self._in_worker or self
 
     def _check_serves(self, style: Style) -> None:
         first = self._steps.row_sets[0]

@@ -42,7 +42,7 @@ class RowSet:
     ) -> None:
         """Count the rows. `tokenizer` loads the model's, and `window` is the bytes of shards that are shuffled."""
         self.snapshot, self.split, self.config = snapshot, split, config
-        self.shards = Shards(snapshot, split)
+        self.shards, self._name = Shards(snapshot, split), f"Split {split!r} of {snapshot.layout.root}"
         kind, stored = snapshot.manifest.kind, snapshot.manifest.tokenizer
         self.packing: Packing = config.packing or ("concat" if kind == "text" else "whole")
         self.overlong_rule = "split" if kind == "text" else config.overlong or "drop"
@@ -60,7 +60,7 @@ class RowSet:
         if self.overlong and kind != "text":
             self._check_overlong()
         if not self.counts.any():
-            raise SettingsError(f"{self._name()} has too few tokens for a row of {config.seq_len:,}. Add data.")
+            raise SettingsError(f"{self._name} has too few tokens for a row of {config.seq_len:,}. Add data.")
 
     @cached_property
     def text_size(self) -> "TextSize":
@@ -153,14 +153,12 @@ class RowSet:
             return
         counts = np.array(list(storage.in_parallel(self._count_targets, shards, self.snapshot.layout.root, threads=4)))
         kept, targets, longest = counts[:, 0].sum(), counts[:, 1].sum(), counts[:, 2].max()
-        cause = (
-            f"with --overlong {rule} no row has a target"
-            if rule
-            else f"they hold {1 - kept / targets:.1%} of its targets"
-        )
-        choice = "" if rule else ", or choose what to lose with --overlong drop or --overlong truncate"
+        cause, choice = f"with --overlong {rule} no row has a target", ""
+        if not rule:
+            cause = f"they hold {1 - kept / targets:.1%} of its targets"
+            choice = ", or choose what to lose with --overlong drop or --overlong truncate"
         raise SettingsError(
-            f"{self._name()} has {plural(self.overlong, 'example')} longer than a row of {self.config.seq_len:,}, and "
+            f"{self._name} has {plural(self.overlong, 'example')} longer than a row of {self.config.seq_len:,}, and "
             f"{cause}. Give --seq-len {longest} to fit them all{choice}."
         )
 
@@ -172,9 +170,6 @@ class RowSet:
         in_rows = places.searchsorted(packed.starts + packed.lengths) - places.searchsorted(packed.starts + 1)
         in_all = places.searchsorted(shard.offsets[1:]) - places.searchsorted(shard.offsets[:-1] + 1)
         return in_rows.sum(), in_all.sum(), self._geometry.slots(np.diff(shard.offsets)).max()
-
-    def _name(self) -> str:
-        return f"Split {self.split!r} of {self.snapshot.layout.root}"
 
 
 def _flags(shard: Shard, section: SectionType, ranges: list[tuple[int, int]]) -> Mask | None:

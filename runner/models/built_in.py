@@ -63,16 +63,13 @@ class BuiltInModel(Model):
     def _features(self, batch: MicroBatch) -> Tensor:
         return self.network.features(batch.inputs, batch.positions, batch.visible()).flatten(0, 1)
 
-    def _compiler_settings(self, batch: MicroBatch) -> contextlib.AbstractContextManager[object]:
+    def _compiler_settings(self, batch: MicroBatch) -> Any:
         """Change two of the compiler's settings for one pass. On CUDA a mask is compiled even where nothing else is."""
         if not (self._has_fixed_shapes or batch.inputs.is_cuda):
             return contextlib.nullcontext()
         # DDP would cut each layer into a graph for each bucket of gradients. And every model in a process counts
         # toward one limit of recompiles, 8 by default, past which a layer runs uncompiled.
-        settings: contextlib.AbstractContextManager[object] = torch._dynamo.config.patch(
-            optimize_ddp=False, recompile_limit=256
-        )
-        return settings
+        return torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=256)
 
     def _compile_parts(self) -> None:
         """Compile layer by layer: one graph serves them all, and DDP's hooks fire between them."""

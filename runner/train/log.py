@@ -16,7 +16,7 @@ from runner.train.record.metrics import Metrics
 from runner.train.step import StepResult
 from schemas.errors import StorageError
 
-# Dense bf16 TFLOP/s by the makers' data sheets. The first name that is in a card's, as whole words, counts.
+# Dense bf16 TFLOP/s by the makers' data sheets. The first pattern that fits whole words of a card's name counts.
 _PEAKS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "G?H[12]00": 989, "GB200": 2500, "B200": 2250, "A100": 312, "L40S": 362}
 _REPORTED = {"loss", "lr", "tokens", "data_wait", "seconds", "step_tokens", "grad_norm", "tokens_per_second"}
 

@@ -77,8 +77,7 @@ def _pinned(location: str, pins: Sequence[str], warn: Callable[[str], None] | No
 def warn_of_newer_versions(training: list[Snapshot], run: Run, warn: Callable[[str], None]) -> None:
     """Tell a run that is made longer that it will not read what was added to its datasets."""
     for snapshot in training:
-        root = snapshot.layout.root
-        latest = read_manifest(snapshot.layout)
+        root, latest = snapshot.layout.root, read_manifest(snapshot.layout)
         if latest and latest.id not in (other.manifest.id for other in training):
             warn(
                 f"{root} has a newer version, and the run goes on reading #{snapshot.manifest.id}. To train on the "
