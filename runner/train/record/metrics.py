@@ -11,18 +11,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from formats import storage
 from runner.train.folder import Run
 from runner.train.record.growing_file import GrowingFile
 from runner.train.record.lines import LOG, TAIL, Line, stored_lines
 from runner.train.record.plot import Curves, Points, loss_plot
-from runner.train.record.trackers import Trackers
+from runner.train.record.trackers import Board, Trackers
 from schemas.errors import TokenmillError
-
-if TYPE_CHECKING:
-    from runner.train.record.board import Board
 
 _PUBLISH_EVERY = 120.0  # Seconds.
 
@@ -51,7 +47,8 @@ class Metrics:
         self.unvalidated: Line | None = None
         self._uploaded = self._last_line_start = 0
         self._take_up(parent or run, step)
-        self._board = self._trackers.start("TensorBoard", lambda: self._new_board(step)) if tensorboard else None
+        events = self._folder / "tensorboard"
+        self._board = self._trackers.start("TensorBoard", lambda: Board(events, step + 1)) if tensorboard else None
         self._publisher = stack.enter_context(storage.RequestThreads(1, ahead=True))
         self._publishing: Future[float] | None = None
         self._due_at, self._rest_until = time.monotonic() + _PUBLISH_EVERY, 0.0
@@ -84,11 +81,6 @@ class Metrics:
         self._publish(self._log.size, self._curves.points())
         if self._is_remote:
             storage.delete(self._run.file(TAIL))
-
-    def _new_board(self, step: int) -> "Board":
-        from runner.train.record.board import Board
-
-        return Board(self._folder / "tensorboard", step + 1)
 
     def _take_up(self, source: Run, step: int) -> None:
         last: Line = {}

@@ -1,11 +1,17 @@
 """Hand a run's numbers to other tools, none of which may stop it."""
 
 import contextlib
+import io
+import os
+import socket
+import time
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 from formats.storage import urls
 from formats.text import one_line
+from runner.train.record.growing_file import GrowingFile
 from runner.train.record.lines import Line
 
 
@@ -58,3 +64,28 @@ def _numbers(line: Line) -> dict[str, float]:
     for name, scores in zip(names, datasets, strict=True):
         numbers[f"val_loss/{one_line(name)}"] = scores["loss"]
     return numbers
+
+
+class Board:
+    """TensorBoard's events. `SummaryWriter` writes from a thread that a full disk ends, and training with it."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """Start a file of events. TensorBoard forgets what earlier files say from `first_step` on."""
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
+        self.file = GrowingFile(folder / name)
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step, session_log={"status": "START"})
+
+    def add(self, step: int, numbers: dict[str, float]) -> None:
+        self._write(step=step, summary={"value": [{"tag": key, "simple_value": numbers[key]} for key in numbers]})
+
+    def finish(self) -> None:
+        self.file.flush()
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        record = io.BytesIO()
+        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self.file.add(record.getvalue())
