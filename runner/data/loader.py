@@ -125,7 +125,7 @@ class Loader(Passes[Batch[ArrayType]]):
         self._in_worker: Loader[ArrayType] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"_next_pass": self._next_pass, "_state": self._state}
+        state = {"_next_pass": self._next_pass, "_state": self._state, "_refusal": self._caller_refusal()}
         if get_spawning_popen() and (found := _find_rank(None, None, self._launched))[1] > 1:
             state["_launched"] = found  # A spawned worker is in no process group.
         return self._again, (), state

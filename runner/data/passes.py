@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, Self, TypeVar
 
@@ -18,11 +18,25 @@ from schemas.settings import differences
 T = TypeVar("T")
 
 _MOST_WORKERS = 1024
+_UNDER_ACCELERATE = (
+    "These batches are one rank's already, and accelerate would batch and divide them again. Call "
+    "`Trainer(model, **loader.for_trainer(arguments))`, or leave the stream out of `accelerator.prepare`."
+)
+_UNDER_LIGHTNING = (
+    "Lightning has trained already, and through a plain DataLoader the batches would start over. Give it "
+    "`loader.stream().data_loader(...)`, to which it hands the epoch and the saved place."
+)
 
 
 def worker_info() -> Any:
     """Describe the `DataLoader` worker that this process is, if it is one."""
     return sys.modules["torch.utils.data"].get_worker_info() if "torch.utils.data" in sys.modules else None
+
+
+def _caller(module: str) -> Any:
+    """Find the object whose method led to this call, in a module whose name ends so. A fork keeps its parent's."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__", "").endswith(module))
+    return next((frame.f_locals.get("self") for frame in frames), None)
 
 
 class NextPass:
@@ -61,28 +75,28 @@ class Passes(Generic[T]):
     """
 
     batch_sampler = None  # Lightning reads it from whatever has a `sampler`.
+    _refusal: str | None = None
 
     def __init__(self, start: int, steps: int, settings: dict[str, str]) -> None:
         self._start, self._length, self._next_pass = start, steps, NextPass()
         self._order = settings | {"start": str(start), "steps": str(steps)}
-        self._state = {"epoch": 0, "batches": 0}
+        self._is_training = settings["split"] == "train"
+        self._state, self._is_placed = {"epoch": 0, "batches": 0}, start > 0 or not self._is_training
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_refusal": self._caller_refusal()}  # A worker that is no fork cannot see who started it.
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[T]:
         """Give the next epoch's batches, or after a resume those that were left."""
-        if any(frame.f_globals.get("__name__") == "accelerate.data_loader" for frame, _ in traceback.walk_stack(None)):
-            raise SettingsError(
-                "These batches are one rank's already, and accelerate would batch and divide them again. Call "
-                "`Trainer(model, **loader.for_trainer(arguments))`, or leave the stream out of `accelerator.prepare`."
-            )
         return self._read() if worker_info() else self._counted(self._read)
 
     @property
     def sampler(self) -> Self | None:
         """Lightning calls `set_epoch` on the sampler of what it iterates, also to validate, which must not change."""
-        return self if self._order["split"] == "train" else None
+        return self if self._is_training else None
 
     def set_epoch(self, epoch: int, batches: int | None = None) -> None:
         """Choose the next pass's epoch, and how many `batches` of it are done. A resumed epoch keeps its place."""
@@ -91,7 +105,7 @@ class Passes(Generic[T]):
                 f"A stream cannot go to batch {batches or 0} of epoch {epoch}. "
                 f"Both count from 0, and an epoch has {self._length:,} batches."
             )
-        slots = self._next_pass.slots()
+        slots, self._is_placed = self._next_pass.slots(), True
         if batches is None:
             batches = min(slots[0, 1], self._length) if slots[0, 0] == epoch else 0
         slots[:], self._state = (epoch, batches, False), {"epoch": int(epoch), "batches": int(batches)}
@@ -117,12 +131,17 @@ class Passes(Generic[T]):
         """Give what reads a step in this process."""
         raise NotImplementedError
 
+    def _caller_refusal(self) -> str | None:
+        """Know the two callers that would lose or repeat rows, and give no other sign."""
+        if isinstance(getattr(_caller("accelerate.data_loader"), "dataset", None), Iterable):
+            return _UNDER_ACCELERATE
+        trainer = getattr(_caller("loops.fetchers") and _caller("loops.fit_loop"), "trainer", None)
+        is_under_way = trainer and trainer.training and trainer.global_step
+        return _UNDER_LIGHTNING if is_under_way and not self._is_placed and not self._next_place()[0] else None
+
     def _next_place(self) -> tuple[int, int]:
         epoch, done, _ = self._next_pass.slots()[0].tolist()
-        return (self._epoch_after(epoch), 0) if done > self._length else (epoch, done)
-
-    def _epoch_after(self, epoch: int) -> int:
-        return epoch + (self._order["split"] == "train")
+        return (epoch + self._is_training, 0) if done > self._length else (epoch, done)
 
     def _counted(self, begin: Callable[[], Iterator[T]]) -> Iterator[T]:
         """Hand out a pass's batches, and count them. It begins with the first, as a trainer may set the epoch late."""
@@ -136,9 +155,11 @@ class Passes(Generic[T]):
 
     def _read(self) -> Iterator[T]:
         """Begin a pass at once, since a worker may never be asked for a batch, and read this process's turns."""
+        if refusal := self._refusal or self._caller_refusal():
+            raise SettingsError(refusal)
         worker, (epoch, first), read = worker_info(), self._next_place(), self._reader()
         turn, readers = (worker.id, worker.num_workers) if worker else (0, 1)
-        self._next_pass.slots()[:] = self._epoch_after(epoch), 0, bool(worker)
+        self._next_pass.slots()[:] = epoch + self._is_training, 0, bool(worker)
         self._state = {"epoch": epoch, "batches": first}
 
         def batch(number: int) -> T:

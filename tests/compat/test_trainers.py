@@ -216,3 +216,51 @@ def test_lightning_resumes_within_a_later_epoch_and_validates_on_the_same_rows(d
     assert seen == [loader[step].inputs.tolist() for step in range(30)]
     assert len(validated) >= 3
     assert all(rows == validated[0] for rows in validated)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1}, {"num_workers": 1, "multiprocessing_context": "forkserver"}], ids=str
+)
+def test_lightning_is_refused_a_resume_that_would_start_the_batches_over(data, tmp_path, options):
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            next(iter(Loader(data, 64, 16)))  # A loader that the model reads itself is none of Lightning's.
+            return self.weight * 1
+
+        def validation_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def fit(batches, epochs, checkpoint=None):
+        settings = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+        trainer = lightning.Trainer(max_epochs=epochs, num_sanity_val_steps=0, **settings)
+        trainer.fit(Model(), batches, DataLoader(Loader(data, 64, 200), None), ckpt_path=checkpoint)
+        return trainer
+
+    fit(DataLoader(Loader(data, 64, 16), None), 2).save_checkpoint(checkpoint := tmp_path / "a.ckpt")
+    for dataset in (Loader(data, 64, 16), Loader(data, 64, 16).stream()):
+        with pytest.raises(SettingsError, match="would start over.*data_loader"):
+            fit(DataLoader(dataset, None, **options), 3, checkpoint)
+    remedied = Loader(data, 64, 16).stream().data_loader(**options)
+    assert fit(remedied, 3, checkpoint).global_step == 30
+    assert remedied.state_dict()["epoch"] == 2
+
+
+def test_workers_that_are_no_forks_serve_the_trainer_and_refuse_it_a_stream(data, tmp_path):
+    loader, options = (
+        Loader(data, 64, 16),
+        {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "forkserver"},
+    )
+    arguments = arguments_for(tmp_path, max_steps=1, **options)
+    assert transformers.Trainer(llama(loader.vocab_size), **loader.for_trainer(arguments)).train().global_step == 1
+    trainer = transformers.Trainer(
+        llama(loader.vocab_size), arguments, train_dataset=loader.stream(style="transformers")
+    )
+    with pytest.raises(SettingsError, match="for_trainer"):
+        trainer.train()
