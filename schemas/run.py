@@ -7,7 +7,7 @@ from msgspec import Meta, structs
 from schemas.manifest import Count, Hash, TokenizerInfo
 from schemas.steps import Skip, Weighting
 from schemas.stored import Frozen
-from schemas.train import RowConfig
+from schemas.train import Overlong, RowConfig
 
 RUN_VERSION = 4
 ORDER_VERSION = 1
@@ -148,6 +148,12 @@ class RunState(Frozen, frozen=True, kw_only=True):
         if self.checkpoints:
             return self.checkpoints[-1].step
         return self.fork.step if self.fork else 0
+
+    @property
+    def chosen_overlong(self) -> Overlong | None:
+        """The rule that may serve further data. Before version 4, `drop` was stored where the user gave none."""
+        rule = self.recipe.rows.overlong
+        return None if rule == "drop" and self.version < 4 else rule
 
     def length_at(self, step: int) -> int:
         """Give the length of the schedule that a step follows."""

@@ -69,7 +69,7 @@ class RunReporter(ConsoleReporter):
         self._pace = 0.9 * self._pace + 0.1 * seconds if 0 < self._pace < 3 * seconds else seconds
         parts = [
             f"step {line['step']:,}/{self._steps:,}",
-            f"loss {line['loss']:.4f}" if line["step_tokens"] else "no targets",
+            f"loss {line['loss']:.4f}" if "loss" in line else "no targets",
             f"{line['tokens_per_second']:,.0f} tokens/s",
         ]
         if "mfu" in line:

@@ -118,7 +118,7 @@ class StepLog:
         speed = self._step_size / seconds
         line = {
             "step": queued.step,
-            "loss": loss,
+            **({"loss": loss} if targets else {}),
             "lr": queued.lr,
             "tokens": self.tokens,
             "data_wait": queued.fed.seconds_since(queued.started),

@@ -75,7 +75,8 @@ def make_plan(config: TrainRequest, run: Run, world: World) -> Plan:
     if earlier and (trunk or earlier.fork):
         config = inheriting(config, earlier, trunk)
     if earlier:
-        overlong, limit = config.overlong or earlier.recipe.rows.overlong, config.eval_tokens or earlier.eval_tokens
+        stored_rule = earlier.chosen_overlong if config.data[len(earlier.locations) :] else earlier.recipe.rows.overlong
+        overlong, limit = config.overlong or stored_rule, config.eval_tokens or earlier.eval_tokens
         config = msgspec.structs.replace(config, overlong=overlong, eval_tokens=limit)
 
     training, held_out = open_datasets(config, earlier, warn)

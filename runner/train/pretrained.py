@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import msgspec
 import torch
 
 from formats import storage
@@ -41,7 +42,7 @@ class Pretrained:
     def rows(self) -> RowConfig:
         """How it was trained, as far as is known."""
         if self.state:
-            return self.state.recipe.rows
+            return msgspec.structs.replace(self.state.recipe.rows, overlong=self.state.chosen_overlong)
         context = self.architecture.context if self.architecture else 0
         return RowConfig(seq_len=min(context or 1024, 1024))
 

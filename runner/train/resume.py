@@ -21,6 +21,7 @@ from schemas.train import TrainConfig, TrainRequest
 
 _SCHEDULE = ("steps", "lr", "schedule", "warmup", "decay_share", "min_lr_ratio")
 _MIXTURE = ("data", "weights", "stages")
+_FROM_SETTINGS = ("recipe", "locations", "validation", "eval_tokens")  # The rest of a state carries over.
 _NOTABLE_FALL = 0.9  # Of the learning rate, at the fork.
 
 
@@ -91,8 +92,7 @@ def resumed_state(run: Run, saved: RunState, fresh: RunState, config: TrainConfi
     before, now, done = repeated_settings(saved), repeated_settings(fresh), saved.saved_step
     is_longer = now["steps"] > before["steps"]
     is_reweighted = (now["weights"], now["stages"]) != (before["weights"], before["stages"])
-    changes: dict[str, Any] = {"recipe": fresh.recipe, "locations": fresh.locations, "validation": fresh.validation}
-    changes["eval_tokens"] = fresh.eval_tokens
+    changes: dict[str, Any] = {name: fresh[name] for name in _FROM_SETTINGS}
     before["overlong"] = before["overlong"] or now["overlong"]  # It had no overlong example so far.
     remedies = ["Repeat the saved settings to resume it, or give another --output."]
     if is_longer and config.extend:
@@ -157,7 +157,7 @@ def inheriting(request: TrainRequest, source: RunState, trunk: Trunk | None) -> 
         inherited["stages"] = tuple(stage.as_flag() for stage in source.mixture_settings.stages)
     elif weights := weighting_at(source, trunk.checkpoint.step).weights:
         inherited["weights"] = (*weights, *[0.0] * (len(request.data) - len(weights)))
-    settled = {*request.given, *displaced_by(request.given, settings_of(TrainConfig))}
+    settled = {"overlong", *request.given, *displaced_by(request.given, settings_of(TrainConfig))}
     return msgspec.structs.replace(request, **{name: inherited[name] for name in inherited.keys() - settled})
 
 
@@ -166,12 +166,9 @@ def forked_state(trunk: Trunk, fresh: RunState, request: TrainRequest, warn: Cal
     parent, done = trunk.state, trunk.checkpoint.step
     _check_changes(trunk, fresh, request)
     changes: dict[str, Any] = {
-        "recipe": fresh.recipe,
-        "locations": fresh.locations,
-        "validation": fresh.validation,
+        **{name: fresh[name] for name in _FROM_SETTINGS},
         "skips": merged_skips(parent.skips, fresh.skips, done),
         "extensions": _extensions(trunk, fresh, request, warn),
-        "eval_tokens": fresh.eval_tokens,
         "fork": ForkPoint(run=trunk.run.url, step=done, model=trunk.checkpoint.model),
         "wandb_id": None,
         "checkpoints": (),
@@ -195,7 +192,7 @@ def _check_changes(trunk: Trunk, fresh: RunState, request: TrainRequest) -> None
             "Add others after them, and give one the weight 0 to leave it out."
         )
     before, now = _fixed_settings(parent), _fixed_settings(fresh)
-    before["overlong"] = before["overlong"] or now["overlong"]  # The parent had no overlong example.
+    before["overlong"] = now["overlong"] and (before["overlong"] or now["overlong"])  # With none, no example needs one.
     if table := differences(before, now):
         raise SettingsError(
             f"A fork may change the mixture, the length and the schedule, and these differ from {name}:\n{table}\n"

@@ -54,8 +54,7 @@ class Curves:
 
     def add(self, step: int, values: Mapping[str, Any]) -> None:
         for key, curve in self._curves.items():
-            has_no_loss = key == "loss" and values.get("step_tokens") == 0
-            if key in values and math.isfinite(values[key]) and not has_no_loss:
+            if key in values and math.isfinite(values[key]):
                 curve.add(step, values[key])
 
     def points(self) -> Points:

@@ -7,7 +7,7 @@ import pytest
 from formats import open_dataset
 from runner.data import Loader
 from schemas.errors import SettingsError
-from tests.support.commands import metrics, pack, runner
+from tests.support.commands import losses, metrics, pack, runner
 from tests.support.files import put, stories
 from tests.support.runs import as_version_3, train
 
@@ -76,5 +76,19 @@ def test_a_step_without_a_target_shows_no_loss_and_a_run_of_such_steps_fails(tmp
     )
     whole = train(tmp_path / "data", tmp_path / "whole", *flags).ok
     (loss,) = (line["loss"] for line in metrics(tmp_path / "whole") if line["step_tokens"])
+    assert losses(tmp_path / "whole") == [loss]
     assert f"loss {loss:.4f}." in whole.out
     assert "0.0000" not in failed.err + whole.err
+
+
+def test_the_releases_default_rule_does_not_reach_further_data(pairs, story_data, tmp_path):
+    parent, flags = tmp_path / "parent", ("--fork", tmp_path / "parent", "--steps", 2)
+    assert train(story_data, parent, "--steps", 1, "--overlong", "drop").ok
+    assert runner("eval", parent, pairs).ok
+    assert train([story_data, pairs], tmp_path / "chosen", *flags).ok
+    as_version_3(parent)
+    runner("eval", parent, pairs).refused("--overlong")
+    train([story_data, pairs], tmp_path / "fork", *flags).refused("--overlong")
+    assert train([story_data, pairs], tmp_path / "fork", *flags, "--overlong", "drop").ok
+    assert train([story_data, pairs], tmp_path / "longer rows", *flags[2:], "--init-from", parent, "--seq-len", 256).ok
+    assert train([story_data, story_data], tmp_path / "no chats", *flags).ok
