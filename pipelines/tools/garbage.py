@@ -1,6 +1,5 @@
 """Find the files of a dataset that no kept version names, and that no job in progress can need."""
 
-import contextlib
 import math
 import re
 import time
@@ -56,43 +55,36 @@ class _Listing:
 
 
 class _OpenJob(NamedTuple):
-    """A job with no commit that was active lately: the files that describe it, and those that it needs.
+    """A job with no commit that was active lately, and the files that it needs.
 
-    `plan` is None where its documents cannot be read.
+    Nothing tells a killed job from a slow one, even once an equal job has committed.
     """
 
-    plan: str | None
     started: float
-    documents: set[str]
-    products: set[str]
+    files: set[str]
 
 
 def find_garbage(layout: Layout, keep: int | None, grace: float, warn: Callable[[str], None]) -> GcResult:
     """Find what may go. `keep` counts versions, the current one included; None keeps all. `grace` is in seconds."""
     listing = _Listing(layout)
     versions = _versions(listing)
-    kept, retired = _kept_and_retired(versions, keep)
-    receipts = _receipts(listing)
-    products = {receipt.key: _files_of(layout, receipt) for receipt in receipts}
+    receipts, now = _receipts(listing), time.time()
+    jobs = list(_open_jobs(listing, receipts, now - grace, warn))
+    first_start = min((job.started for job in jobs), default=None)
 
+    def is_as_new_as_a_job(url: str) -> bool:
+        return first_start is not None and listing.modified(url) >= first_start
+
+    kept, retired = _kept_and_retired(versions, keep, lambda version: is_as_new_as_a_job(layout.manifest(version.id)))
     needed = {url for manifest in kept for url in _named_by(layout, manifest)}
-    needed |= _reusable(layout, products, needed)
-    now, unfinished = time.time(), []
-    for job in _open_jobs(listing, receipts, now - grace, warn):
-        needed |= job.documents
-        if not _was_finished_by_a_rerun(listing, job, versions):
-            needed |= job.products
-            unfinished.append(job)
-
-    # What a version or a receipt names is accounted for. Anything else may be a write in flight.
-    accounted = {url for manifest in retired for url in _named_by(layout, manifest, lenient=True)}
-    accounted.update(*products.values())
-    first_start = min((job.started for job in unfinished), default=math.inf)
+    needed |= _reusable(layout, receipts, needed)
+    needed.update(*(job.files for job in jobs))
 
     def may_be_in_flight(file: FileInfo) -> bool:
+        """A job writes a file before the receipt that names it, and may write one that another job wrote too."""
         if storage.PARTIAL_PREFIX in file.url and now - file.modified < min(grace, _WRITE_SECONDS):
             return True
-        return file.url not in accounted and file.modified >= first_start
+        return is_as_new_as_a_job(file.url) and not _is_manifest(layout, file.url)
 
     garbage = [file for url, file in listing.files.items() if url not in needed and not may_be_in_flight(file)]
     garbage.sort(key=lambda file: (not _is_manifest(layout, file.url), file.url))
@@ -100,7 +92,7 @@ def find_garbage(layout: Layout, keep: int | None, grace: float, warn: Callable[
         files={file.url: file.size for file in garbage},
         kept=[manifest.id for manifest in kept],
         retired=[manifest.id for manifest in retired],
-        jobs_spared=len(unfinished),
+        jobs_spared=len(jobs),
     )
 
 
@@ -129,22 +121,28 @@ def _versions(listing: _Listing) -> list[Manifest]:
     return [current, *(manifest for manifest in stored if manifest.id != current.id)]
 
 
-def _kept_and_retired(versions: list[Manifest], keep: int | None) -> tuple[list[Manifest], list[Manifest]]:
-    """Divide the versions. One that is newer than the current stays, since its commit may be one write from its end."""
+def _kept_and_retired(
+    versions: list[Manifest], keep: int | None, came_during_a_job: Callable[[Manifest], bool]
+) -> tuple[list[Manifest], list[Manifest]]:
+    """Divide the versions. Two kinds stay beyond `keep`.
+
+    The commit of one that is newer than the current may be one write from its end. One that was replaced during an
+    open job may be what that job reads.
+    """
     kept, retired = list[Manifest](), list[Manifest]()
     for rank, manifest in enumerate(versions):
         is_pending = manifest.provenance.sequence > versions[0].provenance.sequence
-        if keep is None or rank < keep or is_pending:
+        if keep is None or rank < keep or is_pending or came_during_a_job(versions[rank - 1]):
             kept.append(manifest)
         else:
             retired.append(manifest)
     return kept, retired
 
 
-def _named_by(layout: Layout, manifest: Manifest, lenient: bool = False) -> Iterator[str]:
-    """List a version's files. Unless `lenient`, a missing or damaged table stops gc, since what it needs is unknown."""
+def _named_by(layout: Layout, manifest: Manifest) -> Iterator[str]:
+    """List a version's files. A missing or damaged table stops gc, since what the version needs is then unknown."""
     snapshot = Snapshot(layout, manifest)
-    if not lenient and manifest.provenance.checksum is None:  # Only the table shows that its name is undamaged.
+    if manifest.provenance.checksum is None:  # Only the table shows that its name is undamaged.
         snapshot.table(manifest.provenance.locations, bytes)
     yield layout.manifest(manifest.id)
     yield layout.table(manifest.sources)
@@ -154,15 +152,13 @@ def _named_by(layout: Layout, manifest: Manifest, lenient: bool = False) -> Iter
         yield layout.rejects(manifest.rejects)
     for split, counts in manifest.splits.items():
         yield layout.table(counts.table)
-        with contextlib.suppress(DamagedError) if lenient else contextlib.nullcontext():
-            table = snapshot.shards(split)
-            for name in map(table.name, range(len(table))):
-                yield layout.shard(name)
-                yield from (layout.url(signatures_path(name, kind)) for kind in SIGNATURE_KINDS)
+        table = snapshot.shards(split)
+        for name in map(table.name, range(len(table))):
+            yield layout.shard(name)
+            yield from (layout.url(signatures_path(name, kind)) for kind in SIGNATURE_KINDS)
     if manifest.drops is not UNSET:
         yield layout.table(manifest.drops.table)
-        with contextlib.suppress(DamagedError) if lenient else contextlib.nullcontext():
-            yield from (layout.drops(listed.hash) for listed in snapshot.drop_lists)
+        yield from (layout.drops(listed.hash) for listed in snapshot.drop_lists)
 
 
 def _receipts(listing: _Listing) -> list[Receipt]:
@@ -171,15 +167,16 @@ def _receipts(listing: _Listing) -> list[Receipt]:
     return list(filter(None, storage.in_parallel(lambda key: read_receipt(layout, key, Receipt), keys, layout.root)))
 
 
-def _files_of(layout: Layout, receipt: Receipt) -> set[str]:
-    return {layout.receipt(receipt.key), *map(layout.url, receipt.files)}
+def _files_of(layout: Layout, *receipts: Receipt) -> set[str]:
+    return {url for receipt in receipts for url in (layout.receipt(receipt.key), *map(layout.url, receipt.files))}
 
 
-def _reusable(layout: Layout, products: dict[str, set[str]], needed: set[str]) -> set[str]:
+def _reusable(layout: Layout, receipts: list[Receipt], needed: set[str]) -> set[str]:
     """Find the receipts, with the files beside them, of the tasks whose other files all stay."""
     beside_receipts = layout.url("receipts/")
     reusable: set[str] = set()
-    for urls in products.values():
+    for receipt in receipts:
+        urls = _files_of(layout, receipt)
         if all(url in needed or url.startswith(beside_receipts) for url in urls):
             reusable |= urls
     return reusable
@@ -198,18 +195,19 @@ def _open_jobs(
         except (NotFoundError, DamagedError, ValueError):
             job, keys = None, set()
         its_receipts = (receipt for receipt in receipts if receipt.key in keys or receipt.job == name)
-        made = {url for receipt in its_receipts for url in _files_of(layout, receipt)}
+        made = _files_of(layout, *its_receipts)
         if max(map(listing.modified, documents | made)) < idle_since:
             continue
         started = listing.earliest(layout.job(name))
         if job:
-            yield _OpenJob(job.plan, started, documents, made | set(map(layout.url, job.files)))
+            reusable = _files_of(layout, *_for_later_stages(listing, job, keys, receipts))
+            yield _OpenJob(started, documents | made | reusable | set(map(layout.url, job.files)))
             continue
         warn(
             f"{layout.job(name)} or its plan is damaged or missing, or the job is just starting or ending. Any file "
             "may be that job's, so all are kept until it has been idle for --grace. If no job runs, give --grace 0."
         )
-        yield _OpenJob(None, started, documents, {url for url in listing.files if not _is_manifest(layout, url)})
+        yield _OpenJob(started, {url for url in listing.files if not _is_manifest(layout, url)})
 
 
 def _read_job_and_keys(listing: _Listing, name: str) -> tuple[Job, set[str]]:
@@ -220,7 +218,9 @@ def _read_job_and_keys(listing: _Listing, name: str) -> tuple[Job, set[str]]:
     return job, {load(line, Task).key for stage in (0, *later_stages) for line in read_plan(job, stage)}
 
 
-def _was_finished_by_a_rerun(listing: _Listing, open_job: _OpenJob, versions: list[Manifest]) -> bool:
-    """Tell whether a later run of the same plan has committed. A killed job stays listed all the same."""
-    twins = (manifest for manifest in versions if manifest.provenance.plan == open_job.plan)
-    return any(listing.earliest(listing.layout.manifest(twin.id)) > open_job.started > -math.inf for twin in twins)
+def _for_later_stages(listing: _Listing, job: Job, keys: set[str], receipts: list[Receipt]) -> list[Receipt]:
+    """Find the receipts that a job may reuse in stages that it has yet to plan: of jobs that share a task with it."""
+    if listing.layout.job_plan(job.name, len(job.stages) - 2) in listing.files:  # The last stage stores no plan.
+        return []
+    others = {receipt.job for receipt in receipts if receipt.key in keys}
+    return [receipt for receipt in receipts if receipt.job in others]

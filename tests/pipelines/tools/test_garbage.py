@@ -8,10 +8,15 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from pipelines import api
-from pipelines.job.files import collect
+from pipelines.job.curating.prepare import prepare_curate, prepare_pack
+from pipelines.job.files import collect, read_plan
+from pipelines.job.worker import Worker
+from pipelines.read.inputs import find_sources
 from pipelines.tools import garbage
+from schemas.curate import CurateConfig
+from schemas.pack import PackConfig
 from tests.support.commands import pack, tokenmill
-from tests.support.files import put, stories
+from tests.support.files import TOKENIZER, put, stories
 from tests.support.jobs import begun, files_of
 
 SMALL_TASKS = ("--task-size", "20kB")
@@ -50,6 +55,64 @@ def test_gc_spares_a_job_in_progress_until_its_grace_is_over(corpus, tmp_path):
     assert files_of(out) == during
     assert tokenmill("gc", out, "--grace", 0).ok
     assert files_of(out) == committed
+
+
+def steps_of(planned):
+    """Run a job in this thread. It pauses after each plan and each task, and last gives its receipt."""
+    worker, done = Worker.start(planned)[0], []
+    for stage in range(len(worker.stages) - 1):
+        if stage:
+            worker.plan(stage, done)
+        yield
+        for task in read_plan(worker.job, stage):
+            done.append(worker.do_task(stage, task, 1))
+            yield
+    worker.commit(done)
+    yield collect(worker.job)
+
+
+@pytest.mark.parametrize("lead", [0, 1, 3, 6])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_gc_spares_a_running_job_although_an_equal_one_has_finished(corpus, tmp_path, lead, in_place):
+    """The slow job takes `lead` steps before the other runs, and gc then follows each of its steps."""
+    out = tmp_path / "out"
+    if in_place:
+        url = f"{out}#{pack(corpus, out, *SMALL_TASKS).json['id']}"
+
+    def plan():
+        if in_place:
+            return prepare_curate(CurateConfig(url=url, output=str(out), sample=0.5, overwrite=True), url, print)
+        inputs = (str(corpus),)
+        config = PackConfig(inputs=inputs, output=str(out), tokenizer=str(TOKENIZER), task_size=20_000, sample=0.5)
+        return prepare_pack(config, find_sources(inputs, ()).sources, print)
+
+    slow = steps_of(plan())
+    for _ in range(lead):
+        next(slow)
+    *_, quick = steps_of(plan())
+    keep = 2 if in_place and not lead else 1  # A version that was replaced before the job began is the user's to keep.
+    for receipt in slow:
+        if receipt is None:
+            before = files_of(out)
+            assert api.gc(out, keep=keep).jobs_spared == 1
+            assert files_of(out) == before
+    assert receipt.id == quick.id == api.verify(out).id
+    assert api.gc(out, keep=1).files
+    assert list(out.glob("jobs/*")) == []
+
+
+def test_gc_spares_a_new_copy_of_a_retired_versions_shard(corpus, tmp_path):
+    out = tmp_path / "out"
+    assert pack(corpus / "1.jsonl", out).ok
+    (shard,) = out.glob("shards/*")
+    assert pack(corpus / "0.jsonl", out, "--overwrite").ok
+    for path in out.rglob("*"):
+        os.utime(path, (path.stat().st_mtime - 60,) * 2)
+    begun(corpus, out, overwrite=True)
+    assert str(shard) in api.gc(out, keep=1, dry_run=True).files
+    shard.touch()  # As a task does that has yet to write its receipt.
+    assert len(api.gc(out, keep=1).retired) == 1
+    assert shard.exists()
 
 
 def test_gc_stops_at_a_job_of_a_later_release(corpus, tmp_path):
