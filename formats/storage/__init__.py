@@ -24,6 +24,7 @@ from formats.storage.interface import (
 )
 from formats.storage.partial_files import PARTIAL_PREFIX, discard_staged, staging, write_ahead
 from formats.storage.remote_file import will_read
+from formats.storage.signed_urls import tell_apart
 from formats.storage.store import UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
 from formats.storage.urls import is_local
 from formats.storage.waiting import RequestThreads, attended, delegate
@@ -51,6 +52,7 @@ __all__ = [
     "replace_if",
     "staging",
     "stat",
+    "tell_apart",
     "walk",
     "will_read",
     "with_time",

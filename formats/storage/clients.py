@@ -1,16 +1,23 @@
-"""fsspec's client for a location, set up to notice a store that has fallen silent."""
+"""fsspec's client for a location, set up to notice a store that has fallen silent or is throttling."""
 
 import logging
 import os
+import random
+import re
 import weakref
 from typing import Any
 
 from formats.storage import urls, waiting
+from formats.storage.faults import ThrottledError
 from schemas.errors import StorageError, require_extra
 
 S3, GCS = ("s3", "s3a"), ("gs", "gcs")
 # Ours multiply with the client's. One of its own spares a large upload from starting again for one part.
 _S3_TRIES = 2
+# A part of an upload, or a later page of a listing. A throttled one is repeated by the client, since a try of ours
+# would start from the first, and among hundreds one would be throttled each time.
+_CONTINUES = re.compile(r"[?&](uploadId|upload_id|continuation-token|pageToken)=")
+_S3_THROTTLED_TRIES = 7  # About a minute.
 _SILENCE = logging.NullHandler()
 
 # A forked process, such as a `DataLoader`'s worker, gets clients of its own from fsspec. It must not collect those
@@ -45,6 +52,7 @@ def filesystem(url: str, decodes: bool = True) -> Any:
         raise StorageError(f"Cannot open {url}: {urls.redact(str(error))}. Check the URL's scheme.") from None
     if protocol in S3:
         system.retries = 1  # s3fs has a loop of its own around botocore's.
+        system.s3.meta.events.register("needs-retry.s3", _s3_pause, unique_id=__name__)
     _clients[id(system)] = system
     return system
 
@@ -63,11 +71,26 @@ def _s3_options(configured: dict[str, Any]) -> dict[str, Any]:
     return {"config_kwargs": ours | configured.get("config_kwargs", {})}
 
 
+def _s3_pause(response: Any, attempts: int, request_dict: dict[str, Any], **others: Any) -> float | None:
+    """Give botocore the seconds after which to repeat a request, or leave the choice to it."""
+    is_throttled = response is not None and response[0].status_code in (429, 503)
+    if is_throttled and attempts < _S3_THROTTLED_TRIES and _CONTINUES.search(request_dict["url"]):
+        return random.SystemRandom().uniform(0, 2**attempts)
+    return None
+
+
 def _gcs_options(configured: dict[str, Any], decodes: bool) -> dict[str, Any]:
-    options = {"requests_timeout": configured.get("requests_timeout") or http_timeout()}
-    if not decodes:
-        options["session_kwargs"] = configured.get("session_kwargs", {}) | {"auto_decompress": False}
-    return options
+    session = {"raise_for_status": _raise_if_throttled} | configured.get("session_kwargs", {})
+    return {
+        "requests_timeout": configured.get("requests_timeout") or http_timeout(),
+        "session_kwargs": session if decodes else session | {"auto_decompress": False},
+    }
+
+
+async def _raise_if_throttled(response: Any) -> None:
+    if response.status in (429, 503) and not _CONTINUES.search(str(response.url)):
+        response.release()
+        raise ThrottledError(response.status, response.headers)
 
 
 def http_timeout() -> Any:

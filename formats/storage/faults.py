@@ -4,7 +4,7 @@ import contextlib
 import errno
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from formats.storage import urls
@@ -16,7 +16,17 @@ HUB_ACCESS = "For a private or gated repository, accept its terms on the Hub and
 _STATUS_MAY_PASS = (408, 409, 412, 429)  # A conditional write that has lost a race gets 409 or 412, and looks again.
 # S3 answers these with a 400, though they are faults of the transfer.
 _AWS_MAY_PASS = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
+# S3 and its imitations send these with a 503, a 400, or in the body of a 200.
+_AWS_THROTTLING = re.compile(r"SlowDown|Throttl|RequestLimitExceeded|TooManyRequests")
 _FINAL = TokenmillError | FileNotFoundError | PermissionError | IsADirectoryError | NotImplementedError | ImportError
+
+
+class ThrottledError(Exception):
+    """GCS's 429 or 503, raised past gcsfs, which would hide the headers and retry for longer than our deadline."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(status)
+        self.status, self.headers = status, headers
 
 
 @contextlib.contextmanager
@@ -41,9 +51,21 @@ def or_nothing_past_the_end(read: Callable[[], bytes]) -> bytes:
 def may_pass(error: BaseException) -> bool:
     if not isinstance(error, Exception):  # Such as Ctrl-C.
         return False
+    if is_throttling(error):
+        return True
     if 400 <= (status := status_of(error)) < 500:
         return status in _STATUS_MAY_PASS or _aws_code(error) in _AWS_MAY_PASS
     return not isinstance(error, _FINAL) and not _lacks_credentials(error)
+
+
+def is_throttling(error: Exception) -> bool:
+    """Tell whether the store asks for fewer requests. A web server's bare 503 may as well mean that it is down."""
+    status = status_of(error)
+    if status == 429 or isinstance(error, ThrottledError) or _AWS_THROTTLING.search(_aws_code(error)):
+        return True
+    is_aws_head = getattr(error.__cause__, "operation_name", "").startswith("Head")  # Its answer has no body to say so.
+    is_presigned = getattr(error, "message", None) == "Slow Down"
+    return status == 503 and (is_aws_head or is_presigned or retry_after(error) is not None)
 
 
 def is_timeout(error: Exception) -> bool:
@@ -83,8 +105,8 @@ def retry_after(error: Exception) -> float | None:
 def cause_of(error: Exception) -> str:
     if is_timeout(error):
         return "the store does not answer"
-    if status_of(error) == 429:
-        return "the store limits the rate of requests (429)"
+    if is_throttling(error):
+        return f"the store limits the rate of requests ({status_of(error)})"
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return " ".join(urls.redact(text).split()).rstrip(".")
 
@@ -100,7 +122,7 @@ def explain(action: str, url: str, error: Exception) -> StorageError:
         remedy = HUB_ACCESS if on_hub else "Check the permissions and your credentials."
     elif urls.is_local(url):
         remedy = "Check the path."
-    elif status == 429:
+    elif is_throttling(error):
         asked = retry_after(error)
         remedy = f"Run the same command again {f'in {format_duration(asked)}' if asked else 'later'}"
         remedy += ", and set HF_TOKEN for a higher limit." if on_hub else "."

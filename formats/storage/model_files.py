@@ -23,7 +23,7 @@ class ModelFiles:
         url = urls.normalize(spec)
         found = storage.stat(url)
         self._shown = spec if urls.is_local(url) else url
-        self._folder = url
+        self._url = self._folder = url
         self.file: str | None = None
         hub_id = None if found or urls.scheme(spec) else _HUB_ID.fullmatch(spec)
         if found and not found.is_folder:
@@ -44,7 +44,7 @@ class ModelFiles:
         """Find where the file can be read, or return None. A Hub file is downloaded into the Hub's cache first."""
         if self._hub:
             return self._hub.locate(name)
-        url = urls.join(self._folder, name)
+        url = self._url if name == self.file else urls.join(self._folder, name)  # A query may choose the file.
         return url if storage.stat(url) else None
 
     def read(self, name: str) -> bytes | None:

@@ -15,6 +15,7 @@ from formats.storage.clients import GCS, S3, filesystem
 from formats.storage.globs import walk_by_levels
 from formats.storage.remote_file import RemoteFile
 from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
+from schemas.errors import StorageError
 
 # Where listings have the time, which saves asking for each file's.
 _TIME_KEYS = ("LastModified", "mtime", "last_modified")
@@ -104,7 +105,12 @@ class _RangedFile(RemoteFile):
 def _condition(system: Any, url: str, found: FileInfo | None) -> dict[str, Any]:
     if urls.scheme(url) in S3:
         return {"IfMatch": found.version} if found else {"IfNoneMatch": "*"}
-    if urls.scheme(url) in GCS and "if_generation_match" in inspect.signature(system._pipe_file).parameters:
+    if urls.scheme(url) in GCS:
+        if "if_generation_match" not in inspect.signature(system._pipe_file).parameters:
+            raise StorageError(
+                f"Cannot write {url}: this gcsfs has no conditional write, so two jobs could overwrite each other. "
+                'Run: pip install "gcsfs>=2026.12"'
+            )
         return {"if_generation_match": int(found.version) if found else 0}
     return {}
 

@@ -1,6 +1,7 @@
 """Try a remote request again, where that may help, and when the store says to."""
 
 import math
+import random
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,9 +12,11 @@ T = TypeVar("T")
 
 # All times are in seconds.
 RETRY_DELAYS = (0.1, 0.5, 2.0, 5.0)
+_MORE_TRIES_ON_503 = 24  # At the last of those delays, which makes two minutes.
 _MOST_TIMEOUTS = 2
 _LONGEST_THROTTLING = 900.0  # The Hub counts requests in windows of five minutes.
 _THROTTLED_DELAYS = (1.0, 60.0)  # The least, and the most where the store names none.
+_RANDOM = random.SystemRandom()  # Workers that were forked or seeded alike must not all come back at once.
 
 
 def attempt(action: str, url: str, work: Callable[[], T], is_brief: bool = False, upload: int | None = None) -> T:
@@ -56,18 +59,26 @@ class _Schedule:
 
     def __init__(self) -> None:
         self.cause = ""
-        self._delays, self._timeouts, self._throttled = iter(RETRY_DELAYS), 0, 0.0
+        self._failures, self._timeouts, self._throttled = 0, 0, 0.0
 
     def next_delay(self, state: Any) -> float:
         error = state.outcome.exception()
         self.cause = faults.cause_of(error)
+        if faults.is_throttling(error):
+            return self._after_throttling(faults.retry_after(error))
         if faults.is_timeout(error):
             self._timeouts += 1
             return 0.0 if self._timeouts < _MOST_TIMEOUTS and not waiting.is_stopping() else math.inf
-        asked = faults.retry_after(error)
-        if asked is None and faults.status_of(error) != 429:
-            return next(self._delays, math.inf)
+        self._failures += 1
+        if self._failures > len(RETRY_DELAYS) + (_MORE_TRIES_ON_503 if faults.status_of(error) == 503 else 0):
+            return math.inf
+        return RETRY_DELAYS[min(self._failures, len(RETRY_DELAYS)) - 1] * _RANDOM.uniform(0.5, 1.5)
+
+    def _after_throttling(self, asked: float | None) -> float:
         least, most = _THROTTLED_DELAYS
-        delay = max(least, min(self._throttled, most) if asked is None else asked)
+        if asked is None:
+            delay = min(max(least, self._throttled), most) * _RANDOM.uniform(0.5, 1.5)
+        else:
+            delay = max(least, asked) + _RANDOM.uniform(0, least)
         self._throttled += delay
         return delay if self._throttled <= _LONGEST_THROTTLING else math.inf

@@ -6,6 +6,7 @@ from collections import Counter
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _SECRET_QUERY = re.compile(r"[?&][\w.-]*(sig|token|key|credential|secret|password|auth)[\w.-]*=", re.IGNORECASE)
+_LABEL = re.compile(r"file-\d+-[0-9a-f]{16}/")  # See `signed_urls`.
 
 # For a URL without its credentials: the URL with its user and password, and its signed query.
 Credentials = dict[str, tuple[str, str]]
@@ -42,18 +43,47 @@ def normalize(location: str | os.PathLike[str]) -> str:
 
 def holds_credentials(location: str) -> bool:
     """Tell whether a location, as the user gave it, has a password or a signature."""
-    return not is_local(location) and bool(_without_credentials(location)[1])
+    if is_local(location):
+        return False
+    is_labelled = _path(location) in _credentials and _LABEL.search(location)
+    return bool(is_labelled or _without_credentials(location)[1])
 
 
 def with_credentials(url: str) -> str:
     """Give the URL to request: `url` with what `normalize` took from it, or from a folder above it."""
-    public = _path(url)
+    public = path = _path(url)
+    query = url.removeprefix(path)
     while public:
         if public in _credentials:
             private, signed_query = _credentials[public]
-            return private + url.removeprefix(public) + signed_query
+            below = path.removeprefix(public)
+            return (private.rstrip("/") + below if below else private) + (query or signed_query)
         public = public.rpartition("/")[0]
     return url
+
+
+def labelled(location: str, label: str) -> str:
+    """Give a location a URL of its own, which has the label as its last folder and is requested as the location."""
+    public, credentials = _without_credentials(location)
+    private, signed_query = credentials.get(_path(public), (_path(public), ""))
+    folder = parent(public) if _path(public).count("/") > 2 else _path(public)
+    path = f"{folder}/{label}/{base_name(public)}"
+    remember({path: (private, signed_query)})
+    return path + public.removeprefix(_path(public))
+
+
+def without_label(name: str) -> str:
+    return _LABEL.sub("", name)
+
+
+def public_url(location: str) -> str:
+    """Give what `normalize` does for a URL, and remember nothing."""
+    return _without_credentials(location)[0]
+
+
+def is_signed(url: str) -> bool:
+    """Tell whether a URL is requested with a query that it does not show."""
+    return "?" not in url and "?" in with_credentials(url)
 
 
 def known_credentials() -> Credentials:
@@ -70,8 +100,8 @@ def _without_credentials(url: str) -> tuple[str, Credentials]:
     private = f"{prefix}://{rest.rstrip('/')}"
     user_part = r"://[^/]*@" if is_http(url) else r"://[^/]*:[^/]*@"  # Elsewhere a bare name may be a container's.
     public = re.sub(user_part, "://", private, count=1)
-    if _SECRET_QUERY.search(query):
-        return public, {public: (private, query)}
+    if _SECRET_QUERY.search(query):  # A signature covers a trailing slash too.
+        return public, {public: (_path(url), query)}
     credentials = {} if public == private else {public: (private, "")}
     return public + query, credentials
 
@@ -79,7 +109,7 @@ def _without_credentials(url: str) -> tuple[str, Credentials]:
 def redact(text: str) -> str:
     """Take the credentials of any URL out of another library's message."""
     text = re.sub(r"://[^/\s]*@", "://", text)
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", text)
+    return re.sub(r"(://[^\s?]*)\?\S*?(?=['\"]?(\s|$))", r"\1", text)
 
 
 def join(root: str, name: str) -> str:

@@ -1,8 +1,14 @@
 """Plain HTTP, which can be read, and neither listed nor written."""
 
+import functools
+import re
+import string
 import uuid
 from collections.abc import Callable, Iterator
 from typing import IO, Any
+from urllib.parse import quote
+
+import xxhash
 
 from formats.storage import urls
 from formats.storage.clients import http_timeout
@@ -13,6 +19,8 @@ from schemas.errors import StorageError
 # From a location to the address to request, and the headers to send with it.
 Resolver = Callable[[str], tuple[str, dict[str, str]]]
 
+_STAMPED_BYTES = 1 << 16
+
 
 def _directly(url: str) -> tuple[str, dict[str, str]]:
     return urls.with_credentials(url), {}
@@ -21,10 +29,25 @@ def _directly(url: str) -> tuple[str, dict[str, str]]:
 def stat(url: str) -> FileInfo:
     with _body(url, 0, None, _directly) as body:
         headers = body.r.headers
-        size = int(headers.get("Content-Length") or sum(map(len, _chunks(body, None))))
-    # With neither header nothing shows that the file is unchanged, so it never counts as such.
-    stamp = headers.get("ETag") or headers.get("Last-Modified") or UNKNOWN_STAMP + uuid.uuid4().hex
+        head = b"".join(_chunks(body, _STAMPED_BYTES)) if urls.is_signed(url) else b""
+        size = int(headers.get("Content-Length") or len(head) + sum(map(len, _chunks(body, None))))
+    stamp = headers.get("ETag") or headers.get("Last-Modified")
+    if not stamp:  # Nothing shows that the file is unchanged, so it never counts as such.
+        stamp = UNKNOWN_STAMP + uuid.uuid4().hex
+    elif head:  # Another query may give another file, and many servers make both headers of no more than its time.
+        stamp += xxhash.xxh3_64_hexdigest(head)
     return FileInfo(url, size, stamp, UNKNOWN_TIME)
+
+
+def digest(address: str, count: int | None) -> tuple[int, str]:
+    """Give the size of what is at an address, and a hash of its first `count` bytes, or with None of all."""
+    hasher, size = xxhash.xxh3_64(), 0
+    with _body(address, 0, None, lambda url: (url, {})) as body:
+        for chunk in _chunks(body, count):
+            hasher.update(chunk)
+            size += len(chunk)
+        size = int(body.r.headers.get("Content-Length") or size + sum(map(len, _chunks(body, None))))
+    return size, hasher.hexdigest()
 
 
 def walk(folder: str, glob: str) -> list[FileInfo]:
@@ -93,7 +116,8 @@ def _body(url: str, start: int, stop: int | None, resolve: Resolver) -> Any:
         headers["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
     # aiohttp takes proxies and .netrc from the environment together, and an entry in .netrc would displace a token.
     has_token = "authorization" in map(str.lower, headers)
-    system = fsspec.filesystem("http", client_kwargs={"trust_env": not has_token})
+    client = {"trust_env": not has_token, "requote_redirect_url": False, "request_class": _request_class()}
+    system = fsspec.filesystem("http", encoded=True, client_kwargs=client)
     body = HTTPStreamFile(
         system,
         address,
@@ -108,6 +132,23 @@ def _body(url: str, start: int, stop: int | None, resolve: Resolver) -> Any:
         for _ in _chunks(body, start):
             pass
     return body
+
+
+@functools.cache
+def _request_class() -> type:
+    """Make aiohttp send each URL, a redirect's too, as it is written: a signature covers its very bytes."""
+    import aiohttp
+    import yarl
+
+    class Request(aiohttp.ClientRequest):
+        def __init__(self, method: str, url: yarl.URL, **options: Any) -> None:
+            # Only what no request can hold is quoted: a space, a letter beyond ASCII, a % that starts no escape.
+            target = quote(url.raw_path_qs, safe=string.punctuation, errors="surrogateescape")
+            target = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", target)
+            origin = yarl.URL(str(url.origin()))  # This spells an international host's name in ASCII.
+            super().__init__(method, yarl.URL(f"{origin}{target}", encoded=True), **options)
+
+    return Request
 
 
 def _proxy_for(address: str) -> str | None:

@@ -21,6 +21,8 @@ import pytest
 
 from tests.support.commands import wait_for
 
+_SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+
 
 def _listens(port):
     with socket.socket() as probe:
@@ -44,8 +46,8 @@ def _server_process(*arguments):
 class _Handler(BaseHTTPRequestHandler):
     """`server.fault(method, path)` may give the fault with which to meet a request.
 
-    "error" is a 503, `(status, headers)` any other refusal, "drop" half a body and then a closed connection, and
-    "stall" no answer for as long as the client waits.
+    "error" is a 500, `(status, headers)` any other refusal, "slow down" S3's 503 of that name, "drop" half a body and
+    then a closed connection, and "stall" no answer for as long as the client waits.
     """
 
     protocol_version = "HTTP/1.1"
@@ -59,9 +61,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             self.rfile.read()  # Ends when the client hangs up.
             return
-        refusal = (503, {}) if fault == "error" else fault
-        status, headers, data = (*refusal, b"") if isinstance(refusal, tuple) else self.server.answer(self, body)
-        self.send_response_only(status)
+        refusal = (500, {}) if fault == "error" else fault
+        if fault == "slow down":
+            status, headers, data = 503, {}, _SLOW_DOWN
+        else:
+            status, headers, data = (*refusal, b"") if isinstance(refusal, tuple) else self.server.answer(self, body)
+        self.send_response_only(status, "Slow Down" if fault == "slow down" else None)
         for key, value in (
             {"content-length": len(data)} | {key.lower(): value for key, value in headers.items()}
         ).items():
@@ -114,6 +119,25 @@ def web(tmp_path):
 
     with _serving(answer) as server:
         server.folder = tmp_path / "web"
+        yield server
+
+
+@pytest.fixture
+def gateway():
+    """Serves `gateway.files`, which maps a request's exact target to bytes, or to a redirect's text.
+
+    Every file comes with `gateway.headers`, and with no ETag unless they have one.
+    """
+
+    def answer(request, body):
+        found = server.files.get(request.path)
+        if isinstance(found, str):
+            return 302, {"Location": found}, b""
+        status, _, data = _file_answer(request, found)
+        return status, server.headers, data
+
+    with _serving(answer) as server:
+        server.files, server.headers = {}, {}
         yield server
 
 

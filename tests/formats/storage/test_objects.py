@@ -6,8 +6,9 @@ import pytest
 
 from formats import storage
 from formats.storage import globs
+from formats.storage.clients import filesystem
 from pipelines.read.inputs import find_sources
-from schemas.errors import ChangedError
+from schemas.errors import ChangedError, StorageError
 from tests.support.commands import pack, tokenmill
 from tests.support.files import ROOT, documents_of, expected_ids, jsonl, put, stories
 
@@ -77,6 +78,13 @@ def test_nothing_comes_between_the_look_and_the_write(store, before, rival, requ
         storage.replace_if(url, b"mine", accept_and_be_overtaken)
     storage.replace_if(url, b"next", lambda content: content == rival)
     assert storage.read(url) == b"next"
+
+
+def test_a_gcsfs_without_conditional_writes_is_refused(gcs, monkeypatch):
+    monkeypatch.setattr(filesystem(gcs), "_pipe_file", lambda path, data, **others: None)
+    with pytest.raises(StorageError, match='pip install "gcsfs>=2026.12"'):
+        storage.replace_if(f"{gcs}/state", b"mine", lambda content: True)
+    assert storage.stat(f"{gcs}/state") is None
 
 
 def test_a_conditional_write_whose_answer_is_lost_counts_as_written(s3, s3_server, monkeypatch):

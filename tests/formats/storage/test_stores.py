@@ -97,7 +97,7 @@ def test_credentials_in_a_url_reach_the_server_and_nothing_else(corpus, web, tmp
         pack(url.format("missing"), tmp_path / "other").refused("missing.jsonl"),
     ]
     web.fault = lambda method, path: "error"
-    results.append(pack(url.format("a"), tmp_path / "other").refused("503"))
+    results.append(pack(url.format("a"), tmp_path / "other").refused("500"))
     assert all("hunter3" in path and headers["Authorization"] for _, path, headers in web.requests)
     assert not any("hunter" in result.out + result.err for result in results)
     assert not any(b"hunter" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())

@@ -1,7 +1,9 @@
 """Stores that never answer, that ask for a pause, or that refuse."""
 
 import email.utils
+import functools
 import itertools
+import re
 import signal
 import threading
 import time
@@ -11,7 +13,7 @@ import pytest
 
 import tokenmill
 from formats import storage
-from formats.storage import retries, waiting
+from formats.storage import clients, retries, waiting
 from formats.storage.clients import filesystem
 from schemas.errors import StorageError
 from tests.support.commands import pack, pack_arguments, wait_for
@@ -105,15 +107,95 @@ def test_ctrl_c_ends_a_pack_whose_task_waits_for_a_store(store, tmp_path):
     assert job.finish().refused().code == 130
 
 
-@on("s3", "web", "hub")
-def test_a_busy_store_gets_the_pause_that_it_asks_for(store, pauses):
+@on("s3", "gcs", "web", "hub")
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_store_gets_the_pause_that_it_asks_for(store, pauses, status):
     """It asks more often than a failing store is tried."""
     asked = range(40, 40 + 2 * len(retries.RETRY_DELAYS))
+
+    def refuse(method, path):
+        return (status, {"Retry-After": asked[len(pauses)]}) if len(pauses) < len(asked) else None
+
     for request in (lambda: storage.stat(store.url).size, lambda: len(storage.read(store.url, 0, len(DATA)))):
         pauses.clear()
-        refuse_at_first(store.server, *((429, {"Retry-After": seconds}) for seconds in asked))
+        store.server.fault = refuse
         assert request() == len(DATA)
-        assert pauses == list(asked)
+        assert list(map(int, pauses)) == list(asked)
+
+
+@pytest.mark.parametrize(
+    ("store", "refusal"),
+    [("s3", "slow down"), ("web", "slow down"), ("gcs", (429, {})), ("gcs", (503, {})), ("web", (429, {}))],
+    indirect=["store"],
+)
+def test_throttling_is_outwaited_in_every_kind_of_request(store, refusal, pauses):
+    url, folder = store.url, store.url.rpartition("/")[0]
+    requests = [
+        lambda: storage.stat(url).size == len(DATA),
+        lambda: storage.read(url) == DATA,
+        lambda: storage.reader(url, len(DATA)).read() == DATA,
+    ]
+    if not url.startswith("http"):
+        requests += [
+            lambda: [file.url for file in storage.walk(folder)] == [url],
+            lambda: [file.url for file in storage.files_in(folder)] == [url],
+            lambda: storage.write(url, b"new") or storage.read(url) == b"new",
+            lambda: storage.replace_if(url, b"newer", b"new".__eq__) or storage.read(url) == b"newer",
+            lambda: storage.delete(url) or storage.stat(url) is None,
+        ]
+    store.server.fault = lambda method, path: refusal if len(pauses) < 8 else None
+    first_pauses = set()
+    for request in requests:
+        pauses.clear()
+        assert request()
+        assert len(pauses) == 8
+        assert pauses[0] <= 1.5 < pauses[-1] <= 90
+        first_pauses.add(pauses[0])
+    assert len(first_pauses) == len(requests)
+
+
+@on("s3", "web")
+def test_throttling_without_end_is_named(store, pauses):
+    store.server.fault = lambda method, path: "slow down"
+    with pytest.raises(StorageError, match=r"limits the rate of requests \(503\).*again later"):
+        storage.read(store.url)
+    assert 800 < sum(pauses) <= 900
+
+
+@on("web")
+@pytest.mark.parametrize(("status", "tries"), [(500, 5), (503, 29)])
+def test_a_503_that_gives_no_cause_is_tried_for_longer_than_other_faults(store, pauses, status, tries):
+    store.server.fault = lambda method, path: (status, {})
+    with pytest.raises(StorageError, match=f"{status}.*Check the store"):
+        storage.read(store.url)
+    assert len(set(pauses)) == tries - 1
+
+
+@on("s3", "gcs")
+def test_a_throttled_part_or_page_is_repeated_alone(store, pauses, monkeypatch):
+    """Parts and pages are made small, and the first that continues an upload or a listing is refused."""
+    client, folder, data = filesystem(store.url), store.url.rpartition("/")[0], bytes(range(256)) * 41_000
+    is_s3 = store.url.startswith("s3:")
+    if is_s3:
+        monkeypatch.setattr(client, "put_file", functools.partial(client.put_file, chunksize=5 << 20))
+    monkeypatch.setattr(clients.random.SystemRandom, "uniform", lambda *arguments: 0.01)
+    refusals = []
+    store.server.fault = lambda method, path: (
+        refusals.pop() if refusals and re.search("partNumber=2|upload_id|continuation-token", path) else None
+    )
+    refusals += ["slow down"] * 4 if is_s3 else [(429, {})]
+    storage.write(f"{folder}/large", data)
+    assert (storage.read(f"{folder}/large"), refusals, pauses) == (data, [], [])
+    if is_s3:  # The emulator of GCS lists all in one page.
+        answer = store.server.answer
+
+        def in_pages_of_one(request, body):
+            request.path += "&max-keys=1"
+            return answer(request, body)
+
+        monkeypatch.setattr(store.server, "answer", in_pages_of_one)
+        refusals += ["slow down"] * 4
+        assert (len(storage.walk(folder)), refusals, pauses) == (2, [], [])
 
 
 @on("hub")
@@ -122,7 +204,7 @@ def test_other_ways_to_ask_for_a_pause(store, pauses):
     headers = [{"RateLimit": '"resolvers";r=0;t=55'}, {"Retry-After": "soon"}, {"Retry-After": in_ten_minutes}]
     refuse_at_first(store.server, *zip(itertools.repeat(429), headers))
     assert storage.read(store.url) == DATA
-    assert pauses == [55, 55, pytest.approx(540, abs=60)]
+    assert pauses == [pytest.approx(55.5, abs=0.5), pytest.approx(55.5, abs=28.5), pytest.approx(541, abs=60)]
 
 
 @on("hub")
