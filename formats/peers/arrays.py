@@ -19,11 +19,15 @@ BATCH_TOKENS = 1 << 21
 
 @dataclass(frozen=True)
 class Export:
-    """One split on its way out. `stem` is its files' location without a suffix."""
+    """One split on its way out. `stem` is its files' location without a suffix.
+
+    `tokenizer_name` is what `AutoTokenizer.from_pretrained` takes, where the dataset has its tokenizer.
+    """
 
     stem: str
     batches: Iterable[Documents]
     tokenizer: TokenizerInfo
+    tokenizer_name: str
     kind: Kind
     documents: int
     masked: bool

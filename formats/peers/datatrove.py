@@ -1,6 +1,7 @@
 """datatrove's `.ds` of bare tokens, with `.ds.index` (each document's end), `.ds.loss` and `.ds.metadata`."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -75,6 +76,6 @@ def write(export: Export) -> list[str]:
             count += len(documents.tokens)
             if loss:
                 loss.write(documents.target_flags().data)
-    name = f"tokenmill-{export.tokenizer.fingerprint}"
-    storage.write(metadata_url, f"{name}|{export.tokenizer.token_width}\n{count}\n{count:,} tokens".encode())
+    metadata = f"{export.tokenizer_name}|{export.tokenizer.token_width}\n{count}\n{count:,} tokens"
+    storage.write(metadata_url, os.fsencode(metadata))
     return [url for url in files(export) if export.masked or url != loss_url]

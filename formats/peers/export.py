@@ -1,7 +1,11 @@
-"""Write a dataset in another tool's format: each split streams into files of its name, which appear whole."""
+"""Write a dataset in another tool's format: a folder for each split, and one for the tokenizer.
 
+Other tools read all the token files of a folder, so two splits never share one.
+"""
+
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from formats import storage
 from formats.dataset import Dataset, Snapshot
@@ -10,19 +14,23 @@ from formats.documents import Documents
 from formats.peers import datatrove, llmc, megatron, modalities, parquet
 from formats.peers.arrays import Export
 from formats.storage import urls
+from formats.storage.model_files import ModelFiles
+from formats.tokenizer.export import transformers_files
 from schemas.errors import SettingsError
-from schemas.manifest import Kind
+from schemas.manifest import Kind, Manifest
 from schemas.reporter import Progress, Reporter
 
 _FORMATS = {"megatron": megatron, "modalities": modalities, "datatrove": datatrove, "llmc": llmc, "parquet": parquet}
 # For the formats whose files' names are common elsewhere.
 _IS_FOREIGN = {"megatron": megatron.is_foreign, "parquet": parquet.is_foreign}
+_TOKENIZER_FOLDER, _MAIN_FILE, _CONFIG = "tokenizer", "tokenizer.json", "tokenizer_config.json"
+_FINGERPRINT_KEY = "tokenmill_fingerprint"  # In the tokenizer's config. It shows that an export wrote the folder.
 
 
 def export(
     snapshot: Snapshot, target: str, output: str, overwrite: bool, drop_masks: bool, reporter: Reporter
 ) -> list[str]:
-    """Write every split in the format `target`, and return the files."""
+    """Write every split in the format `target`, and return their files."""
     if target not in _FORMATS:
         raise SettingsError(f"--to cannot be {target!r}. Choose one of: {', '.join(_FORMATS)}.")
     check_not_a_version(output)
@@ -37,12 +45,47 @@ def export(
             yield documents
             progress.advance(documents.tokens.nbytes)
 
+    tokenizer_folder, tokenizer_files = urls.join(folder, _TOKENIZER_FOLDER), _tokenizer_files(snapshot, reporter)
     splits = [
-        Export(urls.join(folder, name), batches(name), manifest.tokenizer, manifest.kind, split.documents, masked)
+        Export(
+            stem=urls.join(folder, f"{name}/{name}"),
+            batches=batches(name),
+            tokenizer=manifest.tokenizer,
+            tokenizer_name=tokenizer_folder if tokenizer_files else f"tokenmill-{manifest.tokenizer.fingerprint}",
+            kind=manifest.kind,
+            documents=split.documents,
+            masked=masked,
+        )
         for name, split in manifest.splits.items()
     ]
-    _clear_earlier_export(target, folder, splits, overwrite)
-    return [url for split in splits for url in _FORMATS[target].write(split)]
+    to_write = {url for split in splits for url in _FORMATS[target].files(split)}
+    earlier = _earlier_export(target, folder, manifest.splits, to_write) + _earlier_tokenizer(target, folder, manifest)
+    if earlier and not overwrite:
+        raise SettingsError(f"{earlier[0]} exists already. Give another --output, or replace it with --overwrite.")
+    for url in earlier:
+        storage.delete(url)
+    for name, data in tokenizer_files.items():
+        storage.write(urls.join(tokenizer_folder, name), data)
+    written = [url for split in splits for url in _FORMATS[target].write(split)]
+    if tokenizer_files:
+        reporter.note(f"The tokenizer is in {tokenizer_folder}.")
+    return written
+
+
+def _tokenizer_files(snapshot: Snapshot, reporter: Reporter) -> dict[str, bytes]:
+    """Make the tokenizer's files, if the dataset has one. The config is first, so a folder is never without it."""
+    if not snapshot.manifest.tokenizer.files:
+        return {}
+    tokenizer = snapshot.tokenizer
+    files = transformers_files(tokenizer, reporter.warn)
+    config = json.loads(files[_CONFIG]) | {_FINGERPRINT_KEY: tokenizer.info.fingerprint}
+    # Templates go in the config. A file of Jinja starts like JSON, and whatever reads the folder may take it for data.
+    if tokenizer.tool_template is not None:
+        templates = {"default": tokenizer.chat_template, "tool_use": tokenizer.tool_template}
+        config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    elif tokenizer.chat_template is not None:
+        config["chat_template"] = tokenizer.chat_template
+    return {_CONFIG: json.dumps(config, indent=2).encode(), _MAIN_FILE: files[_MAIN_FILE]}
 
 
 def _check_what_is_lost(target: str, kind: Kind, masked: bool, reporter: Reporter) -> None:
@@ -58,18 +101,40 @@ def _check_what_is_lost(target: str, kind: Kind, masked: bool, reporter: Reporte
         reporter.warn("llm.c files cannot hold an index of documents: each now starts with the delimiter token.")
 
 
-def _clear_earlier_export(target: str, folder: str, splits: list[Export], overwrite: bool) -> None:
-    """Remove all of an earlier export in this format, so that no old index, shard or split lies beside the new."""
-    stems = ["train", "val", *(urls.base_name(split.stem) for split in splits)]
+def _earlier_export(target: str, folder: str, splits: Iterable[str], to_write: Collection[str] = ()) -> list[str]:
+    """List all of an earlier export in a format, so that no old index, shard or split stays beside the new.
+
+    Its files may also lie directly in the folder, where a loader would take validation for training data.
+    """
+    stems = {"train", "val", *splits}
     names = re.compile(f"({'|'.join(map(re.escape, stems))}){_FORMATS[target].ENDINGS}")
-    to_write = {url for split in splits for url in _FORMATS[target].files(split)}
     is_foreign = _IS_FOREIGN.get(target, lambda file: False)
-    named_alike = [file for file in storage.files_in(folder) if names.fullmatch(urls.base_name(file.url))]
-    earlier = sorted(file.url for file in named_alike if file.url in to_write or not is_foreign(file))
-    if earlier and not overwrite:
-        raise SettingsError(f"{earlier[0]} exists already. Give another --output, or replace it with --overwrite.")
-    for url in earlier:
-        storage.delete(url)
+    files = [
+        file for place in (folder, *(urls.join(folder, stem) for stem in stems)) for file in storage.files_in(place)
+    ]
+    named_alike = [file for file in files if names.fullmatch(urls.base_name(file.url))]
+    return sorted(file.url for file in named_alike if file.url in to_write or not is_foreign(file))
+
+
+def _earlier_tokenizer(target: str, folder: str, manifest: Manifest) -> list[str]:
+    """List the files of another tokenizer that an export left. Refuse to touch one that is still someone's."""
+    place = urls.join(folder, _TOKENIZER_FOLDER)
+    found = [file.url for file in storage.files_in(place) if not urls.base_name(file.url).startswith(".")]
+    config = ModelFiles(place, "tokenizer").json(_CONFIG) if found else {}
+    if _FINGERPRINT_KEY not in config:
+        if found and manifest.tokenizer.files:
+            raise SettingsError(
+                f"The tokenizer would go to {place}, which holds files that no export wrote. Give another --output."
+            )
+        return []
+    if config[_FINGERPRINT_KEY] == manifest.tokenizer.fingerprint:
+        return []
+    for other in _FORMATS:
+        if other != target and (files := _earlier_export(other, folder, manifest.splits)):
+            raise SettingsError(
+                f"{files[0]} needs the tokenizer in {place}, and this is another. Give another --output."
+            )
+    return [urls.join(place, name) for name in (_MAIN_FILE, _CONFIG)]
 
 
 def _has_masks(snapshot: Snapshot) -> bool:

@@ -5,8 +5,8 @@ import pyarrow.parquet
 import pytest
 
 from formats.peers import llmc
-from tests.support.commands import tokenmill
-from tests.support.files import numbered, put, write_dataset
+from tests.support.commands import pack, tokenmill
+from tests.support.files import SENTENCEPIECE, numbered, put, stories, write_dataset
 
 TARGETS = ["megatron", "modalities", "datatrove", "llmc", "parquet"]
 
@@ -39,15 +39,48 @@ def test_nothing_stays_of_an_export_with_more_files_and_splits(small, tmp_path, 
 
 @pytest.mark.parametrize(("target", "suffix"), [("parquet", ".parquet"), ("megatron", ".bin")])
 def test_a_file_that_is_only_named_like_an_export_stays(small, tmp_path, target, suffix):
-    folder, theirs = tmp_path / "files", tmp_path / f"files/val{suffix}"
-    folder.mkdir()
+    folder, theirs = tmp_path / "files", tmp_path / f"files/val/val{suffix}"
+    theirs.parent.mkdir(parents=True)
     pyarrow.parquet.write_table(pyarrow.table({"text": ["the only copy"]}), theirs)
     data = theirs.read_bytes()
     assert export(small, target, folder).ok
     assert export(small, target, folder, "--overwrite").ok
     assert theirs.read_bytes() == data
-    in_the_way = put(tmp_path / f"other/train{suffix}", data)
-    export(small, target, in_the_way.parent).refused(in_the_way, "--overwrite")
+    in_the_way = put(tmp_path / f"other/train/train{suffix}", data)
+    export(small, target, tmp_path / "other").refused(in_the_way, "--overwrite")
     assert in_the_way.read_bytes() == data
-    assert export(small, target, in_the_way.parent, "--overwrite").ok
-    assert in_the_way.read_bytes() == (folder / in_the_way.name).read_bytes()
+    assert export(small, target, tmp_path / "other", "--overwrite").ok
+    assert in_the_way.read_bytes() == (folder / "train" / in_the_way.name).read_bytes()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("place", [".", "train"])
+def test_nothing_stays_of_an_export_whose_splits_shared_a_folder(story_data, tmp_path, target, place):
+    assert export(story_data, target, tmp_path / "fresh").ok
+    for path in [*tmp_path.glob("fresh/train/*"), *tmp_path.glob("fresh/val/*")]:
+        put(tmp_path / "files" / place / path.name, path.read_bytes())
+    export(story_data, target, tmp_path / "files").refused("--overwrite")
+    assert export(story_data, target, tmp_path / "files", "--overwrite").ok
+    assert contents(tmp_path / "files").keys() == contents(tmp_path / "fresh").keys()
+
+
+def test_the_tokenizer_is_replaced_whole_and_never_under_another_export(chat_data, small, tmp_path):
+    folder, other = tmp_path / "files", tmp_path / "other"
+    assert pack(put(tmp_path / "a.jsonl", stories(3)), other, tokenizer=SENTENCEPIECE).ok
+    assert export(chat_data, "parquet", folder).ok
+    assert export(other, "parquet", folder, "--overwrite").ok
+    assert export(other, "parquet", tmp_path / "fresh").ok
+    assert contents(folder) == contents(tmp_path / "fresh")
+    assert export(small, "parquet", folder, "--overwrite").ok
+    assert list(contents(folder)) == ["train/train.parquet"]
+
+    assert export(other, "llmc", tmp_path / "fresh").ok
+    before = contents(tmp_path / "fresh")
+    export(chat_data, "parquet", tmp_path / "fresh", "--overwrite").refused("train_000000.bin needs the tokenizer")
+    assert contents(tmp_path / "fresh") == before
+
+
+def test_a_users_own_tokenizer_is_never_replaced(story_data, tmp_path):
+    put(tmp_path / "tokenizer/tokenizer.json", b"mine")
+    export(story_data, "megatron", tmp_path, "--overwrite").refused("no export wrote", "another --output")
+    assert contents(tmp_path) == {"tokenizer/tokenizer.json": b"mine"}
