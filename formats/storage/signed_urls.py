@@ -19,7 +19,7 @@ def tell_apart(locations: Iterable[str]) -> dict[str, str]:
     by_url = defaultdict[str, list[str]](list)
     for location in dict.fromkeys(filter(urls.is_http, locations)):
         by_url[urls.public_url(location)].append(location)
-    replacements = {}
+    replacements: dict[str, str] = {}
     for alike in by_url.values():
         if len(alike) == 1 or not any(map(urls.holds_credentials, alike)):
             continue

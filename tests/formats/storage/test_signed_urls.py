@@ -12,7 +12,7 @@ from tests.support.commands import pack
 from tests.support.files import TOKENIZER, documents_of, expected_ids, jsonl
 
 SAME_TIME = {"ETag": '"5f3a-1c"', "Last-Modified": "Mon, 05 Oct 2026 10:00:00 GMT"}
-PARTS = st.sampled_from([*"aZ0-._~!$&'()*+,;=:@|[]{}^", *(f"%{code}" for code in "2F 2f 2B 3D 3A 7E 41 20 25".split())])
+PARTS = st.sampled_from([*"aZ0-._~!$&'()*+,;=:@|[]{}^", "%2F", "%2f", "%2B", "%3D", "%3A", "%7E", "%41", "%20", "%25"])
 TEXTS = st.lists(PARTS, min_size=1, max_size=12).map("".join)
 
 
