@@ -62,6 +62,18 @@ class EncodeTask(Task, frozen=True, kw_only=True, omit_defaults=True):
     pieces: tuple[Piece, ...]
 
 
+class MapReceipt(Receipt, frozen=True, kw_only=True):
+    """`mapped` is a hash of what `--map` made of a task's records."""
+
+    mapped: Hash
+
+
+class MappedTask(EncodeTask, frozen=True, kw_only=True):
+    """A task whose records `--map` must turn into what it did in the stage before."""
+
+    mapped: Hash
+
+
 class ShardEntry(Frozen, frozen=True, kw_only=True):
     hash: Hash
     split: SplitName
@@ -109,7 +121,8 @@ class TaskFinding(Frozen, frozen=True, kw_only=True):
 class EncodeReceipt(Receipt, frozen=True, kw_only=True):
     """A task's shards, a tally for each of its pieces, and the hashes of its lists of `rejects` and `drops`.
 
-    `absent_fields` are those of `--where` that none of its records has.
+    `absent_fields` are those of `--where` that none of its records has, and `idle_conditions` the numbers of the
+    conditions that none fails.
     """
 
     shards: tuple[ShardEntry, ...]
@@ -119,6 +132,7 @@ class EncodeReceipt(Receipt, frozen=True, kw_only=True):
     drops: Hash | None = None
     dropped_by: dict[str, int] = {}
     absent_fields: tuple[str, ...] = ()
+    idle_conditions: tuple[int, ...] = ()
 
 
 class CommitReceipt(Receipt, frozen=True, kw_only=True):
@@ -132,6 +146,7 @@ class CommitReceipt(Receipt, frozen=True, kw_only=True):
     reused: int
     input_bytes: int
     signatures: tuple[int, int] | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Reject(Frozen, frozen=True, kw_only=True):

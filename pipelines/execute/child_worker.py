@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import signal
 import threading
 from concurrent.futures import Future
 from typing import Any
@@ -10,13 +9,11 @@ from typing import Any
 from formats.children import RESULT, Child, ChildFailedError
 from formats.storage import urls
 from pipelines.execute.process import Emit
+from pipelines.job.process import start_process
 from schemas.errors import TokenmillError
 
 # glibc then reuses freed buffers. Fresh ones cost a page fault for each 4 kB, a fifth of the CPU time.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-# Imports and vocabularies are many objects and no garbage, so the collector looks seldom.
-_WORKER = "import gc; gc.set_threshold(200_000); from pipelines.execute.process import main; main()"
 _EXIT_SECONDS, _POLL_SECONDS = 2.0, 0.5
 
 
@@ -24,7 +21,7 @@ class ChildWorker:
     """Any thread may `call`. The first error ends the job, so it fails every request, later ones too."""
 
     def __init__(self, lanes: int, on_event: Emit) -> None:
-        self._child, self._on_event = _start_process(), on_event
+        self._child, self._on_event = start_process("pipelines.execute.process", ALLOCATOR | dict(os.environ)), on_event
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._pending: dict[int, Future[Any]] = {}
         self._failure: BaseException | None = None
@@ -76,12 +73,3 @@ class ChildWorker:
             f"A worker process ended with status {self._child.process.returncode}, as one does when memory runs out. "
             "Run the command again, with fewer --workers if so: finished tasks are kept."
         )
-
-
-def _start_process() -> Child:
-    # The child inherits this thread's blocked signal, so Ctrl-C reaches the launcher alone, which ends its workers.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        return Child(_WORKER, ALLOCATOR | dict(os.environ) | _ONE_THREAD)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -23,6 +23,7 @@ from pipelines.job.stage import stages_of
 from pipelines.job.worker import Done, Worker, threads_for
 from schemas import errors
 from schemas.job import Job, Task
+from schemas.quotes import without_quotes
 from schemas.reporter import Reporter
 from schemas.stored import dump, load
 
@@ -40,6 +41,7 @@ class _Address:
 
     output: str
     name: str
+    is_on_this_machine: bool
     credentials: urls.Credentials
 
 
@@ -61,7 +63,9 @@ def _working(address: _Address) -> Iterator[Worker]:
     try:
         yield _worker(address.output, address.name)
     except errors.TokenmillError as error:
-        raise RuntimeError(f"tokenmill-error:{type(error).__name__}:{dump(str(error)).hex()} {error!a}") from None
+        logged = without_quotes(str(error))  # Beam logs an error, and a cluster keeps its logs.
+        carried = dump(str(error) if address.is_on_this_machine else logged).hex()
+        raise RuntimeError(f"tokenmill-error:{type(error).__name__}:{carried} {logged!a}") from None
 
 
 def _plan(gathered: tuple[int, Iterable[Done]], address: _Address, stage: int, is_pooled: bool) -> list[Bounds]:
@@ -132,7 +136,8 @@ def build(job: Job, first_slices: Sequence[PlanSlice], runner: RunnerChoice, poo
         pipeline = _Pipeline(options=options)
     except (ValueError, ImportError) as error:
         raise errors.SettingsError(f"Beam refused the options after `--`: {error}") from None
-    address = _Address(job.output, job.name, urls.known_credentials() if runner.is_on_this_machine else {})
+    credentials = urls.known_credentials() if runner.is_on_this_machine else {}
+    address = _Address(job.output, job.name, runner.is_on_this_machine, credentials)
     handle = Shared()  # Beam copies a graph's functions even on the local runner. A handle's copy finds the same pool.
     handle.acquire(lambda: pool)
 

@@ -14,6 +14,7 @@ from pipelines.job.files import collect
 from schemas.errors import TokenmillError
 from schemas.job import Job, Receipt
 from schemas.reporter import Reporter
+from schemas.stages import CommitReceipt
 
 # The input bytes that pay for starting a worker process.
 _BYTES_A_PROCESS = 8_000_000
@@ -69,4 +70,6 @@ def launch(
         raise TokenmillError(
             f"The {runner.name} runner ended without a commit. See its logs, then run the command again."
         )
+    for warning in receipt.warnings if isinstance(receipt, CommitReceipt) else ():
+        reporter.warn(warning)
     return job, receipt

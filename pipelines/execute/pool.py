@@ -75,6 +75,7 @@ class Pool:
         for child in self._children:
             child.close()
         self._threads.shutdown()
+        self._here.close()
         del self._here  # Beam keeps the last pool that it was handed, which must not keep a tokenizer.
 
     def _dealer(self, lanes: int) -> Callable[..., Any]:

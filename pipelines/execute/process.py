@@ -1,11 +1,8 @@
 """What the local pool asks of a worker, and the process in which one answers."""
 
 import inspect
-import os
 import pkgutil
-import sys
 import threading
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,7 +12,7 @@ import msgspec
 from formats import storage
 from formats.children import Parent
 from formats.storage import urls
-from formats.tokenizer.engines import use_one_thread
+from pipelines.job.process import set_up_process
 from pipelines.job.stage import ANY_CORE, Core
 from pipelines.job.worker import Worker
 from schemas.job import Job
@@ -49,6 +46,10 @@ class Requests:
         _, _, receipt = self._worker_for(job).do_task(stage, task.encode(), threads, advance, self._core)
         return receipt.decode()
 
+    def close(self) -> None:
+        if self._worker:
+            self._worker.unload()
+
     def _worker_for(self, job: Any) -> Worker:
         with self._starting:
             if self._worker is None:
@@ -57,12 +58,7 @@ class Requests:
 
 
 def main() -> None:
-    os.dup2(2, 1)  # What a library prints must not get into the command's result.
-    # Without awkward, gigatoken returns numpy arrays, which saves half a second of imports.
-    sys.modules["awkward"] = None  # type: ignore[assignment]
-    warnings.filterwarnings("ignore", "Numba extension module 'awkward")
-    parent = Parent(clean_up=storage.discard_staged)
-    use_one_thread()
+    parent = set_up_process()
     _, (credentials, lanes) = parent.receive()
     urls.remember(credentials)
     requests = Requests(parent.send, core=threading.Lock())

@@ -61,6 +61,8 @@ class Stage(Generic[T, R]):
     run: Callable[[T, TaskContext], R]
     # Makes what the stage's tasks share within a process. It is not called while every task can be reused.
     load: Callable[[Job], Any] = lambda job: None
+    # Ends what `load` began and the garbage collector would not, such as processes.
+    unload: Callable[[Any], None] = lambda tools: None
     # May refuse an earlier job's receipt, although its key fits and its files are there.
     accepts: Callable[[Job, T, R], bool] = lambda job, task, receipt: True
     # Its tasks compute within `TaskContext.in_turn`, so a process can hold others that wait for a store.

@@ -48,8 +48,13 @@ class Worker:
         """Load a stage's tools once. They take the place of an earlier stage's."""
         with self._loading:
             if stage not in self._tools:
+                self.unload()
                 self._tools = {stage: self.stages[stage].load(self.job)}
             return self._tools[stage]
+
+    def unload(self) -> None:
+        for stage, tools in self._tools.items():
+            self.stages[stage].unload(tools)
 
     def do_task(
         self, stage: int, encoded: bytes, threads: int, advance: Callable[[int], None] = _ignore, core: Core = ANY_CORE

@@ -1,22 +1,24 @@
 """`tokenmill check`: what a pack would make of a corpus, from a sample, before any of it is written."""
 
+import contextlib
 import time
 
 from formats.machine import available_cores
 from formats.tokenizer import Tokenizer
 from pipelines.curate.choice import choose_curation, require_numba
 from pipelines.curate.selection.functions import UserFunction
-from pipelines.curate.selection.selector import Selector, absence_message
+from pipelines.curate.selection.selector import Selector, absence_message, idle_warnings
 from pipelines.encode import fidelity
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
 from pipelines.encode.sample import Sample, draw_sample
+from pipelines.job.packing.process import MapProcesses, Send
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import common_fields
 from pipelines.tools.forecast import Forecast, forecast
 from pipelines.tools.trial import try_picks
 from schemas.errors import InputError, require_extra
 from schemas.pack import PackConfig
-from schemas.reporter import WarningKeeper
+from schemas.reporter import Relay, WarningKeeper
 from schemas.results import CheckResult, Projection, RoundTrip
 from schemas.rules import most_dropped_warning
 
@@ -27,6 +29,17 @@ _READ_RATE = 500e6  # Characters a second, about, that one core reads and parses
 def check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     require_extra("pack", "`tokenmill check`", "isal", "pyarrow")
     require_numba(config)
+    if not config.maps:
+        return _check(config, reporter)
+    with contextlib.closing(MapProcesses()) as processes:
+        return processes.call(_check_mapped, config, hear=reporter.warn)
+
+
+def _check_mapped(config: PackConfig, warn: Send) -> CheckResult:
+    return _check(config, WarningKeeper(Relay(lambda method, message: warn(message))))
+
+
+def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     inputs = find_sources(config.inputs, config.val)
     for message in inputs.warnings:
         reporter.warn(message)
@@ -39,6 +52,8 @@ def check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     if selector.absent_fields:
         raise InputError(absence_message(selector.absent_fields, "in the sample", inputs.sources, encoder.paths))
     _check_rejects(sample, reporter)
+    for message in idle_warnings(recipe.where, selector.idle_conditions, "in the sample"):
+        reporter.warn(message)
     found = fidelity.measure(tokenizer, sample.texts)
     if warning := fidelity.loss_warning(tokenizer, sample.texts, found):
         reporter.warn(warning)

@@ -1,28 +1,25 @@
-"""A user's function of `--map`: find it, hash its source, and call it."""
+"""A user's function of `--map`: find it, hash its module's source, and call it."""
 
+import importlib
 import importlib.util
 import operator
 import os
-import sys
-import threading
 import traceback
-import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
 from formats.hashes import hash_bytes
-from formats.imports import importing_from
+from formats.imports import is_installed
 from pipelines.read.records import BadRecord, describe
 from schemas.errors import SettingsError
+from schemas.quotes import quote
 from schemas.stages import MapFunction
-
-_loading = threading.Lock()
 
 
 class UserFunction:
-    """The code that runs is the very source that was hashed, even where an earlier version of it is imported."""
+    """It imports the user's code for good, so it belongs in a process of `MapProcesses`."""
 
     def __init__(self, name: str) -> None:
         module_name, _, attribute = name.partition(":")
@@ -33,17 +30,16 @@ class UserFunction:
             )
         self._name, self._path = name, ""
         try:
-            with _loading, importing_from(os.getcwd()):
-                source_hash, module = self._load(module_name)
-            self._call: Callable[[Any], Any] = operator.attrgetter(attribute)(module)
-        except (Exception, SystemExit) as error:
+            source = self._source_of(module_name)
+            self._call: Callable[[Any], Any] = operator.attrgetter(attribute)(importlib.import_module(module_name))
+        except BaseException as error:
             raise SettingsError(
                 f"--map {name} cannot be imported: {self._told(error)}. Install its module on each worker, "
                 "or run from the folder that has it."
             ) from None
         if not callable(self._call):
             raise SettingsError(f"--map {name} is {describe(self._call)}. Name a function that takes a record.")
-        self.identity = MapFunction(name=name, source=source_hash)
+        self.identity = MapFunction(name=name, source=hash_bytes(source.encode()))
 
     @classmethod
     def as_planned(cls, planned: MapFunction) -> "UserFunction":
@@ -58,7 +54,7 @@ class UserFunction:
     def __call__(self, record: Mapping[str, Any]) -> dict[str, Any] | None:
         try:
             result = self._call(record)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # Ctrl-C does not reach this process.
             raise BadRecord(f"--map {self._name} raised {self._told(error)}") from None
         if result is None:
             return None
@@ -70,33 +66,26 @@ class UserFunction:
             raise BadRecord(f"--map {self._name} returned a record that is not valid JSON ({error})") from None
         return result
 
-    def _load(self, module_name: str) -> tuple[str, types.ModuleType]:
-        """Run a module's source under a name of its own, once in a process."""
-        importlib.invalidate_caches()
+    def _source_of(self, module_name: str) -> str:
         spec = importlib.util.find_spec(module_name)
         if spec is None:
             raise ModuleNotFoundError(f"no module is named {module_name!r}")
         get_source = getattr(spec.loader, "get_source", None)
-        source = get_source and get_source(module_name)
+        source: str | None = get_source and get_source(module_name)
         if source is None:
             raise ImportError(f"{module_name} has no Python source")
         self._path = spec.origin or module_name
-        source_hash = hash_bytes(source.encode())
-        own_name = f"{module_name}_{hash_bytes(os.fsencode(self._path))}{source_hash}"
-        if own_name not in sys.modules:
-            module = sys.modules[own_name] = types.ModuleType(own_name)
-            module.__file__, module.__package__ = self._path, spec.parent
-            try:
-                exec(compile(source, self._path, "exec"), module.__dict__)
-            except BaseException:
-                del sys.modules[own_name]
-                raise
-        return source_hash, sys.modules[own_name]
+        return source
 
     def _told(self, error: BaseException) -> str:
-        """Name an error and the last line of the user's module that it passed. No folder, since rejects are stored."""
-        frames = traceback.walk_tb(error.__traceback__)
-        lines = [line for frame, line in frames if frame.f_code.co_filename == self._path]
-        place = f" in line {lines[-1]} of {os.path.basename(self._path)}" if lines else ""
-        detail = str(error)[:300].encode(errors="backslashreplace").decode()
-        return f"{type(error).__name__}{place}" + (f" ({detail})" if detail else "")
+        """Name an error and the last line of the user's code that it passed. No folder, since rejects are stored."""
+        place = ""
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            path = frame.f_code.co_filename
+            if path == self._path or (os.path.isabs(path) and path != __file__ and not is_installed(path)):
+                place = f" in line {line} of {os.path.basename(path)}"
+        try:
+            words = str(error)[:300]
+        except Exception:
+            words = ""
+        return f"{type(error).__name__}{place}{quote(words) if words else ''}"

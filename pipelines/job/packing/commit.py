@@ -10,12 +10,13 @@ import msgspec
 
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import latest_copy, write_manifest
+from pipelines.curate.selection.selector import idle_warnings
 from pipelines.job.packing.assembly import checked_ledger, write_tables
 from pipelines.job.packing.replacing import as_known, check_replaces
 from pipelines.job.stage import FinishedStage, Stage, TaskContext
-from schemas.job import Job, Task
+from schemas.job import Job, Receipt, Task
 from schemas.manifest import Manifest
-from schemas.stages import CommitReceipt, PackSettings
+from schemas.stages import CommitReceipt, EncodeReceipt, PackSettings
 
 
 class CommitTask(Task, frozen=True, kw_only=True):
@@ -50,8 +51,19 @@ def publish_version(job: Job, task: CommitTask, current: Manifest | None, manife
     run = sum(receipt.job == job.name for receipt in receipts)
     input_bytes = sum(first.size for first in task.earlier[0].tasks)
     return CommitReceipt(
-        key=task.key, job=job.name, id=manifest.id, run=run, reused=len(receipts) - run, input_bytes=input_bytes
+        key=task.key,
+        job=job.name,
+        id=manifest.id,
+        run=run,
+        reused=len(receipts) - run,
+        input_bytes=input_bytes,
+        warnings=tuple(_idle_warnings(job, receipts)),
     )
+
+
+def _idle_warnings(job: Job, receipts: Sequence[Receipt]) -> list[str]:
+    idle = [set(receipt.idle_conditions) for receipt in receipts if isinstance(receipt, EncodeReceipt)]
+    return idle_warnings(PackSettings.of(job).recipe.where, set.intersection(*idle), "of the inputs") if idle else []
 
 
 def _after(current: Manifest | None, manifest: Manifest) -> Manifest:

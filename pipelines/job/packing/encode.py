@@ -40,10 +40,13 @@ class _Encoded(NamedTuple):
 
 
 def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
+    return encode_task(task, context, Selector.of(context.tools, PackSettings.of(context.job).recipe))
+
+
+def encode_task(task: EncodeTask, context: TaskContext, selector: Selector) -> EncodeReceipt:
     settings, layout = PackSettings.of(context.job), Layout(context.job.output)
     counts, unreported = PieceTallies(len(task.pieces)), task.size
     findings = FindingLog(task, settings.stops_at_dropped)
-    selector = Selector.of(context.tools, settings.recipe)
     with (
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "train", settings.spares_cache) as train,
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "val", settings.spares_cache) as val,
@@ -87,6 +90,7 @@ def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
         drops=drop_list,
         dropped_by=dict(drops.counts),
         absent_fields=tuple(sorted(selector.absent_fields)),
+        idle_conditions=tuple(sorted(selector.idle_conditions)),
     )
 
 

@@ -1,5 +1,6 @@
 """All that comes before a job's first stage: settle the tokenizer, check a sample and plan the tasks."""
 
+import contextlib
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import msgspec
 
 from formats.dataset.layout import Layout
-from formats.hashes import hash_bytes
+from formats.hashes import hash_bytes, hash_json
 from formats.peers import read_documents
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
@@ -16,9 +17,11 @@ from formats.tokenizer.tokenizer import stored_paths
 from pipelines.curate.selection.functions import UserFunction
 from pipelines.curate.selection.selector import Selector, absence_message
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
+from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.fidelity import loss_warning
 from pipelines.encode.sample import draw_sample
 from pipelines.job.packing.plan import cut_chats, plan_tasks
+from pipelines.job.packing.process import MapProcesses
 from pipelines.job.packing.replacing import as_known, check_replaces
 from pipelines.job.stage import PlannedJob
 from pipelines.read.pieces import cut_records
@@ -27,14 +30,21 @@ from schemas.job import Job
 from schemas.manifest import Manifest
 from schemas.pack import ImportConfig, JobConfig, PackConfig
 from schemas.sources import Piece, Source
-from schemas.stages import DatasetRecipe, EncodeTask, PackSettings
+from schemas.stages import DatasetRecipe, EncodeTask, MapFunction, PackSettings
 
 PACK_STAGES = ("pipelines.job.packing.encode:ENCODE", "pipelines.job.packing.commit:COMMIT")
+MAP_STAGES = (
+    "pipelines.job.packing.mapping:MAP",
+    "pipelines.job.packing.mapping:ENCODE_MAPPED",
+    "pipelines.job.packing.commit:COMMIT",
+)
 IMPORT_STAGES = ("pipelines.job.packing.encode:CONVERT", "pipelines.job.packing.commit:COMMIT")
 
 # Bytes of input. Writing into the same few pages again and again is faster than filling the page cache. But a small
 # dataset is worth keeping there for the run that follows, and so are shards that curation reads at once.
 _SPARE_CACHE_FROM = 1_000_000_000
+# It goes up when a correction changes what `--where` or `--map` makes of a record, so that no earlier task is reused.
+_SELECTION_VERSION = 2
 
 Warn = Callable[[str], None]
 SettingsChange = Callable[[dict[str, Any]], dict[str, Any]]
@@ -48,7 +58,24 @@ def plan_pack(
     config: PackConfig, sources: list[Source], tokenizer: Tokenizer, finally_set: SettingsChange, warn: Warn
 ) -> PlannedJob:
     """Plan a pack. `finally_set` gives, for the recipe's settings, those that the committed version will have."""
-    recipe = choose_recipe(config, (UserFunction(name).identity for name in config.maps))
+    if not config.maps:
+        return _plan_pack(config, sources, tokenizer, finally_set, warn, None)
+    with contextlib.ExitStack() as on_failure:
+        processes = on_failure.enter_context(contextlib.closing(MapProcesses()))
+        planned = _plan_pack(config, sources, tokenizer, finally_set, warn, processes)
+        on_failure.pop_all()
+    return planned._replace(tools=processes)
+
+
+def _plan_pack(
+    config: PackConfig,
+    sources: list[Source],
+    tokenizer: Tokenizer,
+    finally_set: SettingsChange,
+    warn: Warn,
+    processes: MapProcesses | None,
+) -> PlannedJob:
+    recipe = choose_recipe(config, processes.call(_identities, config.maps) if processes else ())
     layout, encoder = Layout(urls.normalize(config.output)), make_encoder(recipe, tokenizer)
     settings = finally_set(msgspec.to_builtins(recipe))
     current = check_replaces(layout, settings, tokenizer.info, as_known(sources), config.overwrite)
@@ -58,23 +85,21 @@ def plan_pack(
             f"in version {encoder.version} {encoder.corrections}. So all its tasks are done again, and its id may "
             f"change. The old version still opens as {layout.root}#{current.id}."
         )
-    selector = Selector.of(encoder, recipe)
-    sample = draw_sample(sources, encoder, selector.parser, config.max_record_size, thorough=False)
-    if selector.absent_fields:  # Only the whole job can show that no record has it.
-        warn(absence_message(selector.absent_fields, "in a sample", sources, encoder.paths))
-    if config.on_error == "skip" and config.max_rejected < 0.5:
-        sample.refuse_if_all_bad()
-    if warning := loss_warning(tokenizer, sample.texts):
-        warn(warning)
-    if recipe.kind == "text" and (warning := sample.spelled_warning(encoder)):  # The other kinds count in each record.
+    if processes:
+        texts = processes.call(_mapped_sample, config, recipe, sources, hear=warn)
+    else:
+        texts = _checked_sample(config, recipe, sources, encoder, warn)
+    if warning := loss_warning(tokenizer, texts):
         warn(warning)
     size = sum(source.size for source in sources)
-    accelerator = choose_accelerator(config, tokenizer, sample.texts, size)
+    accelerator = choose_accelerator(config, tokenizer, texts, size)
     cut = cut_chats if encoder.uses_template else cut_records
     tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint, cut, encoder.version)
+    if recipe.where or recipe.maps:
+        tasks = [msgspec.structs.replace(task, key=hash_json([task.key, _SELECTION_VERSION])) for task in tasks]
     job = _new_job(
         config,
-        PACK_STAGES,
+        MAP_STAGES if recipe.maps else PACK_STAGES,
         recipe,
         tokenizer,
         tasks,
@@ -83,9 +108,33 @@ def plan_pack(
         stops_at_dropped=config.on_dropped_content == "fail",
         spares_cache=size >= _SPARE_CACHE_FROM and not config.curates,
     )
-    if accelerator:
+    if accelerator and not processes:
         encoder = make_encoder(recipe, tokenizer, accelerator)
     return PlannedJob(job, tasks, tokenizer.stored_files(), encoder)
+
+
+def _checked_sample(
+    config: PackConfig, recipe: DatasetRecipe, sources: list[Source], encoder: TokenizingEncoder, warn: Warn
+) -> list[str]:
+    """Look for mistakes in a sample, and give its texts."""
+    selector = Selector.of(encoder, recipe)
+    sample = draw_sample(sources, encoder, selector.parser, config.max_record_size, thorough=False)
+    if selector.absent_fields:  # Only the whole job can show that no record has it.
+        warn(absence_message(selector.absent_fields, "in a sample", sources, encoder.paths))
+    if config.on_error == "skip" and config.max_rejected < 0.5:
+        sample.refuse_if_all_bad()
+    if recipe.kind == "text" and (warning := sample.spelled_warning(encoder)):  # The other kinds count in each record.
+        warn(warning)
+    return sample.texts
+
+
+def _identities(names: tuple[str, ...], warn: Warn) -> list[MapFunction]:
+    return [UserFunction(name).identity for name in names]
+
+
+def _mapped_sample(config: PackConfig, recipe: DatasetRecipe, sources: list[Source], warn: Warn) -> list[str]:
+    tokenizer = choose_tokenizer(config, lambda message: None)  # The caller has chosen it too, and has warned.
+    return _checked_sample(config, recipe, sources, make_encoder(recipe, tokenizer), warn)
 
 
 def _has_older_encoding(current: Manifest, recipe: DatasetRecipe, version: int) -> bool:

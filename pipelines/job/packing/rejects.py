@@ -10,6 +10,8 @@ from formats import storage
 from formats.dataset.layout import Layout, rejects_path
 from pipelines.read.pieces import place
 from schemas.errors import InputError
+from schemas.quotes import without_quotes
+from schemas.sources import Piece
 from schemas.stages import EncodeTask, Reject
 from schemas.stored import dump, load
 
@@ -31,15 +33,18 @@ class RejectLog(contextlib.ExitStack):
     def add(self, piece: int, rejects: list[tuple[int, str]]) -> None:
         for line, reason in sorted(rejects):
             if not self._skip_errors:
-                raise InputError(
-                    f"{place(self._task.pieces[piece], line)}: {reason}. "
-                    "Mend the record, or leave such records out with --on-error skip."
-                )
+                raise stopping_error(self._task.pieces[piece], line, reason)
             if self._file is None:
                 self._file = self.enter_context(storage.writer(self._layout.url(rejects_path(self._task.key))))
-            entry = dump([piece, line, reason]) + b"\n"
+            entry = dump([piece, line, without_quotes(reason)]) + b"\n"
             self._file.write(entry)
             self._digest.update(entry)
+
+
+def stopping_error(piece: Piece, line: int, reason: str) -> InputError:
+    return InputError(
+        f"{place(piece, line)}: {reason}. Mend the record, or leave such records out with --on-error skip."
+    )
 
 
 class TaskWithRejects(NamedTuple):

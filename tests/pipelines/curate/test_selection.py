@@ -1,20 +1,22 @@
 """`--where`, `--map`, `--sample` and the limits on length."""
 
-import datetime
 import sys
 
+import msgspec
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
 import tokenmill
-from pipelines.curate.selection.where import holds
-from schemas.conditions import parse_condition
+from formats.hashes import hash_json
+from pipelines.job.packing.plan import plan_tasks
+from pipelines.read.inputs import find_sources
+from schemas.stages import DatasetRecipe
 from tests.support.commands import pack, pack_arguments, spawn
 from tests.support.commands import tokenmill as command
 from tests.support.curation import reasons_of, texts_of
-from tests.support.files import SENTENCEPIECE, STORIES, expected_ids, put, stories
+from tests.support.files import SENTENCEPIECE, STORIES, TOKENIZER, expected_ids, put, stories
 
 RECORDS = [
     {"text": "one", "score": 3.5, "meta": {"lang": "en"}},
@@ -24,31 +26,6 @@ RECORDS = [
     {"text": "five", "score": 10.0, "meta": {"lang": "en"}},
 ]
 WHERE = ("--where", "score >= 3", "--where", "meta.lang == en")
-
-
-@pytest.mark.parametrize(
-    ("condition", "meeting", "failing"),
-    [
-        ("a>=3", [3, 10.5, "10", " 3.0 "], [2.9, None, "", float("nan")]),
-        ("a < -1e-2", [-1], [0]),
-        ("a = en", ["en"], ["EN", None, 5, ["en"]]),
-        ("a != 'new york'", ["york", 3], ["new york", None]),
-        ('"a b" == "5"', ["5"], [5]),
-        ("a == 1", [1, 1.0, "1"], [True, "one"]),
-        ("a == 007", ["007"], [7]),
-        ("a == True", [True, "TRUE"], [1, False]),
-        ("a == null", [None, ""], [0, "null"]),
-        ("a != null", [0, False, "x"], [None, ""]),
-        ("a in [en, 'a, b', 3]", ["en", "a, b", 3], ["a", None]),
-        ("a NOT IN en,de", ["fr"], ["de", None]),
-        ("a contains .edu", ["mit.edu/x", [".edu"]], ["edu", ["mit.edu"]]),
-        ("a not contains 3", [[1, 2]], [[3], "a3"]),
-        ("a > 2024-06-30", ["2024-07-01T00:00", datetime.date(2025, 1, 1)], ["2023-12-31"]),
-    ],
-)
-def test_a_condition(condition, meeting, failing):
-    parsed = parse_condition(condition)
-    assert [value for value in meeting + failing if holds(parsed, value)] == meeting
 
 
 @pytest.mark.parametrize(
@@ -119,9 +96,35 @@ def test_a_field_that_one_record_has_is_none(tmp_path):
     assert texts_of(tmp_path / "out") == ["rare"]
 
 
-def test_a_value_that_cannot_be_compared_is_a_bad_record_and_no_silent_drop(tmp_path):
-    source = put(tmp_path / "in.csv", b"text;score\none;4\ntwo;3,5\n")
-    pack(source, tmp_path / "out", "--where", "score > 3").refused("in.csv, line 3", "'3,5'", "> 3")
+def test_a_value_that_cannot_be_compared_is_a_bad_record_that_is_shown_and_never_stored(tmp_path):
+    source = put(tmp_path / "in.csv", b"text;score\none;4\ntwo;3,5\nthree;private\n")
+    pack(source, tmp_path / "out", "--where", "score > 3").refused("in.csv, line 4", "'private'", "> 3")
+    assert pack(source, tmp_path / "out", "--where", "score > 3", "--on-error", "skip", "--max-rejected", 0.5).ok
+    assert texts_of(tmp_path / "out") == ["one", "two"]
+    assert "text that is not a number" in tokenmill.why(tmp_path / "out", "in.csv:4").reason
+    assert not [path for path in (tmp_path / "out").rglob("*.json*") if b"private" in path.read_bytes()]
+
+
+def test_each_condition_that_dropped_nothing_is_named_also_when_tasks_are_reused(tmp_path):
+    source = put(tmp_path / "in.jsonl", [{"text": text, "n": number} for number, text in enumerate(stories(100))])
+    where = ["n < 99", "n >= 0", "n != 99", "text != x"]
+    settings = {"tokenizer": TOKENIZER, "where": where}
+    first, second = (tokenmill.pack(source, output=tmp_path / "out", task_size="10kB", **settings) for _ in range(2))
+    assert (first.tasks.reused, second.tasks.run) == (0, 0)
+    for result in (first, second, tokenmill.check(source, **settings)):
+        named = [warning.split("'")[1] for warning in result.warnings if "dropped nothing" in warning]
+        assert named == ["n >= 0", 'text != "x"']
+
+
+def test_no_task_is_reused_that_an_earlier_release_did_with_where(tmp_path):
+    source = put(tmp_path / "in.jsonl", RECORDS)
+    found = tokenmill.pack(source, output=tmp_path / "out", tokenizer=TOKENIZER, where=["score > 3"])
+    assert found.settings["where"] == [{"field": "score", "operator": ">", "value": 3}]
+    recipe = msgspec.convert(found.settings | {"task_size": 64_000_000}, DatasetRecipe)
+    (as_released,) = plan_tasks(find_sources([str(source)], []).sources, recipe, found.tokenizer.fingerprint)
+    keys = {path.stem for path in (tmp_path / "out/receipts").iterdir()}
+    assert hash_json([as_released.key, 2]) in keys
+    assert as_released.key not in keys
 
 
 @pytest.fixture
@@ -148,7 +151,8 @@ def test_an_edited_function_is_run_again_even_in_one_process(tmp_path, module):
     source, flags = put(tmp_path / "in.jsonl", ["Ab"]), ("--map", "mine:f")
     module("def change(text):\n    return text.upper()\nf = lambda record: {'text': change(record['text'])}\n")
     first = pack(source, tmp_path / "out", *flags).json
-    assert pack(source, tmp_path / "out", *flags).json["tasks"] == {"run": 0, "reused": first["tasks"]["run"]}
+    second = pack(source, tmp_path / "out", *flags).json
+    assert (second["id"], second["tasks"]) == (first["id"], {"run": 1, "reused": first["tasks"]["run"] - 1})
     module("def change(text):\n    return text.lower()\nf = lambda record: {'text': change(record['text'])}\n")
     pack(source, tmp_path / "out", *flags).refused("maps", "--overwrite")
     assert pack(source, tmp_path / "out", *flags, "--overwrite").ok

@@ -1,0 +1,112 @@
+"""The two stages that take the place of Tokenize in a pack with `--map`.
+
+Nothing can list all that a user's function depends on, so it is judged by what it returns. Map runs it on every record
+and keeps only a hash for each task. Tokenize runs it again, in new processes, and must get the same hash. So an earlier
+job's shards are reused only where they hold what the function returns now. And whenever the code or a file is edited,
+one of the two passes lies wholly before or after the edit, so no job commits a mixture.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+import msgspec
+
+from formats.dataset.layout import Layout
+from formats.hashes import hash_json
+from pipelines.curate.selection.selector import Selector
+from pipelines.encode.encoder import Encoder
+from pipelines.job.packing.encode import ENCODE, encode_task
+from pipelines.job.packing.process import MapProcesses, Send
+from pipelines.job.packing.rejects import stopping_error
+from pipelines.job.receipts import has_its_files, read_receipt
+from pipelines.job.stage import FinishedStage, Stage, TaskContext, finished_stage
+from pipelines.read.pieces import check_unchanged, read_pieces
+from schemas.errors import InputError
+from schemas.job import Job, Receipt
+from schemas.stages import EncodeReceipt, EncodeTask, MappedTask, MapReceipt, PackSettings
+from schemas.stored import dump, load
+
+R = TypeVar("R", bound=Receipt)
+
+
+def _in_own_process(work: Callable[..., R], task: EncodeTask, context: TaskContext) -> R:
+    processes: MapProcesses = context.tools
+    # A pool that was closed ends a task when it next reports.
+    heartbeat = partial(context.advance, 0)
+    return processes.call(work, task, context.job, context.threads, hear=context.advance, waiting=heartbeat)
+
+
+@lru_cache(maxsize=1)
+def _encoder(job: bytes) -> Encoder:
+    encoder: Encoder = ENCODE.load(load(job, Job))
+    return encoder
+
+
+def _map(task: EncodeTask, job: Job, threads: int, advance: Send) -> MapReceipt:
+    settings, unreported = PackSettings.of(job), task.size
+    selector = Selector.of(_encoder(dump(job)), settings.recipe)
+    with contextlib.closing(read_pieces(task.pieces, selector, settings.max_record_size)) as batches:
+        for piece, batch in batches:
+            if batch.rejects and not settings.skip_errors:
+                raise stopping_error(task.pieces[piece], *min(batch.rejects))
+            advance(min(batch.stored, unreported))
+            unreported = max(unreported - batch.stored, 0)
+    check_unchanged([piece.source for piece in task.pieces])
+    advance(unreported)
+    return MapReceipt(key=task.key, job=job.name, mapped=selector.mapped.hexdigest())
+
+
+def _plan_encoding(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> Iterator[MappedTask]:
+    first_pass = finished_stage(job, earlier, MAP)
+    for task, receipt in zip(first_pass.tasks, first_pass.receipts, strict=True):
+        fields: dict[str, Any] = msgspec.structs.asdict(task) | {"key": hash_json([task.key, receipt.mapped])}
+        yield MappedTask(**fields, mapped=receipt.mapped)
+
+
+def _encode(task: MappedTask, job: Job, threads: int, advance: Send) -> EncodeReceipt:
+    layout = Layout(job.output)
+    receipt = read_receipt(layout, task.key, EncodeReceipt)
+    if receipt and ENCODE.accepts(job, task, receipt) and has_its_files(layout, receipt):
+        mapped = _map(task, job, threads, advance).mapped
+    else:
+        encoder = _encoder(dump(job))
+        selector = Selector.of(encoder, PackSettings.of(job).recipe)
+        receipt = encode_task(task, TaskContext(job, encoder, threads, advance), selector)
+        mapped = selector.mapped.hexdigest()
+    if mapped != task.mapped:
+        raise InputError(
+            f"--map gave two different results for {task.pieces[0].source.url}, so nothing was committed. If its code "
+            "or a file that it reads was changed during the job, run the command again. Otherwise make its result "
+            "depend on the record alone: keep no state between calls, and seed random numbers with the record."
+        )
+    return receipt
+
+
+def _is_of_this_job(job: Job, task: EncodeTask, receipt: Receipt) -> bool:
+    return receipt.job == job.name
+
+
+MAP = Stage(
+    name="Map",
+    activity="Mapping",
+    task_type=EncodeTask,
+    receipt_type=MapReceipt,
+    plan=None,
+    run=partial(_in_own_process, _map),
+    load=lambda job: MapProcesses(),
+    unload=MapProcesses.close,
+    accepts=_is_of_this_job,
+)
+ENCODE_MAPPED = Stage(
+    name=ENCODE.name,
+    activity=ENCODE.activity,
+    task_type=MappedTask,
+    receipt_type=EncodeReceipt,
+    plan=_plan_encoding,
+    run=partial(_in_own_process, _encode),
+    load=MAP.load,
+    unload=MAP.unload,
+    accepts=_is_of_this_job,  # `_encode` reuses another job's, once it has run the function.
+)

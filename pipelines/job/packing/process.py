@@ -1,0 +1,135 @@
+"""The processes in which `--map` runs.
+
+The caller's process, or a cluster's worker, may have imported an earlier version of the user's code, or hold what that
+has read. A new process has neither, and its standard output is not the command's.
+"""
+
+import contextlib
+import importlib.util
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+from typing import Any, TypeVar
+
+import msgspec
+
+from formats import storage
+from formats.children import RESULT, Child, ChildFailedError
+from formats.imports import is_installed
+from formats.storage import urls
+from formats.text import visible
+from pipelines.job.process import set_up_process, start_process
+from schemas.errors import TokenmillError
+
+T = TypeVar("T")
+Send = Callable[[Any], None]
+
+# With a fixed seed, a set of texts has the same order in each process. And a process ends without flushing.
+_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
+_OUR_PACKAGES = ("schemas", "formats", "pipelines")
+_EXIT_SECONDS, _POLL_SECONDS = 2.0, 0.5
+
+
+class MapProcesses:
+    """Starts a process for each call that is under way at once, and keeps them for later calls until it is closed."""
+
+    def __init__(self) -> None:
+        self._idle: list[Child] = []
+
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        hear: Send = lambda value: None,
+        waiting: Callable[[], None] = lambda: None,
+    ) -> T:
+        """Call a module's function with the arguments, and then a `Send` that reaches `hear`. All travels as JSON.
+
+        `waiting` is called while the process is silent, and may raise to end it.
+        """
+        try:
+            child = self._idle.pop()
+        except IndexError:
+            child = start_process(__name__, _ENVIRONMENT | dict(os.environ))
+        try:
+            child.send(f"{function.__module__}:{function.__name__}", urls.known_credentials(), *arguments)
+            result = _result(child, hear, waiting)
+        except BaseException:
+            _end(child)
+            raise
+        self._idle.append(child)
+        typed: T = msgspec.convert(result, inspect.signature(function).return_annotation)
+        return typed
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for child in idle:
+            _end(child)
+
+
+def _result(child: Child, hear: Send, waiting: Callable[[], None]) -> Any:
+    try:
+        while True:
+            if not Child.with_news([child], _POLL_SECONDS):
+                waiting()
+                continue
+            event, (value,) = child.receive()
+            if event == RESULT:
+                return value
+            hear(value)
+    except ChildFailedError as error:
+        if error.trace:
+            raise RuntimeError(f"The process that runs --map failed:\n{error.trace}") from None
+        raise TokenmillError(
+            f"The process that runs --map {error}, as one does when the function crashes or memory runs out. "
+            "Mend the function, or give fewer --workers, and run the command again."
+        ) from None
+
+
+def _end(child: Child) -> None:
+    child.hang_up()
+    child.reap(_EXIT_SECONDS)
+    child.close()
+
+
+def main() -> None:
+    parent = set_up_process()
+    sys.path.append(os.getcwd())
+    _distrust_bytecode()
+
+    def work(name: str, arguments: list[Any]) -> Any:
+        function = pkgutil.resolve_name(name)
+        types = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+        return function(*map(msgspec.convert, arguments, types), partial(parent.send, "value"))
+
+    with storage.attended(lambda note: print(visible(note), file=sys.stderr)):
+        while True:
+            name, (credentials, *arguments) = parent.receive()
+            urls.remember(credentials)
+            parent.answer(partial(work, name, arguments))
+
+
+def _distrust_bytecode() -> None:
+    """Compile the user's modules anew. Python takes a .pyc for current if the source has the same size and second.
+
+    An installed library, which may take long to compile, keeps bytecode that is younger than its source.
+    """
+    from_bytecode = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        if name.partition(".")[0] in _OUR_PACKAGES or (is_installed(loader.path) and not _was_edited(loader.path)):
+            return from_bytecode(loader, name)
+        return loader.source_to_code(loader.get_data(loader.path), loader.path)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[assignment]
+
+
+def _was_edited(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime_ns > os.stat(importlib.util.cache_from_source(path)).st_mtime_ns
+    return False
