@@ -192,8 +192,9 @@ def _operand(value: Any, condition: Condition) -> Operand:
             f"{value} is no number, date or time. Write one as 1234.5, 2024-03-05 or 14:30, "
             "or end the condition with `as text` to compare by the order of characters"
         )
+    day = timestamps[0] if timestamps and value.isdecimal() else None
     kind: Literal["number", "text"] = "number" if is_ordering and number is not None else "text"
-    return Operand(kind, value, number, _WORDS.get(value.lower()), timestamps[0] if len(timestamps) == 1 else None)
+    return Operand(kind, value, number, _WORDS.get(value.lower()), day)
 
 
 def _check_reading(condition: Condition) -> None:

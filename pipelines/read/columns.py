@@ -20,10 +20,11 @@ class NarrowFloat(float):
 
     stored_type: ClassVar[type[np.floating[Any]]]
 
-    def rounded(self, number: float) -> float:
-        """Give a number as this one's type would store it, if it can."""
+    @classmethod
+    def rounded(cls, number: float) -> float:
+        """Give a number as this type would store it, if it can."""
         with np.errstate(all="ignore"):
-            stored = float(self.stored_type(number))
+            stored = float(cls.stored_type(number))
         return stored if math.isfinite(stored) else number
 
 

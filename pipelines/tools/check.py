@@ -49,7 +49,7 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     encoder = make_encoder(recipe, tokenizer)
     selector = Selector.of(encoder, recipe)
     sample = draw_sample(inputs.sources, encoder, selector.parser, config.max_record_size, thorough=True)
-    if selector.absent_fields:
+    if selector.absent_fields and sample.read:
         raise InputError(absence_message(selector.absent_fields, "in the sample", inputs.sources, encoder.paths))
     _check_rejects(sample, reporter)
     for message in idle_warnings(recipe.where, selector.idle_conditions, "in the sample"):

@@ -53,7 +53,7 @@ class Selector(RecordParser):
         except BadRecord as error:
             self.mapped.update(b"!" + ascii(without_quotes(str(error))).encode())
             raise
-        self.mapped.update(_encode(value))
+        self.mapped.update(_as_bytes(value))
         return value
 
     def _meets_all(self, record: Mapping[str, Any]) -> bool:
@@ -87,6 +87,13 @@ class Selector(RecordParser):
         except MissingField as error:
             named = {key: value for key, value in record.items() if isinstance(key, str)}
             raise BadRecord(f"after --map, {error.reason(field_paths(named, depth=1))}") from None
+
+
+def _as_bytes(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:  # A chat may have JSON within a text, and that a lone surrogate.
+        return ascii(value).encode()
 
 
 def _nested(value: Any, keys: list[str]) -> Any:

@@ -27,6 +27,8 @@ from schemas.spellings import (
     timestamps_of_number,
 )
 
+_Test = Callable[[Any], bool]
+
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _TRUTHS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False, "1.0": True, "0.0": False}
 # A list of texts, as JSON, Python or numpy writes one into a table's cell.
@@ -72,24 +74,19 @@ class Comparison:
                 f"({remedy})"
             ) from None
 
-    def _shortcuts_by_type(self) -> dict[type, Callable[[Any], bool]]:
+    def _shortcuts_by_type(self) -> dict[type, _Test]:
         """Give quick ways to `_meets` for the commonest cases: plain numbers, and the equality of texts."""
-        kinds, compare, is_negated = {operand.kind for operand in self._operands}, self._compare, self._is_negated
+        kinds = {operand.kind for operand in self._operands}
         if self._is_search or self._has_null:
             return {}
-        if kinds == {"text"} and compare is operator.eq:
-            texts = {operand.text for operand in self._operands}
-            return {str: lambda text: self._meets(text) if text[:1] == "[" else (text in texts) != is_negated}
-        numbers = [float(operand.number or 0) for operand in self._operands]
-        if kinds != {"number"} or any(
-            abs(number) >= 2**53 or exact(number) != operand.number
-            for number, operand in zip(numbers, self._operands, strict=True)
-        ):
+        if kinds == {"text"} and self._compare is operator.eq:
+            is_among = self._plain_test([operand.text for operand in self._operands])
+            return {str: lambda text: self._meets(text) if text[:1] == "[" else is_among(text)}
+        wanted: list[Any] = [operand.number for operand in self._operands]
+        if kinds != {"number"} or any(abs(number) >= 2**53 or exact(float(number)) != number for number in wanted):
             return {}
-        first, members = numbers[0], set(numbers)
-
-        def by_number(number: float) -> bool:
-            return (number in members) != is_negated if compare is operator.eq else compare(number, first)
+        numbers = list(map(float, wanted))
+        by_number = self._plain_test(numbers)
 
         def by_text(text: str) -> bool:
             try:
@@ -97,7 +94,16 @@ class Comparison:
             except ValueError:
                 return self._meets(text)
 
-        return {int: by_number, float: by_number} | ({} if self.condition.reading else {str: by_text})
+        shortcuts: dict[type, _Test] = {int: by_number, float: by_number}
+        for width in NarrowFloat.__subclasses__():
+            shortcuts[width] = self._plain_test(list(map(width.rounded, numbers)))
+        return shortcuts if self.condition.reading else shortcuts | {str: by_text}
+
+    def _plain_test(self, wanted: list[Any]) -> _Test:
+        compare, is_negated, members, first = self._compare, self._is_negated, set(wanted), wanted[0]
+        if compare is operator.eq:
+            return lambda found: (found in members) != is_negated
+        return lambda found: compare(found, first)
 
     def _meets(self, found: Any) -> bool:
         if found is None:

@@ -34,7 +34,8 @@ def checked_ledger(job: Job, written: FinishedStage[EncodeTask, EncodeReceipt]) 
     for finished, receipt in zip(written.tasks, written.receipts, strict=True):
         ledger.add(finished, receipt)
     _check_evidence(layout, ledger, written.receipts, settings)
-    if absent := set.intersection(*(set(receipt.absent_fields) for receipt in written.receipts)):
+    absent = set.intersection(*(set(receipt.absent_fields) for receipt in written.receipts))
+    if absent and ledger.records.read:
         message = absence_message(absent, "of the inputs", ledger.sources, settings.recipe.fields)
         raise InputError(f"{message} Nothing was committed. Name one of them.")
     _check_counts(layout, ledger, settings.max_rejected)

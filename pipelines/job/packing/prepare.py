@@ -119,7 +119,7 @@ def _checked_sample(
     """Look for mistakes in a sample, and give its texts."""
     selector = Selector.of(encoder, recipe)
     sample = draw_sample(sources, encoder, selector.parser, config.max_record_size, thorough=False)
-    if selector.absent_fields:  # Only the whole job can show that no record has it.
+    if selector.absent_fields and sample.read:  # Only the whole job can show that no record has it.
         warn(absence_message(selector.absent_fields, "in a sample", sources, encoder.paths))
     if config.on_error == "skip" and config.max_rejected < 0.5:
         sample.refuse_if_all_bad()

@@ -22,6 +22,7 @@ from formats import storage
 from formats.children import RESULT, Child, ChildFailedError
 from formats.imports import is_installed
 from formats.storage import urls
+from formats.storage.waiting import Wait
 from formats.text import visible
 from pipelines.job.process import set_up_process, start_process
 from schemas.errors import TokenmillError
@@ -46,12 +47,14 @@ class MapProcesses:
         function: Callable[..., T],
         *arguments: Any,
         hear: Send = lambda value: None,
-        waiting: Callable[[], None] = lambda: None,
+        waiting: Callable[[], None] | None = None,
     ) -> T:
         """Call a module's function with the arguments, and then a `Send` that reaches `hear`. All travels as JSON.
 
-        `waiting` is called while the process is silent, and may raise to end it.
+        `waiting` is called while the process is silent, and may raise to end it. Without it, the wait is like one for
+        a store: it is noted when long, and ends when the caller has left.
         """
+        waiting = waiting or partial(Wait("run", "--map", patience=0).sleep, 0.01, "it is loading, or trying a sample")
         try:
             child = self._idle.pop()
         except IndexError:

@@ -139,3 +139,13 @@ def test_prints_go_to_standard_error(tmp_path, command):
     result = spawn("tokenmill", *arguments, "--map", "mine:f", cwd=tmp_path).ok
     assert isinstance(json.loads(result.out), dict)
     assert [words for words in ("at import", "in a call", "raw", "from C") if words not in result.err] == []
+
+
+def test_a_clusters_workers_keep_no_old_code_and_send_back_no_exceptions_text(tmp_path, dask_cluster):
+    dask_cluster.client.run(lambda folder: sys.path.append(folder), str(tmp_path))
+    Path("mine.py").write_text("from helper import f")
+    source, flags = put(tmp_path / "in.jsonl", ["private"]), ("--map", "mine:f", *dask_cluster.flags)
+    Path("helper.py").write_text("f = lambda record: {'text': 'old'}")
+    assert pack(source, tmp_path / "out", *flags).ok
+    Path("helper.py").write_text("f = lambda record: int(record['text'])")
+    assert "private" not in pack(source, tmp_path / "out", *flags).refused("ValueError in line 1 of helper.py").err

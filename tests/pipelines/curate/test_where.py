@@ -129,6 +129,7 @@ def test_a_condition(condition, meeting, failing):
         ("a contains 24", 2024, "not text or a list", {"as text": True}),
         ("a > 2024", dt.date(2025, 1, 1), "a date, not a number", {"as text": True}),
         ("a > 2024", "2025-01-01", "a date, not a number", {}),
+        ("a == 2024-03", dt.date(2024, 3, 5), "a date, not text", {}),
         ("a > 12:00", dt.datetime(2024, 1, 1), "not a time", {}),
         ("a != en", {"b": "en"}, "dotted path", {}),
         ("a not contains en", [{"b": "en"}], "dotted path", {}),
