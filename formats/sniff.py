@@ -47,7 +47,7 @@ _MAGICS = [
         (rb"BZh[1-9]", Content.BZ2),
         (rb"\xfd7zXZ\0", Content.XZ),
         (rb"PAR1", Content.PARQUET),
-        (rb"PK\x03\x04|.{257}ustar(\x0000|  \0)", Content.ARCHIVE),
+        (rb"PK(\x03\x04|\x05\x06)|.{257}ustar(\x0000|  \0)", Content.ARCHIVE),
         (rb"ARROW1|\xff\xff\xff\xff", Content.ARROW),
         (re.escape(SHARD_MAGIC), Content.SHARD),
         (re.escape(MEGATRON_MAGIC), Content.MEGATRON),
@@ -55,7 +55,7 @@ _MAGICS = [
         (rb"version https://git-lfs", Content.LFS_POINTER),
         (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)", Content.HTML),
         (rb"(\xef\xbb\xbf)?\s*\{", Content.JSONL),
-        (rb"(\xef\xbb\xbf)?\s*\[(?![^\n]*\]\s*\n\s*[{\[])\s*[{\"\]]", Content.JSON_ARRAY),
+        (rb"(\xef\xbb\xbf)?\s*\[(?![^\n]*\]\s*\n\s*[{\[])\s*[{\"\[\]]", Content.JSON_ARRAY),
     )
 ]
 _TOKEN_SUFFIXES = {".pbin": Content.MODALITIES, ".ds": Content.DATATROVE, ".bin": Content.MEGATRON}

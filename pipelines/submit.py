@@ -88,9 +88,9 @@ def run_job(
 
 def _find_files(config: PackConfig | ImportConfig, reporter: Reporter) -> _FoundWork:
     if isinstance(config, ImportConfig):
-        inputs, preparer = find_token_files(config.inputs, config.val), "packing.prepare:prepare_import"
+        inputs, preparer = find_token_files(config.inputs, config.val, config.reading), "packing.prepare:prepare_import"
     else:
-        inputs = find_sources(config.inputs, config.val)
+        inputs = find_sources(config.inputs, config.val, reading=config.reading)
         preparer = "curating.prepare:prepare_pack" if config.curates else "packing.prepare:prepare_pack"
     for warning in inputs.warnings:
         reporter.warn(warning)

@@ -1,5 +1,6 @@
 """The settings of `tokenmill pack`, `check` and `import`."""
 
+import codecs
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,6 +10,7 @@ from schemas.conditions import parse_condition
 from schemas.errors import SettingsError
 from schemas.manifest import Kind, TrainOn
 from schemas.settings import Config, Natural, Positive, Share, Size, about
+from schemas.sources import Quoting, ReadAs, Reading
 
 
 class JobConfig(Config, frozen=True, kw_only=True):
@@ -21,6 +23,18 @@ class JobConfig(Config, frozen=True, kw_only=True):
         Share, about("The share of documents that a hash of their content sends to validation.")
     ] = 0.0
     eos: Annotated[str | None, about("The token that ends a document, or none. Default: the tokenizer's.")] = None
+    encoding: Annotated[str, about("The encoding of text files that have no byte order mark, such as cp1252.")] = (
+        "utf-8"
+    )
+    quoting: Annotated[
+        Quoting | None, about("For CSV and TSV: how a quote in a cell is written. Default: as the file shows.")
+    ] = None
+    records_key: Annotated[
+        str | None, about("For a JSON object: the key or dotted path that holds the records, or . if it is one itself.")
+    ] = None
+    read_as: Annotated[
+        ReadAs | None, about("For .txt and unknown suffixes: a file is a table with a header, or one text.")
+    ] = None
     on_error: Annotated[Literal["fail", "skip"], about("Stop at a bad record, or leave it out and list it.")] = "fail"
     max_rejected: Annotated[Share, about("With --on-error skip: the job fails past this share of records.")] = 0.01
     max_record_size: Annotated[Size, about("A larger record stops the job.")] = 256 << 20
@@ -34,6 +48,28 @@ class JobConfig(Config, frozen=True, kw_only=True):
             raise SettingsError("INPUT is missing. Name the files, folders or URLs to read.")
         if self.val_fraction == 1:
             raise SettingsError("--val-fraction 1 leaves nothing to train on. Give a share such as 0.01.")
+        _codec_name(self.encoding)
+
+    @property
+    def reading(self) -> Reading:
+        encoding = _codec_name(self.encoding)
+        return Reading(
+            encoding="" if encoding in ("utf-8", "utf-8-sig") else encoding,
+            quoting=self.quoting,
+            records_key=self.records_key or None,
+            read_as=self.read_as,
+        )
+
+
+def _codec_name(encoding: str) -> str:
+    try:
+        b"text".decode(encoding, "ignore")  # This refuses a codec that is not for text, such as hex.
+        return codecs.lookup(encoding).name
+    except (LookupError, ValueError):
+        raise SettingsError(
+            f'--encoding cannot be {encoding!r}. Give one that Python knows, such as cp1252 (Excel\'s "ANSI" in '
+            "western Europe and the Americas), cp1251, shift_jis, gb18030 or utf-16-le."
+        ) from None
 
 
 class PackConfig(JobConfig, frozen=True, kw_only=True):

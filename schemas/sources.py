@@ -1,7 +1,7 @@
 """The raw files of a job, and the parts of them that its tasks read."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -9,6 +9,11 @@ from schemas.stored import Frozen
 
 # What planning learned of another tool's token file. "format" names the tool, whose module gives the other keys.
 TokenFile = dict[str, Any]
+
+Quoting = Literal["doubled", "backslash", "none"]
+ReadAs = Literal["table", "text"]
+# The fields that all of a file's records have from its partition, as text or null.
+PartitionFields = tuple[tuple[str, str | None], ...]
 
 # A dataset on the Hub: its repository, the revision if one is named, and the path from its slash on.
 HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/[^/]+|refs/pr/\d+|[^/]+))?(/.*)?", re.DOTALL)
@@ -20,10 +25,41 @@ def pinned(url: str, commit: str) -> str:
     return f"hf://datasets/{match[1]}@{commit}{match[3] or ''}" if match else url
 
 
+class Reading(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """How the user asks for files to be read, where they cannot tell it themselves. No `encoding` means UTF-8."""
+
+    encoding: str = ""
+    quoting: Quoting | None = None
+    records_key: str | None = None
+    read_as: ReadAs | None = None
+
+
+DEFAULT_READING = Reading()
+
+
+class ZipEntry(Frozen, frozen=True, kw_only=True):
+    """What a zip's index says of a member."""
+
+    method: int
+    stored_size: int
+    crc: int
+
+
+class Member(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """Where a file lies in an archive. One that `is_sequential` is reached only by decompressing all before it."""
+
+    archive: str
+    archive_size: int
+    offset: int
+    zip: ZipEntry | None = None
+    is_sequential: bool = False
+
+
 class Source(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """One input file. `name` is relative to the INPUT that matched it; `stamp` changes when the file does.
 
     A file on the Hub has the `commit` that planning saw. It is no part of `url`, so a later job knows the file again.
+    A `member` of an archive has the archive's `stamp`, and its `url` goes on from the archive's as from a folder's.
     """
 
     url: str
@@ -32,11 +68,14 @@ class Source(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     stamp: str
     split: str = "train"
     commit: str = ""
+    member: Member | None = None
+    partition: PartitionFields = ()
+    reading: Reading = DEFAULT_READING
 
     @property
     def address(self) -> str:
-        """Where to read the file."""
-        return pinned(self.url, self.commit)
+        """Where to read the file, or its archive."""
+        return pinned(self.member.archive if self.member else self.url, self.commit)
 
 
 class Piece(Frozen, frozen=True, kw_only=True, omit_defaults=True):

@@ -16,11 +16,12 @@ from formats import storage
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.findings import spelled_warning
 from pipelines.read.pieces import is_seekable, place, read_piece
-from pipelines.read.records import RecordBatch, RecordParser
+from pipelines.read.records import RecordBatch, RecordParser, with_advice
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
 _EXCERPT = 4096  # Characters of one text.
+_NEAR_START = 1 << 20  # Bytes of a compressed tar, whose later members cost too much to reach.
 _MOST_PICKS, _MOST_PICKED_BYTES = 4000, 8_000_000
 
 
@@ -48,7 +49,7 @@ class Sample:
 
     def first_reject(self) -> str:
         piece, line, reason = min(self.rejects, key=lambda reject: reject[0].start)
-        return f"{quick_place(piece, line)}: {reason}"
+        return f"{quick_place(piece, line)}: {with_advice(reason)}"
 
     def spelled_warning(self, encoder: TokenizingEncoder) -> str | None:
         token = next(filter(None, map(encoder.spelled_in, self.texts)), None)
@@ -82,8 +83,9 @@ def draw_sample(
     spread = _spread(sources, count, window)
     seekable = _seekable(sources, sorted({spot.source for spot in spread if spot.start}))
     weights: Counter[_Spot] = Counter()
+    stand_ins = _stand_ins(sources, {spot.source for spot in spread})
     for spot, weight in sorted(spread.items()):
-        weights[spot if spot.source in seekable else _Spot(spot.source, 0)] += weight
+        weights[spot if spot.source in seekable else _Spot(stand_ins.get(spot.source, spot.source), 0)] += weight
 
     def look(spot: _Spot) -> tuple[Piece, RecordBatch]:
         source = sources[spot.source]
@@ -146,6 +148,20 @@ def _spread(sources: Sequence[Source], count: int, window: int) -> Counter[_Spot
     for number in range(len(sources) if len(sources) <= count else 1):
         spots.setdefault(_Spot(number, 0), 0)
     return spots
+
+
+def _stand_ins(sources: Sequence[Source], numbers: set[int]) -> dict[int, int]:
+    """For each of these sources that lies deep in a compressed tar, choose one near the tar's start."""
+    near: defaultdict[str, list[int]] = defaultdict(list)
+    stand_ins = {}
+    for number, source in enumerate(sources):
+        if source.member and source.member.is_sequential:
+            first = near[source.member.archive]
+            if not first or source.member.offset < _NEAR_START:
+                first.append(number)
+            elif number in numbers:
+                stand_ins[number] = first[number % len(first)]
+    return stand_ins
 
 
 def _seekable(sources: Sequence[Source], numbers: list[int]) -> set[int]:

@@ -8,10 +8,10 @@ from collections.abc import Generator, Iterator
 from functools import partial
 from typing import IO, Any
 
-from formats import storage
 from formats.sniff import Content
+from pipelines.read.archives import open_source
 from pipelines.read.columns import check_size, column_paths, halved, parse_rows
-from pipelines.read.heads import Head, decompressed, head_of
+from pipelines.read.heads import Head, content_of, head_of
 from pipelines.read.records import RecordBatch, RecordParser, paths_to_read, top_keys
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
@@ -29,7 +29,7 @@ def place(piece: Piece, line: int) -> str:
 
 def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
     with (
-        storage.reader(source.address, source.size) as file,
+        open_source(source) as file,
         _explaining(source),
         contextlib.closing(_record_batches(file, source)) as batches,
     ):
@@ -68,8 +68,8 @@ def _explaining(source: Source) -> Iterator[None]:
 
 def _record_batches(file: IO[bytes], source: Source) -> Generator[tuple[Any, int], None, None]:
     """Yield each record batch with the bytes of the file that it stands for."""
-    is_stream = not head_of(file, source.url, source.name).data.startswith(_FILE_MAGIC)
-    content = decompressed(file, source.url, source.name)
+    is_stream = not head_of(file, source).data.startswith(_FILE_MAGIC)
+    content = content_of(file, source)
     if is_stream:
         position = 0
         with _WholeReads(content) as stream:  # type: ignore[arg-type]

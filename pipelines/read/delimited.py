@@ -2,19 +2,30 @@
 
 import contextlib
 import io
+import math
 import re
 from collections import deque
 from collections.abc import Iterator
 from typing import IO
 
-from formats import storage
-from pipelines.read.delimited_header import HEADER_LINES, TableHeader, csv_module, find_header, names_in
-from pipelines.read.heads import TABLE_SUFFIXES, Head, check_text, decompressed, head_of
-from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record, paths_to_read, shown_name
+from pipelines.read.archives import open_source
+from pipelines.read.delimited_header import HEADER_LINES, NO_SEPARATOR, TableHeader, csv_module, find_header, names_in
+from pipelines.read.heads import TABLE_SUFFIXES, Head, check_text, content_of, head_of, suffix_of
+from pipelines.read.quoting import choose_quoting, reads_two_ways, split_rows
+from pipelines.read.records import (
+    BATCH_BYTES,
+    QUOTING_ADVICE,
+    RecordBatch,
+    RecordParser,
+    add_record,
+    paths_to_read,
+    shown_name,
+)
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 from schemas.units import format_size, plural
 
+_QUOTING_BYTES = 1 << 20  # The quoting is told from so many, starting at a line with a quote.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _QUOTE_RULE = "in a cell that starts with a quote, each other quote is doubled, and one ends the cell"
 
@@ -28,7 +39,7 @@ def place(piece: Piece, line: int) -> str:
 
 
 def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
-    with storage.reader(source.address, source.size) as file, _opened(file, source, BATCH_BYTES) as lines:
+    with open_source(source) as file, _opened(file, source, BATCH_BYTES) as lines:
         header = find_header(lines.first(), paths)
     return _listed(header) if header else []
 
@@ -61,6 +72,7 @@ class _TableLines:
         self._text, self._url, self._max_record = text, url, max_record
         self._ahead: deque[str] = deque()
         self.count = self.row_start = self.row_size = 0
+        self.row: list[str] = []
 
     def first(self) -> list[str]:
         """Look at the lines among which the header is. They are handed out all the same."""
@@ -70,8 +82,21 @@ class _TableLines:
             size += len(line)
         return [line[:BATCH_BYTES] for line in self._ahead]
 
+    def peek(self) -> str:
+        if not self._ahead:
+            self._ahead.append(self._read())
+        return self._ahead[0]
+
+    def ahead(self) -> tuple[list[str], bool]:
+        """Look at many of the next lines, and tell whether they are the last."""
+        size, line = sum(map(len, self._ahead)), "\n"
+        while size < _QUOTING_BYTES and (line := self._read()):
+            self._ahead.append(line)
+            size += len(line)
+        return list(self._ahead), not line
+
     def start_row(self) -> None:
-        self.row_start, self.row_size = self.count, 0
+        self.row_start, self.row_size, self.row = self.count, 0, []
 
     def __iter__(self) -> "_TableLines":
         return self
@@ -81,11 +106,12 @@ class _TableLines:
         if not line:
             raise StopIteration
         self.count += 1
+        self.row.append(line)
         self.row_size += len(line)
         if self.row_size > self._max_record:
             raise InputError(
                 f"{self._url}, line {self.row_start + 1}: the record is over {format_size(self._max_record)}. "
-                "Check that its quotes are closed, or raise --max-record-size."
+                f"Check that its quotes are closed, or raise --max-record-size. {QUOTING_ADVICE}."
             )
         return line
 
@@ -95,8 +121,8 @@ class _TableLines:
 
 @contextlib.contextmanager
 def _opened(file: IO[bytes], source: Source, max_record: int) -> Iterator[_TableLines]:
-    check_text(head_of(file, source.url, source.name), source, "CSV or TSV")
-    content = decompressed(file, source.url, source.name)
+    check_text(head_of(file, source), source, "CSV or TSV")
+    content = content_of(file, source)
     with io.TextIOWrapper(content, "utf-8-sig", "surrogateescape", newline="") as text:
         yield _TableLines(text, source.url, max_record)
 
@@ -106,8 +132,15 @@ def _rows(lines: _TableLines, header: TableHeader, piece: Piece) -> Iterator[tup
     csv = csv_module()
     while lines.count < header.stop:
         next(lines)
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True)
+    quoting, may_be_unquoted = piece.source.reading.quoting, _may_be_unquoted(lines.row, header, piece.source)
+    reader = split_rows(lines, header, quoting or "doubled")
+    chooses_from = math.inf if quoting else 0  # A line. Those without a quote read alike in any quoting.
     while True:
+        if lines.count >= chooses_from and '"' in lines.peek():
+            next_lines, is_last = lines.ahead()
+            quoting = choose_quoting(next_lines, header, may_be_unquoted, lines.count == header.stop, is_last)
+            chooses_from = math.inf if quoting or may_be_unquoted else lines.count + len(next_lines)
+            reader = split_rows(lines, header, quoting or "doubled")
         lines.start_row()
         try:
             cells = next(reader)
@@ -117,10 +150,23 @@ def _rows(lines: _TableLines, header: TableHeader, piece: Piece) -> Iterator[tup
             if lines.count > lines.row_start + 1:  # The lines that it took may have been rows.
                 raise InputError(
                     f"{place(piece, lines.row_start)}: a quote opens a cell, and is not closed as it should be by line "
-                    f"{lines.count}. The file may be cut short. Otherwise mend it: {_QUOTE_RULE}."
+                    f"{lines.count}. The file may be cut short. {QUOTING_ADVICE}. Otherwise mend it: {_QUOTE_RULE}."
                 ) from None
             cells = None
+        is_in_doubt = may_be_unquoted and not quoting and '"' in lines.row[0]
+        if is_in_doubt and cells and reads_two_ways(lines.row, cells, header):
+            effect = f"they join {len(lines.row)} lines into one row" if len(lines.row) > 1 else "they are left out"
+            raise InputError(
+                f"{place(piece, lines.row_start)} can be read two ways. With --quoting doubled, its quotes enclose a "
+                f"cell, so {effect}. With --quoting none, they are part of the text. Give one of the two."
+            )
         yield lines.row_start, cells
+
+
+def _may_be_unquoted(first_lines: list[str], header: TableHeader, source: Source) -> bool:
+    """Only a separator that is rare in text serves without quotes, and a quoted name shows that this file has them."""
+    is_one_column_of_tsv = header.separator == NO_SEPARATOR and suffix_of(source.name) == ".tsv"
+    return (header.separator in "\t|" or is_one_column_of_tsv) and '"' not in first_lines[header.start]
 
 
 class _RowReader:
@@ -129,7 +175,7 @@ class _RowReader:
     def __init__(self, header: TableHeader, parser: RecordParser, url: str) -> None:
         self._parser, self._names, self._found = parser, header.names, _listed(header)
         self._columns = header.columns(paths_to_read(parser, filter(None, header.names)), url)
-        self._width = max(number for number, name in enumerate(header.names, 1) if name)
+        self._fits, self._width = header.fits, header.width
 
     def add(self, batch: RecordBatch, line: int, cells: list[str] | None) -> None:
         if cells is None:
@@ -150,7 +196,7 @@ class _RowReader:
         return len(cells) > 1 and self._names[-1] in cells[-1] and names_in(cells) == self._names
 
     def _fault(self, cells: list[str]) -> str | None:
-        if len(cells) < self._width or any(map(str.strip, cells[len(self._names) :])):
+        if len(cells) != len(self._names) and not self._fits(cells):
             return (
                 f"it has {plural(len(cells), 'cell')}, and the header has {self._width} "
                 "(a cell with a separator or a line break needs quotes)"

@@ -13,7 +13,7 @@ from schemas.errors import InputError
 HEADER_LINES = 30  # The header starts within so many lines.
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]*', re.IGNORECASE)  # A first line that Excel reads.
-_NO_SEPARATOR = "\ud800"  # No decoded text holds it.
+NO_SEPARATOR = "\ud800"  # No decoded text holds it.
 
 
 class TableHeader(NamedTuple):
@@ -24,6 +24,16 @@ class TableHeader(NamedTuple):
     separator: str
     names: list[str]
     is_spaced: bool
+
+    @property
+    def width(self) -> int:
+        """Count the columns up to the last that has a name."""
+        return max(number for number, name in enumerate(self.names, 1) if name)
+
+    def fits(self, cells: list[str]) -> bool:
+        return len(cells) == len(self.names) or (
+            len(cells) >= self.width and not any(map(str.strip, cells[len(self.names) :]))
+        )
 
     def columns(self, paths: Sequence[str], url: str) -> dict[str, int]:
         """Find each wanted field's column: by its exact name, or else in any letter case and spacing of its words."""
@@ -69,18 +79,21 @@ def find_header(lines: Sequence[str], paths: Sequence[str], wants_all: bool = Fa
     separators = _SEPARATORS
     if lines and (declared := _DECLARED.fullmatch(lines[0])):
         separators, lines = declared[1], ["\n", *lines[1:]]
-    wanted = set(map(_plain, paths))
     rows = [row for separator in separators for row in _possible_headers(lines, separator)]
-    naming = [row for row in rows if wanted & set(map(_plain, row.names))]
+    naming = [row for row in rows if names_any(row, paths)]
     if wants_all and not naming:
-        rows = [row for row in rows if _heads_a_table(row, lines)] or rows
+        rows = [row for row in rows if heads_a_table(row, lines)] or rows
     header = min(naming or rows, key=lambda row: (row.start, -len(row.names)), default=None)
     if header and len(header.names) == 1:  # A single column's cells need no quotes around a comma.
-        return header._replace(separator=_NO_SEPARATOR)
+        return header._replace(separator=NO_SEPARATOR)
     return header
 
 
-def _heads_a_table(header: TableHeader, lines: Sequence[str]) -> bool:
+def names_any(header: TableHeader, paths: Sequence[str]) -> bool:
+    return not set(map(_plain, paths)).isdisjoint(map(_plain, header.names))
+
+
+def heads_a_table(header: TableHeader, lines: Sequence[str]) -> bool:
     csv, widths = csv_module(), list[int]()
     with contextlib.suppress(csv.Error):
         rows = csv.reader(lines[header.stop :], delimiter=header.separator, skipinitialspace=True)

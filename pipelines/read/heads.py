@@ -1,27 +1,39 @@
-"""What a file holds, told from its name and from its first bytes once they are decompressed."""
+"""What a file holds, told from its name and from its first bytes once they are decompressed and in UTF-8."""
 
+import codecs
 import io
 import re
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from formats import storage
 from formats.sniff import COMPRESSED, HEAD_SIZE, TOKEN_FILES, Content, sniff
+from pipelines.read.archives import open_source
 from pipelines.read.decompress import Decompressed
 from schemas.errors import InputError
-from schemas.sources import Source
+from schemas.sources import Reading, Source
 
 CODEC_SUFFIX = r"\.(gz|gzip|zst|zstd|bz2|xz)"
 TABLE_SUFFIXES, TEXT_SUFFIXES = (".csv", ".tsv"), (".txt", ".md")
+LINES_SUFFIXES = (".jsonl", ".ndjson", ".jl")
 
 _SUFFIX = re.compile(rf"(\.[^./]+)({CODEC_SUFFIX})?$")
 _RECORD_START = re.compile(rb'\s*\{\s*"')
 _ARRAY_START = re.compile(rb'\s*\[\s*\{\s*"')
-_BOM = b"\xef\xbb\xbf"
+_BOM = codecs.BOM_UTF8
+_CODECS_BY_BOM = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NEVER_DECODED = frozenset({*COMPRESSED, *TOKEN_FILES, Content.PARQUET, Content.ARROW, Content.ARCHIVE, Content.SHARD})
+_WIDE_ENCODINGS = "--encoding utf-16-le, or else utf-16-be, utf-32-le or utf-32-be"
 _REMEDIES = {
-    Content.UTF16: "Convert it to UTF-8: iconv -f UTF-16 -t UTF-8 FILE > NEW_FILE",
+    Content.UTF16: f"It has no byte order mark, so give {_WIDE_ENCODINGS}.",
+    Content.BINARY: f"Give JSON, CSV, Parquet, Arrow or text. For text in UTF-16 or UTF-32, give {_WIDE_ENCODINGS}.",
     Content.LFS_POINTER: "Fetch the file itself: git lfs pull",
     Content.HTML: "Download it again.",
-    Content.ARCHIVE: "Unpack it first. Save a workbook as CSV.",
+    Content.ARCHIVE: "Rename it to end in .zip or .tar. Save a workbook as CSV.",
     Content.SHARD: "It is packed already: give its dataset to `runner train`.",
     **dict.fromkeys(TOKEN_FILES, "Convert it with `tokenmill import`."),
     **dict.fromkeys((*COMPRESSED, Content.PARQUET), "It is compressed once more on the outside: undo that first."),
@@ -29,14 +41,19 @@ _REMEDIES = {
 
 
 class Head(NamedTuple):
+    """`encoding` is the one that `data` was decoded from, and empty for UTF-8."""
+
     data: bytes
     content: Content
     suffix: str
     is_compressed: bool
+    is_whole: bool
+    encoding: str
+    reading: Reading
 
     def goes_by_name(self, suffixes: tuple[str, ...]) -> bool:
         """Tell whether the file has one of these suffixes and is not JSON, which stays JSON whatever its name."""
-        if self.suffix not in suffixes:
+        if (self._read_as() if self.reading.read_as else self.suffix) not in suffixes:
             return False
         data = self.data.removeprefix(_BOM)
         if self.content is Content.JSON_ARRAY and _ARRAY_START.match(data):
@@ -46,6 +63,13 @@ class Head(NamedTuple):
         records.append(bool(_RECORD_START.match(last)) or not last)  # The head may end inside this one.
         return 2 * sum(records) < len(records)
 
+    def _read_as(self) -> str:
+        """Give the suffix that the file is read by: that of --read-as, unless its own says how."""
+        is_json = self.suffix in (".json", *LINES_SUFFIXES) and self.content in (Content.JSONL, Content.JSON_ARRAY)
+        if is_json or self.suffix in TABLE_SUFFIXES:
+            return self.suffix
+        return ".csv" if self.reading.read_as == "table" else ".txt"
+
 
 def suffix_of(name: str) -> str:
     """Give a name's suffix in lower case, or the one before it where it names a codec."""
@@ -53,34 +77,104 @@ def suffix_of(name: str) -> str:
     return match[1] if match else ""
 
 
-def head_of(file: IO[bytes], url: str, name: str) -> Head:
+def head_of(file: IO[bytes], source: Source) -> Head:
     """Look at a file that is at its start, and leave it there."""
-    stream = decompressed(file, url, name)
-    data = stream.read(HEAD_SIZE)
+    stream, data, content = _decompressed(file, source)
     file.seek(0)
-    return Head(data, sniff(data, name), suffix_of(name), is_compressed=stream is not file)
+    return _head(data, content, source, is_compressed=stream is not file)
 
 
-def fetch_head(url: str, name: str, size: int) -> Head:
+def fetch_head(source: Source) -> Head:
     """Look at a file with one small request. A compressed one needs a second."""
-    if head := fetch_plain_head(url, name, size):
+    if head := _fetch_uncompressed_head(source):
         return head
-    with storage.reader(url, size, buffered=False) as file:
-        return head_of(file, url, name)
+    with open_source(source, buffered=False) as file:
+        return head_of(file, source)
 
 
-def fetch_plain_head(url: str, name: str, size: int) -> Head | None:
-    """Look at a file with one small request, or return None where it is compressed."""
-    data = storage.read(url, 0, min(HEAD_SIZE, size))
-    content = sniff(data, name)
-    return None if content in COMPRESSED else Head(data, content, suffix_of(name), is_compressed=False)
+def fetch_plain_head(source: Source) -> Head | None:
+    """Look at a file with one small request, or return None where it can only be read from its start."""
+    head = _fetch_uncompressed_head(source)
+    return None if head is None or head.encoding else head
 
 
-def decompressed(file: IO[bytes], url: str, name: str) -> IO[bytes]:
-    """Give the content of a file that is at its start: the file itself, unless it is compressed."""
-    codec = sniff(file.read(HEAD_SIZE), name)
+def _fetch_uncompressed_head(source: Source) -> Head | None:
+    if source.member:
+        return None
+    data = storage.read(source.address, 0, min(HEAD_SIZE, source.size))
+    content = sniff(data, source.name)
+    return None if content in COMPRESSED else _head(data, content, source, is_compressed=False)
+
+
+def _head(data: bytes, content: Content, source: Source, is_compressed: bool) -> Head:
+    is_whole = len(data) < HEAD_SIZE
+    if encoding := _encoding(data, content, source):
+        data = data.decode(encoding, "ignore").encode("utf-8", "ignore")  # It may end inside a character.
+        content = sniff(data, source.name)
+    return Head(data, content, suffix_of(source.name), is_compressed, is_whole, encoding, source.reading)
+
+
+def _encoding(start: bytes, content: Content, source: Source) -> str:
+    """Give the codec that a byte order mark names, or else that of --encoding. UTF-8 needs none."""
+    if content is Content.UTF16:
+        return next((name for bom, name in _CODECS_BY_BOM.items() if start.startswith(bom)), source.reading.encoding)
+    if source.reading.encoding and content not in _NEVER_DECODED and not start.startswith(_BOM):
+        return source.reading.encoding
+    return ""
+
+
+def content_of(file: IO[bytes], source: Source) -> IO[bytes]:
+    """Give the content of a file that is at its start: the file itself, unless it is compressed or not in UTF-8."""
+    stream, start, content = _decompressed(file, source)
+    encoding = _encoding(start, content, source)
+    return io.BufferedReader(_InUtf8(stream, encoding, source.url)) if encoding else stream
+
+
+def _decompressed(file: IO[bytes], source: Source) -> tuple[IO[bytes], bytes, Content]:
+    """Give a stream of a file's bytes with any compression undone, the first of them, and what they are."""
+    start = file.read(HEAD_SIZE)
     file.seek(0)
-    return io.BufferedReader(Decompressed(file, codec, url)) if codec in COMPRESSED else file
+    content = sniff(start, source.name)
+    if content not in COMPRESSED:
+        return file, start, content
+    stream = io.BufferedReader(Decompressed(file, content, source.url), HEAD_SIZE)
+    start = stream.peek()
+    return stream, start, sniff(start, source.name)
+
+
+class _InUtf8(io.RawIOBase):
+    """Text in another encoding as UTF-8, which is all that the readers know."""
+
+    def __init__(self, stream: IO[bytes], encoding: str, url: str) -> None:
+        self._stream, self._encoding, self._url = stream, encoding, url
+        self._decoder = codecs.getincrementaldecoder(encoding)()
+        self._ready, self._taken = memoryview(b""), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            data = self._stream.read(64 << 10)
+            self._taken += len(data)
+            try:
+                self._ready = memoryview(self._decoder.decode(data, final=not data).encode())
+            except UnicodeError as error:
+                raise self._fault(error) from None
+            if not data:
+                break
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+    def _fault(self, error: UnicodeError) -> InputError:
+        cause = str(error)
+        if isinstance(error, UnicodeDecodeError):
+            cause = f"{error.reason}, at byte {self._taken - len(error.object) + error.start + 1:,}"
+        return InputError(
+            f"{self._url} is not valid {self._encoding} ({cause}). It is cut short or damaged, or needs another "
+            f"--encoding. For text with no byte order mark, that may be {_WIDE_ENCODINGS}."
+        )
 
 
 def check_text(head: Head, source: Source, expected: str) -> None:
@@ -91,6 +185,9 @@ def check_text(head: Head, source: Source, expected: str) -> None:
 
 def check_content(content: Content, source: Source, expected: str) -> None:
     """Refuse a file that is something else altogether, where skipping its records one by one would hide that."""
-    if content in _REMEDIES or content is Content.BINARY:
-        remedy = _REMEDIES.get(content, "Give JSONL, a JSON array, CSV, Parquet, Arrow or text.")
-        raise InputError(f"{source.url} is {content.value}, not {expected}. {remedy}")
+    if content is Content.ARCHIVE and source.member:
+        raise InputError(
+            f"{source.url} is an archive inside an archive. Unpack {source.member.archive}, and give the folder."
+        )
+    if content in _REMEDIES:
+        raise InputError(f"{source.url} is {content.value}, not {expected}. {_REMEDIES[content]}")

@@ -1,13 +1,15 @@
 """Read JSONL, plain or compressed. Only byte 0x0A ends a record, and a byte range owns the lines that start in it."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from typing import IO, Any
 
 from formats import storage
 from formats.peers.arrays import even_edges
 from formats.sniff import HEAD_SIZE, Content, sniff
-from pipelines.read.heads import Head, check_content, decompressed
+from pipelines.read.archives import open_source
+from pipelines.read.heads import Head, check_content, content_of, fetch_plain_head
 from pipelines.read.json_records import FAULTS, LISTED_RECORDS, add_leniently, fast_decoder, first_fields
 from pipelines.read.records import RecordBatch, RecordParser
 from schemas.errors import InputError
@@ -24,7 +26,7 @@ def recognises(head: Head) -> bool:
 
 def _check_head(head: bytes, source: Source) -> None:
     content = sniff(head, source.name)
-    if content is not Content.BINARY or b'\n{"' not in head:
+    if content is not Content.JSONL and (content is not Content.BINARY or b'\n{"' not in head):
         check_content(content, source, "JSONL")
 
 
@@ -51,8 +53,8 @@ def _lines_before(piece: Piece) -> int:
 
 
 def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
-    with storage.reader(source.address, source.size) as file:
-        head = decompressed(file, source.url, source.name).read(4 << 20)
+    with open_source(source) as file:
+        head = content_of(file, source).read(4 << 20)
     return list(first_fields(head.split(b"\n", LISTED_RECORDS)))
 
 
@@ -62,7 +64,7 @@ def read(
     """Read the piece's records. `file` is at its start."""
     source = piece.source
     if piece.stop is None:
-        stream, limit = decompressed(file, source.url, source.name), None
+        stream, limit = content_of(file, source), None
     else:
         stream, limit = file, piece.stop - _seek_line(file, piece.start, piece.stop)
     decode, parse = fast_decoder(parser).decode, parser.parse
@@ -141,7 +143,11 @@ def _blocks(
 
 def _check_line_ends(raw: bytes, source: Source) -> None:
     if _CR_ONLY.search(raw):
+        is_plain = storage.is_local(source.url) and fetch_plain_head(source)
+        path, first = (
+            (shlex.quote(source.url), "") if is_plain else ("FILE", ", once it is a plain local file in UTF-8")
+        )
         raise InputError(
             f"{source.url} has CR-only line ends (carriage returns), and only a line feed ends a record. "
-            "Convert it: tr '\\r' '\\n' < FILE > FILE.jsonl"
+            f"Convert it{first}: tr '\\r' '\\n' < {path} > converted.jsonl"
         )

@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from formats import storage
 from formats.storage.store import READ_AHEAD
+from pipelines.read.archives import open_source
 from pipelines.read.records import RecordParser, WrongFormat, paths_to_read, top_keys
 from schemas.errors import InputError
 from schemas.sources import Source
@@ -23,7 +24,7 @@ def footer_of(source: Source) -> Iterator[Any]:
     """Open a file for what its footer says."""
     import pyarrow.parquet
 
-    with storage.reader(source.address, source.size, buffered=False) as file, _explaining(source):
+    with open_source(source, buffered=False) as file, _explaining(source):
         yield pyarrow.parquet.ParquetFile(io.BytesIO(_read_footer(file, source)))
 
 
@@ -38,7 +39,7 @@ def opened(file: IO[bytes], source: Source, parser: RecordParser) -> Iterator[An
         file = io.BytesIO(file.read(source.size))
     with _explaining(source), contextlib.ExitStack() as stack:
         metadata = _metadata(_read_footer(file, source), parser)
-        if is_local and source.url.isascii():  # Arrow then reads without the GIL, where it can spell the path.
+        if is_local and source.url.isascii() and not source.member:  # Arrow reads a path without the GIL.
             file = stack.enter_context(pyarrow.OSFile(source.url))
         # Columns that are read in turns each use up all that a request brings.
         buffer_size = 4 << 20 if is_local else READ_AHEAD

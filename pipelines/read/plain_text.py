@@ -1,14 +1,33 @@
-"""Read a .txt or .md file as one record. A BOM is dropped, and each line ends in a line feed."""
+"""Read a .txt or .md file as one record. A BOM is dropped, and each line ends in a line feed.
 
+A spreadsheet saves a table as .txt too. Such a file is read as a table, or is a bad record where that is in doubt.
+"""
+
+import io
+import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO
 
 from formats.sniff import Content
-from pipelines.read.heads import TEXT_SUFFIXES, Head, check_text, decompressed, head_of
+from pipelines.read import delimited
+from pipelines.read.archives import open_source
+from pipelines.read.delimited_header import HEADER_LINES, find_header, heads_a_table, names_any
+from pipelines.read.heads import TEXT_SUFFIXES, Head, check_text, content_of, head_of
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
+from schemas.stages import Tally
 from schemas.units import format_size
+
+# A column's name has up to four words, and does not end as a sentence or a speaker's label does.
+_NAME = r'"?(?:[^\W\d][^\s,;|"]{0,29}(?: [^\s,;|"]{1,30}){0,3}(?<![.:!?]))?"?'
+_HEADER = re.compile(rf"{_NAME}([\t,;|]){_NAME}(?:\1{_NAME})*\r?")
+_TITLE_LINES = 5
+_IN_DOUBT = (
+    "it looks like a table with a header (give --read-as table to read each row as a record, "
+    "or --read-as text to read the file as one)"
+)
 
 
 def recognises(head: Head) -> bool:
@@ -16,10 +35,16 @@ def recognises(head: Head) -> bool:
 
 
 def place(piece: Piece, line: int) -> str:
-    return piece.source.url
+    return delimited.place(piece, line) if line else piece.source.url
 
 
 def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
+    with open_source(source) as file:
+        is_table = _is_table(file, head_of(file, source), source, paths)
+    return delimited.fields(source, paths) if is_table else _own_field(paths)
+
+
+def _own_field(paths: tuple[str, ...]) -> list[str]:
     """Name the file's one field: as the only one that is wanted, whatever that is."""
     return list(paths) if len(paths) == 1 else ["text"]
 
@@ -28,7 +53,15 @@ def read(
     file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
 ) -> Iterator[RecordBatch]:
     source = piece.source
-    data = _content(file, source, max_record)
+    head = head_of(file, source)
+    is_table = _is_table(file, head, source, parser.paths)
+    if is_table:
+        yield from delimited.read(file, piece, parser, max_record, batch_bytes)
+        return
+    if is_table is None:
+        yield RecordBatch(rejects=[(0, _IN_DOUBT)], tally=Tally(lines=1), stored=source.size)
+        return
+    data = _content(file, head, source, max_record)
     batch = RecordBatch(size=len(data), stored=source.size)
     batch.tally.lines = 1
     try:
@@ -37,23 +70,47 @@ def read(
         byte, line = error.object[error.start], error.object.count(b"\n", 0, error.start) + 1
         batch.rejects.append((0, f"it is not valid UTF-8 (byte 0x{byte:02x} in line {line})"))
     else:
-        found = fields(source, parser.paths)
+        found = _own_field(parser.paths)
         add_record(batch, 0, {found[0]: text.replace("\r\n", "\n").replace("\r", "\n")}, parser, found)
         del text
     del data
     yield batch
 
 
-def _content(file: IO[bytes], source: Source, max_record: int) -> bytearray:
-    head = head_of(file, source.url, source.name)
+def _is_table(file: IO[bytes], head: Head, source: Source, paths: tuple[str, ...]) -> bool | None:
+    """A .txt is a table if tabs divide it and its first line names a wanted field. None means that it may be one."""
+    if head.suffix != ".txt" or head.reading.read_as:
+        return False
+    first_lines = head.data.decode("utf-8-sig", "replace").lstrip("\r\n").split("\n", _TITLE_LINES)[:_TITLE_LINES]
+    if "\t" not in first_lines[0].strip() and not any(map(_HEADER.fullmatch, first_lines)):
+        return False
+    text = content_of(file, source).read(BATCH_BYTES).decode("utf-8-sig", "replace")
+    file.seek(0)
+    lines = list(islice(io.StringIO(text, newline=""), HEADER_LINES))
+    header = find_header(lines, paths, wants_all=True)
+    if header is None:
+        return False
+    starts_with_tabs = header.separator == "\t" and not "".join(lines[: header.start]).strip()
+    if starts_with_tabs and names_any(header, paths) and sum(map(bool, header.names)) > 1:
+        return True
+    if not (_HEADER.fullmatch(lines[header.start].rstrip("\r\n")) and heads_a_table(header, lines)):
+        return False
+    if names_any(header, paths):
+        return None
+    if starts_with_tabs and sum(not line.isspace() for line in lines[header.stop :]) > 1:
+        return None if paths else True  # A reader of all fields loses nothing by it.
+    return False
+
+
+def _content(file: IO[bytes], head: Head, source: Source, max_record: int) -> bytearray:
     if head.content is not Content.HTML:  # Markdown may start with a tag.
-        check_text(head, source, "UTF-8 text")
-    stream, data = decompressed(file, source.url, source.name), bytearray()
+        check_text(head, source, "text")
+    stream, data = content_of(file, source), bytearray()
     while len(data) <= max_record and (chunk := stream.read(BATCH_BYTES)):
         data += chunk
     if len(data) > max_record:
         raise InputError(
             f"{source.url} is one document, and is over {format_size(max_record)}. "
-            "Split it into files, or raise --max-record-size."
+            "Split it into files, or raise --max-record-size. If it is a table, give --read-as table."
         )
     return data

@@ -1,5 +1,6 @@
 """A run of consecutive records on its way from a file to a shard."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +12,23 @@ from schemas.stages import Tally
 # Large enough to hide Python's cost for each call, small enough to stay in a core's cache.
 BATCH_BYTES = 1 << 20
 PREFERENCE_FIELDS = ("chosen", "rejected")
+# The keys under which a JSON object usually has its records.
+RECORDS_KEYS = ("data", "records", "rows", "items", "results", "examples", "instances", "documents", "docs", "entries")
 _PREFERENCE_PROMPTS = ("prompt", "question", "instruction", "input", "inputs", "conversations", "messages")
+QUOTING_ADVICE = (
+    'If quotes are ordinary characters in this file, give --quoting none; if it writes them as \\", --quoting backslash'
+)
+_ADVICE = {
+    "it is not valid UTF-8 [(]": "If the file has another encoding, name it, as in --encoding cp1252 for Windows-1252",
+    "its quotes are wrong": QUOTING_ADVICE,
+    "it is not valid JSON [(]Expecting value at column 1[)]": (
+        "If the file is no JSON, give --read-as table for one with a header, or --read-as text for one document"
+    ),
+    "it is a list, not a JSON object": 'A record needs names for its fields: from pandas, save with orient="records"',
+    rf"it has no field .*? [(]fields found: (?:[^;]*, )?({'|'.join(RECORDS_KEYS)})[,;]": (
+        r"If \1 is a list of the records, give --records-key \1"
+    ),
+}
 
 
 class BadRecord(Exception):  # noqa: N818
@@ -38,6 +55,14 @@ def preference_reason(fields: Collection[str]) -> str:
     if prompt:
         remedy = f"--kind chat --input-field {prompt} --target-field chosen"
     return f"it is a preference pair, with a chosen and a rejected answer (to train on the chosen one, give {remedy})"
+
+
+def with_advice(reason: str) -> str:
+    """Add the flag that may mend a bad record's whole file. A stored reason has none, as it is part of an id."""
+    for pattern, advice in _ADVICE.items():
+        if match := re.match(pattern, reason):
+            return f"{reason}. {match.expand(advice) if match.groups() else advice}"
+    return reason
 
 
 class WrongFormat(Exception):  # noqa: N818

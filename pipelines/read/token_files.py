@@ -14,17 +14,17 @@ from pipelines.read.inputs import Inputs, find_sources
 from pipelines.read.pieces import cut_records, format_of
 from schemas.errors import InputError
 from schemas.manifest import Kind, TokenizerInfo
-from schemas.sources import Piece, Source
+from schemas.sources import DEFAULT_READING, Piece, Reading, Source
 
 _TOKEN_SUFFIXES = (".bin", ".pbin", ".ds")
 _KINDS: dict[bytes, Kind] = {b"chat": "chat", b"pairs": "pairs"}
 _INPUTS_ENDING, _TARGETS_ENDING = megatron.INPUTS + ".bin", megatron.TARGETS + ".bin"
 
 
-def find_token_files(inputs: Iterable[str], val: Iterable[str]) -> Inputs:
+def find_token_files(inputs: Iterable[str], val: Iterable[str], reading: Reading = DEFAULT_READING) -> Inputs:
     train_urls = [url for pattern in inputs for url in _spelled_out(pattern)]
     val_urls = [url for pattern in val for url in _spelled_out(pattern)]
-    found = find_sources(train_urls, val_urls, _rank_for_tokens)
+    found = find_sources(train_urls, val_urls, _rank_for_tokens, reading)
     raw: set[Source] = set()
     if any(source.url.endswith(_TOKEN_SUFFIXES) for source in found.sources):
         # In a folder of token files, JSONL is the raw text that they were made from.
@@ -79,6 +79,8 @@ class TokenSources:
         return "text"
 
     def cut(self, source: Source, task_size: int) -> list[Piece]:
+        if source.member:
+            return cut_records(source, task_size)
         content = sniff(storage.read(source.address, 0, HEAD_SIZE), source.name)
         if content is Content.LLMC:
             return llmc.cut(source, task_size, self._tokenizer)

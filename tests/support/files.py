@@ -1,8 +1,11 @@
 """The bundled sample, and small files and datasets made on the spot."""
 
 import contextlib
+import io
 import json
 import random
+import tarfile
+import zipfile
 from itertools import repeat
 from pathlib import Path
 
@@ -44,6 +47,40 @@ def put(path, data):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data if isinstance(data, bytes) else jsonl(data))
     return path
+
+
+def archive(members, kind="zip"):
+    """The bytes of a zip, or of a tar in one of tarfile's modes, such as "w:gz"."""
+    file = io.BytesIO()
+    members = {name: data if isinstance(data, bytes) else jsonl(data) for name, data in members.items()}
+    if kind == "zip":
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as zipped:
+            for name, data in members.items():
+                zipped.writestr(name, data)
+    else:
+        with tarfile.open(fileobj=file, mode=kind) as tar:
+            for name, data in members.items():
+                info = tarfile.TarInfo(name)
+                info.size = len(data)
+                tar.addfile(info, io.BytesIO(data))
+    return file.getvalue()
+
+
+def parquet_of(**columns):
+    import pyarrow.parquet
+
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), file)
+    return file.getvalue()
+
+
+def arrow_of(**columns):
+    import pyarrow.ipc
+
+    file, table = io.BytesIO(), pyarrow.table(columns)
+    with pyarrow.ipc.new_stream(file, table.schema) as writer:
+        writer.write_table(table)
+    return file.getvalue()
 
 
 def library_encoder(path=TOKENIZER):

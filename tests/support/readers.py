@@ -2,8 +2,10 @@
 
 from pipelines.encode.encoder import text_field
 from pipelines.read.inputs import find_sources
-from pipelines.read.pieces import cut_records, read_piece
-from pipelines.read.records import RecordParser
+from pipelines.read.pieces import cut_records, place, read_piece, read_pieces
+from pipelines.read.records import RecordParser, with_advice
+from schemas.errors import InputError
+from schemas.sources import Reading
 
 
 class TextField(RecordParser):
@@ -42,3 +44,14 @@ def read(*arguments, **options):
 
 def values_in(*arguments, **options):
     return [value for _, value in read(*arguments, **options)]
+
+
+def all_values(*inputs, parser=None, task_size=10**9, max_record=1 << 26, **reading):
+    """The values of all that the INPUTs match. The first bad record is an error, as in a job."""
+    sources = find_sources(map(str, inputs), [], reading=Reading(**reading)).sources
+    pieces, values = [piece for source in sources for piece in cut_records(source, task_size)], []
+    for number, batch in read_pieces(pieces, parser or TextField(), max_record):
+        for line, reason in batch.rejects:
+            raise InputError(f"{place(pieces[number], line)}: {with_advice(reason)}")
+        values += batch.values
+    return values

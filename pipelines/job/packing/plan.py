@@ -1,6 +1,7 @@
 """Cut sources into tasks. The plan depends on the sources and the settings, never on the workers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -10,13 +11,15 @@ from formats import storage
 from formats.hashes import hash_bytes, hash_json
 from pipelines.read.heads import TABLE_SUFFIXES, TEXT_SUFFIXES, suffix_of
 from pipelines.read.pieces import cut_records
-from schemas.sources import Piece, Source
+from schemas.sources import DEFAULT_READING, Piece, Source
 from schemas.stages import DatasetRecipe, EncodeTask
 from schemas.stored import dump
 
 _SMALL_SHARE = 16  # A file below this fraction of a task shares one with its neighbours.
 _MOST_FILES = 4096  # A group has about this many files at most, since each costs a request.
 _CHAT_PIECES, _LEAST_CHAT_PIECE = 32, 4_000_000
+# Earlier releases misread some files of these kinds, so their receipts for them must not match.
+_CORRECTED_SUFFIXES, _READERS_VERSION = (*TABLE_SUFFIXES, *TEXT_SUFFIXES, ".json"), 2
 
 Cutter = Callable[[Source, int], list[Piece]]
 
@@ -47,27 +50,31 @@ def cut_chats(source: Source, task_size: int) -> list[Piece]:
 def _identity(piece: Piece) -> tuple[Any, ...]:
     """List what of a piece decides its output. Its source's name can change with other INPUTs, and no shard has it."""
     source = piece.source
+    identity: tuple[Any, ...]
     identity = source.url, source.size, source.stamp, source.split, piece.start, piece.stop, piece.token_file
-    # Earlier releases read such a file as JSONL, so their receipts for it must not match.
     suffix = suffix_of(source.name)
-    return (*identity, suffix) if suffix in TABLE_SUFFIXES + TEXT_SUFFIXES else identity
+    if suffix in _CORRECTED_SUFFIXES:
+        identity = *identity, suffix, _READERS_VERSION
+    if source.member or source.partition or source.reading != DEFAULT_READING:
+        identity = *identity, source.member, source.partition, source.reading
+    return identity
 
 
 def group_pieces(pieces_by_source: Iterable[list[Piece]], task_size: int) -> Iterator[list[Piece]]:
     """Group the small files. A hash of its name decides whether one ends its group, so a new file moves no edge."""
     group: list[Piece] = []
     group_weight = 0
-    for pieces in pieces_by_source:
-        source = pieces[0].source
-        is_small = len(pieces) == 1 and pieces[0].size * _SMALL_SHARE < task_size
+    for parts in _parts_by_file(pieces_by_source):
+        source, size = parts[0][0].source, sum(piece.size for piece in parts[0])
+        is_small = len(parts) == 1 and size * _SMALL_SHARE < task_size
         if group and (not is_small or group[0].source.split != source.split):
             yield group
             group, group_weight = [], 0
         if not is_small:
-            yield from ([piece] for piece in pieces)
+            yield from parts
             continue
-        file_weight = max(pieces[0].size, task_size // _MOST_FILES)
-        group.append(pieces[0])
+        file_weight = max(size, task_size // _MOST_FILES)
+        group += parts[0]
         group_weight += file_weight
         ends_group = xxhash.xxh3_64_intdigest(source.name.encode()) % task_size < file_weight
         if ends_group or group_weight >= 3 * task_size:
@@ -75,3 +82,17 @@ def group_pieces(pieces_by_source: Iterable[list[Piece]], task_size: int) -> Ite
             group, group_weight = [], 0
     if group:
         yield group
+
+
+def _parts_by_file(pieces_by_source: Iterable[list[Piece]]) -> Iterator[list[list[Piece]]]:
+    """Give each file's parts that can be read apart. A compressed tar has one, with all its members."""
+
+    def sequential_archive(pieces: list[Piece]) -> tuple[str, str] | None:
+        source = pieces[0].source
+        return (source.split, source.member.archive) if source.member and source.member.is_sequential else None
+
+    for archive, run in groupby(pieces_by_source, sequential_archive):
+        if archive:
+            yield [[piece for pieces in run for piece in pieces]]
+        else:
+            yield from ([[piece] for piece in pieces] for pieces in run)

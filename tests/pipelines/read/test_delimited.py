@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from formats import open_dataset
 from schemas.errors import InputError
 from tests.support.commands import pack, tokenmill
-from tests.support.files import CHATML_FLAGS, TOKENIZER, documents_of, put, stories
+from tests.support.files import CHATML_FLAGS, TOKENIZER, archive, documents_of, put, stories
 from tests.support.readers import read, read_with_rejects, values_in
 
 TEXTS = [*stories(2), 'a, "b"; c\td|e', "two\nlines\r\nor three", " 007 ", "NA", "😀 你好\x08\x00"]
@@ -37,6 +37,9 @@ SAME = {
     "declared.csv": b"sep=:\r\n" + table(delimiter=":"),
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace(b'","', b'", "'),
     "mac.csv": table(lineterminator="\r", quoting=csv.QUOTE_ALL),
+    "unicode.csv": CLEAN.decode().encode("utf-16"),
+    "unicode-text.txt": table(delimiter="\t").decode().encode("utf-16"),
+    "tabs.txt": table(delimiter="\t"),
     "unended.csv": CLEAN[:-2],
     "compressed.csv.gz": gzip.compress(CLEAN),
     "case.csv": table([["ID", " Text ", "Note\n(optional)"], *ROWS[1:]]),
@@ -93,8 +96,8 @@ def test_a_bad_row_is_one_reject(tmp_path):
         (b'id,text\n1,"a\n2,"b"\n', "line 2: a quote opens a cell"),
         (b'id,text\n1,"a\n' + b"2,b\n" * 9000, "line 2: the record is over"),
         (b"text,id,text\na,1,b\n", "columns 1 and 3 are both named"),
-        (CLEAN.decode().encode("utf-16"), "UTF-16"),
-        (b"PK\x03\x04" + bytes(40), "Save a workbook as CSV"),
+        (CLEAN.decode().encode("utf-16-le"), "--encoding utf-16-le"),
+        (archive({"[Content_Types].xml": b"<Types/>"}), "Save a workbook as CSV"),
         (b"<!DOCTYPE html>\n<html>403</html>\n", "HTML"),
         (gzip.compress(CLEAN)[:-4], "cut short"),
     ],

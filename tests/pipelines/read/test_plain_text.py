@@ -19,9 +19,10 @@ TEXT = "# Otters\n\nThey hold hands. 你好\n"
         ("a.txt", TEXT.encode()),
         ("A.MD", TEXT.encode()),
         ("windows.txt", b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode()),
+        ("notepad.txt", TEXT.encode("utf-16")),
         ("a.md.gz", gzip.compress(TEXT.encode())),
     ],
-    ids=["plain", "upper case", "windows", "compressed"],
+    ids=["plain", "upper case", "windows", "UTF-16", "compressed"],
 )
 def test_a_file_is_a_document(tmp_path, name, data):
     assert read(put(tmp_path / name, data), task_size=5) == [(1, TEXT)]
@@ -45,7 +46,7 @@ def test_jsonl_stays_jsonl(tmp_path, name, texts):
     ("data", "cause"),
     [
         (b"a\ncaf\xe9", "byte 0xe9 in line 2"),
-        (TEXT.encode("utf-16"), "UTF-16"),
+        (TEXT.encode("utf-16-le"), "UTF-16"),
         (b"\x89PNG\0\0", "binary data"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"word " * 5000, "is one document, and is over"),
