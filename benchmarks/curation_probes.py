@@ -12,9 +12,10 @@ from pathlib import Path
 
 from formats.dataset import Dataset, Snapshot
 from pipelines.curate.benchmark_items import read_benchmarks
-from pipelines.curate.judge import Judge, Reading, TextReader
+from pipelines.curate.judge import Judge
 from pipelines.curate.minhash import minhashes
 from pipelines.curate.quality.filters import PASSED, QualityFilters
+from pipelines.curate.text.reading import Reading, TextReader
 from schemas.curation_stages import CurationRecipe
 from schemas.rules import RULES, thresholds_of
 
@@ -43,7 +44,8 @@ def filters(readings: list[Reading], scratch: Path) -> Step:
 
 
 def quotes(readings: list[Reading], scratch: Path) -> Step:
-    judge = Judge(CurationRecipe(), read_benchmarks([str(scratch / "items.jsonl")], (), print).texts)
+    _, items = read_benchmarks([str(scratch / "items.jsonl")], (), readings[0].reader.tokenizer, print)
+    judge = Judge(CurationRecipe(), items)
     return lambda reading: judge.judge(reading, 0, is_training=True)
 
 

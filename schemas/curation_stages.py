@@ -7,14 +7,14 @@ import msgspec
 from schemas.curate import Dedup
 from schemas.drops import DropList
 from schemas.job import Job, Receipt, Task
-from schemas.manifest import Hash, Manifest, SplitName, TokenizerInfo
+from schemas.manifest import Hash, Kind, Manifest, SplitName, TokenizerInfo
 from schemas.rules import Thresholds
 from schemas.stages import ShardEntry
 from schemas.stored import Frozen
 
 
 class BenchmarkInfo(Frozen, frozen=True, kw_only=True):
-    """The benchmarks' items as one list: its hash, its length, and how many are too short to be looked for."""
+    """The `hash` of the benchmarks' texts, their `items`, and how many of those are too short to be looked for."""
 
     hash: Hash
     items: int
@@ -50,10 +50,14 @@ class CurationRecipe(Frozen, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class CurationSettings(Frozen, frozen=True, kw_only=True):
-    """What a job that curates has under `curation` in its settings. `against` has a URL for each id in `recipe`."""
+    """What a job that curates has under `curation` in its settings.
+
+    `against` has a URL for each id in `recipe`, and `items` is the hash of the file that has its benchmarks.
+    """
 
     recipe: CurationRecipe
     against: tuple[str, ...]
+    items: Hash | None = None
     tokenizer: TokenizerInfo
     overwrite: bool
 
@@ -80,11 +84,16 @@ class ShardPlace(Frozen, frozen=True, kw_only=True):
 
 
 class ScanTask(Task, frozen=True, kw_only=True):
-    """A shard of a `split`, or with None one of a dataset of `--against`, which has a `tokenizer` of its own."""
+    """A shard of a `split`, or with None one of a dataset of `--against`, which has a `tokenizer` of its own.
+
+    `earlier_samples` counts the curations of its dataset that took a sample.
+    """
 
     shard: ShardPlace
     split: SplitName | None
     tokenizer: TokenizerInfo
+    kind: Kind = "text"
+    earlier_samples: int = 0
 
 
 class ScanReceipt(Receipt, frozen=True, kw_only=True):

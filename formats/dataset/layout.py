@@ -5,7 +5,8 @@ from formats.hashes import hash_bytes
 from formats.storage import urls
 
 FOLDERS = ("manifests", "tables", "shards", "tokenizers", "receipts", "rejects", "drops", "signatures", "jobs")
-SIGNATURE_KINDS = ("exact", "near")
+# The suffix for each kind of deduplication. A new definition of a signature takes a new one, so that no two are mixed.
+SIGNATURE_KINDS = {"exact": "exact", "near": "near2"}
 
 
 def shard_path(name: str) -> str:
@@ -23,7 +24,7 @@ def drops_path(name: str) -> str:
 
 def signatures_path(shard: str, kind: str) -> str:
     """Name the signatures of a shard's documents. They last as long as a version names the shard."""
-    return f"signatures/{shard}.{kind}"
+    return f"signatures/{shard}.{SIGNATURE_KINDS[kind]}"
 
 
 def work_path(key: str, name: str) -> str:

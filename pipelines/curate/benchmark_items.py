@@ -1,32 +1,68 @@
-"""Read the benchmarks of `--decontaminate`, from files in any format that `pack` reads."""
+"""Read the benchmarks of `--decontaminate`, from files in any format that `pack` reads, into what a worker needs."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
+import xxhash
 
-from pipelines.curate.contamination import LEAST_WORDS
-from pipelines.curate.text.texts import Texts
-from pipelines.curate.text.words import words_of
+from formats.documents import Documents
+from formats.tokenizer import Tokenizer
+from pipelines.curate.contamination import QuoteIndex
+from pipelines.curate.phrases import LEAST_WORDS, Phrases, are_long_enough, phrases_of
+from pipelines.curate.text.texts import Speller
+from pipelines.curate.text.token_words import WordReader
+from pipelines.curate.text.words import Words
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import common_fields, place, read_piece
 from pipelines.read.records import BadRecord, MissingField, RecordParser, lookup
+from schemas.curation_stages import BenchmarkInfo
 from schemas.drops import Counterpart
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
+from schemas.stored import Frozen, dump, load
 from schemas.units import format_size, some
 
-_MOST_TEXT = 200_000_000  # Characters. Each worker holds them, with about 5 bytes of index for each.
+_MOST_TEXT = 200_000_000  # Bytes. Each worker holds about 5 for each.
 _FLAG = "--decontaminate-field"
+_EXCERPT = 400  # Characters.
+_PART, _OVERLAP = 200_000, 2000  # Characters. A longer text is tokenized in parts, which no quote falls between.
+# A text that is one address, path or id, and an address within a text. Their many words are no part of a question.
+_IDENTIFIER = re.compile(r"[A-Za-z0-9]+://\S+|[A-Za-z0-9_./\\:#@~%-]+")
+_ADDRESS = re.compile(r"(?:https?://|www\.)[!-~]+")
 
 
-class Benchmarks(NamedTuple):
-    """The `texts` that are long enough to look for, of so many `items`, of which the `unchecked` have none."""
+class _Stored(Frozen, frozen=True):
+    """Arrays as their bytes. `excerpts` has each text's `Counterpart` as JSON, between the `excerpt_edges`."""
 
-    texts: list[Counterpart]
-    items: int
-    unchecked: int
+    words: memoryview
+    phrases: tuple[memoryview, memoryview, memoryview, memoryview]
+    excerpts: memoryview
+    excerpt_edges: memoryview
+
+
+class StoredBenchmarks:
+    """The benchmarks as a worker has them, from the bytes that `read_benchmarks` gave."""
+
+    def __init__(self, data: bytes) -> None:
+        stored = msgspec.msgpack.decode(data, type=_Stored)
+        starts, stops, texts = (np.frombuffer(column, "<i8").copy() for column in stored.phrases[:3])
+        phrases = Phrases(starts, stops, texts, np.frombuffer(stored.phrases[3], bool).copy())
+        self.index = QuoteIndex(np.frombuffer(stored.words, "<u4").copy(), phrases)
+        self._excerpts, self._edges = stored.excerpts, np.frombuffer(stored.excerpt_edges, "<i8")
+
+    def item(self, text: int) -> Counterpart:
+        """Give a text's file and line, and its start."""
+        return load(bytes(self._excerpts[self._edges[text] : self._edges[text + 1]]), Counterpart)
+
+
+class _Item(NamedTuple):
+    line: int
+    texts: list[str]
 
 
 class _ItemParser(RecordParser):
@@ -51,22 +87,72 @@ class _ItemParser(RecordParser):
         return list(_texts_in(values))
 
 
-def read_benchmarks(inputs: Sequence[str], fields: tuple[str, ...], warn: Callable[[str], None]) -> Benchmarks:
-    found, parser = find_sources(inputs, ()), _ItemParser(fields)
-    texts, items, checked, size = list[Counterpart](), 0, 0, 0
+class _LongTexts:
+    """Gathers the words of the texts that are long enough to look for.
+
+    They pass through the dataset's tokenizer, so they lose what its documents have lost, such as accents.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._reader = tokenizer, WordReader(Speller(tokenizer))
+        self._words, self._edges, self._item_numbers = bytearray(), [0], list[int]()
+        self._excerpts, self._excerpt_edges = bytearray(), [0]
+        self._distinct: dict[int, int] = {}  # The number of each item, by the hash of its words.
+        self._numbers_read: list[int] = []  # That of each item that has a long text, as often as it was read.
+        self._digest, self._separator = xxhash.xxh3_128(b"["), b""
+
+    def add(self, source: Source, items: list[_Item]) -> None:
+        parts = [(item.line, text, part) for item in items for text in item.texts for part in _parts_of(text)]
+        hashes, edges = self._reader.words(Documents.of(self._tokenizer.engine.encode([part for *_, part in parts])))
+        for line, numbers in groupby(np.flatnonzero(are_long_enough(hashes, edges)).tolist(), lambda at: parts[at][0]):
+            texts = [(parts[number][1], hashes[edges[number] : edges[number + 1]].tobytes()) for number in numbers]
+            self._add_item(Counterpart(file=source.name, line=line + 1), texts)
+
+    def _add_item(self, item: Counterpart, texts: list[tuple[str, bytes]]) -> None:
+        for text, _ in groupby(text for text, _ in texts):
+            self._digest.update(self._separator + dump(msgspec.structs.replace(item, text=text)))
+            self._separator = b","
+        count = len(self._distinct)
+        number = self._distinct.setdefault(xxhash.xxh3_64_intdigest(b"".join(words for _, words in texts)), count)
+        self._numbers_read.append(number)
+        if number < count:  # An item that is given twice shares nothing with itself.
+            return
+        for text, words in texts:
+            self._words += words
+            self._edges.append(len(self._words) // 4)
+            self._item_numbers.append(number)
+            self._excerpts += dump(msgspec.structs.replace(item, text=text[:_EXCERPT]))
+            self._excerpt_edges.append(len(self._excerpts))
+
+    def finish(self, items: int) -> tuple[BenchmarkInfo, bytes]:
+        words, numbers = Words(np.frombuffer(self._words, np.uint32), np.array(self._edges)), self._item_numbers
+        phrases = phrases_of(words, np.array(numbers, np.int64))
+        checked = int(np.isin(self._numbers_read, np.take(numbers, phrases.texts)).sum())
+        self._digest.update(b"]")
+        columns: Any = tuple(column.data for column in phrases)
+        stored = _Stored(words.hashes.data, columns, memoryview(self._excerpts), np.array(self._excerpt_edges).data)
+        info = BenchmarkInfo(hash=self._digest.hexdigest(), items=items, unchecked=items - checked)
+        return info, msgspec.msgpack.encode(stored)
+
+
+def read_benchmarks(
+    inputs: Sequence[str], fields: tuple[str, ...], tokenizer: Tokenizer, warn: Callable[[str], None]
+) -> tuple[BenchmarkInfo, bytes]:
+    """Describe the benchmarks, and give the bytes for `StoredBenchmarks`."""
+    found, parser, long_texts = find_sources(inputs, ()), _ItemParser(fields), _LongTexts(tokenizer)
+    count = size = 0
     for source in found.sources:
-        items_before = items
-        for lines, values in _batches(source, parser):
-            size += sum(len(text) for item in values for text in item)
+        count_before = count
+        for items in _batches(source, parser):
+            size += sum(len(text.encode()) for item in items for text in item.texts)
             if size > _MOST_TEXT:
                 raise InputError(
                     f"The benchmarks have over {format_size(_MOST_TEXT)} of text, as of {source.url}. Name only their "
                     f"test files, or choose fields with {_FLAG}. To drop what another corpus has, use --against."
                 )
-            long_texts = _long_enough(source, lines, values)
-            texts += long_texts
-            items, checked = items + len(lines), checked + len({text.line for text in long_texts})
-        if items == items_before:
+            long_texts.add(source, items)
+            count += len(items)
+        if count == count_before:
             raise InputError(f"The benchmark {source.url} has no item. Check that it was downloaded whole.")
     if parser.absent_fields:
         raise InputError(
@@ -75,28 +161,31 @@ def read_benchmarks(inputs: Sequence[str], fields: tuple[str, ...], warn: Callab
         )
     if found.passed_over:
         warn(f"Not read as benchmarks: {some(found.passed_over)}. Name a file to have it read.")
-    if checked < items:
+    info, stored = long_texts.finish(count)
+    if info.unchecked:
         warn(
-            f"{items - checked:,} of the benchmarks' {items:,} items have no text of {LEAST_WORDS} words or more. "
+            f"{info.unchecked:,} of the benchmarks' {count:,} items have no text of their own that is worth "
+            f"{LEAST_WORDS} words, without URLs, ids, runs of numbers and what the tokenizer cannot spell. "
             "They are too short to look for, and stay unchecked."
         )
-    return Benchmarks(texts, items, items - checked)
+    return info, stored
 
 
-def _batches(source: Source, parser: _ItemParser) -> Iterator[tuple[list[int], list[list[str]]]]:
+def _batches(source: Source, parser: _ItemParser) -> Iterator[list[_Item]]:
     piece = Piece(source=source, size=source.size)
     with contextlib.closing(read_piece(piece, parser, _MOST_TEXT)) as batches:
         for batch in batches:
             for line, reason in batch.rejects:
                 raise InputError(f"The benchmark {place(piece, line)}: {reason}. Mend it, or it would go unchecked.")
-            yield batch.lines, batch.values
+            yield list(map(_Item, batch.lines, batch.values))
 
 
-def _long_enough(source: Source, lines: list[int], values: list[list[str]]) -> list[Counterpart]:
-    placed = [(line, text) for line, item in zip(lines, values, strict=True) for text in item]
-    word_counts = np.diff(words_of(Texts.of([text for _, text in placed])).edges)
-    chosen = (placed[number] for number in np.flatnonzero(word_counts >= LEAST_WORDS))
-    return [Counterpart(file=source.name, line=line + 1, text=text) for line, text in chosen]
+def _parts_of(text: str) -> Iterator[str]:
+    if _IDENTIFIER.fullmatch(text.strip()):
+        return
+    for between in _ADDRESS.split(text):
+        for start in range(0, max(len(between) - _OVERLAP, bool(between)), _PART):
+            yield between[start : start + _PART + _OVERLAP]
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -3,25 +3,24 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import msgspec
+
 from formats.dataset import Snapshot
-from formats.hashes import hash_bytes
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.spelling import spelling_of
 from formats.tokenizer.tokenizer import check_compatible
 from schemas.curate import CurationFlags, curates_tokens
-from schemas.curation_stages import BenchmarkInfo, CurationRecipe
-from schemas.drops import Counterpart
+from schemas.curation_stages import CurationRecipe
 from schemas.errors import TokenizerError, require_extra
 from schemas.rules import thresholds_of
-from schemas.stored import dump
 
 
 class Curation(NamedTuple):
-    """`against` has a dataset for each of the recipe's ids, and `items` the benchmarks' texts."""
+    """`against` has a dataset for each of the recipe's ids, and `items` the benchmarks in their stored form."""
 
     recipe: CurationRecipe
     against: list[Snapshot]
-    items: list[Counterpart]
+    items: bytes
 
 
 def require_numba(flags: CurationFlags) -> None:
@@ -32,12 +31,6 @@ def require_numba(flags: CurationFlags) -> None:
 def choose_curation(flags: CurationFlags, tokenizer: Tokenizer, warn: Callable[[str], None]) -> Curation:
     by_id = {snapshot.manifest.id: snapshot for snapshot in map(Snapshot.open, flags.against)}
     against = [by_id[name] for name in sorted(by_id)]
-    items, benchmarks = list[Counterpart](), None
-    if flags.decontaminate:
-        from pipelines.curate.benchmark_items import read_benchmarks  # It brings numba.
-
-        items, count, unchecked = read_benchmarks(flags.decontaminate, flags.decontaminate_field, warn)
-        benchmarks = BenchmarkInfo(hash=hash_bytes(dump(items)), items=count, unchecked=unchecked)
     recipe = CurationRecipe(
         sample=None if flags.sample == 1 else flags.sample,
         min_tokens=flags.min_tokens or 0,
@@ -45,10 +38,15 @@ def choose_curation(flags: CurationFlags, tokenizer: Tokenizer, warn: Callable[[
         thresholds=thresholds_of(flags.filters, flags.filter_options),
         dedup=flags.dedup,
         against=tuple(sorted(by_id)),
-        benchmarks=benchmarks,
     )
-    if recipe.reads_text and not tokenizer.files:
+    if (recipe.reads_text or flags.decontaminate) and not tokenizer.files:
         raise _without_text("The dataset")
+    items = b""
+    if flags.decontaminate:
+        from pipelines.curate.benchmark_items import read_benchmarks  # It brings numba.
+
+        benchmarks, items = read_benchmarks(flags.decontaminate, flags.decontaminate_field, tokenizer, warn)
+        recipe = msgspec.structs.replace(recipe, benchmarks=benchmarks)
     if recipe.thresholds and b"\n" not in spelling_of(tokenizer).of(tokenizer.encode("a\nb")):
         warn(
             "This tokenizer does not keep line breaks, and the filters read the tokens, so they see each document as "

@@ -20,6 +20,7 @@ ODD = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio: the multiplie
 # numba makes a float of the sum of a signed and an unsigned number, so a loop casts what it reads from an array.
 signed = cast(Callable[[Any], int], np.int64)
 _FREE = 0xFFFFFFFF
+_VALUE_BITS, VALUE_MASK = np.uint64(24), np.uint64(2**24 - 1)
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 _EDITION = hash_bytes(_SOURCES + repr(RULES).encode())[:12]
 
@@ -62,6 +63,25 @@ def first_equals(keys: Hashes) -> NDArray[np.uint32]:
             first = min(table[slot], np.uint32(place))
         table[slot] = firsts[place] = first
     return firsts
+
+
+def empty_table(entries: int) -> Hashes:
+    """Make a hash table with room for so many. An entry has 40 bits of its key above a value, and 0 is a free slot."""
+    return np.zeros(entries * 4 // 3 + 1, np.uint64)
+
+
+@helper
+def entry_for(key: Any, value: Any) -> Any:
+    return mixed(key) << _VALUE_BITS | np.uint64(value)
+
+
+@helper
+def slot_of(table: Hashes, key: Any) -> int:
+    """Find a key's slot in such a table, or the free one where it belongs."""
+    slot, wanted = signed((mixed(key) >> np.uint64(32)) * np.uint64(len(table)) >> np.uint64(32)), entry_for(key, 0)
+    while table[slot] and table[slot] & ~VALUE_MASK != wanted:
+        slot = slot + 1 if slot + 1 < len(table) else 0
+    return slot
 
 
 def _lowest_bit(typing_context: Any, bits: Any) -> Any:

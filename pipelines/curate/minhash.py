@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 
 from formats.documents import Int64
 from pipelines.curate.compiled import ODD, Hashes, first_equals, helper, kernel, mixed
-from pipelines.curate.text.words import Words
+from pipelines.curate.text.words import CLUSTER, KIND_MASK, WordHashes, Words
 
 SHINGLE, BINS = 5, 224
+_CLUSTER_SHINGLE = 10  # For Thai and the like, where 5 would be little more than one word.
 
 # A row of 16-bit values for each document. In that of a text with fewer words than a shingle, all are 0.
 Rows = NDArray[np.uint16]
 
+_LEAVING = np.uint64(pow(int(ODD), SHINGLE, 1 << 64))  # The weight of the word that leaves a running hash.
 _EMPTY = np.uint64(2**64 - 1)
 _HALF, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
 _USUAL_THROWS = (
@@ -32,14 +34,14 @@ def minhashes(words: Words) -> Rows:
 
 
 @kernel
-def _minhashes(words: Hashes, edges: Int64) -> Rows:
+def _minhashes(words: WordHashes, edges: Int64) -> Rows:
     signatures = np.zeros((len(edges) - 1, BINS), np.uint16)
     room, bins = np.empty(np.diff(edges).max() if len(signatures) else 0, np.uint64), np.empty(BINS, np.uint64)
     for text in range(len(signatures)):
         count = edges[text + 1] - edges[text] - SHINGLE + 1
         if count > 0:
             shingles = room[:count]
-            _hash_shingles(words[edges[text] :], shingles)
+            _hash_shingles(words[edges[text] : edges[text + 1]], shingles)
             if not _fill(bins, shingles, _USUAL_THROWS):
                 _fill(bins, shingles[first_equals(shingles) == np.arange(count)], _MOST_THROWS)
             for number in range(BINS):
@@ -48,12 +50,18 @@ def _minhashes(words: Hashes, edges: Int64) -> Rows:
 
 
 @helper
-def _hash_shingles(words: Hashes, shingles: Hashes) -> None:
+def _hash_shingles(words: WordHashes, shingles: Hashes) -> None:
+    running = np.uint64(0)
+    for place in range(SHINGLE - 1):
+        running = (running + words[place]) * ODD
     for start in range(len(shingles)):
-        running = np.uint64(0)
-        for step in range(SHINGLE):
-            running = (running + words[start + step]) * ODD
-        shingles[start] = mixed(running)
+        running = longer = (running + words[np.uint64(start + SHINGLE - 1)]) * ODD
+        first = words[np.uint64(start)]
+        if first & KIND_MASK == CLUSTER:
+            for place in range(start + SHINGLE, min(start + _CLUSTER_SHINGLE, len(words))):
+                longer = (longer + words[place]) * ODD
+        shingles[start] = mixed(longer)
+        running -= first * _LEAVING
 
 
 @helper

@@ -11,6 +11,7 @@ from schemas.drops import Counterpart
 from schemas.rules import REASONS
 from schemas.stored import dump, load
 
+# A code holds only within one process. What is stored names its reasons, since a release may add one anywhere.
 REASON_CODES = {reason: code for code, reason in enumerate(REASONS)}
 KEPT = NO_COUNTERPART = -1
 # `line` is the counterpart's, so that all the twins in one file share an entry. A `measure` of NaN is none.
@@ -45,11 +46,16 @@ class Verdicts(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> "Verdicts":
-        names, _, rows = data.partition(b"\n")
-        return cls(np.frombuffer(rows, _VERDICT), load(names, list[Counterpart]))
+        names, _, stored = data.partition(b"\n")
+        reasons, counterparts = load(names, tuple[list[str], list[Counterpart]])
+        rows = np.frombuffer(stored, _VERDICT).copy()
+        rows["reason"] = np.array([REASON_CODES[reason] for reason in reasons], np.int32)[rows["reason"]]
+        return cls(rows, counterparts)
 
     def encode(self) -> bytes:
-        return dump(self.counterparts) + b"\n" + self.rows.tobytes()
+        rows = self.rows.copy()
+        codes, rows["reason"] = np.unique(self.rows["reason"], return_inverse=True)
+        return dump([[REASONS[code] for code in codes], self.counterparts]) + b"\n" + rows.tobytes()
 
     def between(self, start: int, stop: int) -> NDArray[Any]:
         first, last = (bisect_left(self.rows["document"], edge) for edge in (start, stop))

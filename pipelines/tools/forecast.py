@@ -25,7 +25,8 @@ def forecast(sample: Sample, encoder: TokenizingEncoder, tokenizer: Tokenizer, c
     dropped_by = defaultdict(float, sample.dropped_by)
     documents_left = tokens_left = 1.0
     if curation.recipe.judges and sample.picks:
-        from pipelines.curate.judge import Judge, Reading, TextReader  # It brings numba.
+        from pipelines.curate.judge import Judge  # It brings numba.
+        from pipelines.curate.text.reading import Reading, TextReader
 
         batch = RecordBatch(values=[pick.value for pick in sample.picks], lines=list(range(len(sample.picks))))
         documents = encoder.encode(batch)

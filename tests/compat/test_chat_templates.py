@@ -7,17 +7,22 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jinja2
+import numpy as np
 import pytest
 import tokenizers
 import transformers
 from transformers.utils import chat_template_utils
 
+from formats.documents import Documents
 from formats.tokenizer.chat import ChatError, ChatTemplate
 from formats.tokenizer.chat.sandbox import TEMPLATE_DATE
 from formats.tokenizer.resolve import resolve_tokenizer
+from pipelines.curate.signatures import EXACT_SIZE, signatures_of
+from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.encode.conversations import ConversationReader
 from schemas.stages import DatasetRecipe
 from tests.support.chats import TOOLS, answer, call, question, result, system
+from tests.support.curation import made_up
 from tests.support.files import TOKENIZER, put
 
 TEMPLATES = sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja"))
@@ -107,6 +112,45 @@ def test_ids_and_masks(path, tmp_path, record_property, monkeypatch):
             assert ours.decode(ids) == theirs.decode(expected["input_ids"]), name
             assert ids.tolist() == expected["input_ids"], name
             assert not has_tags or targets.tolist() == list(map(bool, expected["assistant_masks"])), name
+
+
+def chats_that_say(asked, answered, shared):
+    """Chats of each shape, in which all that is not the user's or the assistant's is the `shared` text."""
+    tools = [{"type": "function", "function": {"description": shared, **TOOLS[0]["function"]}} for _ in range(3)]
+    tools[-1]["function"]["description"] = shared
+    exchange, greeting = [question(asked), answer(answered)], [question("Hello."), answer("Hi.")]
+    yield {"messages": [system(f"{shared}\n\n{shared[::-1]}"), *exchange]}
+    yield {"messages": [system(shared), *greeting, *exchange]}
+    yield {"messages": [system(shared), *exchange, *greeting]}
+    yield {"messages": [*greeting, *exchange], "tools": tools}
+    yield {"messages": [system(shared), *exchange], "tools": tools}
+    yield {"messages": [exchange[0], answer("", call("weather")), result(shared), exchange[1]], "tools": tools}
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_chats_are_alike_by_what_is_said(path, tmp_path, record_property):
+    ours, _ = both_tokenizers(path, tmp_path)
+    template, reader = ChatTemplate(ours), TextReader(ours)
+    asked, answered, shared = f'"{made_up(1, 25)}"', f'"{made_up(2, 25)}"', made_up(3, 400)
+    variants = [
+        (asked, answered, shared),
+        (f'"{made_up(4, 25)}"', answered, shared),
+        (asked, f'"{made_up(5, 25)}"', shared),
+        (asked.upper(), f"{answered} too", shared),
+        (asked, answered, made_up(6, 400)),
+    ]
+    for shape, records in enumerate(zip(*(chats_that_say(*variant) for variant in variants), strict=True)):
+        try:
+            encoded = [template.encode_conversation(READER.read(record)) for record in records]
+        except ChatError:
+            continue
+        joined = Documents.of([chat.ids for chat in encoded])
+        documents = Documents(joined.tokens, joined.lengths, np.concatenate([chat.targets for chat in encoded]))
+        first, *others = signatures_of(Reading(documents, reader), "near", "chat")[:, EXACT_SIZE:]
+        *alike, is_alike_under_another_system = ((first == other).mean() >= 0.75 for other in others)
+        assert alike == [False, False, True], shape
+        assert is_alike_under_another_system or reader.turn_reader.joins_turns, shape
+    record_property("chat", "joins turns" if reader.turn_reader.joins_turns else "parts turns")
 
 
 def test_the_package_has_the_templates():

@@ -5,13 +5,18 @@ import textwrap
 import unicodedata
 from types import SimpleNamespace
 
+import regex
+
 import tokenmill
 from tests.support.commands import pack
 from tests.support.commands import tokenmill as command
 from tests.support.files import jsonl, put, stories
 
 VOCABULARY = sorted({word for story in stories() for word in story.split() if word.isalpha() and word.islower()})
-_CJK_NAMES = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "HALFWIDTH KATAKANA")
+_ALONE = r"\p{Han}\p{Hiragana}\p{Thai}\p{Hangul}"
+_WORD = regex.compile(
+    rf"(?V1)([^\p{{L}}\p{{N}}]*)([[{_ALONE}]&&\p{{L}}][\p{{M}}\u1160-\u11ff]*|(?:[[\p{{L}}\p{{N}}]--[{_ALONE}]]\p{{M}}*)+)"
+)
 
 
 def made_up(seed, words=120):
@@ -28,16 +33,15 @@ def rewrapped(text):
 
 
 def reference_words(text):
-    words, word = [], ""
-    for character in text + " ":
-        is_in_words = unicodedata.category(character)[0] in "LMN"
-        stands_alone = is_in_words and unicodedata.name(character, "").startswith(_CJK_NAMES)
-        if word and (stands_alone or not is_in_words):
-            words, word = [*words, word], ""
-        if stands_alone:
-            words.append(character)
-        elif is_in_words:
-            word += character.upper().casefold()
+    """Cut a text of the tests' alphabets into words, with the operators between two as one more."""
+    plain = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).upper().casefold())
+    words = []
+    for gap, word in _WORD.findall("\n" + plain):
+        signs = "".join(sorted(regex.findall(r"[-+*/<=>()]", gap)))
+        is_weak = set(signs) & set("+*/>") and "\n" not in gap and signs != "**"
+        if set(signs) & set("<=") or is_weak or (signs.strip("()") and word[0].isdigit()):
+            words.append(signs)
+        words.append(regex.sub(r"\p{M}+", lambda marks: "".join(sorted(marks[0])), word))
     return words
 
 

@@ -20,7 +20,7 @@ class DecodedText(NamedTuple):
     """A text's characters, the class of each, and a `running` hash of all those before each place.
 
     `marks` counts those before each place that are neither letters nor digits. `chunks` are what stands between white
-    space. A text that ends in a line feed has an empty last line.
+    space. `lines` end before their trailing white space. A text that ends in a line feed has an empty last line.
     """
 
     codes: Codes
@@ -46,6 +46,7 @@ def decode(data: Bytes, classes: Classes, room: DecodedText) -> DecodedText:
     kinds = room.kinds[: len(codes)]
     _fill_classes(codes, classes, kinds, room.running, room.marks)
     chunks, lines = _fill_spans(codes, kinds, room.chunks.reshape(-1), room.lines.reshape(-1))
+    _trim_ends(kinds, room.lines[:lines])
     return DecodedText(codes, kinds, room.running, room.marks, room.chunks[:chunks], room.lines[:lines])
 
 
@@ -118,6 +119,13 @@ def _masks(codes: Codes, kinds: Classes) -> tuple[Any, Any]:
         solid |= np.uint64(kinds[place] & SPACE == 0) << np.uint64(place)
         line_feeds |= np.uint64(codes[place] == _LINE_FEED) << np.uint64(place)
     return solid, line_feeds
+
+
+@helper
+def _trim_ends(kinds: Classes, lines: Spans) -> None:
+    for line in range(len(lines)):
+        while lines[line, 0] < lines[line, 1] and kinds[lines[line, 1] - 1] & SPACE:
+            lines[line, 1] -= 1
 
 
 @helper

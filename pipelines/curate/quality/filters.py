@@ -1,6 +1,7 @@
 """Hold texts against the rules of the chosen filters."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,6 +23,12 @@ _GOPHER, _REPETITION, _FINEWEB = (
     next(number for number, rule in enumerate(RULES) if rule.name.startswith(name))
     for name in ("gopher", "repetition", "fineweb")
 )
+_NUMBERS = {rule.name: number for number, rule in enumerate(RULES)}
+_WORD_COUNTS, _STOP_WORDS = (
+    [_NUMBERS["gopher:min-words"], _NUMBERS["gopher:max-words"]],
+    _NUMBERS["gopher:min-stop-words"],
+)
+_PART_SIZE = 8_000_000  # Bytes. Measuring takes up to 50 times a text's size, so a longer one is measured in parts.
 
 
 class QualityFilters:
@@ -36,8 +43,36 @@ class QualityFilters:
 
     def judge(self, texts: Texts) -> tuple[Int64, Measures]:
         """Give each text's first failed rule, or `PASSED`, and its measures, which hold up to that rule."""
-        rules = self._is_on, self._floors, self._ceilings, self._short_line, self._stop_words
-        return _judge(texts.data, texts.starts, texts.stops, character_classes(), *rules)
+        is_long = texts.stops - texts.starts > _PART_SIZE
+        failed, measures = self._judge(texts._replace(stops=np.where(is_long, texts.starts, texts.stops)), True)
+        for number in np.flatnonzero(is_long):
+            measures[number] = row = self._measure_in_parts(texts.data[texts.starts[number] : texts.stops[number]])
+            failed[number] = next(iter(np.flatnonzero((row < self._floors) | (row > self._ceilings))), PASSED)
+        return failed, measures
+
+    def _judge(self, texts: Texts, has_limits: bool) -> tuple[Int64, Measures]:
+        unlimited = np.full(len(RULES), math.inf)
+        limits = (self._floors, self._ceilings) if has_limits else (-unlimited, unlimited)
+        return _judge(*texts, character_classes(), self._is_on, *limits, self._short_line, self._stop_words)
+
+    def _measure_in_parts(self, data: Bytes) -> Measures:
+        """Add up the parts' words, take the most stop words of any, and of each other measure the mean."""
+        edges = np.array(list(_part_edges(data)))
+        _, by_part = self._judge(Texts(data, edges[:-1].copy(), edges[1:].copy()), False)
+        row: Measures = np.average(by_part, axis=0, weights=np.diff(edges))
+        row[_WORD_COUNTS], row[_STOP_WORDS] = by_part[:, _WORD_COUNTS].sum(axis=0), by_part[:, _STOP_WORDS].max()
+        return row
+
+
+def _part_edges(data: Bytes) -> Iterator[int]:
+    """Cut a text after a line break, or else a space, in the second half of each part."""
+    edge = 0
+    while len(data) - edge > _PART_SIZE:
+        yield edge
+        edge += _PART_SIZE // 2
+        half = data[edge : edge + _PART_SIZE // 2].tobytes()
+        edge += half.rfind(b"\n") + 1 or half.rfind(b" ") + 1 or len(half)
+    yield from (edge, len(data))
 
 
 @kernel

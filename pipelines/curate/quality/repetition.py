@@ -23,9 +23,7 @@ def measure_repetition(
 
     is_filled = lines[:, 0] < lines[:, 1]
     count, characters = count_repeats(first_lines, lines, is_filled)
-    # A split at runs of line feeds gives an empty line where the text starts with one, and where it ends in one.
-    empty_ends = 2 - is_filled[0] - is_filled[-1] if len(text.codes) else 1
-    out[2], out[3] = (count + (empty_ends == 2)) / (is_filled.sum() + empty_ends), characters / size
+    out[2], out[3] = count / max(is_filled.sum(), 1), characters / size
 
     if (out[:4] <= ceilings[:4]).all():
         _cover_of_ngrams(words, word_hashes, size, ceilings[4:], out[4:])
@@ -33,16 +31,16 @@ def measure_repetition(
 
 @kernel
 def _paragraphs(kinds: Classes, lines: Spans) -> Spans:
-    """Cut a text, without the white space at its ends, at its empty lines."""
+    """Cut a text, without the white space at its ends, at its blank lines."""
     start, stop = stripped(kinds, 0, len(kinds))
     paragraphs, count = np.empty_like(lines), 0
     for line in range(len(lines)):
         line_start = np.int64(lines[line, 0])
         if line_start == lines[line, 1] and start <= line_start < stop:
             if start < line_start:
-                paragraphs[count, 0], paragraphs[count, 1] = start, line_start - 1
+                paragraphs[count, 0], paragraphs[count, 1] = start, lines[line - 1, 1]
                 count += 1
-            start = line_start + 1
+            start = np.int64(lines[line + 1, 0])
     paragraphs[count, 0], paragraphs[count, 1] = start, stop
     return paragraphs[: count + 1]
 

@@ -7,12 +7,12 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from pipelines.curate.compiled import Hashes, helper
+from pipelines.curate.compiled import helper
 
 Bytes = NDArray[np.uint8]
 Classes = NDArray[np.uint16]
 
-LETTER, MARK, DIGIT, UPPER, CJK, SPACE, PUNCTUATION, TERMINAL, PICTURE, QUOTE, DETACHED, CURRENCY = (
+LETTER, MARK, DIGIT, UPPER, CLOSER, SPACE, PUNCTUATION, TERMINAL, PICTURE, QUOTE, DETACHED, CURRENCY = (
     1 << bit for bit in range(12)
 )
 _PATTERNS = {
@@ -20,7 +20,8 @@ _PATTERNS = {
     MARK: r"[\p{M}--\p{Variation_Selector}]",
     DIGIT: r"\p{N}",
     UPPER: r"\p{Lu}",
-    CJK: r"[[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\u30fc]&&[\p{L}\p{N}]]",
+    # What may follow the mark that ends a sentence: quotes, brackets, Markdown's emphasis and invisible characters.
+    CLOSER: r"[\p{Quotation_Mark}\p{Pe}\p{Cf}*_`]",
     SPACE: r"[\s\x1c-\x1f]",
     PUNCTUATION: r"[\p{P}\p{Cc}$+<=>^`|~]",
     TERMINAL: r"\p{Sentence_Terminal}",
@@ -33,11 +34,10 @@ _PATTERNS = {
 }
 _REPLACEMENT = 0xFFFD
 _LAST = 0x3FFFF  # No later character is a letter or a digit, and each is read as this one.
-FOLD_BITS = 21
 
 
 @cache
-def _all_characters() -> str:
+def all_characters() -> str:
     return np.arange(_LAST + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
@@ -45,21 +45,9 @@ def _all_characters() -> str:
 def character_classes() -> Classes:
     classes = np.zeros(_LAST + 1, np.uint16)
     for flag, pattern in _PATTERNS.items():
-        for run in regex.finditer(f"(?V1){pattern}+", _all_characters()):
+        for run in regex.finditer(f"(?V1){pattern}+", all_characters()):
             classes[run.start() : run.end()] |= flag
     return classes
-
-
-@cache
-def folded_characters() -> Hashes:
-    """Give each letter and digit without its case, as up to three characters in one number, and all else as 0."""
-    is_in_words = character_classes() & (LETTER | MARK | DIGIT) != 0
-    folded = np.arange(_LAST + 1, dtype=np.uint64)
-    for character in regex.findall(r"\p{Cased}", _all_characters()):
-        plain = character.upper().casefold()
-        folded[ord(character)] = sum(ord(part) << FOLD_BITS * number for number, part in enumerate(plain))
-    folded[~is_in_words] = 0
-    return folded
 
 
 @helper

@@ -15,6 +15,7 @@ from schemas.errors import DamagedError
 
 _SLACK = 16  # Bytes that a copy may run past a token's end.
 _SPACE, _LINE_FEED = b" \n"
+SPECIAL_PATTERN = rb"\xff[\xf8-\xfd]+\xfe"
 
 
 class Texts(NamedTuple):
@@ -26,7 +27,10 @@ class Texts(NamedTuple):
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Texts":
-        encoded = [text.encode() for text in texts]
+        return cls.of_bytes([text.encode() for text in texts])
+
+    @classmethod
+    def of_bytes(cls, encoded: Sequence[bytes]) -> "Texts":
         edges = offsets_of(list(map(len, encoded)))
         return cls(np.frombuffer(bytearray().join(encoded), np.uint8), edges[:-1].copy(), edges[1:].copy())
 
@@ -46,18 +50,20 @@ class Speller:
     """Spells documents. Special tokens at either end are left out, and one within a document is a line break.
 
     So is the seam between a prefix and what follows, or an input's last word would run into its target's first.
+    One that `keeps_specials` spells each as bytes of the `SPECIAL_PATTERN`, which are in no UTF-8.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, keeps_specials: bool = False) -> None:
         spelling = spelling_of(tokenizer)
         pieces = list(spelling.pieces)
-        for token in spelling.specials:
-            pieces[token] = b" " if token == tokenizer.info.unk_id else b"\n"
+        for number, token in enumerate(spelling.specials):
+            marker = bytes([0xFF, *(0xF8 + int(digit) for digit in np.base_repr(number, 6)), 0xFE])
+            pieces[token] = b" " if token == tokenizer.info.unk_id else marker if keeps_specials else b"\n"
         joined = np.frombuffer(bytearray().join([*pieces, bytes(_SLACK)]), np.uint8)
         sizes = np.array(list(map(len, pieces)), np.uint32)
         self.token_bytes = TokenBytes(joined, offsets_of(sizes).astype(np.uint32), sizes)
         self._is_special = np.zeros(len(pieces), bool)
-        self._is_special[spelling.specials] = True
+        self._is_special[spelling.specials] = not keeps_specials
         self._adds_space = spelling.adds_space
 
     def spell(self, documents: Documents) -> Texts:

@@ -1,7 +1,7 @@
 """The words of `words.py` straight from token ids, which is faster than by way of their text.
 
-Most tokens are ASCII letters, or a break and then perhaps such letters. What one of those does to the open word's
-hash is worked out once, and takes one step. The other tokens are spelled, and read byte by byte.
+Most tokens are ASCII letters, or a break and then perhaps such letters. What one of those does is worked out once, and
+takes one step. The other tokens are spelled, and read byte by byte.
 """
 
 from typing import Any, NamedTuple
@@ -9,33 +9,34 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formats.documents import Documents, Ids, Int64
-from pipelines.curate.compiled import Hashes, helper, kernel, signed
-from pipelines.curate.text.characters import Bytes, Classes, character_classes, folded_characters
+from pipelines.curate.compiled import helper, kernel
+from pipelines.curate.text.characters import Bytes
 from pipelines.curate.text.texts import Speller, TokenBytes, append_pieces, seams_of, spelled_size
-from pipelines.curate.text.words import FACTOR, Words, close_word, read_words
-
-# A token's shape is one of these two, or else the number of letters that it adds to the open word.
-_BREAKS, _IS_SPELLED = 0, 255
-# By shape, what the open word's hash is multiplied by.
-_SCALES = np.array([0, *(pow(int(FACTOR), letters, 1 << 64) for letters in range(1, 256))], np.uint64)
-_ZERO = np.uint64(0)
+from pipelines.curate.text.words import (
+    SPELLED,
+    STEP,
+    Steps,
+    WordHashes,
+    Words,
+    character_steps,
+    close_word,
+    fill_token_step,
+    read_words,
+    start_of_text,
+    take_step,
+)
 
 
 class _WordTables(NamedTuple):
-    """Each token's shape, the hash of its letters and its bytes, and what is needed to read those."""
-
-    shapes: Bytes
-    letter_hashes: Hashes
+    token_steps: Steps
     token_bytes: TokenBytes
-    folded: Hashes
-    classes: Classes
+    character_steps: Steps
 
 
 class WordReader:
     def __init__(self, speller: Speller) -> None:
-        self._speller, folded = speller, folded_characters()
-        shapes, letter_hashes = _shapes_of(speller.token_bytes, folded)
-        self._tables = _WordTables(shapes, letter_hashes, speller.token_bytes, folded, character_classes())
+        self._speller, steps = speller, character_steps()
+        self._tables = _WordTables(_token_steps(speller.token_bytes, steps), speller.token_bytes, steps)
 
     def words(self, documents: Documents) -> Words:
         tokens = self._speller.checked_tokens(documents)
@@ -43,51 +44,37 @@ class WordReader:
 
 
 @kernel
-def _shapes_of(token_bytes: TokenBytes, folded: Hashes) -> tuple[Bytes, Hashes]:
+def _token_steps(token_bytes: TokenBytes, steps: Steps) -> Steps:
     pieces, starts, sizes = token_bytes
-    shapes, letter_hashes = np.full(len(sizes), _IS_SPELLED, np.uint8), np.zeros(len(sizes), np.uint64)
+    token_steps = np.zeros(len(sizes), STEP)
     for token in range(len(sizes)):
-        piece = pieces[starts[token] : starts[token] + sizes[token]]
-        is_simple, letters = 0 < len(piece) < _IS_SPELLED, 0
-        for byte in piece:
-            if byte >= 0x80 or (letters and not folded[byte]):
-                is_simple = False
-            elif folded[byte]:
-                letter_hashes[token] = (letter_hashes[token] + folded[byte]) * FACTOR
-                letters += 1
-        if is_simple:
-            shapes[token] = letters if letters == len(piece) else _BREAKS
-    return shapes, letter_hashes
+        fill_token_step(pieces[starts[token] : starts[token] + sizes[token]], steps, token_steps[token])
+    return token_steps
 
 
 @kernel
-def _words(tokens: Ids, offsets: Int64, seams: Int64, tables: _WordTables) -> tuple[Hashes, Int64]:
+def _words(tokens: Ids, offsets: Int64, seams: Int64, tables: _WordTables) -> tuple[WordHashes, Int64]:
     size = spelled_size(tokens, tables.token_bytes)
-    spelled, hashes = np.empty(size, np.uint8), np.empty(size // 2 + 2 * len(seams) + 1, np.uint64)
-    edges, count = np.zeros(len(offsets), np.int64), _ZERO
+    spelled, hashes, edges = np.empty(size, np.uint8), np.empty(size, np.uint32), np.zeros(len(offsets), np.int64)
     for document in range(len(seams)):
-        count = _read_tokens(tokens[offsets[document] : seams[document]], tables, spelled, hashes, count)
-        count = _read_tokens(tokens[seams[document] : offsets[document + 1]], tables, spelled, hashes, count)
-        edges[document + 1] = count
-    return hashes[: signed(count)], edges
+        count = _read_tokens(tokens[offsets[document] : seams[document]], tables, spelled, hashes, edges[document])
+        edges[document + 1] = _read_tokens(
+            tokens[seams[document] : offsets[document + 1]], tables, spelled, hashes, count
+        )
+    return hashes[: edges[-1]], edges
 
 
 @helper
-def _read_tokens(tokens: Ids, tables: _WordTables, spelled: Bytes, hashes: Hashes, count: Any) -> Any:
-    shapes, letter_hashes, token_bytes, folded, classes = tables
-    word, place = _ZERO, 0
+def _read_tokens(tokens: Ids, tables: _WordTables, spelled: Bytes, hashes: WordHashes, count: int) -> Any:
+    token_steps, token_bytes, steps = tables
+    state, place = start_of_text(count), 0
     while place < len(tokens):
-        token = tokens[np.uint64(place)]
-        shape = shapes[token]
-        if shape != _IS_SPELLED:
-            hashes[count] = word
-            count += np.uint64((shape == _BREAKS) & (word != 0))
-            word = word * _SCALES[shape] + letter_hashes[token]
+        while place < len(tokens) and token_steps[tokens[np.uint64(place)]].kind != SPELLED:
+            state = take_step(token_steps[tokens[np.uint64(place)]], state, hashes)
             place += 1
-            continue
         start = place
-        while place < len(tokens) and shapes[tokens[np.uint64(place)]] == _IS_SPELLED:
+        while place < len(tokens) and token_steps[tokens[np.uint64(place)]].kind == SPELLED:
             place += 1
         size = append_pieces(tokens[start:place], token_bytes, spelled, 0)
-        word, count = read_words(spelled[:size], folded, classes, word, hashes, count)
-    return close_word(word, hashes, count)
+        state = read_words(spelled[:size], steps, state, hashes)
+    return close_word(state, hashes)[3]

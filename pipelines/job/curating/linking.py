@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from formats import storage
-from formats.dataset.layout import Layout
+from formats.dataset.layout import Layout, signatures_path
 from formats.hashes import hash_json
 from pipelines.job.curating.scan import scanned_shards
 from pipelines.job.curating.signature_files import SignatureFile
@@ -52,7 +52,8 @@ def _plan_keys(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> Iterator
     if len(blocks) == 1:
         return
     partitions = -(-len(blocks) * BLOCK_DOCUMENTS * _KEYS_A_DOCUMENT[str(kind)] // _PARTITION_KEYS)
-    corpus = hash_json([kind, BLOCK_DOCUMENTS, partitions, [scanned.shard.hash for scanned in shards]])
+    signed = [signatures_path(scanned.shard.hash, str(kind)) for scanned in shards]
+    corpus = hash_json([BLOCK_DOCUMENTS, partitions, signed])
     for index, slices in enumerate(blocks):
         size = sum(part.scanned.signed_bytes(part.stop - part.start) for part in slices)
         key = _keys_name(corpus, index)

@@ -6,7 +6,7 @@ from formats.dataset import Snapshot
 from formats.dataset.layout import Layout, work_path
 from formats.dataset.open import open_named_shard
 from formats.shard.reader import Shard
-from schemas.curation_stages import BenchmarkInfo, ShardPlace
+from schemas.curation_stages import ShardPlace
 from schemas.manifest import TokenizerInfo
 
 
@@ -22,5 +22,5 @@ def open_shard(place: ShardPlace, tokenizer: TokenizerInfo) -> Shard:
     return open_named_shard(Layout(place.root), place.hash, (place.size, place.documents, place.tokens), tokenizer)
 
 
-def items_path(benchmarks: BenchmarkInfo) -> str:
-    return work_path(benchmarks.hash, "items")
+def items_path(name: str) -> str:
+    return work_path(name, "items")

@@ -6,7 +6,7 @@ import msgspec
 
 from formats.dataset import Snapshot
 from formats.dataset.layout import Layout
-from formats.hashes import hash_json
+from formats.hashes import hash_bytes, hash_json
 from formats.storage import urls
 from pipelines.curate.choice import Curation, choose_curation
 from pipelines.encode.choice import choose_tokenizer
@@ -21,7 +21,6 @@ from schemas.job import Job
 from schemas.manifest import TokenizerInfo
 from schemas.pack import PackConfig
 from schemas.sources import Source
-from schemas.stored import dump
 
 _FIRST_STAGES = ("opening:OPEN", "scan:SCAN")
 _DEDUP_STAGES = ("linking:KEYS", "linking:LINKS", "decide:DECIDE")
@@ -61,8 +60,9 @@ def _then_curated(planned: PlannedJob, curation: Curation, tokenizer: TokenizerI
     job, recipe = planned.job, curation.recipe
     stages = (*_FIRST_STAGES, *(_DEDUP_STAGES if recipe.dedup else ()), *_LAST_STAGES)
     against = tuple(snapshot.url for snapshot in curation.against)
-    settings = CurationSettings(recipe=recipe, against=against, tokenizer=tokenizer, overwrite=overwrite)
-    items = {items_path(recipe.benchmarks): dump(curation.items)} if recipe.benchmarks else {}
+    name = hash_bytes(curation.items) if curation.items else None
+    settings = CurationSettings(recipe=recipe, against=against, items=name, tokenizer=tokenizer, overwrite=overwrite)
+    items = {items_path(name): curation.items} if name else {}
     longer = msgspec.structs.replace(
         job,
         stages=(*job.stages, *(f"pipelines.job.curating.{stage}" for stage in stages)),

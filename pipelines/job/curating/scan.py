@@ -17,7 +17,7 @@ from pipelines.job.stage import FinishedStage, Stage, TaskContext, finished_stag
 from schemas.curation_stages import CurationRecipe, CurationSettings, ScannedShard, ScanReceipt, ScanTask
 from schemas.job import Job
 
-_VERSION = 1  # It goes up when a correction changes a verdict, so that no earlier one is reused.
+_VERSION = 2  # It goes up when a correction changes a verdict, so that no earlier one is reused.
 
 
 class _Placed(NamedTuple):
@@ -53,12 +53,14 @@ def _placed(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> Iterator[_P
     recipe = CurationSettings.of(job).recipe
     own_rules = msgspec.to_builtins(msgspec.structs.replace(recipe, against=()))
     for dataset, snapshot in enumerate(datasets_of(job, earlier)):
-        for name in snapshot.manifest.splits:
-            split, rules = (None, [recipe.dedup, snapshot.manifest.id]) if dataset else (name, own_rules)
+        manifest = snapshot.manifest
+        samples = sum("sample" in curation for curation in manifest.settings.get("curation", []))
+        about: dict[str, Any] = {"tokenizer": manifest.tokenizer, "kind": manifest.kind, "earlier_samples": samples}
+        for name in manifest.splits:
+            split, rules = (None, [recipe.dedup, manifest.id]) if dataset else (name, own_rules)
             for shard, first_line in places_of(snapshot, name):
-                key = hash_json(["scan", _VERSION, shard.hash, split, rules])
-                tokenizer = snapshot.manifest.tokenizer
-                task = ScanTask(index=0, key=key, size=shard.size, shard=shard, split=split, tokenizer=tokenizer)
+                key = hash_json(["scan", _VERSION, shard.hash, split, rules, manifest.kind, samples])
+                task = ScanTask(index=0, key=key, size=shard.size, shard=shard, split=split, **about)
                 yield _Placed(task, dataset, first_line)
 
 

@@ -8,9 +8,9 @@ from formats.dataset.layout import Layout
 from formats.hashes import read_checked
 from formats.shard.reader import Shard
 from formats.tokenizer import Tokenizer
-from pipelines.curate.judge import Judge, Reading, TextReader
-from pipelines.curate.minhash import Rows
+from pipelines.curate.judge import Judge
 from pipelines.curate.signatures import signatures_of
+from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.curate.verdicts import Verdicts
 from pipelines.job.curating.places import items_path
 from pipelines.job.curating.signature_files import SignatureFile, SignedRun, write_signatures
@@ -18,21 +18,18 @@ from pipelines.job.curating.work_files import write_parts
 from pipelines.job.versions import RERUN
 from schemas.curate import Dedup
 from schemas.curation_stages import CurationSettings, ScanReceipt, ScanTask
-from schemas.drops import Counterpart
 from schemas.job import Job
-from schemas.stored import load
 
 _RUN_TOKENS, _RUN_DOCUMENTS = 1 << 20, 8192
 
 
 class Scanner:
     def __init__(self, job: Job) -> None:
-        self._layout, self._recipe = Layout(job.output), CurationSettings.of(job).recipe
-        items = []
-        if benchmarks := self._recipe.benchmarks:
-            stored = read_checked(self._layout.url(items_path(benchmarks)), benchmarks.hash, RERUN)
-            items = load(stored, list[Counterpart])
-        self._judge = Judge(self._recipe, items)
+        settings = CurationSettings.of(job)
+        self._layout, self._recipe, name = Layout(job.output), settings.recipe, settings.items
+        self._judge = Judge(
+            self._recipe, read_checked(self._layout.url(items_path(name)), name, RERUN) if name else b""
+        )
         self._readers: dict[str, TextReader] = {}
 
     def scan(self, task: ScanTask, shard: Shard, receipt: ScanReceipt, advance: Callable[[int], None]) -> ScanReceipt:
@@ -43,13 +40,15 @@ class Scanner:
             for start, stop in shard.runs(0, len(shard), _RUN_TOKENS, _RUN_DOCUMENTS):
                 reading = Reading(shard.documents(start, stop), self._reader(task))
                 if task.split is not None:
-                    verdicts.append(self._judge.judge(reading, start, task.split == "train"))
+                    verdicts.append(self._judge.judge(reading, start, task.split == "train", task.earlier_samples))
                 yield reading, start, stop
                 advance(task.size * stop // len(shard) - task.size * start // len(shard))
 
         runs = judged_runs()
         if kind := self._recipe.dedup:
-            signed = ((_signed(reading, kind), shard.lines(start, stop)) for reading, start, stop in runs)
+            signed = (
+                (signatures_of(reading, kind, task.kind), shard.lines(start, stop)) for reading, start, stop in runs
+            )
             receipt = self._with_signatures(task, kind, signed, receipt)
         if task.split is not None and self._recipe.judges:
             for _ in runs:  # Those that signing has not read.
@@ -74,7 +73,3 @@ class Scanner:
         if fingerprint not in self._readers:
             self._readers[fingerprint] = TextReader(Tokenizer.load(task.shard.root, task.tokenizer))
         return self._readers[fingerprint]
-
-
-def _signed(reading: Reading, kind: Dedup) -> Rows:
-    return signatures_of(reading.documents, reading.words if kind == "near" else None)

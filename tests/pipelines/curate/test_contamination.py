@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import unicodedata
 
 import numpy as np
 import pyarrow
@@ -10,13 +11,19 @@ import pyarrow.parquet
 import pytest
 
 import tokenmill
+from formats.documents import Documents
+from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate import benchmark_items
-from pipelines.curate.contamination import NO_ITEM, QuoteIndex
+from pipelines.curate.contamination import NO_TEXT, QuoteIndex
+from pipelines.curate.judge import Judge
+from pipelines.curate.phrases import Phrases
+from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.curate.text.texts import Texts
 from pipelines.curate.text.words import words_of
+from schemas.curation_stages import CurationRecipe
 from tests.support.commands import pack
 from tests.support.curation import made_up, made_up_chinese, reasons_of, rewrapped, texts_of
-from tests.support.files import jsonl, put
+from tests.support.files import TOKENIZER, jsonl, put
 
 LONG, MIDDLING, SHORT = made_up(1, 30), made_up(2, 9), made_up(3, 7)
 ITEMS = [{"id": number, "question": text, "answer": "yes"} for number, text in enumerate([LONG, MIDDLING, SHORT])]
@@ -45,11 +52,14 @@ def test_the_index_finds_what_a_plain_search_finds():
         {part(item, at, at + 13) for at in range(max(len(item.split()) - 12, 1))} if len(item.split()) >= 8 else set()
         for item in items
     ]
-    found = QuoteIndex(items).quoted_items(words_of(Texts.of(texts)), np.arange(len(texts)))
+    hashes, edges = words_of(Texts.of(items))
+    long = np.flatnonzero(np.diff(edges) >= 8)
+    phrases = Phrases(edges[long], edges[long + 1], long, np.zeros(len(long), bool))
+    found = QuoteIndex(hashes, phrases).quoted_texts(words_of(Texts.of(texts)), np.arange(len(texts)))
     for text, item in zip(texts, found, strict=True):
         quoted = [number for number, its_quotes in enumerate(quotes) if any(quote in text for quote in its_quotes)]
-        assert item in (quoted or [NO_ITEM])
-    assert 20 < np.sum(found != NO_ITEM) < 280
+        assert item in (quoted or [NO_TEXT])
+    assert 20 < np.sum(found != NO_TEXT) < 280
 
 
 def test_13_words_go_and_a_shorter_item_only_whole(tmp_path):
@@ -65,9 +75,9 @@ def test_13_words_go_and_a_shorter_item_only_whole(tmp_path):
 
 
 def test_a_quote_is_found_in_any_dress_and_validation_keeps_its_own(tmp_path):
-    chinese = made_up_chinese(1, 20)
+    chinese = made_up_chinese(1, 40)
     bench = put(tmp_path / "bench.jsonl", [{"turns": [{"content": LONG}]}, {"problem": chinese}])
-    source = put(tmp_path / "in.jsonl", [rewrapped(LONG).upper(), f"前言{chinese[:6]}，{chinese[6:13]}。", made_up(5)])
+    source = put(tmp_path / "in.jsonl", [rewrapped(LONG).upper(), f"前言{chinese[:6]}，{chinese[6:23]}。", made_up(5)])
     assert pack(source, tmp_path / "out", "--decontaminate", bench, "--val", put(tmp_path / "v.jsonl", [LONG])).ok
     assert (texts_of(tmp_path / "out"), texts_of(tmp_path / "out", "val")) == ([made_up(5)], [LONG])
 
@@ -76,6 +86,88 @@ def test_a_pairs_input_is_found_though_its_target_follows_at_once(tmp_path):
     source = put(tmp_path / "in.jsonl", [{"inputs": text, "targets": "Yes"} for text in (MIDDLING, made_up(9))])
     assert pack(source, tmp_path / "out", "--kind", "pairs", "--decontaminate", put(tmp_path / "b.jsonl", ITEMS)).ok
     assert reasons_of(tmp_path / "out") == {1: "contaminated"}
+
+
+def search(folder, items, texts, tokenizer=TOKENIZER):
+    """Give the line of the item that each text quotes, or None, and the number of items that go unchecked."""
+    resolved = resolve_tokenizer(str(tokenizer), needs_eos=False, warn=print)
+    info, stored = benchmark_items.read_benchmarks([str(put(folder / "b.jsonl", items))], (), resolved, print)
+    reading = Reading(Documents.of(resolved.engine.encode(texts)), TextReader(resolved))
+    rows = Judge(CurationRecipe(), stored).judge(reading, 0, is_training=True).rows
+    lines = dict(zip(rows["document"].tolist(), rows["line"].tolist(), strict=True))
+    return [lines.get(number) for number in range(len(texts))], info.unchecked
+
+
+def test_characters_count_as_parts_of_words(tmp_path):
+    long, short, too_short = made_up_chinese(1, 60), made_up_chinese(2, 14), made_up_chinese(3, 13)
+    texts = [long[9:31], long[9:32], short[1:], f"前言{short}后记", too_short]
+    assert search(tmp_path, [long, short, too_short], texts) == ([None, 1, None, 2, None], 1)
+
+
+def test_a_run_of_numbers_is_no_evidence(tmp_path):
+    days, call = " ".join(map(str, range(1, 32))), f"assert total({list(range(1, 200))}) == 19900"
+    items = [call, f"{made_up(1, 9)} {days} {made_up(2, 9)}", days, "What is 48 * 77 - 30 + 55 / 17 + 9?"]
+    texts = [
+        f"June {days} July",
+        days.replace(" ", " | "),
+        call,
+        items[3],
+        items[3].replace("*", "+"),
+        f"{made_up(1, 9)} {days}",
+    ]
+    assert search(tmp_path, items, texts) == ([None, None, 1, 4, None, 2], 1)
+
+
+@pytest.mark.parametrize("as_field", [False, True])
+def test_an_instruction_is_no_evidence_and_its_items_are_still_found(tmp_path, as_field):
+    instruction, questions = made_up(1, 20), [made_up(seed, 3 + 2 * seed) for seed in range(2, 8)]
+    items = [{"instruction": instruction, "q": one} if as_field else f"{instruction}\n{one}" for one in questions]
+    texts = [f"{instruction} {part(questions[5], 0, 5)}", *(f"{instruction} {one}" for one in questions), questions[1]]
+    assert search(tmp_path, items, texts) == ([None, None if as_field else 1, 2, 3, 4, 5, 6, 2], int(as_field))
+
+
+def test_a_passage_or_a_question_that_a_few_items_have_is_evidence(tmp_path):
+    passage, question, repeated = made_up(1, 80), made_up(2, 15), made_up(3, 20)
+    items = [f"{passage}\n{made_up(10 + seed, 9)}" for seed in range(5)]
+    items += [{"q": question, "answer": made_up(20 + seed, 20)} for seed in range(5)]
+    items += [{"id": number, "q": repeated} for number in range(30)] + [made_up(50 + seed, 20) for seed in range(30)]
+    assert search(tmp_path, items, [part(passage, 20, 33), question, part(repeated, 2, 15)]) == ([1, 6, 11], 0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "https://example.org/wiki/the-old-town-of-a-very-small-place?page=2&lang=en",
+        "https://example.org/wiki/中华人民共和国的历史与地理以及文化",
+        "quiz/high_school_world_history/test/part-a/question_of_the_day",
+        "See https://example.org/wiki/the-old-town-of-a-very-small-place for more",
+        "2024-01-05 12:30:45.123 +01:00",
+    ],
+)
+def test_an_address_or_an_id_hides_no_unchecked_item(tmp_path, name):
+    assert search(tmp_path, [{"q": SHORT, "source": name}, LONG], [name, LONG]) == ([None, 2], 1)
+
+
+def test_a_text_is_found_across_the_parts_in_which_it_is_tokenized(tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark_items, "_PART", 3000)
+    book = made_up(1, 3000)
+    texts = [part(book, start, start + 13) for start in range(2987)]
+    assert search(tmp_path, [book], texts) == ([1] * len(texts), 0)
+
+
+def test_a_tokenizer_that_loses_accents_hides_no_quote(tmp_path):
+    spec = json.loads(TOKENIZER.read_text())
+    spec["normalizer"] = {
+        "type": "Sequence",
+        "normalizers": [{"type": kind} for kind in ("NFD", "StripAccents", "Lowercase")],
+    }
+    items = [
+        "Où est passé l'élève préféré de Noël après la fête d'été ?",
+        "İşçi ılık çayını içip öğleden önce köyüne döndü mü?",
+    ]
+    texts = [*items, *(unicodedata.normalize("NFD", item) for item in items), MIDDLING]
+    for tokenizer in (TOKENIZER, put(tmp_path / "tokenizer.json", json.dumps(spec).encode())):
+        assert search(tmp_path, items, texts, tokenizer) == ([1, 2, 1, 2, None], 0)
 
 
 def table(separator, above=""):

@@ -6,13 +6,18 @@ import numpy as np
 import pytest
 
 import tokenmill
+from formats.documents import Documents
+from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate.minhash import minhashes
+from pipelines.curate.signatures import EXACT_SIZE, signatures_of
+from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.curate.text.texts import Texts
 from pipelines.curate.text.words import words_of
 from pipelines.job.curating import linking
+from tests.support import chats
 from tests.support.commands import pack
 from tests.support.curation import curate, jaccard, made_up, made_up_chinese, reasons_of, rewrapped, texts_of, twins_of
-from tests.support.files import CHATML_FLAGS, SENTENCEPIECE, put
+from tests.support.files import CHATML_FLAGS, SENTENCEPIECE, TOKENIZER, put
 
 
 def signed(texts):
@@ -126,6 +131,39 @@ def test_the_same_tokens_under_another_mask_are_no_exact_copy(tmp_path):
     assert pack(source, tmp_path / "out", "--kind", "chat", *CHATML_FLAGS, "--dedup", "exact").ok
     first, second = tokenmill.open_dataset(tmp_path / "out")
     assert (twins_of(tmp_path / "out"), first.tolist()) == ({3: 1}, second.tolist())
+
+
+TEMPLATES = {
+    "tokens": chats.FULL,
+    "plain text": "{% for m in messages %}### {{ m.role }}:\n{{ m.content }}<|im_end|>\n{% endfor %}",
+    "no tokens": "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}",
+    "system in the user's turn": "{% for m in messages %}{% if loop.first or m.role == 'assistant' %}<|im_start|>"
+    "{{ 'model' if m.role == 'assistant' else 'user' }}\n{% endif %}{{ m.content }}"
+    "{{ '\n\n' if m.role == 'system' else '<|im_end|>' }}{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_shared_system_prompt_makes_no_copies_under_any_template(tmp_path, name):
+    def chat(asked, answered, shared=0):
+        return {"messages": [chats.system(made_up(shared, 400)), chats.question(asked), chats.answer(answered)]}
+
+    records = [chat(made_up(seed, 12), "Yes.") for seed in range(1, 9)]
+    records += [chat(made_up(1, 12).upper(), "yes"), chat(made_up(2, 12), "Yes.", shared=99)]
+    template = put(tmp_path / "t.jinja", TEMPLATES[name].encode())
+    flags = [part for marker in chats.MARKERS for part in ("--add-token", marker)]
+    source = put(tmp_path / "in.jsonl", records)
+    assert pack(source, tmp_path / "all", "--kind", "chat", "--chat-template", template, *flags).ok
+    assert curate(tmp_path / "all", tmp_path / "out", "--dedup", "near").ok
+    assert twins_of(tmp_path / "out") == ({9: 1} if "system" in name else {9: 1, 10: 2})
+
+
+def test_chats_without_their_template_are_alike_only_if_their_answers_are():
+    tokenizer = resolve_tokenizer(str(TOKENIZER), warn=print)
+    prompts, answers = [made_up(0, 400)] * 3, [made_up(1, 12), made_up(2, 12), made_up(1, 12).upper()]
+    documents = Documents.paired(*(Documents.of(tokenizer.engine.encode(texts)) for texts in (prompts, answers)))
+    first, *others = signatures_of(Reading(documents, TextReader(tokenizer)), "near", "chat")[:, EXACT_SIZE:]
+    assert [round((first == other).mean(), 1) for other in others] == [0, 1]
 
 
 def test_against_uses_stored_signatures_and_leaves_the_other_dataset_alone(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipelines.curate.quality import filters
 from pipelines.curate.quality.decoding import decode, room_for
 from pipelines.curate.quality.filters import PASSED, QualityFilters
 from pipelines.curate.quality.splitting import split_words
@@ -46,11 +47,15 @@ def gopher(text):
     ]
 
 
+def filled_lines(text):
+    return [line.rstrip() for line in text.split("\n") if line.strip()]
+
+
 def repetition(text):
     words, size, measures = text.split(), max(len(text), 1), []
-    for parts in (re.split("\n{2,}", text.strip()), re.split("\n+", text)):
+    for parts in (re.split(r"\s*\n[^\S\n]*\n(?:[^\S\n]*\n)*", text.strip()), filled_lines(text)):
         count, characters = repeats(parts)
-        measures += [count / len(parts), characters / size]
+        measures += [count / max(len(parts), 1), characters / size]
     for n in (2, 3, 4):
         ngrams = Counter(" ".join(words[at : at + n]) for at in range(len(words) - n + 1))
         measures.append(sum(len(ngram) * uses for ngram, uses in ngrams.most_common(1)) / size)
@@ -66,7 +71,7 @@ def repetition(text):
 
 
 def fineweb(text):
-    lines = [line for line in text.split("\n") if line.strip()]
+    lines = filled_lines(text)
     return [
         sum(line.endswith((".", "!", "。")) for line in lines) / max(len(lines), 1),
         sum(len(line) <= 30 for line in lines) / max(len(lines), 1),
@@ -103,6 +108,39 @@ def test_each_measure_is_the_references():
     for text, measures in zip(texts, measures_of(texts), strict=True):
         assert measures == pytest.approx(gopher(text) + repetition(text) + fineweb(text)), text
     assert measures_of([text.replace("\n", "\r\n") for text in texts]) == measures_of(texts)
+
+
+@pytest.mark.parametrize(
+    ("ending", "gap"),
+    [
+        (".", "\n \n\t\n"),
+        (".  ", "\n"),
+        (".\u00a0", "\n\u3000\n"),
+        ('?"', "\n"),
+        (".\u202f\u00bb", "\n"),
+        ("\u3002\u300d", "\n"),
+        (".)** ", "\n"),
+        ("\u061f\u200f", "\n"),
+    ],
+)
+def test_spaces_and_closing_marks_at_a_lines_end_fail_no_rule(ending, gap):
+    judge = QualityFilters(thresholds_of(["repetition", "fineweb"], [])).judge
+    text = gap.join(made_up(seed, 20) + ending for seed in range(8))
+    unfinished = text.replace(ending, ending[1:])
+    verdicts, _ = judge(Texts.of([text, f"\n{made_up(1)}{ending}\n", unfinished]))
+    assert [verdicts[0], verdicts[1], RULES[verdicts[2]].name] == [PASSED, PASSED, "fineweb:min-sentence-lines"]
+
+
+@pytest.mark.parametrize("gap", ["\n", " "])
+def test_a_very_long_text_is_measured_in_parts(monkeypatch, gap):
+    texts = [gap.join(f"{made_up(seed, 40)} to the end." for seed in range(300)), "the cat", "and so on. " * 5000]
+    judge = QualityFilters(thresholds_of(FILTERS, ["max-5-grams=off"])).judge
+    verdicts, measures = judge(Texts.of(texts))
+    monkeypatch.setattr(filters, "_PART_SIZE", 9000)
+    in_parts = judge(Texts.of(texts))
+    assert in_parts[0].tolist() == verdicts.tolist()
+    assert in_parts[1][0, :2].tolist() == measures[0, :2].tolist()
+    assert in_parts[1][0, 2:9] == pytest.approx(measures[0, 2:9], rel=0.01)
 
 
 def test_the_verdict_is_the_first_rule_that_the_reference_fails():

@@ -1,5 +1,7 @@
 """Spelling beside each tokenizer's own decoder, and words beside a plain loop."""
 
+import unicodedata
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -80,14 +82,10 @@ def test_an_id_beyond_the_vocabulary_is_refused_before_a_loop_reads_it():
         Speller(resolve_tokenizer(str(TOKENIZER), warn=print)).spell(Documents.of([np.array([5, 10**6])]))
 
 
-@given(
-    st.lists(
-        st.text(
-            "abAB1_ -.\n\u00e9\u00c9\u00df\u03c2\u03a3\u0301\u4f60\u597d\u3042\ud55c\U0001f600\U00020000", max_size=40
-        ),
-        max_size=6,
-    )
-)
+LETTERS = "abAB1\u00e9\u00c9\u00df\u03c2\u03a3\u0301\u0323\u1ec7\u4f60\u304c\ud55c\u0e01\u0e48\uff41\U00020000"
+
+
+@given(st.lists(st.text(LETTERS + "_ .\n-+*/<=>()\U0001f600", max_size=40), max_size=6))
 def test_words_are_equal_where_the_references_are(texts):
     words = words_of(Texts.of(texts))
     expected = [reference_words(text) for text in texts]
@@ -114,6 +112,33 @@ def test_so_are_those_of_a_whole_real_vocabulary(hub):
 def test_case_and_punctuation_do_not_count_and_digits_do():
     assert hashes("Die Straße, ὁδός; route_66") == hashes("DIE STRASSE\nὉΔΌΣ route 66")
     assert hashes("route 66") != hashes("route 67")
+
+
+@pytest.mark.parametrize(
+    "text", ["Tiếng Việt ở đây", "한국어 문장", "がぎぐ ﾊﾟﾝ", "น้ำทำ ນ້ຳ", "क़लम पढ़ो", "ᾠδή ＡＢ１２ ﬁn", "x ≠ y − 2 ＋ z"]
+)
+def test_each_normal_form_has_the_same_words(text):
+    for form in ("NFC", "NFD", "NFKC", "NFKD"):
+        assert hashes(unicodedata.normalize(form, text)) == hashes(text)
+
+
+def test_accents_count():
+    assert len({*hashes("ma má mà mả mã mạ")}) == 6
+
+
+def test_operators_count_and_layout_does_not():
+    sums = [
+        f"{one} {sign} {other}" for one, other in ("ab", "73") for sign in "+ - * / < <= == != ** × ÷ ≤ % && ||".split()
+    ]
+    assert len({tuple(hashes(text)) for text in sums}) == len(sums)
+    assert hashes("(1+2)*3 = -x") == hashes("( 1 + 2 ) * 3=-x") != hashes("1+(2*3) = -x")
+    layouts = [
+        "> one well-known\n> fact",
+        " * one **well** known\n * fact",
+        "- one (well - known)\n+ fact",
+        "one well known\n// fact",
+    ]
+    assert {tuple(hashes(text)) for text in layouts} == {tuple(hashes("one well known fact"))}
 
 
 @given(st.binary(max_size=30))

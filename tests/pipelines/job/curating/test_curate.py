@@ -1,15 +1,20 @@
 """Whole jobs that curate: their account, their id, and what they reuse."""
 
 import json
+import random
 import shutil
 
+import numpy as np
 import pytest
 
 import tokenmill
+from formats.hashes import hash_bytes
+from pipelines.curate import verdicts
 from tests.support.commands import pack, pack_arguments, runner, spawn
 from tests.support.commands import tokenmill as command
 from tests.support.curation import curate, made_up, mixed_corpus, reasons_of, texts_of, twins_of
 from tests.support.files import ROOT, SAMPLE, STORIES, TOKENIZER, put, stories
+from tests.support.look_alikes import LANGUAGES, prose
 from tests.support.sentence_pieces import LIKE_T5, trained_model
 
 GOLDEN = ROOT / "tests/golden/dataset"
@@ -146,16 +151,45 @@ def test_a_dataset_of_the_release_is_curated(tmp_path):
     assert tokenmill.verify(tmp_path).id == found.id
 
 
-def test_the_golden_curated_dataset_has_todays_bytes_and_its_signatures_serve(tmp_path):
+def test_the_golden_curated_dataset_explains_its_drops_and_serves_against(tmp_path):
     golden, flags = ROOT / "tests/golden/curated", ("--dedup", "near", "--min-tokens", 20)
     sources = [STORIES.read_text().splitlines()[:6], (SAMPLE / "syndicated.jsonl").read_text().splitlines()]
     source = put(tmp_path / "in.jsonl", [*(json.loads(line) for lines in sources for line in lines), "The end."])
-    assert pack(source, tmp_path / "out", *flags).json["id"] == tokenmill.verify(golden).id
-    (stored,) = golden.glob("signatures/*")
-    assert (tmp_path / "out/signatures" / stored.name).read_bytes() == stored.read_bytes()
-    assert (twins_of(golden), reasons_of(golden)[10]) == ({7: 1, 8: 3, 9: 4}, "length")
-    found = pack(STORIES, tmp_path / "against", *flags, "--against", golden).json
-    assert (found["dropped_by"], found["signatures"]["reused"]) == ({"exact-duplicate": 6}, 1)
+    assert pack(source, tmp_path / "out", *flags).json["records"] == tokenmill.inspect(golden).as_dict()["records"]
+    assert twins_of(tmp_path / "out") == twins_of(golden) == {7: 1, 8: 3, 9: 4}
+    assert (tokenmill.verify(golden).id, reasons_of(golden)[10]) == (tokenmill.inspect(golden).id, "length")
+    copies = put(tmp_path / "copies.jsonl", [*stories(7), stories(1)[0].upper()])
+    found = pack(copies, tmp_path / "against", *flags, "--against", golden).json
+    assert found["dropped_by"] == {"exact-duplicate": 6, "near-duplicate": 1}
+    assert found["signatures"]["reused"] == 0  # Its own are of an earlier definition.
+
+
+def test_a_signatures_definition_changes_only_with_its_suffix(tmp_path):
+    texts = [prose(language, random.Random(0), 20) + " x <= 2 - y" for language in LANGUAGES.values()]
+    assert pack(put(tmp_path / "in.jsonl", texts), tmp_path / "out", "--dedup", "near").ok
+    (stored,) = (tmp_path / "out").glob("signatures/*")
+    assert (stored.suffix, hash_bytes(stored.read_bytes())) == (".near2", "HASH")
+
+
+def test_a_reason_that_a_later_release_adds_changes_no_stored_verdict(monkeypatch):
+    rows = verdicts.blank_verdicts(np.arange(3))
+    reasons = ["length", "near-duplicate", "length"]
+    rows["reason"] = [verdicts.REASON_CODES[reason] for reason in reasons]
+    stored = verdicts.Verdicts(rows, []).encode()
+    later = ("blocked", *verdicts.REASONS[:3], "language", *verdicts.REASONS[3:])
+    monkeypatch.setattr(verdicts, "REASONS", later)
+    monkeypatch.setattr(verdicts, "REASON_CODES", {reason: code for code, reason in enumerate(later)})
+    read = verdicts.Verdicts.decode(stored)
+    assert [later[code] for code in read.rows["reason"]] == reasons
+    assert read.encode() == stored
+
+
+def test_each_sample_of_a_sample_takes_its_share(story_data, tmp_path):
+    source = story_data
+    for name in "abc":
+        before = tokenmill.inspect(source).documents
+        assert 0.4 < curate(source, tmp_path / name, "--sample", 0.5).json["documents"] / before < 0.6
+        source = tmp_path / name
 
 
 def test_a_sample_of_all_keeps_all(story_data, tmp_path):

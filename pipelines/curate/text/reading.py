@@ -1,0 +1,42 @@
+"""Documents with their texts and their words, each made once and only if it is needed."""
+
+from functools import cached_property
+
+from formats.documents import Documents
+from formats.tokenizer import Tokenizer
+from pipelines.curate.text.texts import Speller, Texts
+from pipelines.curate.text.token_words import WordReader
+from pipelines.curate.text.turns import TurnReader
+from pipelines.curate.text.words import Words
+
+
+class TextReader:
+    """Reads the documents of one tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller(self.tokenizer)
+
+    @cached_property
+    def word_reader(self) -> WordReader:
+        return WordReader(self.speller)
+
+    @cached_property
+    def turn_reader(self) -> TurnReader:
+        return TurnReader(self.tokenizer)
+
+
+class Reading:
+    def __init__(self, documents: Documents, reader: TextReader) -> None:
+        self.documents, self.reader = documents, reader
+
+    @cached_property
+    def texts(self) -> Texts:
+        return self.reader.speller.spell(self.documents)
+
+    @cached_property
+    def words(self) -> Words:
+        return self.reader.word_reader.words(self.documents)
