@@ -136,7 +136,8 @@ PACKAGES_gigatoken = gigatoken
 PACKAGES_datatrove = datatrove==0.10.1 'tokenizers<1' orjson regex fasteners spacy nltk 'xxhash<4' gaoya==0.2.2
 PACKAGES_litdata = torch numpy lightning-utilities boto3 requests tifffile obstore
 BARE_litdata = litdata==0.2.76
-PACKAGES_peers = torch megatron-core==0.16.1 datatrove==0.10.1 'tokenizers<1' transformers==5.27.1 jq pydantic sentencepiece
+PACKAGES_peers = torch megatron-core==0.16.1 datatrove==0.10.1 'tokenizers<1' transformers==5.27.1 datasets jq \
+	pydantic sentencepiece
 BARE_peers = modalities==0.5.0
 
 .venv/ready: pyproject.toml constraints.txt

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 from formats import storage
@@ -16,10 +17,24 @@ Location = str | os.PathLike[str]
 Locations = Location | Iterable[Location] | None  # None leaves them to a config file.
 F = TypeVar("F", bound=Callable[..., Any])
 
+_FILE_LISTS, _FILES = ("inputs", "val", "decontaminate"), ("tokenizer", "chat_template")
+
 
 def configure(config_type: type[C], keywords: Mapping[str, Any], omit: Collection[str] = (), **fixed: Any) -> C:
     """Make a config from keywords, of which `config` names a YAML file. A keyword that is None counts as not given."""
-    return completed(config_type, given_settings(config_type, keywords, omit, **fixed))
+    return completed(config_type, _told_apart(given_settings(config_type, keywords, omit, **fixed)))
+
+
+def _told_apart(settings: dict[str, Any]) -> dict[str, Any]:
+    """Give a URL of its own to each file that only a secret query tells from another."""
+    lists = {name: settings[name] for name in _FILE_LISTS if settings.get(name)}
+    files = {name: settings[name] for name in _FILES if settings.get(name)}
+    own = storage.tell_apart(chain(*lists.values(), files.values()))
+    return (
+        settings
+        | {name: tuple(own.get(url, url) for url in given) for name, given in lists.items()}
+        | {name: own.get(url, url) for name, url in files.items()}
+    )
 
 
 def given_settings(

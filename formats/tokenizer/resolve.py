@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from formats import storage
 from formats.sniff import Content, sniff
 from formats.storage import urls
 from formats.storage.model_files import ModelFiles
@@ -194,9 +195,11 @@ def _template(asked: str | None, folder: ModelFiles, name: str, config: dict[str
             raise TokenizerError(f"ChatML's role markers are not special tokens of {folder}. Add them: {CHATML_FLAGS}")
         return CHATML
     if asked is not None:
-        text = ModelFiles(urls.parent(urls.normalize(asked)), "chat template").text(urls.base_name(asked))
+        url = urls.normalize(asked)
+        found = storage.stat(url)
+        text = ModelFiles(url, "chat template").text(urls.base_name(url)) if found and not found.is_folder else None
         if text is None:
-            raise TokenizerError(f"--chat-template {asked} does not exist. Give a Jinja file, or the word chatml.")
+            raise TokenizerError(f"--chat-template {url} does not exist. Give a Jinja file, or the word chatml.")
         return text
     bundled = (folder.text("chat_template.jinja") if name in MAIN_FILES else None) or config.get("chat_template")
     if isinstance(bundled, list):

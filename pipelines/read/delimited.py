@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from pipelines.read.archives import open_source
+from pipelines.read.columns import DecimalCommaText, compared_keys
 from pipelines.read.delimited_header import HEADER_LINES, NO_SEPARATOR, TableHeader, csv_module, find_header, names_in
 from pipelines.read.heads import TABLE_SUFFIXES, Head, check_text, content_of, head_of, suffix_of
 from pipelines.read.quoting import choose_quoting, reads_two_ways, split_rows
@@ -176,6 +177,7 @@ class _RowReader:
         self._parser, self._names, self._found = parser, header.names, _listed(header)
         self._columns = header.columns(paths_to_read(parser, filter(None, header.names)), url)
         self._fits, self._width = header.fits, header.width
+        self._with_decimal_comma = self._columns.keys() & compared_keys(parser) if header.separator == ";" else ()
 
     def add(self, batch: RecordBatch, line: int, cells: list[str] | None) -> None:
         if cells is None:
@@ -186,6 +188,8 @@ class _RowReader:
             batch.rejects.append((line, fault))
         else:
             record = {path: cells[number] for path, number in self._columns.items()}
+            for path in self._with_decimal_comma:
+                record[path] = DecimalCommaText(record[path])
             add_record(batch, line, record, self._parser, self._found)
 
     def _is_blank(self, cells: list[str]) -> bool:

@@ -16,7 +16,7 @@ CODEC_SUFFIX = r"\.(gz|gzip|zst|zstd|bz2|xz)"
 TABLE_SUFFIXES, TEXT_SUFFIXES = (".csv", ".tsv"), (".txt", ".md")
 LINES_SUFFIXES = (".jsonl", ".ndjson", ".jl")
 
-_SUFFIX = re.compile(rf"(\.[^./]+)({CODEC_SUFFIX})?$")
+_SUFFIX = re.compile(rf"(\.[^./?]+)({CODEC_SUFFIX})?(\?[^.]*=[^.]*)?$")  # A URL's name may end in its query.
 _RECORD_START = re.compile(rb'\s*\{\s*"')
 _ARRAY_START = re.compile(rb'\s*\[\s*\{\s*"')
 _BOM = codecs.BOM_UTF8

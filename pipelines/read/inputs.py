@@ -5,13 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from formats import storage
-from formats.storage import FileInfo, urls
-from pipelines.read.folders import (
-    FileRanker,
-    is_named_like_data,
-    rank_of,
-)
+from formats.storage import urls
+from pipelines.read.folders import FileRanker, is_named_like_data, rank_of
 from pipelines.read.matches import Finder, Match, printable
 from schemas.errors import InputError
 from schemas.sources import DEFAULT_READING, Reading, Source
@@ -37,8 +32,6 @@ def find_sources(
         for pattern in patterns:
             for match in finder.expand(urls.normalize(pattern), split):
                 place = match.file.target or match.file.url
-                if place in chosen:
-                    _check_same(chosen[place].file, match.file)
                 if place not in chosen or match.is_better_than(chosen[place]):
                     chosen[place] = match
     finder.check_named_files()
@@ -67,16 +60,6 @@ def _warnings(sources: list[Source], passed_over: list[str]) -> Iterator[str]:
         )
     if unread := list(filter(is_named_like_data, passed_over)):
         yield f"Passed over, though named like data: {some(unread)}. Name them as INPUT to read them."
-
-
-def _check_same(first: FileInfo, second: FileInfo) -> None:
-    """Refuse two files that have one name. A signed URL is known by its path alone, since its query is secret."""
-    has_stamps = not first.stamp.startswith(storage.UNKNOWN_STAMP)
-    if urls.is_http(first.url) and (first.size != second.size or (has_stamps and first.stamp != second.stamp)):
-        raise InputError(
-            f"Two different files are at {first.url}, told apart only by a signed query, which is never stored. "
-            "Download them, or give URLs whose paths differ."
-        )
 
 
 def _distinct(matches: list[Match]) -> list[str]:

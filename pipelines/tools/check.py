@@ -40,7 +40,7 @@ def _check_mapped(config: PackConfig, warn: Send) -> CheckResult:
 
 
 def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
-    inputs = find_sources(config.inputs, config.val)
+    inputs = find_sources(config.inputs, config.val, reading=config.reading)
     for message in inputs.warnings:
         reporter.warn(message)
     tokenizer = choose_tokenizer(config, reporter.warn)

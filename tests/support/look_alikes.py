@@ -95,8 +95,25 @@ LANGUAGES = {
     ),
 }
 KINDS = (*LANGUAGES, "code", "maths")
-_NAMES = "total count index left right width depth value limit offset price score step size rate delta".split()
-_VERBS = "Compute Evaluate Simplify Estimate Find".split()
+_NAMES = [
+    "total",
+    "count",
+    "index",
+    "left",
+    "right",
+    "width",
+    "depth",
+    "value",
+    "limit",
+    "offset",
+    "price",
+    "score",
+    "step",
+    "size",
+    "rate",
+    "delta",
+]
+_VERBS = ["Compute", "Evaluate", "Simplify", "Estimate", "Find"]
 
 
 class Cases(NamedTuple):

@@ -79,7 +79,7 @@ def _probes(tool_count: int) -> Iterator[_Probe]:
     names = "ab"[:tool_count]
     system, question = {"role": "system", "content": other}, {"role": "user", "content": user}
     answer, call = {"role": "assistant", "content": assistant}, probe_call(_NAME, dict.fromkeys(names, assistant))
-    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
     result = {"role": "tool", "content": other, "tool_call_id": call["id"], "name": _NAME}
     properties = {name: {"type": "string", "description": other} for name in names}
     parameters = {"type": "object", "properties": properties, "required": list(names)}

@@ -108,7 +108,8 @@ def _joined(parts: Iterable[Any], is_letter: bool) -> tuple[int, ...]:
 def _character_hashes(codes: Int64) -> Int64:
     """Give each a hash of 32 bits, of which those for a word's kind are 0."""
     hashes = codes.astype(np.uint64) * ODD
-    return ((hashes ^ hashes >> np.uint64(29)) * ODD >> np.uint64(32)).astype(np.int64) & ~KIND_MASK
+    mixed: Int64 = ((hashes ^ hashes >> np.uint64(29)) * ODD >> np.uint64(32)).astype(np.int64)
+    return mixed & ~KIND_MASK
 
 
 _TWO_STARS = 2 * (int(_character_hashes(np.array([ord("*")]))[0]) >> 16)  # Markdown's emphasis.

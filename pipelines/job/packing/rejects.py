@@ -9,6 +9,7 @@ import xxhash
 from formats import storage
 from formats.dataset.layout import Layout, rejects_path
 from pipelines.read.pieces import place
+from pipelines.read.records import with_advice
 from schemas.errors import InputError
 from schemas.quotes import without_quotes
 from schemas.sources import Piece
@@ -43,7 +44,7 @@ class RejectLog(contextlib.ExitStack):
 
 def stopping_error(piece: Piece, line: int, reason: str) -> InputError:
     return InputError(
-        f"{place(piece, line)}: {reason}. Mend the record, or leave such records out with --on-error skip."
+        f"{place(piece, line)}: {with_advice(reason)}. Mend the record, or leave such records out with --on-error skip."
     )
 
 

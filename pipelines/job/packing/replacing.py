@@ -12,6 +12,7 @@ from formats.dataset.layout import Layout
 from formats.dataset.manifest import read_manifest
 from formats.dataset.tables import LocationTable
 from formats.hashes import hash_bytes
+from formats.storage import urls
 from formats.tokenizer.chat import CHATML, PLAIN_CHATML
 from schemas.errors import DamagedError, SettingsError
 from schemas.manifest import Manifest, TokenizerInfo
@@ -85,6 +86,7 @@ def _dropped_sources(current: Snapshot, sources: Iterable[KnownSource]) -> list[
     for source in sources:
         locations.add(source.location)
         looks.add((source.name, source.size, source.split))
+        looks.add((urls.without_label(source.name), source.size, source.split))  # It was the only URL with its path.
     elsewhere = [old for old in known_sources(current) if old.location not in locations]
     return [old.name for old in elsewhere if (old.name, old.size, old.split) not in looks]
 

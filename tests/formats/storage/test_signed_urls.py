@@ -99,3 +99,27 @@ def test_a_task_is_reused_for_a_new_signature_and_not_for_another_file(gateway, 
 def test_a_tokenizer_is_fetched_with_its_query(gateway):
     gateway.files = {"/get?id=7": TOKENIZER.read_bytes()}
     assert resolve_tokenizer(f"{gateway.url}/get?id=7").files["tokenizer.json"] == TOKENIZER.read_bytes()
+
+
+def test_a_chat_template_is_fetched_with_its_query(gateway):
+    gateway.files = {"/get?id=7": b"{{ messages[0].content }}"}
+    tokenizer = resolve_tokenizer(str(TOKENIZER), chat_template=f"{gateway.url}/get?id=7")
+    assert tokenizer.chat_template == "{{ messages[0].content }}"
+
+
+def test_a_job_reads_each_file_that_a_secret_chooses_and_stores_no_secret(gateway, tmp_path):
+    gateway.headers = SAME_TIME
+    gateway.files = {f"/get?key=hunter{text}": jsonl([text]) for text in "abc"}
+    gateway.files["/get?key=hunter-tokenizer"] = TOKENIZER.read_bytes()
+    first, second, held_out, tokenizer = (gateway.url + target for target in gateway.files)
+    assert pack(first, tmp_path).ok
+    assert pack([first, second], tmp_path, "--val", held_out, "--tokenizer", tokenizer).ok
+    assert sorted(documents_of(tmp_path)) == sorted(expected_ids("ab"))
+    assert documents_of(tmp_path, "val") == expected_ids("c")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter" in path.read_bytes()]
+
+
+def test_a_public_query_does_not_hide_a_files_suffix(gateway, tmp_path):
+    gateway.files = {f"/a.csv?part={text}": f"id,text\n1,{text}\n".encode() for text in "ab"}
+    assert pack([gateway.url + target for target in gateway.files], tmp_path).ok
+    assert documents_of(tmp_path) == expected_ids("ab")

@@ -128,7 +128,9 @@ def test_accents_count():
 
 def test_operators_count_and_layout_does_not():
     sums = [
-        f"{one} {sign} {other}" for one, other in ("ab", "73") for sign in "+ - * / < <= == != ** × ÷ ≤ % && ||".split()
+        f"{one} {sign} {other}"
+        for one, other in ("ab", "73")
+        for sign in ["+", "-", "*", "/", "<", "<=", "==", "!=", "**", "×", "÷", "≤", "%", "&&", "||"]
     ]
     assert len({tuple(hashes(text)) for text in sums}) == len(sums)
     assert hashes("(1+2)*3 = -x") == hashes("( 1 + 2 ) * 3=-x") != hashes("1+(2*3) = -x")

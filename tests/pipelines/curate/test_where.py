@@ -17,6 +17,9 @@ from pipelines.read.columns import DecimalCommaText, parse_rows
 from pipelines.read.records import BadRecord, Dropped
 from schemas.conditions import parse_condition
 from schemas.errors import SettingsError
+from tests.support.commands import pack
+from tests.support.curation import texts_of
+from tests.support.files import put
 
 NAN = float("nan")
 KERNELS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal", "==": "equal", "!=": "not_equal"}
@@ -265,3 +268,10 @@ def test_a_spelled_date_gives_the_right_answer_or_none(pattern, reading):
             assert holds(f"a >= {wanted}", text) == (found >= wanted)
         except BadRecord:
             assert "%y" in pattern or (pattern.startswith(("%d", "%m")) and found.day <= 12)
+
+
+def test_a_point_in_a_table_with_semicolons_may_mark_thousands(tmp_path):
+    path = put(tmp_path / "a.csv", b"text;views\na;1.250\nb;0,5\n")
+    pack(path, tmp_path / "out", "--where", "views > 2").refused("line 2", "as decimal-comma")
+    assert pack(path, tmp_path / "out", "--where", "views > 2 as decimal-comma").ok
+    assert texts_of(tmp_path / "out") == ["a"]

@@ -80,7 +80,7 @@ def test_shards_with_checksums_made_to_agree(tmp_path, rounds):
 
 
 @pytest.mark.parametrize("family", ["megatron", "modalities", "datatrove", "llmc", "records"])
-def test_token_files(tmp_path, rounds, family):
+def test_token_files(tmp_path, tmp_path_factory, rounds, family):
     seeds = [files for name, files in FORMS.items() if name.startswith(family)]
     if family == "megatron":
         seeds.append(
@@ -89,8 +89,9 @@ def test_token_files(tmp_path, rounds, family):
     if family == "datatrove":
         seeds.append(seeds[0] | {"a.ds.loss": bytes(15), "a.ds.metadata": b"t|2\n15\n15"})
     if family == "records":
-        assert tokenmill("export", GOLDEN, "--to", "parquet", "--output", tmp_path).ok
-        seeds = [{"a.parquet": (tmp_path / "train.parquet").read_bytes()}]
+        exported = tmp_path_factory.mktemp("export")
+        assert tokenmill("export", GOLDEN, "--to", "parquet", "--output", exported).ok
+        seeds = [{"a.parquet": (exported / "train/train.parquet").read_bytes()}]
         seeds.append({"a.jsonl": jsonl({"input_ids": ids, "labels": ids} for ids in DOCUMENTS)})
     tokenizer, outcomes = Tokenizer.stand_in(200, 0).info, set()
     for rng in rounds:

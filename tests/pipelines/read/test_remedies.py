@@ -195,3 +195,10 @@ def test_renaming_unpacking_and_decompressing(tmp_path):
 def test_a_table_in_txt_is_known_with_any_names_and_long_rows(tmp_path):
     assert all_values(put(tmp_path / "a.txt", b"No.\t2024\tText\n1\t2\ta\n")) == ["a"]
     assert "--read-as table" in refusal(put(tmp_path / "a.txt", b"body\tid\n" + (b"a" * 9000 + b"\t1\n") * 3))
+
+
+def test_check_takes_the_flags_and_a_late_bad_record_names_one(tmp_path):
+    path = put(tmp_path / "a.csv", b"text\n" + b"plain\n" * 300_000 + "café\n".encode("cp1252"))
+    pack(path, tmp_path / "out").refused("line 300002", "--encoding cp1252")
+    path = put(tmp_path / "b.csv", TABLE.encode("cp1252"))
+    assert tokenmill.check(path, tokenizer=TOKENIZER, encoding="cp1252").example.before in TEXTS
