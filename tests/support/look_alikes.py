@@ -95,24 +95,7 @@ LANGUAGES = {
     ),
 }
 KINDS = (*LANGUAGES, "code", "maths")
-_NAMES = [
-    "total",
-    "count",
-    "index",
-    "left",
-    "right",
-    "width",
-    "depth",
-    "value",
-    "limit",
-    "offset",
-    "price",
-    "score",
-    "step",
-    "size",
-    "rate",
-    "delta",
-]
+_NAMES = "total count index left right width depth value limit offset price score step size rate delta".split()  # noqa: SIM905
 _VERBS = ["Compute", "Evaluate", "Simplify", "Estimate", "Find"]
 
 

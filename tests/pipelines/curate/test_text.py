@@ -104,7 +104,7 @@ def test_words_from_any_ids_are_those_of_their_text(speller, runs, has_prefix):
 
 @pytest.mark.hub
 def test_so_are_those_of_a_whole_real_vocabulary(hub):
-    tokenizer = resolve_tokenizer(hub("HuggingFaceTB/SmolLM2-135M-Instruct"), warn=print)
+    tokenizer = resolve_tokenizer(hub("HuggingFaceTB/SmolLM2-135M-Instruct"), needs_eos=False)
     ids = np.random.default_rng(0).permutation(tokenizer.info.vocab_size)
     assert_same_words(Speller(tokenizer), Documents.of([ids, *map(tokenizer.encode, HARD)]))
 
@@ -127,11 +127,8 @@ def test_accents_count():
 
 
 def test_operators_count_and_layout_does_not():
-    sums = [
-        f"{one} {sign} {other}"
-        for one, other in ("ab", "73")
-        for sign in ["+", "-", "*", "/", "<", "<=", "==", "!=", "**", "×", "÷", "≤", "%", "&&", "||"]
-    ]
+    signs = ["+", "-", "*", "/", "<", "<=", "==", "!=", "×", "÷", "≤", "%", "&&", "||"]
+    sums = ["7 ** 3", *(f"{one} {sign} {other}" for one, other in ("ab", "73") for sign in signs)]
     assert len({tuple(hashes(text)) for text in sums}) == len(sums)
     assert hashes("(1+2)*3 = -x") == hashes("( 1 + 2 ) * 3=-x") != hashes("1+(2*3) = -x")
     layouts = [

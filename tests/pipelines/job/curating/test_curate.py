@@ -168,7 +168,7 @@ def test_a_signatures_definition_changes_only_with_its_suffix(tmp_path):
     texts = [prose(language, random.Random(0), 20) + " x <= 2 - y" for language in LANGUAGES.values()]
     assert pack(put(tmp_path / "in.jsonl", texts), tmp_path / "out", "--dedup", "near").ok
     (stored,) = (tmp_path / "out").glob("signatures/*")
-    assert (stored.suffix, hash_bytes(stored.read_bytes())) == (".near2", "HASH")
+    assert (stored.suffix, hash_bytes(stored.read_bytes())) == (".near2", "56a058dc93025b82d3eeb5a3a16c507f")
 
 
 def test_a_reason_that_a_later_release_adds_changes_no_stored_verdict(monkeypatch):

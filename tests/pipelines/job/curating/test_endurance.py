@@ -56,7 +56,7 @@ def test_gc_leaves_the_dataset_with_its_drops_and_signatures_and_no_more(mixed, 
     tokenmill.gc(data, grace=0)
     shards = {name.removesuffix(".tok") for name in names_in(data / "shards")}
     assert len(shards) == mixed.result["shards"]
-    assert names_in(data / "signatures") == {f"{name}.near" for name in shards}
+    assert names_in(data / "signatures") == {f"{name}.near2" for name in shards}
     assert names_in(data / "jobs") == set()
     assert (command("verify", data).code, list(tokenmill.drops(data))) == (0, drops)
     assert pack(mixed.source, data, *mixed.flags).json["id"] == mixed.result["id"]
