@@ -34,6 +34,8 @@ _PART, _OVERLAP = 200_000, 2000  # Characters. A longer text is tokenized in par
 # A text that is one address, path or id, and an address within a text. Their many words are no part of a question.
 _IDENTIFIER = re.compile(r"[A-Za-z0-9]+://\S+|[A-Za-z0-9_./\\:#@~%-]+")
 _ADDRESS = re.compile(r"(?:https?://|www\.)[!-~]+")
+# The start of advice to give a flag that holds for the INPUTs alone.
+_READING_ADVICE = re.compile(r"(?:\. | \()[^.(]*--(?:encoding|quoting|records-key|read-as)\b")
 
 
 class _Stored(Frozen, frozen=True):
@@ -173,11 +175,19 @@ def read_benchmarks(
 
 def _batches(source: Source, parser: _ItemParser) -> Iterator[list[_Item]]:
     piece = Piece(source=source, size=source.size)
-    with contextlib.closing(read_piece(piece, parser, _MOST_TEXT)) as batches:
-        for batch in batches:
-            for line, reason in batch.rejects:
-                raise InputError(f"The benchmark {place(piece, line)}: {reason}. Mend it, or it would go unchecked.")
-            yield list(map(_Item, batch.lines, batch.values))
+    try:
+        with contextlib.closing(read_piece(piece, parser, _MOST_TEXT)) as batches:
+            for batch in batches:
+                for line, reason in batch.rejects:
+                    raise InputError(
+                        f"The benchmark {place(piece, line)}: {reason}. Mend it, or it would go unchecked."
+                    )
+                yield list(map(_Item, batch.lines, batch.values))
+    except InputError as error:
+        cause, *advice = _READING_ADVICE.split(str(error), maxsplit=1)
+        if not advice:
+            raise
+        raise InputError(f"{cause}. Save this benchmark's items as JSONL in UTF-8, one to a line.") from None
 
 
 def _parts_of(text: str) -> Iterator[str]:

@@ -222,3 +222,21 @@ def test_a_benchmark_that_would_go_unchecked_is_refused(tmp_path, monkeypatch):
     refused("bare.csv", f"{LONG},A\n{MIDDLING},B\n".encode(), "lack its header row")
     monkeypatch.setattr(benchmark_items, "_MOST_TEXT", 1000)
     refused("large.jsonl", ITEMS * 10, "over 1.0 kB of text")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("ansi.jsonl", f'{{"question": "{LONG} café"}}\n'.encode("cp1252"), "not valid UTF-8"),
+        ("ansi.csv", f"id,question\n1,{LONG} café\n".encode("cp1252"), "not valid UTF-8"),
+        ("two-ways.tsv", b'id\tquestion\n1\t"a\n2\tb"\n', "can be read two ways"),
+        ("table.txt", b"id\tquestion\n1\ta\n2\tb\n3\tc\n", "looks like a table"),
+        ("lists.json", json.dumps({"data": [{"q": LONG}], "examples": [{"q": LONG}]}).encode(), "more than one way"),
+    ],
+    ids=range(5),
+)
+def test_a_benchmarks_remedy_names_no_flag_of_the_inputs(tmp_path, name, data, cause):
+    source = put(tmp_path / "in.jsonl", TEXTS)
+    with pytest.raises(tokenmill.InputError, match=f"{name}.*{cause}.*Save this benchmark's items as JSONL") as raised:
+        tokenmill.check(source, tokenizer=TOKENIZER, decontaminate=[put(tmp_path / name, data)])
+    assert "--" not in str(raised.value)
