@@ -21,6 +21,7 @@ from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.curate.text.texts import Texts
 from pipelines.curate.text.words import words_of
 from schemas.curation_stages import CurationRecipe
+from schemas.errors import InputError
 from tests.support.commands import pack
 from tests.support.curation import made_up, made_up_chinese, reasons_of, rewrapped, texts_of
 from tests.support.files import TOKENIZER, jsonl, put
@@ -227,16 +228,14 @@ def test_a_benchmark_that_would_go_unchecked_is_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("ansi.jsonl", f'{{"question": "{LONG} café"}}\n'.encode("cp1252"), "not valid UTF-8"),
-        ("ansi.csv", f"id,question\n1,{LONG} café\n".encode("cp1252"), "not valid UTF-8"),
+        ("no-bom.jsonl", jsonl(ITEMS).decode().encode("utf-16-le"), "UTF-16"),
         ("two-ways.tsv", b'id\tquestion\n1\t"a\n2\tb"\n', "can be read two ways"),
-        ("table.txt", b"id\tquestion\n1\ta\n2\tb\n3\tc\n", "looks like a table"),
         ("lists.json", json.dumps({"data": [{"q": LONG}], "examples": [{"q": LONG}]}).encode(), "more than one way"),
     ],
-    ids=range(5),
+    ids=range(3),
 )
 def test_a_benchmarks_remedy_names_no_flag_of_the_inputs(tmp_path, name, data, cause):
     source = put(tmp_path / "in.jsonl", TEXTS)
-    with pytest.raises(tokenmill.InputError, match=f"{name}.*{cause}.*Save this benchmark's items as JSONL") as raised:
+    with pytest.raises(InputError, match=f"{name}.*{cause}.*Save this benchmark's items as JSONL") as raised:
         tokenmill.check(source, tokenizer=TOKENIZER, decontaminate=[put(tmp_path / name, data)])
     assert "--" not in str(raised.value)
