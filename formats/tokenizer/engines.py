@@ -5,6 +5,7 @@ holds `</s>` as a piece and matches it all the same. So the encoder knows each s
 that no text can guess. A chat template's own markers are replaced by their aliases, and get their ids.
 """
 
+import itertools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -84,7 +85,7 @@ class HuggingFace:
         model = spec["model"] | ({"dropout": None} if "dropout" in spec["model"] else {})
         pieces = model["vocab"]
         ids = pieces if isinstance(pieces, dict) else {piece: token_id for token_id, (piece, _) in enumerate(pieces)}
-        entries = list(spec.get("added_tokens") or [])
+        entries = _with_free_ids(spec.get("added_tokens") or [], ids)
         size = max(max(ids.values()), *(entry["id"] for entry in entries), 0) + 1
         if size > 16 * (len(ids) + len(entries)) + (1 << 20):
             raise ValueError(f"it gives a token the id {size - 1}")
@@ -142,6 +143,15 @@ class HuggingFace:
         spec = self.spec | {"added_tokens": entries, "model": _renamed(self.spec["model"], names)}
         tokenizer = tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
         return tokenizer.compile() if is_fast_api() else tokenizer
+
+
+def _with_free_ids(entries: list[dict[str, Any]], ids: Mapping[str, int]) -> list[dict[str, Any]]:
+    """Number added tokens as the library does on loading, if one has the id of a model's token. 1.0 saves them so."""
+    new_ids = {entry["id"] for entry in entries if entry["content"] not in ids}
+    if new_ids.isdisjoint(ids.values()):
+        return list(entries)
+    free_ids = itertools.count(max(ids.values()) + 1)
+    return [entry | {"id": ids[entry["content"]] if entry["content"] in ids else next(free_ids)} for entry in entries]
 
 
 def _renamed(model: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

@@ -159,3 +159,15 @@ def test_real_tokenizers(hub, repository, bos, eos):
     assert eos not in tokenizer.encode(f"a{tokenizer.decode([eos])}b {tokenizer.decode([eos])}")
     if "gpt2" in repository:
         assert tokenizer.encode("a<|endoftext|>b").tolist() == [64, 27, 91, 437, 1659, 5239, 91, 29, 65]
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_added_tokens_with_the_ids_of_others_get_those_that_the_library_gives(tmp_path, special):
+    def saved(special):
+        entries = [{"id": at, "content": f"<new{at}>", **FLAGS, "special": special} for at in (1, 2)]
+        return variant(tmp_path, lambda spec: spec["added_tokens"].extend(entries))
+
+    ids = library_encoder(saved(special=False))("<new2>!<new1>")
+    tokenizer = resolve_tokenizer(saved(special), warn=print)
+    assert tokenizer.info.vocab_size == max(ids) + 1
+    assert [tokenizer.engine.vocabulary[token] for token in ids] == ["<new2>", "!", "<new1>"]
