@@ -7,7 +7,7 @@ import numpy as np
 from formats.documents import Int64
 from pipelines.curate.compiled import ODD, VALUE_MASK, Hashes, empty_table, entry_for, helper, kernel, signed, slot_of
 from pipelines.curate.phrases import LEAST_WORDS, MOST_SPAN, QUOTE_WORDS, WORD_LENGTH, Phrases, lengthened, shortest_run
-from pipelines.curate.text.words import WordHashes, Words
+from pipelines.curate.text.words import WordHashes, Words, hash_of_run
 
 NO_TEXT = -1
 _GOES_ON = int(VALUE_MASK)  # In the table, the start of a whole phrase. Any other value is a text's number from 1.
@@ -27,14 +27,6 @@ class QuoteIndex:
     def quoted_texts(self, words: Words, chosen: Int64) -> Int64:
         """Give, for each of the `chosen` texts, the benchmark's text that it quotes first, or `NO_TEXT`."""
         return _quoted_texts(*words, chosen, self._filter, self._table)
-
-
-@helper
-def _hash_of(words: WordHashes, start: int, count: int) -> Any:
-    running = np.uint64(0)
-    for place in range(start, start + count):
-        running = (running + words[place]) * ODD
-    return running
 
 
 @helper
@@ -59,7 +51,7 @@ def _fill(table: Hashes, bloom: Hashes, words: WordHashes, phrases: Phrases) -> 
                 has_quote = True
         if not has_quote:
             _add_opening(bloom, words, first)
-            running = _hash_of(words, first, LEAST_WORDS - 1)
+            running = hash_of_run(words, first, LEAST_WORDS - 1)
             for place in range(first + LEAST_WORDS - 1, stop):
                 running = (running + words[place]) * ODD
                 _add(table, running, text + 1 if place + 1 == stop else _GOES_ON)
@@ -67,7 +59,7 @@ def _fill(table: Hashes, bloom: Hashes, words: WordHashes, phrases: Phrases) -> 
 
 @helper
 def _add_opening(bloom: Hashes, words: WordHashes, start: int) -> None:
-    slot, bits = _filter_place(bloom, _hash_of(words, start, LEAST_WORDS))
+    slot, bits = _filter_place(bloom, hash_of_run(words, start, LEAST_WORDS))
     bloom[slot] |= bits
 
 
@@ -89,7 +81,7 @@ def _quoted_texts(words: WordHashes, edges: Int64, chosen: Int64, bloom: Hashes,
 
 @helper
 def _first_quoted(words: WordHashes, bloom: Hashes, table: Hashes) -> int:
-    opening = _hash_of(words, 0, min(len(words), LEAST_WORDS - 1))
+    opening = hash_of_run(words, 0, min(len(words), LEAST_WORDS - 1))
     for start in range(len(words) - LEAST_WORDS + 1):
         opening = (opening + words[np.uint64(start + LEAST_WORDS - 1)]) * ODD
         slot, bits = _filter_place(bloom, opening)

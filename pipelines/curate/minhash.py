@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from formats.documents import Int64
 from pipelines.curate.compiled import ODD, Hashes, first_equals, helper, kernel, mixed
-from pipelines.curate.text.words import CLUSTER, KIND_MASK, WordHashes, Words
+from pipelines.curate.text.words import CLUSTER, KIND_MASK, WordHashes, Words, hash_of_run
 
 SHINGLE, BINS = 5, 224
 _CLUSTER_SHINGLE = 10  # For Thai and the like, where 5 would be little more than one word.
@@ -20,7 +20,6 @@ _CLUSTER_SHINGLE = 10  # For Thai and the like, where 5 would be little more tha
 # A row of 16-bit values for each document. In that of a text with fewer words than a shingle, all are 0.
 Rows = NDArray[np.uint16]
 
-_LEAVING = np.uint64(pow(int(ODD), SHINGLE, 1 << 64))  # The weight of the word that leaves a running hash.
 _EMPTY = np.uint64(2**64 - 1)
 _HALF, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
 _USUAL_THROWS = (
@@ -51,17 +50,13 @@ def _minhashes(words: WordHashes, edges: Int64) -> Rows:
 
 @helper
 def _hash_shingles(words: WordHashes, shingles: Hashes) -> None:
-    running = np.uint64(0)
-    for place in range(SHINGLE - 1):
-        running = (running + words[place]) * ODD
-    for start in range(len(shingles)):
-        running = longer = (running + words[np.uint64(start + SHINGLE - 1)]) * ODD
-        first = words[np.uint64(start)]
-        if first & KIND_MASK == CLUSTER:
-            for place in range(start + SHINGLE, min(start + _CLUSTER_SHINGLE, len(words))):
-                longer = (longer + words[place]) * ODD
-        shingles[start] = mixed(longer)
-        running -= first * _LEAVING
+    has_clusters = False
+    for start in range(len(shingles)):  # With no branch, so that the processor takes several at a time.
+        shingles[start] = mixed(hash_of_run(words, start, SHINGLE))
+        has_clusters |= words[start] & KIND_MASK == CLUSTER
+    for start in range(len(shingles) if has_clusters else 0):
+        if words[start] & KIND_MASK == CLUSTER:
+            shingles[start] = mixed(hash_of_run(words, start, min(_CLUSTER_SHINGLE, len(words) - start)))
 
 
 @helper
@@ -70,18 +65,18 @@ def _fill(bins: Hashes, shingles: Hashes, most_throws: int) -> bool:
     bins[:] = _EMPTY
     filled = rounds = 0
     while filled < BINS and rounds * len(shingles) <= most_throws:
-        filled += _throw(shingles, np.uint64(rounds), bins)
+        _throw(shingles, np.uint64(rounds), bins)
         rounds += 1
+        while filled < BINS and bins[filled] != _EMPTY:
+            filled += 1
     return filled == BINS
 
 
 @helper
-def _throw(shingles: Hashes, earlier_rounds: Any, bins: Hashes) -> int:
-    """Throw each shingle once, and count the bins that this fills. An earlier round's shingle keeps its bin."""
-    factor, rank, filled = mixed(earlier_rounds + ODD) | np.uint64(1), earlier_rounds << _HALF, 0
+def _throw(shingles: Hashes, earlier_rounds: Any, bins: Hashes) -> None:
+    """Throw each shingle once. An earlier round's shingle keeps its bin."""
+    factor, rank = mixed(earlier_rounds + ODD) | np.uint64(1), earlier_rounds << _HALF
     for number in range(len(shingles)):
         thrown = shingles[number] * factor
         chosen = (thrown >> _HALF) * np.uint64(BINS) >> _HALF
-        filled += bins[chosen] == _EMPTY
         bins[chosen] = min(bins[chosen], rank | thrown & _LOW_HALF)
-    return filled

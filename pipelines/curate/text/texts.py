@@ -1,7 +1,7 @@
 """Many texts in one array of bytes, and their making from tokens."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from pipelines.curate.compiled import copy_16, helper, kernel, signed
 from pipelines.curate.text.characters import Bytes
 from schemas.errors import DamagedError
 
-_SLACK = 16  # Bytes that a copy may run past a token's end.
+SLACK = 16  # Bytes that a copy may run past a token's end.
 _SPACE, _LINE_FEED = b" \n"
 SPECIAL_PATTERN = rb"\xff[\xf8-\xfd]+\xfe"
 
@@ -59,7 +59,7 @@ class Speller:
         for number, token in enumerate(spelling.specials):
             marker = bytes([0xFF, *(0xF8 + int(digit) for digit in np.base_repr(number, 6)), 0xFE])
             pieces[token] = b" " if token == tokenizer.info.unk_id else marker if keeps_specials else b"\n"
-        joined = np.frombuffer(bytearray().join([*pieces, bytes(_SLACK)]), np.uint8)
+        joined = np.frombuffer(bytearray().join([*pieces, bytes(SLACK)]), np.uint8)
         sizes = np.array(list(map(len, pieces)), np.uint32)
         self.token_bytes = TokenBytes(joined, offsets_of(sizes).astype(np.uint32), sizes)
         self._is_special = np.zeros(len(pieces), bool)
@@ -90,7 +90,7 @@ def seams_of(documents: Documents) -> Int64:
 @helper
 def spelled_size(tokens: Ids, token_bytes: TokenBytes) -> int:
     """Count the bytes that `append_pieces` may write for some tokens."""
-    size = _SLACK
+    size = SLACK
     for place in range(len(tokens)):
         size += token_bytes.sizes[tokens[place]]
     return size
@@ -123,12 +123,17 @@ def _spell(
 
 @helper
 def append_pieces(tokens: Ids, token_bytes: TokenBytes, data: Bytes, position: int) -> int:
-    pieces, starts, sizes = token_bytes
     for place in range(len(tokens)):
-        start, size = signed(starts[tokens[place]]), signed(sizes[tokens[place]])
-        copy_16(pieces, start, data, position)
-        if size > 16:
-            for done in range(16, size, 16):
-                copy_16(pieces, start + done, data, position + done)
-        position += size
+        position = append_piece(tokens[place], token_bytes, data, position)
     return position
+
+
+@helper
+def append_piece(token: Any, token_bytes: TokenBytes, data: Bytes, position: int) -> int:
+    pieces, starts, sizes = token_bytes
+    start, size = signed(starts[token]), signed(sizes[token])
+    copy_16(pieces, start, data, position)
+    if size > 16:
+        for done in range(16, size, 16):
+            copy_16(pieces, start + done, data, position + done)
+    return position + size

@@ -11,10 +11,11 @@ import numpy as np
 from formats.documents import Documents, Ids, Int64
 from pipelines.curate.compiled import helper, kernel
 from pipelines.curate.text.characters import Bytes
-from pipelines.curate.text.texts import Speller, TokenBytes, append_pieces, seams_of, spelled_size
+from pipelines.curate.text.texts import SLACK, Speller, TokenBytes, append_piece, seams_of
 from pipelines.curate.text.words import (
     SPELLED,
     STEP,
+    State,
     Steps,
     WordHashes,
     Words,
@@ -25,6 +26,8 @@ from pipelines.curate.text.words import (
     start_of_text,
     take_step,
 )
+
+_NO_ROOM = -1
 
 
 class _WordTables(NamedTuple):
@@ -39,8 +42,11 @@ class WordReader:
         self._tables = _WordTables(_token_steps(speller.token_bytes, steps), speller.token_bytes, steps)
 
     def words(self, documents: Documents) -> Words:
-        tokens = self._speller.checked_tokens(documents)
-        return Words(*_words(tokens, documents.offsets, seams_of(documents), self._tables))
+        tokens, seams = self._speller.checked_tokens(documents), seams_of(documents)
+        room = 3 * len(tokens)  # Nearly always enough. To count the tokens' bytes first would take a seventh longer.
+        while (words := Words(*_words(tokens, documents.offsets, seams, self._tables, room))).edges[-1] == _NO_ROOM:
+            room *= 4
+        return words
 
 
 @kernel
@@ -53,14 +59,15 @@ def _token_steps(token_bytes: TokenBytes, steps: Steps) -> Steps:
 
 
 @kernel
-def _words(tokens: Ids, offsets: Int64, seams: Int64, tables: _WordTables) -> tuple[WordHashes, Int64]:
-    size = spelled_size(tokens, tables.token_bytes)
-    spelled, hashes, edges = np.empty(size, np.uint8), np.empty(size, np.uint32), np.zeros(len(offsets), np.int64)
+def _words(tokens: Ids, offsets: Int64, seams: Int64, tables: _WordTables, room: int) -> tuple[WordHashes, Int64]:
+    """Read into arrays with so much room. If that is too little, the last edge is `_NO_ROOM`."""
+    spelled, hashes, edges = np.empty(room, np.uint8), np.empty(room, np.uint32), np.zeros(len(offsets), np.int64)
     for document in range(len(seams)):
-        count = _read_tokens(tokens[offsets[document] : seams[document]], tables, spelled, hashes, edges[document])
-        edges[document + 1] = _read_tokens(
-            tokens[seams[document] : offsets[document + 1]], tables, spelled, hashes, count
-        )
+        count = edges[document]
+        for start, stop in ((offsets[document], seams[document]), (seams[document], offsets[document + 1])):
+            if count != _NO_ROOM:
+                count = _read_tokens(tokens[start:stop], tables, spelled, hashes, count)
+        edges[document + 1] = count
     return hashes[: edges[-1]], edges
 
 
@@ -69,12 +76,27 @@ def _read_tokens(tokens: Ids, tables: _WordTables, spelled: Bytes, hashes: WordH
     token_steps, token_bytes, steps = tables
     state, place = start_of_text(count), 0
     while place < len(tokens):
-        while place < len(tokens) and token_steps[tokens[np.uint64(place)]].kind != SPELLED:
-            state = take_step(token_steps[tokens[np.uint64(place)]], state, hashes)
-            place += 1
-        start = place
+        size = 0
         while place < len(tokens) and token_steps[tokens[np.uint64(place)]].kind == SPELLED:
+            if size + token_bytes.sizes[tokens[np.uint64(place)]] + SLACK > len(spelled):
+                return _NO_ROOM
+            size = append_piece(tokens[np.uint64(place)], token_bytes, spelled, size)
             place += 1
-        size = append_pieces(tokens[start:place], token_bytes, spelled, 0)
+        # A spelled byte adds at most one word, and a step two.
+        if state[3] + size + 2 * (len(tokens) - place) + SLACK > len(hashes):
+            return _NO_ROOM
         state = read_words(spelled[:size], steps, state, hashes)
-    return close_word(state, hashes)[3]
+        taken, state = _take_steps(tokens[place:], token_steps, state, hashes)
+        place += taken
+    return close_word(state, hashes)[3] if len(tokens) else count
+
+
+@helper
+def _take_steps(tokens: Ids, token_steps: Steps, state: State, hashes: WordHashes) -> tuple[int, State]:
+    """Take the tokens before the first that is spelled, and count them."""
+    for place in range(len(tokens)):
+        step = token_steps[tokens[place]]
+        if step.kind == SPELLED:
+            return place, state
+        state = take_step(step, state, hashes)
+    return len(tokens), state

@@ -116,6 +116,14 @@ _TWO_STARS = 2 * (int(_character_hashes(np.array([ord("*")]))[0]) >> 16)  # Mark
 
 
 @helper
+def hash_of_run(words: WordHashes, start: int, count: int) -> Any:
+    running = np.uint64(0)
+    for step in range(count):
+        running = (running + words[np.uint64(start + step)]) * ODD
+    return running
+
+
+@helper
 def fill_token_step(piece: Bytes, steps: Steps, token: Any) -> None:
     """Work out a token's one step, from all zeros. It has none unless it is ASCII, with no break after a letter."""
     token.scale = 1

@@ -4,6 +4,7 @@ import unicodedata
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -107,6 +108,17 @@ def test_so_are_those_of_a_whole_real_vocabulary(hub):
     tokenizer = resolve_tokenizer(hub("HuggingFaceTB/SmolLM2-135M-Instruct"), needs_eos=False)
     ids = np.random.default_rng(0).permutation(tokenizer.info.vocab_size)
     assert_same_words(Speller(tokenizer), Documents.of([ids, *map(tokenizer.encode, HARD)]))
+
+
+@pytest.mark.parametrize(
+    "texts", [[""], ["a"], ["一二三四五六七八九十" * 40], ["a", "一二三四五六七八九十 b+" * 99, "", "c"]]
+)
+def test_so_are_those_of_tokens_that_have_many_words(tmp_path, texts):
+    library = tokenizers.Tokenizer.from_file(str(TOKENIZER))
+    library.add_tokens(["一二三四五六七八九十"])
+    library.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = resolve_tokenizer(str(tmp_path / "tokenizer.json"), warn=print)
+    assert_same_words(Speller(tokenizer), Documents.of([tokenizer.encode(text) for text in texts]))
 
 
 def test_case_and_punctuation_do_not_count_and_digits_do():
