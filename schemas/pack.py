@@ -10,7 +10,7 @@ from schemas.conditions import parse_condition
 from schemas.errors import SettingsError
 from schemas.manifest import Kind, TrainOn
 from schemas.settings import Config, Natural, Positive, Share, Size, about
-from schemas.sources import Quoting, ReadAs, Reading
+from schemas.sources import Quoting, ReadAs, ReadingOptions
 
 
 class JobConfig(Config, frozen=True, kw_only=True):
@@ -51,9 +51,9 @@ class JobConfig(Config, frozen=True, kw_only=True):
         _codec_name(self.encoding)
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> ReadingOptions:
         encoding = _codec_name(self.encoding)
-        return Reading(
+        return ReadingOptions(
             encoding="" if encoding in ("utf-8", "utf-8-sig") else encoding,
             quoting=self.quoting,
             records_key=self.records_key or None,

@@ -25,7 +25,7 @@ def pinned(url: str, commit: str) -> str:
     return f"hf://datasets/{match[1]}@{commit}{match[3] or ''}" if match else url
 
 
-class Reading(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+class ReadingOptions(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """How the user asks for files to be read, where they cannot tell it themselves. No `encoding` means UTF-8."""
 
     encoding: str = ""
@@ -34,7 +34,7 @@ class Reading(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     read_as: ReadAs | None = None
 
 
-DEFAULT_READING = Reading()
+DEFAULT_READING = ReadingOptions()
 
 
 class ZipEntry(Frozen, frozen=True, kw_only=True):
@@ -70,7 +70,7 @@ class Source(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     commit: str = ""
     member: Member | None = None
     partition: PartitionFields = ()
-    reading: Reading = DEFAULT_READING
+    reading: ReadingOptions = DEFAULT_READING
 
     @property
     def address(self) -> str:

@@ -62,7 +62,7 @@ class StoredBenchmarks:
         return load(bytes(self._excerpts[self._edges[text] : self._edges[text + 1]]), Counterpart)
 
 
-class _Item(NamedTuple):
+class _BenchmarkItem(NamedTuple):
     line: int
     texts: list[str]
 
@@ -103,7 +103,7 @@ class _LongTexts:
         self._numbers_read: list[int] = []  # That of each item that has a long text, as often as it was read.
         self._digest, self._separator = xxhash.xxh3_128(b"["), b""
 
-    def add(self, source: Source, items: list[_Item]) -> None:
+    def add(self, source: Source, items: list[_BenchmarkItem]) -> None:
         parts = [(item.line, text, part) for item in items for text in item.texts for part in _parts_of(text)]
         hashes, edges = self._reader.words(Documents.of(self._tokenizer.engine.encode([part for *_, part in parts])))
         for line, numbers in groupby(np.flatnonzero(are_long_enough(hashes, edges)).tolist(), lambda at: parts[at][0]):
@@ -173,7 +173,7 @@ def read_benchmarks(
     return info, stored
 
 
-def _batches(source: Source, parser: _ItemParser) -> Iterator[list[_Item]]:
+def _batches(source: Source, parser: _ItemParser) -> Iterator[list[_BenchmarkItem]]:
     piece = Piece(source=source, size=source.size)
     try:
         with contextlib.closing(read_piece(piece, parser, _MOST_TEXT)) as batches:
@@ -182,7 +182,7 @@ def _batches(source: Source, parser: _ItemParser) -> Iterator[list[_Item]]:
                     raise InputError(
                         f"The benchmark {place(piece, line)}: {reason}. Mend it, or it would go unchecked."
                     )
-                yield list(map(_Item, batch.lines, batch.values))
+                yield list(map(_BenchmarkItem, batch.lines, batch.values))
     except InputError as error:
         cause, *advice = _READING_ADVICE.split(str(error), maxsplit=1)
         if not advice:

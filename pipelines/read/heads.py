@@ -10,7 +10,7 @@ from formats.sniff import COMPRESSED, HEAD_SIZE, TOKEN_FILES, Content, sniff
 from pipelines.read.archives import open_source
 from pipelines.read.decompress import Decompressed
 from schemas.errors import InputError
-from schemas.sources import Reading, Source
+from schemas.sources import ReadingOptions, Source
 
 CODEC_SUFFIX = r"\.(gz|gzip|zst|zstd|bz2|xz)"
 TABLE_SUFFIXES, TEXT_SUFFIXES = (".csv", ".tsv"), (".txt", ".md")
@@ -49,7 +49,7 @@ class Head(NamedTuple):
     is_compressed: bool
     is_whole: bool
     encoding: str
-    reading: Reading
+    reading: ReadingOptions
 
     def goes_by_name(self, suffixes: tuple[str, ...]) -> bool:
         """Tell whether the file has one of these suffixes and is not JSON, which stays JSON whatever its name."""

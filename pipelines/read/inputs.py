@@ -9,7 +9,7 @@ from formats.storage import urls
 from pipelines.read.folders import FileRanker, is_named_like_data, rank_of
 from pipelines.read.matches import Finder, Match, printable
 from schemas.errors import InputError
-from schemas.sources import DEFAULT_READING, Reading, Source
+from schemas.sources import DEFAULT_READING, ReadingOptions, Source
 from schemas.units import some
 
 _HELD_OUT = re.compile(r"(?=[vt])(?<![a-z])(validation|valid|val|test)(?![a-z])", re.IGNORECASE)
@@ -23,7 +23,7 @@ class Inputs:
 
 
 def find_sources(
-    inputs: Iterable[str], val: Iterable[str], rank: FileRanker = rank_of, reading: Reading = DEFAULT_READING
+    inputs: Iterable[str], val: Iterable[str], rank: FileRanker = rank_of, reading: ReadingOptions = DEFAULT_READING
 ) -> Inputs:
     """Expand the INPUTs into sources. A file that both `inputs` and `val` match goes to validation alone."""
     chosen: dict[str, Match] = {}  # By the file's real place, whatever links lead to it.

@@ -100,7 +100,7 @@ def _is_one_line(piece: Piece) -> bool:
 def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
     found: list[str] = []
     with open_source(source) as file, contextlib.suppress(InputError):  # The reading of the records reports any fault.
-        reader = _ObjectReader(file, source, _Wanted(paths, None), 256 * BATCH_BYTES, json_array.WINDOW)
+        reader = _ObjectReader(file, source, _WantedPaths(paths, None), 256 * BATCH_BYTES, json_array.WINDOW)
         records = reader.records(wants_all=False)
         found += jsonl.fields(source, paths) if records is None else first_fields(records)
     return found
@@ -110,7 +110,7 @@ def read(
     file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
 ) -> Iterator[RecordBatch]:
     if not piece.start:
-        wanted = _Wanted(parser.paths, parser.further_paths)
+        wanted = _WantedPaths(parser.paths, parser.further_paths)
         reader = _ObjectReader(file, piece.source, wanted, max_record, min(batch_bytes, json_array.WINDOW))
         records = reader.records(wants_all=parser.further_paths is None, may_span_lines=piece.stop is None)
         if records is not None:
@@ -129,7 +129,7 @@ def _is_plainly_jsonl(file: IO[bytes], source: Source) -> bool:
     return len(line) < BATCH_BYTES and (not _NESTING.search(line) or bool(stream.read(HEAD_SIZE).strip()))
 
 
-class _Wanted(NamedTuple):
+class _WantedPaths(NamedTuple):
     """A parser's `paths` and `further_paths`."""
 
     paths: tuple[str, ...]
@@ -176,7 +176,7 @@ class _OneRecord(Exception):  # noqa: N818
 
 
 class _ObjectReader:
-    def __init__(self, file: IO[bytes], source: Source, wanted: _Wanted, max_record: int, step: int) -> None:
+    def __init__(self, file: IO[bytes], source: Source, wanted: _WantedPaths, max_record: int, step: int) -> None:
         self._file, self._source, self._wanted, self._max_record, self._step = file, source, wanted, max_record, step
         self._head = head_of(file, source)
         self._key = source.reading.records_key

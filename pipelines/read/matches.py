@@ -28,7 +28,7 @@ from pipelines.read.folders import (
 from pipelines.read.heads import CODEC_SUFFIX, Head, check_content, fetch_head, head_of, suffix_of
 from pipelines.read.partitions import partition_fields
 from schemas.errors import InputError
-from schemas.sources import DEFAULT_READING, HUB_URL, Member, PartitionFields, Reading, Source, pinned
+from schemas.sources import DEFAULT_READING, HUB_URL, Member, PartitionFields, ReadingOptions, Source, pinned
 from schemas.units import some
 
 _INTO_ARCHIVE = re.compile(
@@ -45,7 +45,7 @@ class Match(msgspec.Struct, frozen=True, gc=False):
     split: str = "train"
     commit: str = ""
 
-    def as_source(self, name: str, reading: Reading = DEFAULT_READING) -> Source:
+    def as_source(self, name: str, reading: ReadingOptions = DEFAULT_READING) -> Source:
         return Source(
             url=self.file.url,
             name=name,
@@ -67,7 +67,7 @@ class Match(msgspec.Struct, frozen=True, gc=False):
         return os.fsencode(f"{self.split} {url}"), offset
 
 
-class _ListedMember(NamedTuple):
+class _RankedMember(NamedTuple):
     path: str
     size: int
     member: Member
@@ -77,11 +77,11 @@ class _ListedMember(NamedTuple):
 class Finder:
     """Expands one INPUT after the other. `passed` has the name of each file that was passed over, by its URL."""
 
-    def __init__(self, rank: FileRanker, reading: Reading) -> None:
+    def __init__(self, rank: FileRanker, reading: ReadingOptions) -> None:
         self._rank, self._reading = rank, reading
         self.passed: dict[str, str] = {}
         self._commits: dict[tuple[str, ...], str] = {}
-        self._members: dict[str, list[_ListedMember]] = {}  # By the archive's URL.
+        self._members: dict[str, list[_RankedMember]] = {}  # By the archive's URL.
         self._named: list[str] = []  # The local files that are INPUTs themselves.
 
     def expand(self, location: str, split: str) -> list[Match]:
@@ -216,7 +216,7 @@ class Finder:
                 passed[url] = name
 
 
-def _list_members(archive: Match) -> list[_ListedMember]:
+def _list_members(archive: Match) -> list[_RankedMember]:
     """List and rank an archive's members in one pass. Of two with one path, the later counts, as on unpacking."""
     source, members = archive.as_source(archive.name), {}
     if (content := fetch_head(source).content) is not Content.ARCHIVE:
@@ -234,7 +234,7 @@ def _list_members(archive: Match) -> list[_ListedMember]:
 
         rank = None if is_note(listed.path) else rank_by(listed.path, look)
         if not BOOKKEEPING.search(listed.path):
-            members[listed.path] = _ListedMember(listed.path, listed.size, listed.member, rank)
+            members[listed.path] = _RankedMember(listed.path, listed.size, listed.member, rank)
     refuse_in_archive(archive.file.url, members)
     return list(members.values())
 

@@ -14,14 +14,14 @@ from pipelines.read.inputs import Inputs, find_sources
 from pipelines.read.pieces import cut_records, format_of
 from schemas.errors import InputError
 from schemas.manifest import Kind, TokenizerInfo
-from schemas.sources import DEFAULT_READING, Piece, Reading, Source
+from schemas.sources import DEFAULT_READING, Piece, ReadingOptions, Source
 
 _TOKEN_SUFFIXES = (".bin", ".pbin", ".ds")
 _KINDS: dict[bytes, Kind] = {b"chat": "chat", b"pairs": "pairs"}
 _INPUTS_ENDING, _TARGETS_ENDING = megatron.INPUTS + ".bin", megatron.TARGETS + ".bin"
 
 
-def find_token_files(inputs: Iterable[str], val: Iterable[str], reading: Reading = DEFAULT_READING) -> Inputs:
+def find_token_files(inputs: Iterable[str], val: Iterable[str], reading: ReadingOptions = DEFAULT_READING) -> Inputs:
     train_urls = [url for pattern in inputs for url in _spelled_out(pattern)]
     val_urls = [url for pattern in val for url in _spelled_out(pattern)]
     found = find_sources(train_urls, val_urls, _rank_for_tokens, reading)

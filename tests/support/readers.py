@@ -5,7 +5,7 @@ from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import cut_records, place, read_piece, read_pieces
 from pipelines.read.records import RecordParser, with_advice
 from schemas.errors import InputError
-from schemas.sources import Reading
+from schemas.sources import ReadingOptions
 
 
 class TextField(RecordParser):
@@ -48,7 +48,7 @@ def values_in(*arguments, **options):
 
 def all_values(*inputs, parser=None, task_size=10**9, max_record=1 << 26, **reading):
     """The values of all that the INPUTs match. The first bad record is an error, as in a job."""
-    sources = find_sources(map(str, inputs), [], reading=Reading(**reading)).sources
+    sources = find_sources(map(str, inputs), [], reading=ReadingOptions(**reading)).sources
     pieces, values = [piece for source in sources for piece in cut_records(source, task_size)], []
     for number, batch in read_pieces(pieces, parser or TextField(), max_record):
         for line, reason in batch.rejects:

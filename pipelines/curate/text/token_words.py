@@ -16,9 +16,9 @@ from pipelines.curate.text.words import (
     SPELLED,
     STEP,
     State,
-    Steps,
     WordHashes,
     Words,
+    WordSteps,
     character_steps,
     close_word,
     fill_token_step,
@@ -31,9 +31,9 @@ _NO_ROOM = -1
 
 
 class _WordTables(NamedTuple):
-    token_steps: Steps
+    token_steps: WordSteps
     token_bytes: TokenBytes
-    character_steps: Steps
+    character_steps: WordSteps
 
 
 class WordReader:
@@ -50,7 +50,7 @@ class WordReader:
 
 
 @kernel
-def _token_steps(token_bytes: TokenBytes, steps: Steps) -> Steps:
+def _token_steps(token_bytes: TokenBytes, steps: WordSteps) -> WordSteps:
     pieces, starts, sizes = token_bytes
     token_steps = np.zeros(len(sizes), STEP)
     for token in range(len(sizes)):
@@ -92,7 +92,7 @@ def _read_tokens(tokens: Ids, tables: _WordTables, spelled: Bytes, hashes: WordH
 
 
 @helper
-def _take_steps(tokens: Ids, token_steps: Steps, state: State, hashes: WordHashes) -> tuple[int, State]:
+def _take_steps(tokens: Ids, token_steps: WordSteps, state: State, hashes: WordHashes) -> tuple[int, State]:
     """Take the tokens before the first that is spelled, and count them."""
     for place in range(len(tokens)):
         step = token_steps[tokens[place]]

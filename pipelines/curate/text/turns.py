@@ -28,7 +28,7 @@ _LINE_FEED = ord("\n")
 _Probe = tuple[list[Message], list[Any] | None]
 
 
-class _Borders(NamedTuple):
+class _TurnBorders(NamedTuple):
     """After border `i`, `speakers[i]` goes on. One that `opens` counts only at the start of a chat."""
 
     texts: Texts
@@ -113,7 +113,7 @@ def _gaps(rendered: list[bytes]) -> Iterator[tuple[bytes, int, bool]]:
             yield last, _ASSISTANT, False
 
 
-def _borders_of(rendered: list[bytes]) -> _Borders:
+def _borders_of(rendered: list[bytes]) -> _TurnBorders:
     """Take each gap whole, and its shortest ending that says as much, since dates, tools and arguments vary."""
     # A text may itself start with a space, a quote or a bracket.
     gaps = [(gap.lstrip(b" ").rstrip(b" \"'{["), speaker, opens) for gap, speaker, opens in _gaps(rendered)]
@@ -138,11 +138,11 @@ def _borders_of(rendered: list[bytes]) -> _Borders:
     is_first_byte = np.zeros(256, bool)
     is_first_byte[[text[0] for text, _ in speakers]] = True
     texts, opens_chat = Texts.of_bytes([text for text, _ in speakers]), np.array([opens for _, opens in speakers], bool)
-    return _Borders(texts, np.array(list(speakers.values()), np.int64), opens_chat, is_first_byte)
+    return _TurnBorders(texts, np.array(list(speakers.values()), np.int64), opens_chat, is_first_byte)
 
 
 @kernel
-def _said(chats: Texts, borders: _Borders, only_last_paragraphs: bool) -> tuple[Bytes, Int64, Int64]:
+def _said(chats: Texts, borders: _TurnBorders, only_last_paragraphs: bool) -> tuple[Bytes, Int64, Int64]:
     said, size = np.empty(len(chats.data), np.uint8), 0
     starts, stops = np.empty_like(chats.starts), np.empty_like(chats.stops)
     for chat in range(len(starts)):
@@ -155,7 +155,7 @@ def _said(chats: Texts, borders: _Borders, only_last_paragraphs: bool) -> tuple[
 
 
 @helper
-def _copy_said(chat: Bytes, borders: _Borders, only_last_paragraphs: bool, said: Bytes) -> int:
+def _copy_said(chat: Bytes, borders: _TurnBorders, only_last_paragraphs: bool, said: Bytes) -> int:
     """Copy what is said, with a line break for each border. Of borders that overlap, the last to end decides."""
     speaker, border_end, size, turn_start, line_feeds = _OTHER, 0, 0, 0, 0
     for place in range(len(chat)):
@@ -178,7 +178,7 @@ def _copy_said(chat: Bytes, borders: _Borders, only_last_paragraphs: bool, said:
 
 
 @helper
-def _longest_border(chat: Bytes, place: int, borders: _Borders) -> tuple[int, int]:
+def _longest_border(chat: Bytes, place: int, borders: _TurnBorders) -> tuple[int, int]:
     (data, starts, stops), end, speaker = borders.texts, 0, _OTHER
     for border in range(len(starts)):
         size, same = stops[border] - starts[border], 0

@@ -52,7 +52,7 @@ STEP = np.dtype(
     [("gap", "i8"), ("scale", "u4"), ("letters", "u4"), ("kind", "u1"), ("ends_word", "i1"), ("has_letters", "i1")],
     align=True,
 )
-Steps = NDArray[Any]
+WordSteps = NDArray[Any]
 SPELLED = 9  # The kind of a token that is more than one step.
 _FACTOR, _LOW_HALF = 0x6659FD93, 0xFFFFFFFF
 
@@ -73,7 +73,7 @@ def words_of(texts: Texts) -> Words:
 
 
 @cache
-def character_steps() -> Steps:
+def character_steps() -> WordSteps:
     characters = all_characters()
     steps, hashes = np.zeros(len(characters), STEP), _character_hashes(np.arange(len(characters)))
     gaps, kinds = steps["gap"], steps["kind"]
@@ -124,7 +124,7 @@ def hash_of_run(words: WordHashes, start: int, count: int) -> Any:
 
 
 @helper
-def fill_token_step(piece: Bytes, steps: Steps, token: Any) -> None:
+def fill_token_step(piece: Bytes, steps: WordSteps, token: Any) -> None:
     """Work out a token's one step, from all zeros. It has none unless it is ASCII, with no break after a letter."""
     token.scale = 1
     for byte in piece:
@@ -172,7 +172,7 @@ def close_word(state: State, hashes: WordHashes) -> State:
 
 
 @helper
-def read_words(data: Bytes, steps: Steps, state: State, hashes: WordHashes) -> State:
+def read_words(data: Bytes, steps: WordSteps, state: State, hashes: WordHashes) -> State:
     """Read some text that no mark follows. Only a word that letters of ASCII may continue is left open."""
     position = 0
     while position < len(data):
@@ -194,7 +194,7 @@ def read_words(data: Bytes, steps: Steps, state: State, hashes: WordHashes) -> S
 
 
 @kernel
-def _words(data: Bytes, starts: Int64, stops: Int64, steps: Steps) -> tuple[WordHashes, Int64]:
+def _words(data: Bytes, starts: Int64, stops: Int64, steps: WordSteps) -> tuple[WordHashes, Int64]:
     hashes, edges = np.empty((stops - starts).sum() + 2, np.uint32), np.zeros(len(starts) + 1, np.int64)
     for text in range(len(starts)):
         state = read_words(data[starts[text] : stops[text]], steps, start_of_text(edges[text]), hashes)
