@@ -1,7 +1,4 @@
-"""Write a dataset in another tool's format: a folder for each split, and one for the tokenizer.
-
-Other tools read all the token files of a folder, so two splits never share one.
-"""
+"""Write a dataset in another tool's format, with its splits apart and its tokenizer."""
 
 import json
 import re
@@ -21,6 +18,8 @@ from schemas.manifest import Kind, Manifest
 from schemas.reporter import Progress, Reporter
 
 _FORMATS = {"megatron": megatron, "modalities": modalities, "datatrove": datatrove, "llmc": llmc, "parquet": parquet}
+# Their readers take every file of a folder, so each split has its own. The others' are given a file's name or prefix.
+_READ_BY_FOLDER = ("datatrove", "parquet")
 # For the formats whose files' names are common elsewhere.
 _IS_FOREIGN = {"megatron": megatron.is_foreign, "parquet": parquet.is_foreign}
 _TOKENIZER_FOLDER, _MAIN_FILE, _CONFIG = "tokenizer", "tokenizer.json", "tokenizer_config.json"
@@ -48,7 +47,7 @@ def export(
     tokenizer_folder, tokenizer_files = urls.join(folder, _TOKENIZER_FOLDER), _tokenizer_files(snapshot, reporter)
     splits = [
         Export(
-            stem=urls.join(folder, f"{name}/{name}"),
+            stem=urls.join(folder, f"{name}/{name}" if target in _READ_BY_FOLDER else name),
             batches=batches(name),
             tokenizer=manifest.tokenizer,
             tokenizer_name=tokenizer_folder if tokenizer_files else f"tokenmill-{manifest.tokenizer.fingerprint}",
@@ -104,14 +103,13 @@ def _check_what_is_lost(target: str, kind: Kind, masked: bool, reporter: Reporte
 def _earlier_export(target: str, folder: str, splits: Iterable[str], to_write: Collection[str] = ()) -> list[str]:
     """List all of an earlier export in a format, so that no old index, shard or split stays beside the new.
 
-    Its files may also lie directly in the folder, where a loader would take validation for training data.
+    Files that belong in a split's folder may also lie beside it, where a loader would train on validation.
     """
     stems = {"train", "val", *splits}
     names = re.compile(f"({'|'.join(map(re.escape, stems))}){_FORMATS[target].ENDINGS}")
     is_foreign = _IS_FOREIGN.get(target, lambda file: False)
-    files = [
-        file for place in (folder, *(urls.join(folder, stem) for stem in stems)) for file in storage.files_in(place)
-    ]
+    places = [folder, *(urls.join(folder, stem) for stem in stems if target in _READ_BY_FOLDER)]
+    files = [file for place in places for file in storage.files_in(place)]
     named_alike = [file for file in files if names.fullmatch(urls.base_name(file.url))]
     return sorted(file.url for file in named_alike if file.url in to_write or not is_foreign(file))
 

@@ -10,7 +10,7 @@ import numpy as np
 def megatron(folder, split):
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-    sides = [IndexedDataset(str(path.with_suffix(""))) for path in sorted((folder / split).rglob("*.idx"))]
+    sides = [IndexedDataset(str(path.with_suffix(""))) for path in sorted(folder.glob(f"{split}*.idx"))]
     assert sides[0].document_indices.tolist() == list(range(len(sides[0]) + 1))
     return [np.concatenate([side[at] for side in sides]).tolist() for at in range(len(sides[0]))]
 
@@ -18,8 +18,7 @@ def megatron(folder, split):
 def modalities(folder, split):
     from modalities.dataloader.dataset import PackedMemMapDatasetBase
 
-    (path,) = (folder / split).rglob("*.pbin")
-    data = PackedMemMapDatasetBase(path, "ids")
+    data = PackedMemMapDatasetBase(folder / f"{split}.pbin", "ids")
     return [data[at]["ids"].tolist() for at in range(len(data))]
 
 

@@ -34,7 +34,7 @@ def command(line, status=0):
 
 
 def hashes(pattern):
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in Path().glob(pattern) if path.is_file()}
+    return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in Path().glob(pattern)}
 
 
 def run_so_far():
@@ -79,7 +79,7 @@ def go_on():
         "sample": command("runner sample run --prompt The --max-tokens 8 --device cpu"),
         "batch": command("runner batch run --step 5"),
         "model": command("runner export run --output model"),
-        "files": hashes("megatron/**/*") | hashes("model/*.safetensors"),
+        "files": hashes("megatron/*.*") | hashes("model/*.safetensors"),
         "python": in_python(earlier),
     }
     command("tokenmill gc text --keep 1 --grace 0 --yes")

@@ -163,8 +163,8 @@ def test_export_then_import_is_the_identity(tmp_path, target, name, request):
         assert not (tmp_path / "files").exists()
         return
     assert result.ok
-    flags = ("--val", tmp_path / "files/val", "--tokenizer", tmp_path / "files/tokenizer")
-    assert imported(tmp_path / "files/train", tmp_path / "back", *flags).ok
+    flags = ("--val", tmp_path / "files/val*", "--tokenizer", tmp_path / "files/tokenizer")
+    assert imported(tmp_path / "files/train*", tmp_path / "back", *flags).ok
     for split in ("train", "val"):
         assert contents(tmp_path / "back", split) == contents(source, split)
     tokenmill("export", source, "--to", target, "--output", tmp_path / "files").refused("--overwrite")
@@ -179,13 +179,22 @@ def test_wide_tokens_survive_a_round_trip_through_s3(tmp_path, s3, target):
     assert documents_of(tmp_path / "back") == [[69_999, 0], [65_536, 0]]
 
 
-@pytest.mark.parametrize("target", ["megatron", "modalities", "datatrove", "llmc", "parquet"])
-def test_an_export_has_a_folder_for_each_split_and_can_be_imported_whole(tmp_path, chat_data, target):
+@pytest.mark.parametrize(
+    ("target", "train", "val"),
+    [
+        ("megatron", "train.bin", "val.bin"),
+        ("modalities", "train.pbin", "val.pbin"),
+        ("llmc", "train_000000.bin", "val_000000.bin"),
+        ("datatrove", "train/train.ds", "val/val.ds"),
+        ("parquet", "train/train.parquet", "val/val.parquet"),
+    ],
+)
+def test_an_export_keeps_its_splits_apart_and_can_be_imported_whole(tmp_path, chat_data, target, train, val):
     folder = tmp_path / "files"
     files = tokenmill("export", chat_data, "--to", target, "--output", folder, "--drop-masks").ok.out.splitlines()
-    assert {path.name for path in folder.iterdir()} == {"train", "val", "tokenizer"}
-    assert sorted(files) == sorted(str(path) for split in ("train", "val") for path in folder.glob(f"{split}/{split}*"))
-    assert imported(folder, tmp_path / "back", "--val", folder / "val", "--tokenizer", folder / "tokenizer").ok
+    assert {str(folder / train), str(folder / val)} <= set(files)
+    assert {path.name for path in folder.glob("tokenizer/*")} == {"tokenizer.json", "tokenizer_config.json"}
+    assert imported(folder, tmp_path / "back", "--val", folder / val, "--tokenizer", folder / "tokenizer").ok
     for split in ("train", "val"):
         assert len(open_dataset(tmp_path / "back", split)) == len(open_dataset(chat_data, split))
     assert Snapshot.open(tmp_path / "back").tokenizer.chat_template == Snapshot.open(chat_data).tokenizer.chat_template
@@ -205,7 +214,7 @@ def test_the_tokenizer_that_datatroves_metadata_names_gives_the_datasets_ids(tmp
 def test_llmc_export_moves_the_delimiter_and_cuts_files(tmp_path, story_data, monkeypatch):
     monkeypatch.setattr(llmc, "FILE_TOKENS", 30_000)
     assert "cannot hold an index" in tokenmill("export", story_data, "--to", "llmc", "--output", tmp_path).ok.err
-    files = [path.read_bytes() for path in sorted(tmp_path.glob("train/train_*.bin"))]
+    files = [path.read_bytes() for path in sorted(tmp_path.glob("train_*.bin"))]
     assert [struct.unpack_from("<3i", data) for data in files[:2]] == [(20240520, 1, 30_000)] * 2
     stream = np.concatenate([np.frombuffer(data, "<u2", offset=1024) for data in files])
     assert stream.tolist() == [0, *itertools.chain(*documents_of(story_data))][:-1]
@@ -215,7 +224,7 @@ def test_a_damaged_dataset_exports_no_file(tmp_path):
     assert imported(written(tmp_path, FORMS["megatron"]), tmp_path / "data", "--shard-size", 8).ok
     flip(max((tmp_path / "data/shards").iterdir()), 4096)
     tokenmill("export", tmp_path / "data", "--to", "megatron", "--output", tmp_path / "files").refused("damaged")
-    assert list(tmp_path.glob("files/*/*")) == []
+    assert list((tmp_path / "files").iterdir()) == []
 
 
 @needs_peer_samples
@@ -230,7 +239,7 @@ def test_megatron_deepspeeds_own_pairs(tmp_path):
     )
     assert tokenmill("export", tmp_path / "out", "--to", "megatron", "--output", tmp_path).ok
     for theirs in PEER_SAMPLES.glob("ag_news_prompt_*"):
-        assert (tmp_path / theirs.name.replace("ag_news_prompt", "train/train")).read_bytes() == theirs.read_bytes()
+        assert (tmp_path / theirs.name.replace("ag_news_prompt", "train")).read_bytes() == theirs.read_bytes()
 
 
 @pytest.mark.hub
@@ -247,6 +256,6 @@ def test_modalities_own_files(tmp_path, hub, name):
         def find_class(self, module, name):
             raise AssertionError(name)
 
-    with open(tmp_path / "train/train.pbin", "rb") as ours, open(PEER_SAMPLES / "lorem_ipsum.pbin", "rb") as theirs:
+    with open(tmp_path / "train.pbin", "rb") as ours, open(PEER_SAMPLES / "lorem_ipsum.pbin", "rb") as theirs:
         assert ours.read(12 + 2 * 7989) == theirs.read(12 + 2 * 7989)
         assert NoGlobals(ours).load() == NoGlobals(theirs).load()

@@ -37,23 +37,23 @@ def test_nothing_stays_of_an_export_with_more_files_and_splits(small, tmp_path, 
     assert contents(tmp_path / "files") == contents(tmp_path / "fresh") | others
 
 
-@pytest.mark.parametrize(("target", "suffix"), [("parquet", ".parquet"), ("megatron", ".bin")])
-def test_a_file_that_is_only_named_like_an_export_stays(small, tmp_path, target, suffix):
-    folder, theirs = tmp_path / "files", tmp_path / f"files/val/val{suffix}"
+@pytest.mark.parametrize(("target", "name"), [("parquet", "{0}/{0}.parquet"), ("megatron", "{0}.bin")])
+def test_a_file_that_is_only_named_like_an_export_stays(small, tmp_path, target, name):
+    folder, theirs = tmp_path / "files", tmp_path / "files" / name.format("val")
     theirs.parent.mkdir(parents=True)
     pyarrow.parquet.write_table(pyarrow.table({"text": ["the only copy"]}), theirs)
     data = theirs.read_bytes()
     assert export(small, target, folder).ok
     assert export(small, target, folder, "--overwrite").ok
     assert theirs.read_bytes() == data
-    in_the_way = put(tmp_path / f"other/train/train{suffix}", data)
+    in_the_way = put(tmp_path / "other" / name.format("train"), data)
     export(small, target, tmp_path / "other").refused(in_the_way, "--overwrite")
     assert in_the_way.read_bytes() == data
     assert export(small, target, tmp_path / "other", "--overwrite").ok
-    assert in_the_way.read_bytes() == (folder / "train" / in_the_way.name).read_bytes()
+    assert in_the_way.read_bytes() == (folder / name.format("train")).read_bytes()
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["datatrove", "parquet"])
 @pytest.mark.parametrize("place", [".", "train"])
 def test_nothing_stays_of_an_export_whose_splits_shared_a_folder(story_data, tmp_path, target, place):
     assert export(story_data, target, tmp_path / "fresh").ok
