@@ -193,6 +193,9 @@ def test_an_export_keeps_its_splits_apart_and_can_be_imported_whole(tmp_path, ch
     folder = tmp_path / "files"
     files = tokenmill("export", chat_data, "--to", target, "--output", folder, "--drop-masks").ok.out.splitlines()
     assert {str(folder / train), str(folder / val)} <= set(files)
+    stored = [path for path in folder.rglob("*") if path.is_file() and path.parent.name != "tokenizer"]
+    assert sorted(files) == sorted(map(str, stored))
+    assert {path.parent for path in stored} == {(folder / train).parent, (folder / val).parent}
     assert {path.name for path in folder.glob("tokenizer/*")} == {"tokenizer.json", "tokenizer_config.json"}
     assert imported(folder, tmp_path / "back", "--val", folder / val, "--tokenizer", folder / "tokenizer").ok
     for split in ("train", "val"):
