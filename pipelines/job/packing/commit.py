@@ -46,7 +46,8 @@ COMMIT = Stage(
 def publish_version(job: Job, task: CommitTask, current: Manifest | None, manifest: Manifest) -> CommitReceipt:
     """Make a manifest the current version, and count the job's tasks."""
     layout = Layout(job.output)
-    write_manifest(layout, _after(current or latest_copy(layout), manifest))
+    previous = current or latest_copy(layout)
+    write_manifest(layout, _after(previous, manifest))
     receipts = [receipt for stage in task.earlier for receipt in stage.receipts]
     run = sum(receipt.job == job.name for receipt in receipts)
     input_bytes = sum(first.size for first in task.earlier[0].tasks)
@@ -57,13 +58,23 @@ def publish_version(job: Job, task: CommitTask, current: Manifest | None, manife
         run=run,
         reused=len(receipts) - run,
         input_bytes=input_bytes,
-        warnings=tuple(_idle_warnings(job, receipts)),
+        warnings=(*_idle_warnings(job, receipts), *_old_text_warnings(previous, manifest)),
     )
 
 
 def _idle_warnings(job: Job, receipts: Sequence[Receipt]) -> list[str]:
     idle = [set(receipt.idle_conditions) for receipt in receipts if isinstance(receipt, EncodeReceipt)]
     return idle_warnings(PackSettings.of(job).recipe.where, set.intersection(*idle), "of the inputs") if idle else []
+
+
+def _old_text_warnings(previous: Manifest | None, manifest: Manifest) -> list[str]:
+    """Say that a redaction does not reach earlier versions. They stay, since a training run may be reading one."""
+    if previous is None or previous.id == manifest.id or not manifest.settings.get("maps"):
+        return []
+    return [
+        f"The earlier version {previous.id} is still in the folder, with any text that --map now removes. "
+        "Once no training run needs it, delete it with `tokenmill gc OUTPUT --keep 1`."
+    ]
 
 
 def _after(current: Manifest | None, manifest: Manifest) -> Manifest:

@@ -66,6 +66,24 @@ def test_no_edit_leaves_old_text_although_the_caller_has_the_old_code(beam_optio
     assert tokenmill.check(source, **settings).example.before == "a new new new new"
 
 
+@pytest.mark.parametrize("dedup", [None, "exact"])
+def test_a_job_names_the_version_that_keeps_old_text_and_its_remedy_deletes_that(dedup):
+    Path("mine.py").write_text("from helper import f")
+    source, results = put(Path("in.jsonl"), ["a"]), []
+    for word in ("old", "new", "new"):
+        write_words(word)
+        results.append(tokenmill.pack(source, output="out", tokenizer=TOKENIZER, maps=["mine:f"], dedup=dedup))
+    first, edited, unchanged = results
+    assert first.warnings == unchanged.warnings == []
+    (warning,) = edited.warnings
+    assert first.id in warning
+    assert "gc OUTPUT --keep 1" in warning
+    assert len(list(Path("out/shards").iterdir())) == 2
+    tokenmill.gc("out", keep=1)
+    assert len(list(Path("out/shards").iterdir())) == 1
+    assert texts_of("out") == ["a new new new new"]
+
+
 # It does `event` at b's call with the given number. The first is for the sample, and the third for tokenizing.
 WITH_EVENT = """
 import os, pathlib
