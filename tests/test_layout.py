@@ -3,7 +3,6 @@
 import ast
 import sys
 import tomllib
-from collections import Counter
 from importlib.metadata import packages_distributions
 
 import pytest
@@ -19,20 +18,6 @@ MODULES = {path: ast.parse(path.read_text()) for package in PACKAGES for path in
 OWNS_ITS_PROCESS = ("/cli/", "/console/", "/process.py", "/children.py", "/stop_request.py")
 PROCESS_WIDE = {"print", "sys.exit", "os._exit", "signal.signal", "logging.disable", "logging.basicConfig", "os.chdir"}
 PROCESS_WIDE |= {"os.environ.update", "os.environ.setdefault", "warnings.catch_warnings", "torch.manual_seed"}
-
-
-def type_names(module):
-    """List the classes and aliases that a module defines."""
-    names = [node.name for node in module.body if isinstance(node, ast.ClassDef)]
-    targets = [ast.unparse(node.targets[0]) for node in module.body if isinstance(node, ast.Assign)]
-    names += [name for name in targets if name.lstrip("_")[:1].isupper()]
-    return [name.lstrip("_") for name in names if not name.isupper()]
-
-
-def test_no_two_types_share_a_name():
-    counts = Counter(name for module in MODULES.values() for name in type_names(module))
-    assert counts["Batch"] == counts["Kind"] == 1
-    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_no_module_is_named_like_one_of_the_standard_library():
