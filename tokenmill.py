@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from formats.dataset import Dataset, open_dataset
     from pipelines.api import check, curate, drops, export, find, gc, import_, inspect, pack, show, verify, why
     from runner.api import batch, compare, evaluate, export_model, find_steps, sample, train
-    from runner.data import Batch, Loader
+    from runner.data.batch import Batch
+    from runner.data.loader import Loader
     from schemas.errors import TokenmillError
     from schemas.reporter import Reporter
 
@@ -59,7 +60,8 @@ _NAMES_BY_MODULE = {
         "why",
     ),
     "runner.api": ("batch", "compare", "evaluate", "export_model", "find_steps", "sample", "train"),
-    "runner.data": ("Batch", "Loader"),
+    "runner.data.batch": ("Batch",),
+    "runner.data.loader": ("Loader",),
     "schemas.errors": ("TokenmillError",),
     "schemas.reporter": ("Reporter",),
 }

@@ -96,7 +96,7 @@ def left_to_reference(tokenizer: str, path: str) -> dict[str, float]:
 def loader(url: str) -> dict[str, float]:
     import torch  # noqa: F401  (A caller has it already, so its import is not the loader's time.)
 
-    from runner.data import Loader
+    from tokenmill import Loader
 
     def rate(batches: Loader, epoch: int, fields: tuple[str, ...]) -> float:
         def read() -> None:
@@ -196,7 +196,7 @@ def huge_dataset(output: str) -> dict[str, float]:
 def seek(url: str) -> dict[str, float]:
     import torch  # noqa: F401  (A caller has it already, so its import is not the loader's time.)
 
-    from runner.data import Loader
+    from tokenmill import Loader
 
     started = time.perf_counter()
     batches = Loader(url, SEQ_LEN, ROWS)

@@ -9,9 +9,8 @@ import msgspec
 import numpy as np
 
 from benchmarks.measure import Bench, Finding, medians, ours, peer, probe, run
-from formats import open_dataset
-from runner.data import Loader
 from runner.models.presets import PRESETS
+from tokenmill import Loader, open_dataset
 
 
 def loader(bench: Bench) -> Iterator[Finding]:

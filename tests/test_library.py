@@ -16,8 +16,8 @@ import pytest
 import torch
 import typer
 
-import pipelines.cli
-import runner.cli
+import pipelines.cli.commands
+import runner.cli.commands
 import tokenmill
 from pipelines.execute import beam_logs
 from tests.support import commands
@@ -29,8 +29,8 @@ from tests.support.runs import same_bits, saved_steps
 SMALL = {"seq_len": 32, "batch_size": 6, "device": "cpu"}
 WORDS = ROOT / "tests/golden/words.json"
 FUNCTIONS = {
-    pipelines.cli.app: {"import": "import_"},
-    runner.cli.app: {"eval": "evaluate", "export": "export_model", "find": "find_steps"},
+    pipelines.cli.commands.app: {"import": "import_"},
+    runner.cli.commands.app: {"eval": "evaluate", "export": "export_model", "find": "find_steps"},
 }
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import pytest
 
-from formats import open_dataset, storage
+from formats import storage
 from runner.train.checkpoints import PARTS, read_part
 from runner.train.folder import Run
 from runner.train.ranks.world import ALONE
@@ -21,6 +21,7 @@ from tests.support.faulty_model import MODEL
 from tests.support.files import jsonl, put, stories
 from tests.support.jobs import begun
 from tests.support.runs import train_arguments
+from tokenmill import open_dataset
 
 DAMAGE = ("flipped bit", "deletion")
 KINDS = {

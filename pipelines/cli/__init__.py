@@ -11,12 +11,3 @@ def main(arguments: list[str] | None = None) -> None:
         from pipelines.cli import commands
 
         commands.main(arguments)
-
-
-def __getattr__(name: str) -> object:
-    """Give `app`, the Typer application, whose imports must wait until `main` can take Ctrl-C."""
-    if name != "app":
-        raise AttributeError(name)
-    from pipelines.cli.commands import app
-
-    return app

@@ -2,8 +2,3 @@
 
 The package imports without torch, which only a batch's tensors and a stream need.
 """
-
-from runner.data.batch import Batch
-from runner.data.loader import Loader
-
-__all__ = ["Batch", "Loader"]

@@ -11,8 +11,8 @@ from formats.search import pattern_for, scan
 from formats.shard.reader import Shard
 from formats.text import passages
 from formats.tokenizer import Tokenizer
-from runner.data import Batch
 from runner.data.assembly import Pick, assemble
+from runner.data.batch import Batch
 from runner.data.objectives import IGNORE
 from runner.data.rows import RowSet
 from runner.data.steps import Steps

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from formats import storage
-from runner.data import Batch
+from runner.data.batch import Batch
 from runner.data.objectives import IGNORE
 from runner.models.model import MicroBatch
 from runner.train.ranks.world import World

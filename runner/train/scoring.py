@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from formats.documents import Int64, offsets_of
-from runner.data import Batch
 from runner.data.assembly import Pick, assemble
+from runner.data.batch import Batch
 from runner.data.objectives import IGNORE
 from runner.data.rows import RowSet
 from runner.data.steps import rank_share

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 
 from formats import storage
-from runner.data import Batch
 from runner.data.assembly import assemble
+from runner.data.batch import Batch
 from runner.data.shards import attach_cache
 from runner.data.steps import rank_share
 from runner.models.building import build_model

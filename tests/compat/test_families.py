@@ -6,11 +6,11 @@ import pytest
 import torch
 import transformers
 
-from formats import open_dataset
 from runner.train.pretrained import open_pretrained
 from tests.support.commands import pack, runner
 from tests.support.files import TOKENIZER, put, stories
 from tests.support.runs import train
+from tokenmill import open_dataset
 
 SIZES = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
 SIZES |= {"num_key_value_heads": 2}

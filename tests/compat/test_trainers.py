@@ -12,11 +12,11 @@ import transformers
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from runner.data import Loader
 from schemas.errors import SettingsError
 from tests.support.commands import pack
 from tests.support.files import ROOT, put, stories
 from tests.support.runs import TORCHRUN
+from tokenmill import Loader
 
 
 @pytest.fixture(scope="module")

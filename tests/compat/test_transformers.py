@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 
-from formats import open_dataset
 from formats.tokenizer.chat import ChatTemplate
 from formats.tokenizer.resolve import resolve_tokenizer
 from runner.train.pretrained import open_pretrained
@@ -23,6 +22,7 @@ from tests.support.files import (
     stories,
 )
 from tests.support.runs import train
+from tokenmill import open_dataset
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = [

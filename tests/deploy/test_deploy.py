@@ -14,9 +14,8 @@ import pytest
 import typer
 
 from deploy.dataflow import launcher
-from formats import open_dataset
 from formats.storage import urls
-from pipelines import cli
+from pipelines.cli import commands
 from pipelines.encode.sample import Sample
 from pipelines.execute.runners import choose_runner
 from pipelines.job.packing import prepare
@@ -26,6 +25,7 @@ from schemas.sources import Source
 from scripts.make_schemas import template_metadata
 from tests.support.commands import pack
 from tests.support.files import ROOT, STORIES, TOKENIZER, put
+from tokenmill import open_dataset
 
 DATAFLOW = ["--runner=dataflow", "--project=my-project", "--region=us-central1", "--temp_location=gs://bucket/tmp"]
 DATAFLOW += ["--sdk_container_image=images/pack:1", "--dry_run=True", "--no_auth"]
@@ -76,7 +76,7 @@ def test_a_dry_run_from_the_command_commits_nothing(tmp_path):
 def test_the_templates_parameters_are_the_commands():
     text = (ROOT / "deploy/dataflow/metadata.json").read_text()
     assert text == template_metadata(), "make schemas"
-    ours = {parameter.name for parameter in typer.main.get_command(cli.app).commands["pack"].params}
+    ours = {parameter.name for parameter in typer.main.get_command(commands.app).commands["pack"].params}
     theirs = {parameter["name"] for parameter in json.loads(text)["parameters"]}
     assert theirs == ours - {"config_file", "as_json", "workers"} | {"sdk_container_image"}
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from formats import open_dataset
 from tests.support.commands import losses, metrics
 from tests.support.files import ROOT, STORIES, TOKENIZER
+from tokenmill import open_dataset
 
 SCRIPT = """
 import sys

@@ -1,6 +1,7 @@
 """A user's program, written against the release: it uses the two commands and the promised Python names alone.
 
-It runs on the release's code and on today's. Each phase returns what it saw, so that the two can be compared.
+It runs on the release's code and on today's. Each phase returns what it saw, so that the two can be compared. The
+names come from the modules that define them, because the first release has no `tokenmill` module.
 """
 
 import contextlib
@@ -14,8 +15,10 @@ from pathlib import Path
 
 import pipelines.cli
 import runner.cli
-from formats import Dataset, TokenmillError, open_dataset
-from runner.data import Batch, Loader
+from formats.dataset import Dataset, open_dataset
+from runner.data.batch import Batch
+from runner.data.loader import Loader
+from schemas.errors import TokenmillError
 
 PACKING = "--tokenizer tokenizer.json --val-fraction 0.1 --task-size 8kB --shard-size 3kB --on-error skip"
 TRAINING = "--output run --config train.yaml --device cpu --save-every 2 --keep-every 3 --eval-every 2"

@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from runner.data import Loader
 from tests.support.files import ROOT
+from tokenmill import Loader
 
 GOLDEN = ROOT / "tests/golden/batches"
 FIELDS = ("inputs", "targets", "positions", "segments", "prefix")

@@ -3,9 +3,9 @@
 from itertools import groupby
 from operator import itemgetter
 
-from formats import open_dataset
 from tests.support.commands import pack
 from tests.support.files import put
+from tokenmill import open_dataset
 
 CITY = {"city": {"type": "string", "description": "Its name."}}
 TOOLS = [

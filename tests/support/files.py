@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from formats import open_dataset, storage
+from formats import storage
 from formats.dataset.layout import Layout
 from formats.documents import Documents
 from formats.shard.writer import ShardWriter
@@ -22,6 +22,7 @@ from pipelines.job.stage import FinishedStage, TaskContext
 from schemas.job import Job
 from schemas.sources import Piece, Source
 from schemas.stages import DatasetRecipe, EncodeReceipt, EncodeTask, PackSettings, Tally
+from tokenmill import open_dataset
 
 ROOT = Path(__file__).parent.parent.parent
 SAMPLE = ROOT / "examples" / "sample"

@@ -2,10 +2,10 @@
 
 import torch
 
-from runner.data import Loader
 from runner.models.decoder import Decoder
 from runner.models.model import MicroBatch
 from schemas.run import Architecture
+from tokenmill import Loader
 
 CASES = [
     ("story_data", {}),

@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 import pytest
 
-from formats import open_dataset
 from formats.dataset import Snapshot, tables
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import read_manifest, with_id, write_manifest
@@ -19,6 +18,7 @@ from formats.hashes import hash_json
 from schemas.errors import DamagedError, DatasetError
 from tests.support.commands import tokenmill
 from tests.support.files import ROOT, documents_of, flip, jsonl, numbered, put, write_dataset
+from tokenmill import open_dataset
 
 GOLDEN = ROOT / "tests/golden/dataset"
 

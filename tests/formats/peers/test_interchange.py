@@ -10,7 +10,6 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from formats import open_dataset
 from formats.dataset import Snapshot
 from formats.peers import llmc
 from tests.support.commands import pack, tokenmill
@@ -26,6 +25,7 @@ from tests.support.files import (
     stories,
 )
 from tests.support.peer_files import DOCUMENTS, FORMS, datatrove, megatron, modalities
+from tokenmill import open_dataset
 
 STAND_IN = ("--vocab-size", 200, "--eos-id", 0)
 

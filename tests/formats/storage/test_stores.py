@@ -10,10 +10,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from formats import open_dataset, storage
+from formats import storage
 from formats.storage import retries, urls
 from tests.support.commands import pack, pack_arguments, spawn, tokenmill
 from tests.support.files import STORIES, documents_of, expected_ids, jsonl, put, stories
+from tokenmill import open_dataset
 
 FLAGS = ("--task-size", "8kB")
 NAMES = ["a b.jsonl", "sub/b.json.gz", "sub/c.parquet"]

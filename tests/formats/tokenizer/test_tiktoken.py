@@ -10,12 +10,12 @@ import pytest
 import tiktoken
 from tiktoken_ext import openai_public
 
-from formats import open_dataset
 from formats.tokenizer.ranked.ranks_file import PATTERNS, PUBLISHED
 from formats.tokenizer.resolve import resolve_tokenizer
 from schemas.errors import TokenizerError
 from tests.support.commands import pack, pack_arguments, spawn
 from tests.support.files import TOKENIZER, documents_of, put, stories
+from tokenmill import open_dataset
 
 FRAGMENTS = [
     *["the", "The", "THE", "otter", "camelCase", "'s", "'S", "'LL", "9", "007", "123456", "½"],

@@ -9,7 +9,6 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from formats import open_dataset
 from formats.tokenizer.chat import PLAIN_CHATML
 from pipelines.encode.chat import ChatEncoder
 from tests.support.chats import (
@@ -29,6 +28,7 @@ from tests.support.chats import (
 from tests.support.commands import pack, tokenmill
 from tests.support.files import SENTENCEPIECE, TOKENIZER, documents_of, put, stories
 from tests.support.runs import train
+from tokenmill import open_dataset
 
 TOOL_CHAT = {"messages": [question("q"), answer("", call("Oslo")), result("rain"), answer("a")], "tools": TOOLS}
 TOOL_TEXT = (

@@ -8,10 +8,10 @@ import time
 import psutil
 import pytest
 
-from formats import open_dataset
 from tests.support.commands import finish, pack, pack_arguments, start, tokenmill, wait_for
 from tests.support.files import STORIES, put
 from tests.support.forks import fork
+from tokenmill import open_dataset
 
 FLAGS = ("--task-size", "200kB", "--workers", 2, "--engine", "reference")
 TASKS = 1 + 82

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 import tokenmill
-from formats import open_dataset, storage
+from formats import storage
 from pipelines.job.packing.plan import group_pieces
 from pipelines.read import decompress
 from pipelines.read.inputs import find_sources
@@ -30,6 +30,7 @@ from tests.support.files import (
     stories,
 )
 from tests.support.readers import TextField, all_values
+from tokenmill import open_dataset
 
 KINDS = {"a.zip": "zip", "a.tar": "w", "a.jsonl.tar.gz": "w:gz", "a.tbz2": "w:bz2", "pages_data.xz": "w:xz"}
 MEMBERS = {

@@ -10,11 +10,11 @@ import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
-from formats import open_dataset
 from schemas.errors import InputError
 from tests.support.commands import pack, tokenmill
 from tests.support.files import TOKENIZER, documents_of, expected_ids, put, stories
 from tests.support.readers import WholeRecord, read, read_with_rejects, values_in
+from tokenmill import open_dataset
 
 TEXTS = [*stories(4), "😀 你好\r\n"]
 

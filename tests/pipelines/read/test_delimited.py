@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from formats import open_dataset
 from schemas.errors import InputError
 from tests.support.commands import pack, tokenmill
 from tests.support.files import CHATML_FLAGS, TOKENIZER, archive, documents_of, put, stories
 from tests.support.readers import read, read_with_rejects, values_in
+from tokenmill import open_dataset
 
 TEXTS = [*stories(2), 'a, "b"; c\td|e', "two\nlines\r\nor three", " 007 ", "NA", "😀 你好\x08\x00"]
 ROWS = [["id", "text", "note"], *([number, text, ""] for number, text in enumerate(TEXTS))]

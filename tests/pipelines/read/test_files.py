@@ -14,12 +14,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from formats import open_dataset
 from pipelines.read.inputs import find_sources
 from schemas.errors import InputError
 from tests.support.commands import pack, pack_arguments, spawn
 from tests.support.files import documents_of, expected_ids, jsonl, put, stories
 from tests.support.readers import read
+from tokenmill import open_dataset
 
 if sys.version_info >= (3, 14):
     from compression import zstd

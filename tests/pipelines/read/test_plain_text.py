@@ -4,11 +4,11 @@ import gzip
 
 import pytest
 
-from formats import open_dataset
 from pipelines.read.inputs import find_sources
 from tests.support.commands import pack, pack_arguments, tokenmill
 from tests.support.files import TOKENIZER, documents_of, expected_ids, jsonl, put
 from tests.support.readers import read, values_in
+from tokenmill import open_dataset
 
 TEXT = "# Otters\n\nThey hold hands. 你好\n"
 

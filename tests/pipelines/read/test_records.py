@@ -8,9 +8,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from formats import open_dataset
 from tests.support.commands import pack, tokenmill
 from tests.support.files import documents_of, expected_ids, jsonl, put, stories
+from tokenmill import open_dataset
 
 BAD = {
     b'{"text": "cut': "not valid JSON",

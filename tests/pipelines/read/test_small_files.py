@@ -11,13 +11,14 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from formats import open_dataset, storage
+from formats import storage
 from formats.dataset import Snapshot
 from pipelines.encode.text import TextEncoder
 from schemas.errors import InputError
 from tests.support.commands import pack, tokenmill
 from tests.support.files import jsonl, put, stories
 from tests.support.jobs import begun
+from tokenmill import open_dataset
 
 
 def planned(corpus, output):

@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 import tokenmill as library
-from formats import open_dataset
 from formats.search import query
 from tests.support.commands import pack, tokenmill
 from tests.support.files import SENTENCEPIECE, TOKENIZER, flip, numbered, put, stories, write_dataset
+from tokenmill import open_dataset
 
 ODD = ["naïve Straße, 你好世界 😀😀😀", "def f(x):\n    return    x  # <|endoftext|> [red]", "aaaaa banana --flag"]
 

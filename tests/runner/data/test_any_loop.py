@@ -18,11 +18,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from formats import storage
 from formats.documents import Documents
 from formats.storage.clients import filesystem
-from runner.data import Loader
 from schemas.errors import SettingsError
 from tests.support.commands import pack
 from tests.support.files import ROOT, numbered, put, random_lengths, stories, write_dataset
 from tests.support.forks import Forked
+from tokenmill import Loader
 
 FIELDS = ("inputs", "targets", "positions", "segments", "prefix", "cu_seqlens")
 WITHOUT_TORCH = """

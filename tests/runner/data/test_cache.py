@@ -12,12 +12,12 @@ from collections import Counter
 import pytest
 import torch
 
-from runner.data import Loader
 from runner.data.cache import Cache, Wanted
 from schemas.errors import DamagedError, SettingsError
 from tests.support.commands import wait_for
 from tests.support.files import ROOT, flip, folder_size, numbered, write_dataset
 from tests.support.forks import Forked
+from tokenmill import Loader
 
 
 @pytest.fixture

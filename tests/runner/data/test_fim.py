@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 import tokenmill
-from formats import open_dataset
-from runner.data import Loader
 from runner.train.pretrained import open_pretrained
 from schemas.errors import SettingsError
 from tests.support.commands import losses, runner
 from tests.support.files import TOKENIZER, numbered, put, random_lengths, stories, write_dataset
 from tests.support.runs import same_bits, train, train_forked
+from tokenmill import Loader, open_dataset
 
 MARKERS = (2**20, 2**20 + 1, 2**20 + 2)
 

@@ -12,14 +12,14 @@ import numpy as np
 import pytest
 import torch
 
-from formats import open_dataset
 from formats.shard.reader import Shard
-from runner.data import Loader, assembly, rows, shards
+from runner.data import assembly, rows, shards
 from schemas.errors import DamagedError, TokenizerError
 from tests.support.commands import pack, runner
 from tests.support.files import SENTENCEPIECE, flip, numbered, put, random_lengths, stories, write_dataset
 from tests.support.forks import Forked
 from tests.support.runs import train
+from tokenmill import Loader, open_dataset
 
 needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="the maps of a process are not listed")
 

@@ -5,14 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from formats import open_dataset
 from formats.documents import Documents
-from runner.data import Loader
 from runner.data.objectives import Seeds, SpanCorruption, to_rows
 from runner.data.packing import assign_rows
 from schemas.errors import SettingsError
 from schemas.train import RowConfig
 from tests.support.files import numbered, random_lengths, write_dataset
+from tokenmill import Loader, open_dataset
 
 VOCAB = 2**20
 

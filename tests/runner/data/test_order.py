@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from formats.dataset import Snapshot, tables
 from formats.dataset.manifest import with_id, write_manifest
 from formats.documents import spread
-from runner.data import Loader
 from runner.data.mixture import Mixture
 from runner.data.order import Order, keyed, permuted, unpermuted
 from schemas.errors import DamagedError, SettingsError, TokenizerError
 from tests.support.files import flip, numbered, random_lengths, write_dataset
+from tokenmill import Loader
 
 
 def targets_of(batches):

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from runner.data import Loader
 from schemas.errors import SettingsError
 from tests.support.files import numbered, random_lengths, write_dataset
 from tests.support.forks import Forked
+from tokenmill import Loader
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from formats import open_dataset
 from runner.train.pretrained import open_pretrained
 from tests.support.commands import pack, runner
 from tests.support.files import SENTENCEPIECE, TOKENIZER, numbered, put, stories, write_dataset
 from tests.support.forks import fork
 from tests.support.runs import train
+from tokenmill import open_dataset
 
 
 def lines_of(path):

@@ -7,11 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from formats import open_dataset
-from runner.data import Loader
 from runner.train.pretrained import open_pretrained
 from tests.support.commands import metrics, runner
 from tests.support.files import stories
+from tokenmill import Loader, open_dataset
 
 
 def test_eval_counts_every_target_once_and_agrees_with_training(trained, story_data):

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import tokenmill
-from runner.data import Loader
 from runner.models.attention import attend, block_mask, dense_mask
 from runner.models.built_in import BuiltInModel
 from runner.models.decoder import Decoder
@@ -24,6 +23,7 @@ from tests.support.files import ROOT
 from tests.support.forks import Forked
 from tests.support.models import CASES, gradients, micro_batch, small_model
 from tests.support.runs import TORCHRUN, train, train_arguments
+from tokenmill import Loader
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)

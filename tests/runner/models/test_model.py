@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
-from runner.data import Loader
 from runner.models import built_in, decoder
 from runner.models.attention import block_mask, dense_mask, visible_keys, within_window
 from runner.models.built_in import BuiltInModel
@@ -22,6 +21,7 @@ from runner.train.log import peak_flops
 from runner.train.ranks.world import World
 from tests.support.faulty_model import MODEL
 from tests.support.models import CASES, gradients, micro_batch, small_model
+from tokenmill import Loader
 
 CPU = World(0, 1, torch.device("cpu"))
 

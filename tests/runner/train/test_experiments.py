@@ -8,7 +8,6 @@ import shutil
 import pytest
 
 import tokenmill
-from runner.data import Loader
 from tests.support import commands
 from tests.support.commands import losses, metrics, pack, runner, wait_for
 from tests.support.files import CHATML_FLAGS, ROOT, SENTENCEPIECE, flip, put, stories
@@ -22,6 +21,7 @@ from tests.support.runs import (
     train,
     train_forked,
 )
+from tokenmill import Loader
 
 TRUNK = ("--steps", 16, "--weights", "2,1", "--stage", "4:1,1", "--stage", "12:1,2", "--skip-steps", "10-11")
 TRUNK += ("--schedule", "wsd", "--warmup", 2, "--seed", 3, "--objective", "prefix", "--keep-every", 8)

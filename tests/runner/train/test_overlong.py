@@ -4,12 +4,11 @@ import re
 
 import pytest
 
-from formats import open_dataset
-from runner.data import Loader
 from schemas.errors import SettingsError
 from tests.support.commands import losses, metrics, pack, runner
 from tests.support.files import put, stories
 from tests.support.runs import as_version_3, train
+from tokenmill import Loader, open_dataset
 
 
 @pytest.fixture(scope="module")

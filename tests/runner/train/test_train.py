@@ -13,15 +13,14 @@ import torch
 import torch.nn.functional as F
 
 from examples import own_loop
-from formats import open_dataset
 from runner import cli
-from runner.data import Loader
 from runner.models.decoder import Decoder
 from runner.models.presets import PRESETS
 from runner.train.pretrained import open_pretrained
 from tests.support.commands import losses, metrics, pack, runner
 from tests.support.files import CHATML_FLAGS, ROOT, SAMPLE, SENTENCEPIECE, STORIES, put, stories
 from tests.support.runs import last_state, train, train_arguments
+from tokenmill import Loader, open_dataset
 
 
 def test_the_loop_is_a_plain_adamw_loop_over_the_loader(story_data, tmp_path):

@@ -6,13 +6,13 @@ import shutil
 import pytest
 import sentencepiece
 
-from formats import open_dataset
 from formats.tokenizer.resolve import resolve_tokenizer
 from schemas.errors import TokenizerError
 from tests.support.commands import pack, runner
 from tests.support.files import SENTENCEPIECE, documents_of, library_encoder, put, stories
 from tests.support.runs import train
 from tests.support.sentence_pieces import LLAMA, model_folder, token
+from tokenmill import open_dataset
 
 MODEL = SENTENCEPIECE.read_bytes()
 LIBRARY = sentencepiece.SentencePieceProcessor(model_proto=MODEL)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import sentencepiece
 
-from formats import open_dataset
 from formats.dataset import Snapshot
 from tests.support.commands import pack, tokenmill
 from tests.support.files import (
@@ -23,6 +22,7 @@ from tests.support.files import (
     put,
     stories,
 )
+from tokenmill import open_dataset
 
 GOLDEN = ROOT / "tests/golden"
 

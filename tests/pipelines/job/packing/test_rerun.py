@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 
-from formats import open_dataset
 from pipelines import api
 from pipelines.execute import watch
 from pipelines.job.packing.plan import plan_tasks
@@ -22,6 +21,7 @@ from tests.support.commands import pack, wait_for
 from tests.support.files import SENTENCEPIECE, TOKENIZER, documents_of, expected_ids, put, stories
 from tests.support.jobs import begun
 from tests.support.reporters import Heard
+from tokenmill import open_dataset
 
 SMALL_TASKS = ("--task-size", "20kB")
 
