@@ -11,13 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from formats.dataset import Dataset, Snapshot
+from pipelines.curate.batch import Batch
 from pipelines.curate.benchmark_items import read_benchmarks
-from pipelines.curate.judge import Judge
-from pipelines.curate.minhash import minhashes
-from pipelines.curate.quality.filters import PASSED, QualityFilters
+from pipelines.curate.decontaminate import Decontaminate
+from pipelines.curate.filters import thresholds_of
+from pipelines.curate.quality.rules import PASSED, QualityFilters
+from pipelines.curate.signatures import minhashes
 from pipelines.curate.text.reading import Reading, TextReader
-from schemas.curation_stages import CurationRecipe
-from schemas.rules import RULES, thresholds_of
+from schemas.rules import RULES
 
 Step = Callable[[Reading], object]
 
@@ -45,8 +46,10 @@ def filters(readings: list[Reading], scratch: Path) -> Step:
 
 def quotes(readings: list[Reading], scratch: Path) -> Step:
     _, items = read_benchmarks([str(scratch / "items.jsonl")], (), readings[0].reader.tokenizer, print)
-    judge = Judge(CurationRecipe(), items)
-    return lambda reading: judge.judge(reading, 0, is_training=True)
+    curator = Decontaminate({}, items)
+    return lambda reading: curator.apply(
+        Batch(reading.documents.lengths, lambda: reading.documents, lambda: reading.reader)
+    )
 
 
 def main(name: str, url: str, scratch: str) -> None:

@@ -134,12 +134,14 @@ def gather(path: str) -> dict[str, float]:
 
 def _commit_copies(output: str, count: int, entry: Any, tokenizer: Any) -> dict[str, float]:
     """Plan a task for each of `count` files that need not exist, and commit with one shard as the work of each."""
+    import msgspec
+
     from formats.dataset.layout import shard_path
     from pipelines.job.files import write_plan
     from pipelines.job.packing.plan import plan_tasks
-    from pipelines.job.packing.prepare import PACK_STAGES
+    from pipelines.job.prepare import stages
+    from pipelines.job.stage import new_job
     from pipelines.job.worker import Worker
-    from schemas.job import Job
     from schemas.sources import Source
     from schemas.stages import DatasetRecipe, EncodeReceipt, PackSettings, Tally
     from schemas.stored import dump
@@ -156,7 +158,7 @@ def _commit_copies(output: str, count: int, entry: Any, tokenizer: Any) -> dict[
         overwrite=False,
         accelerate=False,
     )
-    job = Job(name=NO_HASH, output=output, stages=PACK_STAGES, plan=NO_HASH, settings=settings)
+    job = new_job(stages, output=output, plan=NO_HASH, settings=msgspec.to_builtins(settings))
     tally = Tally(lines=entry.documents, documents=entry.documents, tokens=entry.tokens)
     files = {shard_path(entry.hash): entry.size}
     receipt = dump(EncodeReceipt(key=NO_HASH, job=job.name, files=files, shards=(entry,), tallies=(tally,)))

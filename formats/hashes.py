@@ -50,13 +50,13 @@ def read_checked(url: str, expected: str, remedy: str = REPACK) -> bytes:
     return data
 
 
-def check_file(url: str, expected: str) -> int:
+def check_file(url: str, expected: str, remedy: str = REPACK) -> int:
     """Check a file against its hash without holding it in memory, and return its size."""
     found = storage.stat(url)
     if found is None:
-        raise damaged_file(url, "it is missing")
+        raise damaged_file(url, "it is missing", remedy)
     if hash_file(url, found.size) != expected:
-        raise damaged_file(url, "it fails its checksum")
+        raise damaged_file(url, "it fails its checksum", remedy)
     return found.size
 
 

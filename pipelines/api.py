@@ -12,10 +12,10 @@ import msgspec
 from formats.dataset import Snapshot, open_dataset
 from formats.dataset.manifest import parse_location
 from formats.keywords import Location, Locations, configure, notes_waits, takes_settings
+from pipelines.curate.curators import CurateConfig, PackConfig
 from pipelines.tools import inspection
-from schemas.curate import CurateConfig
 from schemas.errors import DamagedError, SettingsError
-from schemas.pack import WRITING_SETTINGS, ImportConfig, PackConfig
+from schemas.pack import WRITING_SETTINGS, ImportConfig
 from schemas.reporter import Progress, Reporter, WarningKeeper
 from schemas.results import (
     CheckResult,
@@ -113,7 +113,7 @@ def why(url: Location, record: str) -> WhyResult:
 @notes_waits
 def find(url: Location, text: str, *, limit: int | None = None, reporter: Reporter | None = None) -> FindResult:
     """Find a text in a dataset's tokens, however it was split. It counts all matches, and lists up to `limit`."""
-    from pipelines.tools.find import find
+    from pipelines.tools.inspection import find
 
     return find(Snapshot.open(url), text, limit, WarningKeeper(reporter))
 

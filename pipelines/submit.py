@@ -9,19 +9,18 @@ from formats.dataset import Snapshot
 from formats.dataset.manifest import check_not_a_version, parse_location
 from formats.machine import available_cores
 from formats.storage import urls
-from pipelines.curate.choice import require_numba
+from pipelines.curate.curators import CurateConfig, PackConfig, most_dropped_warning
 from pipelines.encode.findings import finding_warnings
 from pipelines.execute.launch import JobRequest, launch
 from pipelines.execute.runners import choose_runner
+from pipelines.job.prepare import prepare_curate, prepare_import, prepare_pack
 from pipelines.read.inputs import find_sources
 from pipelines.read.token_files import find_token_files
 from pipelines.tools import inspection
-from schemas.curate import CurateConfig
 from schemas.errors import SettingsError, require_extra
-from schemas.pack import ImportConfig, PackConfig
+from schemas.pack import ImportConfig
 from schemas.reporter import Reporter, WarningKeeper
 from schemas.results import PackResult, Submission, TaskCounts
-from schemas.rules import most_dropped_warning
 from schemas.stages import CommitReceipt
 
 AnyJobConfig = PackConfig | ImportConfig | CurateConfig
@@ -51,11 +50,9 @@ def run_job(
     if isinstance(beam_options, str):
         raise SettingsError(f"beam_options cannot be one string. Give a list, as in {beam_options.split()}.")
     read_by_workers = [config.url] if isinstance(config, CurateConfig) else [*config.inputs, *config.val]
-    if not isinstance(config, ImportConfig):
-        require_numba(config)
-        read_by_workers += config.against
-        for url in config.against:  # So that the pool, once it starts, is told of any credentials in it.
-            parse_location(url)
+    for url in getattr(config, "against", ()):
+        parse_location(url)  # So that the pool, once it starts, is told of any credentials in it.
+        read_by_workers.append(url)
     runner = choose_runner(beam_options, config.output, read_by_workers, wait)
     work = _find_dataset(config) if isinstance(config, CurateConfig) else _find_files(config, keeper)
 
@@ -88,16 +85,15 @@ def run_job(
 
 def _find_files(config: PackConfig | ImportConfig, reporter: Reporter) -> _FoundWork:
     if isinstance(config, ImportConfig):
-        inputs, preparer = find_token_files(config.inputs, config.val, config.reading), "packing.prepare:prepare_import"
+        inputs = find_token_files(config.inputs, config.val, config.reading)
     else:
         inputs = find_sources(config.inputs, config.val, reading=config.reading)
-        preparer = "curating.prepare:prepare_pack" if config.curates else "packing.prepare:prepare_pack"
     for warning in inputs.warnings:
         reporter.warn(warning)
     locations = [urls.normalize(config.output), *(source.url for source in inputs.sources)]
     has_maps = isinstance(config, PackConfig) and bool(config.maps)  # A user's function may not be safe in threads.
     request = JobRequest(
-        preparer=f"pipelines.job.{preparer}",
+        preparer=prepare_import if isinstance(config, ImportConfig) else prepare_pack,
         arguments=(config, inputs.sources),
         input_bytes=sum(source.size for source in inputs.sources),
         cores=config.workers or available_cores(),
@@ -109,7 +105,7 @@ def _find_files(config: PackConfig | ImportConfig, reporter: Reporter) -> _Found
 def _find_dataset(config: CurateConfig) -> _FoundWork:
     dataset = Snapshot.open(config.url)
     request = JobRequest(
-        preparer="pipelines.job.curating.prepare:prepare_curate",
+        preparer=prepare_curate,
         arguments=(config, dataset.url),
         input_bytes=sum(split.bytes for split in dataset.manifest.splits.values()),
         cores=config.workers or available_cores(),

@@ -1,16 +1,15 @@
 """The documents of the stages that curate: their settings, tasks and receipts."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from schemas.curate import Dedup
-from schemas.drops import DropList
 from schemas.job import Job, Receipt, Task
-from schemas.manifest import Hash, Kind, Manifest, SplitName, TokenizerInfo
-from schemas.rules import Thresholds
+from schemas.manifest import DropList, Hash, Kind, Manifest, SplitName, TokenizerInfo
 from schemas.stages import ShardEntry
 from schemas.stored import Frozen
+
+Dedup = Literal["exact", "near"]
 
 
 class BenchmarkInfo(Frozen, frozen=True, kw_only=True):
@@ -21,49 +20,47 @@ class BenchmarkInfo(Frozen, frozen=True, kw_only=True):
     unchecked: int
 
 
-class CurationRecipe(Frozen, frozen=True, kw_only=True, omit_defaults=True):
-    """The settings that decide which documents go. `against` has the datasets' ids."""
+class PlannedCurator(Frozen, frozen=True, kw_only=True):
+    """A curator's class `name` and its `Plan`, with the hash of its `data`, which is among the job's files."""
 
-    sample: float | None = None
-    min_tokens: int = 0
-    max_tokens: int | None = None
-    thresholds: Thresholds = {}
-    dedup: Dedup | None = None
-    against: tuple[Hash, ...] = ()
-    benchmarks: BenchmarkInfo | None = None
-
-    @property
-    def judges(self) -> bool:
-        """Tell whether a document can go for what it is itself."""
-        return msgspec.structs.replace(self, dedup=None, against=()) != CurationRecipe()
-
-    @property
-    def reads_text(self) -> bool:
-        return bool(self.sample or self.thresholds) or self.dedup == "near" or self.benchmarks is not None
-
-    def applied_to(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Give the manifest's `settings` once a dataset is curated. Its shards are cut anew, so no task size counts."""
-        curated = {key: value for key, value in settings.items() if key != "task_size"}
-        if own := msgspec.to_builtins(self):
-            curated["curation"] = [*settings.get("curation", []), own]
-        return curated
+    name: str
+    settings: dict[str, Any]
+    options: dict[str, Any]
+    data: Hash | None
+    reads_text: bool
 
 
 class CurationSettings(Frozen, frozen=True, kw_only=True):
-    """What a job that curates has under `curation` in its settings.
+    """What a job that curates has under `curation` in its settings."""
 
-    `against` has a URL for each id in `recipe`, and `items` is the hash of the file that has its benchmarks.
-    """
-
-    recipe: CurationRecipe
-    against: tuple[str, ...]
-    items: Hash | None = None
+    curators: list[PlannedCurator]
     tokenizer: TokenizerInfo
     overwrite: bool
 
     @classmethod
     def of(cls, job: Job) -> "CurationSettings":
         return msgspec.convert(job.settings["curation"], cls)
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The settings that decide which documents go."""
+        return {key: value for curator in self.curators for key, value in curator.settings.items()}
+
+    @property
+    def dedup(self) -> Dedup | None:
+        return self.recipe.get("dedup")
+
+    @property
+    def against(self) -> list[str]:
+        """The URLs of the datasets of `--against`."""
+        return next((curator.options["urls"] for curator in self.curators if "dedup" in curator.settings), [])
+
+    def applied_to(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Give the manifest's `settings` once a dataset is curated. Its shards are cut anew, so no task size counts."""
+        curated = {key: value for key, value in settings.items() if key != "task_size"}
+        if self.recipe:
+            curated["curation"] = [*settings.get("curation", []), self.recipe]
+        return curated
 
 
 class OpenTask(Task, frozen=True, kw_only=True):
@@ -84,16 +81,12 @@ class ShardPlace(Frozen, frozen=True, kw_only=True):
 
 
 class ScanTask(Task, frozen=True, kw_only=True):
-    """A shard of a `split`, or with None one of a dataset of `--against`, which has a `tokenizer` of its own.
-
-    `earlier_samples` counts the curations of its dataset that took a sample.
-    """
+    """A shard of a `split`, or with None one of a dataset of `--against`, which has a `tokenizer` of its own."""
 
     shard: ShardPlace
     split: SplitName | None
     tokenizer: TokenizerInfo
     kind: Kind = "text"
-    earlier_samples: int = 0
 
 
 class ScanReceipt(Receipt, frozen=True, kw_only=True):
@@ -136,8 +129,8 @@ class ShardSlice(Frozen, frozen=True, kw_only=True):
     stop: int
 
 
-class KeysTask(Task, frozen=True, kw_only=True):
-    """One block of documents, whose bucket keys are to be dealt into so many `partitions`.
+class GroupTask(Task, frozen=True, kw_only=True):
+    """One block of documents, whose bucket keys are to be grouped into so many `partitions`.
 
     `corpus` is a hash of all the blocks, from which the key of each one's task follows.
     """
@@ -147,7 +140,7 @@ class KeysTask(Task, frozen=True, kw_only=True):
     partitions: int
 
 
-class LinkTask(Task, frozen=True, kw_only=True):
+class MatchTask(Task, frozen=True, kw_only=True):
     """The partition of the task's index, in the keys of so many `blocks` of a `corpus`."""
 
     corpus: Hash
@@ -155,14 +148,14 @@ class LinkTask(Task, frozen=True, kw_only=True):
 
 
 class DecideTask(Task, frozen=True, kw_only=True):
-    """All shards in the order of precedence, the keys of the tasks that linked them, and each dataset's sources.
+    """All shards in the order of precedence, the keys of the tasks that matched their keys, and each dataset's sources.
 
     `sources` has, for each dataset, its folder and the hash of its table.
     """
 
     shards: tuple[ScannedShard, ...]
     block_size: int
-    links: tuple[Hash, ...]
+    matches: tuple[Hash, ...]
     sources: tuple[tuple[str, Hash], ...]
 
 

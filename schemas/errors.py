@@ -1,6 +1,7 @@
 """The errors that a user can cause or meet. Each message gives the cause, the place and the remedy."""
 
 import importlib.util
+import re
 
 
 class TokenmillError(Exception):
@@ -77,3 +78,15 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
                 f"{purpose} needs {module}, which is not installed. "
                 f'Run: pip install "tokenmill[{extra}]" (in a checkout: pip install ".[{extra}]")'
             )
+
+
+_QUOTE = re.compile(r""" \[it says (?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]""")
+
+
+def quote(words: str) -> str:
+    """Put a record's own words into a message. They may be what --where or --map is to remove, so none is stored."""
+    return f" [it says {words!r}]"
+
+
+def without_quotes(message: str) -> str:
+    return _QUOTE.sub("", message)

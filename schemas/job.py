@@ -7,9 +7,7 @@ from msgspec import Meta
 from schemas.manifest import Hash
 from schemas.stored import Frozen
 
-JOB_VERSION = 3
-RECEIPT_VERSION = 3
-FIRST_WITH_CHECKSUM = 3  # The version, of both.
+STATE_VERSION = 3  # Of jobs and receipts. No other is read: a task without a receipt runs again.
 
 # A path that stays below a job's output: no part of it is empty or starts with a dot.
 InnerPath = Annotated[str, Meta(pattern=r"^[^/.][^/]*(/[^/.][^/]*)*$")]
@@ -18,15 +16,17 @@ InnerPath = Annotated[str, Meta(pattern=r"^[^/.][^/]*(/[^/.][^/]*)*$")]
 class Job(Frozen, frozen=True, kw_only=True):
     """A list of stages to run on a dataset's folder.
 
-    `stages` are import paths, as `module:NAME`. `settings` is for the stages to read. `plan` is a hash of the first
-    stage's keys, and `files` are the paths, below `output`, of what was stored for the workers beforehand.
+    `pipeline` is the import path of the function that lists its stages, and `stages` are their names. `settings` is
+    for the stages to read. `plan` is a hash of the first stage's keys, and `files` are the paths, below `output`, of
+    what was stored for the workers beforehand.
     `width` is about how many tasks a later stage has, for a runner that must know before they are planned.
     """
 
-    version: int = JOB_VERSION
+    version: int = STATE_VERSION
     name: Hash
     output: str
-    stages: tuple[str, ...]
+    pipeline: str = ""
+    stages: tuple[str, ...] = ()
     plan: Hash
     files: tuple[InnerPath, ...] = ()
     width: int = 1
@@ -53,7 +53,7 @@ class Receipt(Frozen, frozen=True, kw_only=True):
     to its size, or to None where only its presence is to be checked.
     """
 
-    version: int = RECEIPT_VERSION
+    version: int = STATE_VERSION
     key: Hash
     job: str
     files: dict[InnerPath, int | None] = {}

@@ -5,12 +5,14 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from schemas import curate
 from schemas.conditions import parse_condition
 from schemas.errors import SettingsError
 from schemas.manifest import Kind, TrainOn
 from schemas.settings import Config, Natural, Positive, Share, Size, about
 from schemas.sources import Quoting, ReadAs, ReadingOptions
+
+WorkersFlag = Annotated[Positive | None, about("Cores to use on the local runner. Default: all.")]
+OverwriteFlag = Annotated[bool, about("Replace a dataset that has other settings or other sources.")]
 
 
 class JobConfig(Config, frozen=True, kw_only=True):
@@ -40,8 +42,8 @@ class JobConfig(Config, frozen=True, kw_only=True):
     max_record_size: Annotated[Size, about("A larger record stops the job.")] = 256 << 20
     task_size: Annotated[Size, about("Input bytes for one task.")] = 64_000_000
     shard_size: Annotated[Size, about("Most token bytes in a shard; a larger document gets its own.")] = 128_000_000
-    workers: curate.WorkersFlag = None
-    overwrite: curate.OverwriteFlag = False
+    workers: WorkersFlag = None
+    overwrite: OverwriteFlag = False
 
     def __post_init__(self) -> None:
         if not self.inputs:
@@ -73,7 +75,7 @@ def _codec_name(encoding: str) -> str:
 
 
 class PackConfig(JobConfig, frozen=True, kw_only=True):
-    """Settings of `tokenmill pack`."""
+    """The settings of `tokenmill pack`, apart from those that its curators add."""
 
     tokenizer: Annotated[
         str, about("A tokenizer.json, a SentencePiece .model, a folder, a Hub id or a tiktoken encoding.")
@@ -128,15 +130,6 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
         tuple[str, ...],
         about("Your package.module:function, from a record to a record or to None. Repeatable.", flag="--map"),
     ] = ()
-    sample: curate.SampleFlag = None
-    min_tokens: curate.MinTokensFlag = None
-    max_tokens: curate.MaxTokensFlag = None
-    filters: curate.FiltersFlag = ()
-    filter_options: curate.FilterOptionsFlag = ()
-    dedup: curate.DedupFlag = None
-    against: curate.AgainstFlag = ()
-    decontaminate: curate.DecontaminateFlag = ()
-    decontaminate_field: curate.DecontaminateFieldFlag = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -164,11 +157,6 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
         self.template_variables()
         for condition in self.where:
             parse_condition(condition)
-        curate.check_curation(self)
-
-    @property
-    def curates(self) -> bool:
-        return bool(self.where or self.maps) or curate.curates_tokens(self)
 
     def template_variables(self) -> dict[str, Any]:
         return dict(sorted(dict(map(_template_variable, self.template_vars)).items()))

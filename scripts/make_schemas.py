@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
+from pipelines.curate.curators import PackConfig
 from schemas.manifest import Manifest
-from schemas.pack import PackConfig
 from schemas.settings import Config, settings_of
 from schemas.train import TrainConfig
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from formats.console.progress import ConsoleReporter
 from formats.console.terminal import note
+from pipelines.curate.curators import PackConfig
 from pipelines.submit import run_job
 from schemas.errors import TokenmillError
-from schemas.pack import PackConfig
 from schemas.settings import build, settings_of
 
 

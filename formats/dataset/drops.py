@@ -1,6 +1,7 @@
 """A version's lists of dropped records, and the table that places them among the lines of its sources."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
@@ -11,7 +12,7 @@ from formats import storage
 from formats.dataset import tables
 from formats.dataset.layout import Layout
 from formats.hashes import damaged_file, read_checked
-from schemas.drops import DropList, StoredDrop
+from schemas.manifest import DropList, StoredDrop
 
 _DECODER = msgspec.json.Decoder(StoredDrop)
 
@@ -23,6 +24,7 @@ class DropWriter(contextlib.ExitStack):
         super().__init__()
         self._layout, self._digest = layout, xxhash.xxh3_128()
         self._file: IO[bytes] | None = None
+        self.counts, self.tokens = Counter[str](), Counter[str]()  # By reason.
 
     def add(self, drops: Sequence[StoredDrop]) -> None:
         if not drops:
@@ -33,6 +35,9 @@ class DropWriter(contextlib.ExitStack):
         data = msgspec.json.Encoder().encode_lines(drops)
         self._file.write(data)
         self._digest.update(data)
+        for drop in drops:
+            self.counts[drop.reason] += 1
+            self.tokens[drop.reason] += drop.tokens
 
     def finish(self) -> str | None:
         """Publish the list and return its hash, or None where nothing was dropped."""

@@ -22,6 +22,12 @@ def drops_path(name: str) -> str:
     return f"drops/{name}"
 
 
+def hash_in(path: str) -> str | None:
+    """Give the hash of a file's bytes, where its path is named by it."""
+    folder, _, name = path.partition("/")
+    return name[:32] if folder in ("drops", "tables", "rejects") else None
+
+
 def signatures_path(shard: str, kind: str) -> str:
     """Name the signatures of a shard's documents. They last as long as a version names the shard."""
     return f"signatures/{shard}.{SIGNATURE_KINDS[kind]}"

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple, SupportsIndex, TypeVar
 import numpy as np
 from msgspec import UNSET
 
-from formats.dataset.absence import RESTORE_VERSION, explain_absence
 from formats.dataset.drops import decode_drop_table
 from formats.dataset.layout import Layout
-from formats.dataset.manifest import parse_location, read_manifest
+from formats.dataset.manifest import RESTORE_VERSION, explain_absence, parse_location, read_manifest
 from formats.dataset.tables import ShardTable, SourceTable
 from formats.documents import Documents, Ids, Int64, offsets_of
 from formats.hashes import damaged_file, read_checked
@@ -20,9 +19,8 @@ from formats.shard.header import damaged
 from formats.shard.reader import Shard
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
-from schemas.drops import DropList
 from schemas.errors import DamagedError, DatasetError, MissingVersionError, NotFoundError
-from schemas.manifest import Manifest, TokenizerInfo
+from schemas.manifest import DropList, Manifest, TokenizerInfo
 
 T = TypeVar("T")
 

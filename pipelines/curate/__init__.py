@@ -1,1 +1,1 @@
-"""What decides that a record or a document goes. The stages that apply it are in `pipelines/job/curating/`."""
+"""The curators, which measure and drop documents. `curators.py` lists them, and `pipelines/job/` applies them."""

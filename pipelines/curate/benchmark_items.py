@@ -21,8 +21,8 @@ from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import common_fields, place, read_piece
 from pipelines.read.records import BadRecord, MissingField, RecordParser, lookup
 from schemas.curation_stages import BenchmarkInfo
-from schemas.drops import Counterpart
 from schemas.errors import InputError
+from schemas.manifest import Counterpart
 from schemas.sources import Piece, Source
 from schemas.stored import Frozen, dump, load
 from schemas.units import format_size, some

@@ -21,8 +21,8 @@ ODD = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio: the multiplie
 signed = cast(Callable[[Any], int], np.int64)
 _FREE = 0xFFFFFFFF
 _VALUE_BITS, VALUE_MASK = np.uint64(24), np.uint64(2**24 - 1)
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-_EDITION = hash_bytes(_SOURCES + repr(RULES).encode())[:12]
+_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+_EDITION = hash_bytes(b"".join(code for code in _SOURCES if b"curate.compiled" in code) + repr(RULES).encode())[:12]
 
 
 def kernel(function: F) -> F:

@@ -1,16 +1,92 @@
-"""A document's signature: a row of 16-bit values. Eight are a hash of its tokens, and its MinHash may follow."""
+"""A document's signature: a row of 16-bit values. Eight are a hash of its tokens, and its MinHash may follow.
+
+The share of two MinHashes of word 5-grams that agrees estimates the Jaccard similarity of their texts. This one is the
+fast similarity sketch of Dahlgaard, Knudsen and Thorup (2017). A hash throws each shingle into one of the signature's
+bins, which keeps the lowest, and further rounds fill the bins that are still empty. So a long text costs one step a
+shingle, where a hash function for each value would cost 224, and the estimate is at least as close.
+"""
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from formats.documents import Documents
-from pipelines.curate.minhash import BINS, Rows, minhashes
+from formats.documents import Documents, Int64
+from pipelines.curate.compiled import ODD, Hashes, first_equals, helper, kernel, mixed
 from pipelines.curate.text.reading import Reading
-from pipelines.curate.text.words import words_of
-from schemas.curate import Dedup
+from pipelines.curate.text.words import CLUSTER, KIND_MASK, WordHashes, Words, hash_of_run, words_of
+from schemas.curation_stages import Dedup
 from schemas.manifest import Kind
+
+SHINGLE, BINS = 5, 224
+_CLUSTER_SHINGLE = 10  # For Thai and the like, where 5 would be little more than one word.
+
+# A row of 16-bit values for each document. In that of a text with fewer words than a shingle, all are 0.
+Rows = NDArray[np.uint16]
+
+_EMPTY = np.uint64(2**64 - 1)
+_HALF, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
+_USUAL_THROWS = (
+    4096  # About 1,350 fill the bins. Where so many have not, the same shingles were thrown again and again.
+)
+_MOST_THROWS = 1 << 24  # It only bounds the loop for a hash such as 0, which each round throws into the same bin.
+
+
+def minhashes(words: Words) -> Rows:
+    return _minhashes(*words)
+
+
+@kernel
+def _minhashes(words: WordHashes, edges: Int64) -> Rows:
+    signatures = np.zeros((len(edges) - 1, BINS), np.uint16)
+    room, bins = np.empty(np.diff(edges).max() if len(signatures) else 0, np.uint64), np.empty(BINS, np.uint64)
+    for text in range(len(signatures)):
+        count = edges[text + 1] - edges[text] - SHINGLE + 1
+        if count > 0:
+            shingles = room[:count]
+            _hash_shingles(words[edges[text] : edges[text + 1]], shingles)
+            if not _fill(bins, shingles, _USUAL_THROWS):
+                _fill(bins, shingles[first_equals(shingles) == np.arange(count)], _MOST_THROWS)
+            for number in range(BINS):
+                signatures[text, number] = bins[number]  # Its lowest 16 bits, which tell shingles apart well enough.
+    return signatures
+
+
+@helper
+def _hash_shingles(words: WordHashes, shingles: Hashes) -> None:
+    has_clusters = False
+    for start in range(len(shingles)):  # With no branch, so that the processor takes several at a time.
+        shingles[start] = mixed(hash_of_run(words, start, SHINGLE))
+        has_clusters |= words[start] & KIND_MASK == CLUSTER
+    for start in range(len(shingles) if has_clusters else 0):
+        if words[start] & KIND_MASK == CLUSTER:
+            shingles[start] = mixed(hash_of_run(words, start, min(_CLUSTER_SHINGLE, len(words) - start)))
+
+
+@helper
+def _fill(bins: Hashes, shingles: Hashes, most_throws: int) -> bool:
+    """Throw the shingles round after round, and tell whether that filled all bins within about so many throws."""
+    bins[:] = _EMPTY
+    filled = rounds = 0
+    while filled < BINS and rounds * len(shingles) <= most_throws:
+        _throw(shingles, np.uint64(rounds), bins)
+        rounds += 1
+        while filled < BINS and bins[filled] != _EMPTY:
+            filled += 1
+    return filled == BINS
+
+
+@helper
+def _throw(shingles: Hashes, earlier_rounds: Any, bins: Hashes) -> None:
+    """Throw each shingle once. An earlier round's shingle keeps its bin."""
+    factor, rank = mixed(earlier_rounds + ODD) | np.uint64(1), earlier_rounds << _HALF
+    for number in range(len(shingles)):
+        thrown = shingles[number] * factor
+        chosen = (thrown >> _HALF) * np.uint64(BINS) >> _HALF
+        bins[chosen] = min(bins[chosen], rank | thrown & _LOW_HALF)
+
 
 EXACT_SIZE = 8
 ROW_SIZES: dict[Dedup, int] = {"exact": EXACT_SIZE, "near": EXACT_SIZE + BINS}

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from formats.documents import Int64, Mask
 from pipelines.curate.compiled import ODD, Hashes, first_equals, helper, kernel, mixed
-from pipelines.curate.minhash import BINS, Rows
-from pipelines.curate.signatures import EXACT_SIZE
+from pipelines.curate.signatures import BINS, EXACT_SIZE, Rows
 
 BANDS, _BAND_SIZE = 20, 8
 EXACT = BINS + 1  # The agreement of an exact copy.

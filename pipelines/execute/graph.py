@@ -22,8 +22,8 @@ from pipelines.job.files import PlanSlice, read_job, read_plan
 from pipelines.job.stage import stages_of
 from pipelines.job.worker import Done, Worker, threads_for
 from schemas import errors
+from schemas.errors import without_quotes
 from schemas.job import Job, Task
-from schemas.quotes import without_quotes
 from schemas.reporter import Reporter
 from schemas.stored import dump, load
 

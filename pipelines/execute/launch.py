@@ -11,6 +11,7 @@ from pipelines.execute.pool import Pool
 from pipelines.execute.runners import RunnerChoice
 from pipelines.execute.watch import watching
 from pipelines.job.files import collect
+from pipelines.job.stage import PlannedJob, import_path
 from schemas.errors import TokenmillError
 from schemas.job import Job, Receipt
 from schemas.reporter import Reporter
@@ -22,12 +23,12 @@ _BYTES_A_PROCESS = 8_000_000
 
 @dataclass(frozen=True)
 class JobRequest:
-    """`preparer` is the import path of a function that takes `arguments` and then `warn`, and gives a `PlannedJob`.
+    """`preparer` is a module's function that takes `arguments` and then `warn`.
 
     It may run in another process, so the arguments travel as JSON, and come back by its annotations.
     """
 
-    preparer: str
+    preparer: Callable[..., PlannedJob]
     arguments: Sequence[Any]
     input_bytes: int
     cores: int
@@ -49,7 +50,7 @@ def launch(
     on_beam_warning = reporter.note if runner.name == "dataflow" else None
     pool = Pool(request.cores, processes, reporter, request.overlaps)
     with contextlib.closing(pool), beam_logs.contained(on_beam_warning):
-        preparing = pool.prepare(request.preparer, request.arguments)
+        preparing = pool.prepare(import_path(request.preparer), request.arguments)
         if not processes:
             preparing.result()
         with importing_beam() if runner.pooled else contextlib.nullcontext():

@@ -1,27 +1,33 @@
-"""A job's files under `jobs/`: the job itself, each stage's plan, and the last stage's receipt."""
+"""A job's stored state: the job, each stage's plan, the tasks' receipts, and files that stages pass to later ones.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+A task whose receipt exists, with all the files that it names, is done. That one rule gives both resume and append.
+"""
+
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import xxhash
 
 from formats import storage
-from formats.dataset.layout import Layout
-from formats.hashes import damaged_file
+from formats.dataset.layout import Layout, work_path
+from formats.hashes import damaged_file, passes_checksum, with_checksum
 from formats.peers.arrays import even_edges
-from formats.tokenizer.tokenizer import stored_paths
-from pipelines.job import receipts
 from pipelines.job.stage import stages_of
-from pipelines.job.versions import RERUN, Reader, read_versioned, write_versioned
-from schemas.errors import NotFoundError
-from schemas.job import FIRST_WITH_CHECKSUM, Job, Receipt, Task
-from schemas.manifest import TokenizerInfo
-from schemas.stored import dump
+from schemas.errors import DatasetError, NotFoundError
+from schemas.job import STATE_VERSION, Job, Receipt, Task
+from schemas.stored import dump, for_version, load
 
+T = TypeVar("T")
+R = TypeVar("R", bound=Receipt)
+
+RERUN = "Run the same command again: finished tasks are kept."
+_REDO = "Delete it if it is there, and run the same command again, which redoes its task."
 # The graph holds a plan as this many byte ranges at most, so a job request stays small at any size.
 _MOST_SLICES = 2048
-_CHECKSUM_SIZE = 16  # Hex digits, at the start of each line of a plan.
+_CHECKSUM_SIZE = 16  # Hex digits, before each line of a plan and each part of a work file.
 
 
 class PlanSlice(NamedTuple):
@@ -32,21 +38,24 @@ class PlanSlice(NamedTuple):
     stage_size: int
 
 
-def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
-    """Keep what gc needs of a job. Version 1 names no stages, so it is never run."""
-    tokenizer = msgspec.convert(document["tokenizer"], TokenizerInfo)
-    return document | {"stages": [], "files": list(stored_paths(tokenizer).values())}
+def write_document(url: str, document: Job | Receipt) -> None:
+    storage.write(url, dump(with_checksum(load(dump(document), dict[str, Any]))))
 
 
-READERS: dict[int, Reader] = {1: _from_version_1, 2: dict, 3: dict}
-
-
-def write_job(job: Job) -> None:
-    write_versioned(Layout(job.output).job(job.name), job)
+def _read_document(url: str, document_type: type[T]) -> T:
+    """Read a job or a receipt. One from before they had a checksum counts as damaged."""
+    try:
+        document = load(storage.read(url), dict[str, Any])
+        if not passes_checksum(document):
+            raise ValueError("it fails its checksum")
+        for_version({STATE_VERSION: True}, document["version"], f"{url} has format", DatasetError)
+        return msgspec.convert(document, document_type)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged_file(url, f"it is damaged ({error})", RERUN) from None
 
 
 def read_job(layout: Layout, name: str) -> Job:
-    return read_versioned(layout.job(name), READERS, Job)
+    return _read_document(layout.job(name), Job)
 
 
 def write_plan(job: Job, stage: int, tasks: Sequence[Task]) -> list[PlanSlice]:
@@ -72,26 +81,68 @@ def read_plan(job: Job, stage: int, start: int = 0, stop: int | None = None) -> 
     if stop is not None and len(data) != stop - start:
         raise damaged_file(url, "it is cut short", RERUN)
     lines = data.splitlines()
-    if job.version < FIRST_WITH_CHECKSUM:
-        return lines
     tasks = [line[_CHECKSUM_SIZE:] for line in lines]
     if not all(map(bytes.startswith, lines, map(_checksum, tasks))):
         raise damaged_file(url, "it fails its checksum", RERUN)
     return tasks
 
 
-def _checksum(line: bytes) -> bytes:
-    return xxhash.xxh3_64_hexdigest(line).encode()
+def _checksum(data: bytes, seed: int = 0) -> bytes:
+    return xxhash.xxh3_64_hexdigest(data, seed).encode()
 
 
 def collect(job: Job) -> Receipt | None:
     """Return the last stage's receipt, if the job got that far. The job's files are then of no use, and are removed."""
     layout, stages = Layout(job.output), stages_of(job)
     try:
-        receipt: Receipt = read_versioned(layout.job_done(job.name), receipts.READERS, stages[-1].receipt_type)
+        receipt: Receipt = _read_document(layout.job_done(job.name), stages[-1].receipt_type)
     except NotFoundError:
         return None
     plans = [layout.job_plan(job.name, stage) for stage in range(len(stages) - 1)]
     for url in (*plans, layout.job(job.name), layout.job_done(job.name)):
         storage.delete(url)
     return receipt
+
+
+def read_receipt(layout: Layout, key: str, receipt_type: type[R]) -> R | None:
+    """Read a task's receipt. One that is damaged, or of another version, counts as none: the task is done again."""
+    try:
+        receipt = _read_document(layout.receipt(key), receipt_type)
+    except (NotFoundError, DatasetError):
+        return None
+    return receipt if receipt.key == key else None
+
+
+def has_its_files(layout: Layout, receipt: Receipt) -> bool:
+    for path, size in receipt.files.items():
+        found = storage.stat(layout.url(path))
+        if found is None or size not in (None, found.size):
+            return False
+    return True
+
+
+def write_parts(layout: Layout, key: str, count: int, parts: Iterable[bytes]) -> dict[str, int | None]:
+    """Write a file of `count` parts, each of which can be read and checked alone. Return it as a receipt lists it."""
+    path, sizes = work_path(key, "parts"), [8 * (count + 1)]
+    with storage.writer(layout.url(path)) as file:
+        file.seek(sizes[0])
+        for number, part in enumerate(parts):
+            sizes.append(file.write(_checksum(part, number)) + file.write(part))
+        file.seek(0)
+        file.write(struct.pack(f"<{count + 1}Q", *accumulate(sizes)))
+    return {path: sum(sizes)}
+
+
+def read_part(layout: Layout, key: str, number: int = 0) -> bytes:
+    url = layout.url(work_path(key, "parts"))
+    try:
+        start, stop = struct.unpack("<2Q", storage.read(url, 8 * number, 8 * number + 16))
+        if stop - start > 1 << 28 and stop > getattr(storage.stat(url), "size", 0):  # Ask for no absurd buffer.
+            raise struct.error
+        data = storage.read(url, start, stop)
+    except (NotFoundError, struct.error):
+        raise damaged_file(url, "it is missing or cut short", _REDO) from None
+    part = data[_CHECKSUM_SIZE:]
+    if data[:_CHECKSUM_SIZE] != _checksum(part, number):
+        raise damaged_file(url, "it fails its checksum", _REDO)
+    return part

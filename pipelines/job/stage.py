@@ -2,10 +2,13 @@
 
 import contextlib
 import pkgutil
+import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
 
 from schemas.job import Job, Receipt, Task
 
@@ -45,7 +48,7 @@ class FinishedStage(Generic[T, R]):
     receipts: list[R]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stage(Generic[T, R]):
     """One step of a job. Any of its functions may run twice, or late, and must then do no harm.
 
@@ -57,7 +60,7 @@ class Stage(Generic[T, R]):
     activity: str  # What progress calls it, such as "Packing".
     task_type: type[T]
     receipt_type: type[R]
-    plan: Callable[[Job, Sequence[FinishedStage[Any, Any]]], Iterable[T]] | None
+    plan: Callable[[Job, "Earlier"], Iterable[T]] | None
     run: Callable[[T, TaskContext], R]
     # Makes what the stage's tasks share within a process. It is not called while every task can be reused.
     load: Callable[[Job], Any] = lambda job: None
@@ -78,10 +81,33 @@ class PlannedJob(NamedTuple):
     tools: Any = None
 
 
-def stages_of(job: Job) -> list[Stage[Any, Any]]:
-    return [pkgutil.resolve_name(path) for path in job.stages]
+class Earlier:
+    """The stages that have finished. A stage names the one whose results it needs, as in `earlier[SCAN]`."""
+
+    def __init__(self, finished: Mapping[Stage[Any, Any], FinishedStage[Any, Any]]) -> None:
+        self.finished = finished
+
+    def __getitem__(self, stage: Stage[T, R]) -> FinishedStage[T, R]:
+        return self.finished[stage]
+
+    def __contains__(self, stage: Stage[Any, Any]) -> bool:
+        return stage in self.finished
 
 
-def finished_stage(job: Job, earlier: Sequence[FinishedStage[Any, Any]], stage: Stage[T, R]) -> FinishedStage[T, R]:
-    """Find one of the earlier stages, wherever this job has it."""
-    return earlier[stages_of(job).index(stage)]
+Stages = list[Stage[Any, Any]]
+
+
+def import_path(function: Callable[..., Any]) -> str:
+    """Name a module's function so that another process can find it."""
+    return f"{function.__module__}:{function.__name__}"
+
+
+def new_job(pipeline: Callable[[Job], Stages], **fields: Any) -> Job:
+    """Make a job with a name of its own. `pipeline` lists its stages, here and again in each worker."""
+    job = Job(name=secrets.token_hex(16), pipeline=import_path(pipeline), **fields)
+    return msgspec.structs.replace(job, stages=tuple(stage.name for stage in pipeline(job)))
+
+
+def stages_of(job: Job) -> Stages:
+    stages: Stages = pkgutil.resolve_name(job.pipeline)(job)
+    return stages

@@ -7,10 +7,8 @@ from typing import Any
 from formats import storage
 from formats.dataset.layout import Layout
 from pipelines.job import files
-from pipelines.job.files import PlanSlice
-from pipelines.job.receipts import has_its_files, read_receipt, write_receipt
-from pipelines.job.stage import ANY_CORE, Core, FinishedStage, PlannedJob, TaskContext, stages_of
-from pipelines.job.versions import write_versioned
+from pipelines.job.files import PlanSlice, has_its_files, read_receipt
+from pipelines.job.stage import ANY_CORE, Core, Earlier, FinishedStage, PlannedJob, TaskContext, stages_of
 from schemas.errors import DatasetError
 from schemas.job import Job, Task
 from schemas.stored import dump, load
@@ -39,7 +37,7 @@ class Worker:
         if planned.tools is not None:
             worker._tools[0] = planned.tools
         slices = files.write_plan(planned.job, 0, planned.tasks)
-        files.write_job(planned.job)
+        files.write_document(worker._layout.job(planned.job.name), planned.job)
         for path in planned.job.files:  # After the job that names them, so that gc spares them.
             storage.write(worker._layout.url(path), planned.contents[path])
         return worker, slices
@@ -67,7 +65,7 @@ class Worker:
             advance(task.size)
         else:
             receipt = definition.run(task, TaskContext(self.job, self.tools(stage), threads, advance, core))
-            write_receipt(self._layout, receipt)
+            files.write_document(self._layout.receipt(receipt.key), receipt)
         return stage, task.index, dump(receipt)
 
     def plan(self, stage: int, earlier: Iterable[Done]) -> list[PlanSlice]:
@@ -82,7 +80,7 @@ class Worker:
         stage = len(self.stages) - 1
         (task,) = self._tasks(stage, earlier)
         receipt = self.stages[stage].run(task, TaskContext(self.job, self.tools(stage), 1, _ignore))
-        write_versioned(done_url, receipt)
+        files.write_document(done_url, receipt)
 
     def _tasks(self, stage: int, earlier: Iterable[Done]) -> list[Task]:
         receipts: list[dict[int, bytes]] = [{} for _ in range(stage)]
@@ -90,7 +88,8 @@ class Worker:
             receipts[number][index] = receipt
         plan = self.stages[stage].plan
         assert plan, "only a first stage has no plan"
-        return list(plan(self.job, [self._finished(number, receipts[number]) for number in range(stage)]))
+        finished = {self.stages[number]: self._finished(number, receipts[number]) for number in range(stage)}
+        return list(plan(self.job, Earlier(finished)))
 
     def _finished(self, stage: int, receipts: dict[int, bytes]) -> FinishedStage[Any, Any]:
         definition = self.stages[stage]

@@ -2,33 +2,64 @@
 
 import contextlib
 import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import numpy as np
+
+from formats.documents import Documents
 from formats.machine import available_cores
+from formats.text import bracketed, passages
 from formats.tokenizer import Tokenizer
-from pipelines.curate.choice import choose_curation, require_numba
-from pipelines.curate.selection.functions import UserFunction
-from pipelines.curate.selection.selector import Selector, absence_message, idle_warnings
+from pipelines.curate.batch import Batch, Verdicts
+from pipelines.curate.curator import Context, Curator
+from pipelines.curate.curators import (
+    PackConfig,
+    chosen_curators,
+    in_order_of_reasons,
+    load_curators,
+    most_dropped_warning,
+    plan_curators,
+)
+from pipelines.curate.selector import Selector, UserFunction, absence_message, idle_warnings
 from pipelines.encode import fidelity
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
-from pipelines.encode.sample import Sample, draw_sample
+from pipelines.encode.encoder import TokenizingEncoder
+from pipelines.encode.findings import dropped_reason, finding_warning
+from pipelines.encode.sample import Sample, SampledRecord, draw_sample, quick_place
 from pipelines.job.packing.process import MapProcesses, Send
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import common_fields
-from pipelines.tools.forecast import Forecast, forecast
-from pipelines.tools.trial import try_picks
+from pipelines.read.records import RecordBatch
 from schemas.errors import InputError, require_extra
-from schemas.pack import PackConfig
 from schemas.reporter import Relay, WarningKeeper
-from schemas.results import CheckResult, Projection, RoundTrip
-from schemas.rules import most_dropped_warning
+from schemas.results import CheckResult, Passage, Projection, RoundTrip
+from schemas.units import plural
 
 _START_UP = 2.0  # Seconds, about, for Beam and the tokenizer to load.
 _READ_RATE = 500e6  # Characters a second, about, that one core reads and parses.
+_SHOWN_PASSAGES, _SHOWN_CHARACTERS = 12, 1200
+
+
+class Trial(NamedTuple):
+    """`tokens` and `seconds`, on one core, are for the whole corpus."""
+
+    shown: str
+    tokens: int
+    seconds: float
+
+
+class Forecast(NamedTuple):
+    """The records that go, by reason, and the shares of the documents and of their tokens that the scan leaves."""
+
+    dropped_by: dict[str, int]
+    documents_left: float
+    tokens_left: float
 
 
 def check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     require_extra("pack", "`tokenmill check`", "isal", "pyarrow")
-    require_numba(config)
     if not config.maps:
         return _check(config, reporter)
     with contextlib.closing(MapProcesses()) as processes:
@@ -44,7 +75,7 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     for message in inputs.warnings:
         reporter.warn(message)
     tokenizer = choose_tokenizer(config, reporter.warn)
-    curation = choose_curation(config, tokenizer, reporter.warn)
+    curators = load_curators(*plan_curators(chosen_curators(config, "pack"), Context(tokenizer, [], reporter.warn)))
     recipe = choose_recipe(config, (UserFunction(name).identity for name in config.maps))
     encoder = make_encoder(recipe, tokenizer)
     selector = Selector.of(encoder, recipe)
@@ -67,10 +98,10 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
         tokens = round(sample.characters * found.tokens / found.characters + sample.records * added_tokens)
         seconds = _seconds_to_tokenize(config, tokenizer, sample, size)
     else:
-        trial = try_picks(sample.picks, encoder, tokenizer, config.on_dropped_content == "fail", reporter.warn)
+        trial = _try_picks(sample.picks, encoder, tokenizer, config.on_dropped_content == "fail", reporter.warn)
         example = RoundTrip(before=before, after=after, document=trial.shown)
         tokens, seconds = trial.tokens, trial.seconds
-    expected = forecast(sample, encoder, tokenizer, curation)
+    expected = _forecast(sample, encoder, tokenizer, curators)
     _warn_of_drops(config, sample, expected, reporter)
     return CheckResult(
         files=len(inputs.sources),
@@ -106,7 +137,7 @@ def _warn_of_drops(config: PackConfig, sample: Sample, expected: Forecast, repor
     records = round(sample.records * expected.documents_left) + sum(expected.dropped_by.values())
     if warning := most_dropped_warning(expected.dropped_by, records, "would be dropped"):
         reporter.warn(warning)
-    if config.dedup:
+    if getattr(config, "dedup", None):
         reporter.warn("A sample cannot show how many duplicates there are, so the projection still counts them.")
 
 
@@ -141,3 +172,75 @@ def _projection(
         seconds=_START_UP + (seconds + sample.characters / _READ_RATE) / cores,
         cores=cores,
     )
+
+
+def _try_picks(
+    picks: Sequence[SampledRecord],
+    encoder: TokenizingEncoder,
+    tokenizer: Tokenizer,
+    stops_at_dropped: bool,
+    warn: Callable[[str], None],
+) -> Trial:
+    """Encode a sample's chats or pairs as a pack would: to project its tokens and time, show one, and warn."""
+
+    def place_of(number: int) -> str:
+        return quick_place(picks[number].piece, picks[number].line)
+
+    batch = RecordBatch(values=[pick.value for pick in picks], lines=list(range(len(picks))))
+    started = time.perf_counter()
+    documents = encoder.encode(batch)
+    seconds = time.perf_counter() - started
+
+    sampled = f"of {plural(len(picks), 'sampled record')}"
+    for kind in dict.fromkeys(notice.kind for notice in batch.notices):
+        first, *others = (notice for notice in batch.notices if notice.kind == kind)
+        if stops_at_dropped and kind != "spelled":
+            raise InputError(f"{place_of(first.line)}: {dropped_reason(kind)}")
+        warn(finding_warning(kind, f"{len(others) + 1:,} {sampled}", place_of(first.line), first.token))
+    first_reject = next((f"{place_of(number)}: {reason}" for number, reason in batch.rejects), None)
+    if not len(documents):
+        raise InputError(f"No sampled record gives a document: {first_reject or 'the template leaves no target'}.")
+    if first_reject:
+        warn(
+            f"{len(batch.rejects):,} {sampled} cannot be encoded, and stop a pack that lacks --on-error skip. "
+            f"The first: {first_reject}."
+        )
+
+    tokens = round(float(documents.lengths @ [picks[number].weight for number in batch.lines]))
+    return Trial(_shown(documents.slice(0, 1), tokenizer), tokens, seconds * tokens / len(documents.tokens))
+
+
+def _shown(document: Documents, tokenizer: Tokenizer) -> str:
+    """Spell a document with its mask. A long passage loses its middle, since the mask shows at the edges."""
+    parts = passages(tokenizer.decode, document.tokens, document.targets, document.prefix)
+    rest = " ..." if len(parts) > _SHOWN_PASSAGES else ""
+    return bracketed(map(_shortened, parts[:_SHOWN_PASSAGES])) + rest
+
+
+def _shortened(part: Passage) -> Passage:
+    if len(part.text) <= _SHOWN_CHARACTERS:
+        return part
+    half = _SHOWN_CHARACTERS // 2
+    return Passage(role=part.role, text=f"{part.text[:half]} ... {part.text[-half:]}")
+
+
+def _forecast(sample: Sample, encoder: TokenizingEncoder, tokenizer: Tokenizer, curators: list[Curator]) -> Forecast:
+    """Project what the curators would drop."""
+    dropped_by = defaultdict(float, sample.dropped_by)
+    documents_left = tokens_left = 1.0
+    if curators and sample.picks:
+        batch = RecordBatch(values=[pick.value for pick in sample.picks], lines=list(range(len(sample.picks))))
+        documents = encoder.encode(batch)
+        judged = Batch.of(documents, tokenizer)
+        for curator in curators:
+            curator.apply(judged)
+        going, reasons, _ = Verdicts.joined(judged.verdicts)
+        weights = np.array([sample.picks[number].weight for number in batch.lines])
+        for document, code in zip(going["document"].tolist(), going["reason"].tolist(), strict=True):
+            dropped_by[reasons[code]] += weights[document]
+        if len(going):
+            tokens = weights * documents.lengths
+            documents_left = 1 - weights[going["document"]].sum() / weights.sum()
+            tokens_left = 1 - tokens[going["document"]].sum() / tokens.sum()
+    counts = {reason: max(round(count), 1) for reason, count in dropped_by.items()}
+    return Forecast(in_order_of_reasons(counts), max(float(documents_left), 0), max(float(tokens_left), 0))

@@ -10,10 +10,11 @@ from formats import storage
 from formats.dataset import Dataset, Snapshot
 from formats.dataset.drops import read_drops
 from formats.hashes import check_file
-from schemas.drops import Counterpart, StoredDrop
+from pipelines.curate.curators import REASONS, is_of_kind
 from schemas.errors import SettingsError
+from schemas.manifest import Counterpart, StoredDrop
 from schemas.results import Drop, RecordPlace, WhyResult
-from schemas.rules import REASONS, Rule, is_of_kind
+from schemas.rules import Rule
 from schemas.stages import Reject
 from schemas.stored import load
 from schemas.units import plural, some

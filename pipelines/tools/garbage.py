@@ -11,13 +11,11 @@ from msgspec import UNSET
 
 from formats import storage
 from formats.dataset import Snapshot
-from formats.dataset.absence import explain_absence
 from formats.dataset.layout import FOLDERS, SIGNATURE_KINDS, Layout, signatures_path
-from formats.dataset.manifest import read_manifest
+from formats.dataset.manifest import explain_absence, read_manifest
 from formats.storage import FileInfo
 from formats.tokenizer.tokenizer import stored_paths
-from pipelines.job.files import read_job, read_plan
-from pipelines.job.receipts import read_receipt
+from pipelines.job.files import read_job, read_plan, read_receipt
 from schemas.errors import DamagedError, NotFoundError
 from schemas.job import Job, Receipt, Task
 from schemas.manifest import Manifest

@@ -1,5 +1,6 @@
-"""Look into a dataset: its counts, its sources and lengths, and single documents."""
+"""`tokenmill inspect`, `show` and `find`: a dataset's counts, its single documents, and the places of a text."""
 
+from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
@@ -7,9 +8,12 @@ import numpy as np
 
 from formats import storage
 from formats.dataset import Dataset, Snapshot
+from formats.documents import offsets_of
+from formats.search import ShardMatches, pattern_for, scan
 from formats.text import passages
 from schemas.errors import DatasetError, SettingsError
-from schemas.results import InspectResult, ShowResult, SourceCounts, SplitCounts
+from schemas.reporter import Progress, WarningKeeper
+from schemas.results import FindResult, InspectResult, ShowResult, SourceCounts, SplitCounts, TextMatch
 from schemas.stages import Reject
 from schemas.stored import load
 
@@ -83,3 +87,30 @@ def _first_rejects(snapshot: Snapshot) -> list[Reject]:
         return [load(line, Reject) for line in lines[:_MOST_REJECTS]]
     except ValueError:
         raise DatasetError(f"The rejects of {snapshot.layout.root} are damaged. Run `tokenmill verify`.") from None
+
+
+def find(snapshot: Snapshot, text: str, limit: int | None, reporter: WarningKeeper) -> FindResult:
+    if limit is not None and limit < 0:
+        raise SettingsError(f"--limit cannot be {limit}. Give 0 or more.")
+    pattern = pattern_for(text, snapshot.tokenizer, snapshot.layout.root, reporter.warn)
+    tables = {split: snapshot.shards(split) for split in snapshot.manifest.splits}
+    progress = Progress(reporter, "Searching", sum(int(table.size.sum()) for table in tables.values()))
+    count = 0
+    matches: list[TextMatch] = []
+    for split, table in tables.items():
+        dataset, first_documents = Dataset(snapshot, split), offsets_of(table.documents)
+        for found in scan(snapshot, split, pattern, progress.advance):
+            count += len(found.first)
+            room = len(found.first) if limit is None else limit - len(matches)
+            if room:
+                matches += _placed(found, room, dataset, int(first_documents[found.number]))
+    return FindResult(count=count, matches=matches, warnings=reporter.warnings)
+
+
+def _placed(found: ShardMatches, most: int, dataset: Dataset, first_document: int) -> Iterator[TextMatch]:
+    places = found.first[:most]
+    documents = found.shard.documents_at(places)
+    tokens = places - found.shard.offsets[documents]
+    documents += first_document
+    for document, token, origin in zip(documents.tolist(), tokens.tolist(), dataset.origins(documents), strict=True):
+        yield TextMatch(split=dataset.split, document=document, file=origin.file, line=origin.line, token=token)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from formats.dataset import Snapshot
-from formats.dataset.absence import RESTORE_VERSION
+from formats.dataset.manifest import RESTORE_VERSION
 from formats.tokenizer import Tokenizer
 from runner.data.rows import RowSet
 from runner.data.steps import ORDERS, Steps

@@ -16,11 +16,11 @@ import typer
 from deploy.dataflow import launcher
 from formats.storage import urls
 from pipelines.cli import commands
+from pipelines.curate.curators import PackConfig
 from pipelines.encode.sample import Sample
 from pipelines.execute.runners import choose_runner
-from pipelines.job.packing import prepare
+from pipelines.job import prepare
 from pipelines.job.worker import Worker
-from schemas.pack import PackConfig
 from schemas.sources import Source
 from scripts.make_schemas import template_metadata
 from tests.support.commands import pack

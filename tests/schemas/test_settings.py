@@ -5,8 +5,9 @@ import jsonschema
 import pytest
 import yaml
 
+from pipelines.curate.curators import PackConfig
 from schemas.errors import SettingsError
-from schemas.pack import ImportConfig, PackConfig
+from schemas.pack import ImportConfig
 from schemas.settings import build, settings_of
 from schemas.train import EvalConfig, TrainConfig
 from schemas.units import parse_count, parse_size

@@ -9,10 +9,9 @@ import tokenmill
 from formats.dataset import manifest
 from formats.hashes import with_checksum
 from formats.shard import header
-from pipelines.job import files, receipts
 from runner.data import steps
 from runner.train import folder
-from schemas import job, run
+from schemas import run
 from schemas.manifest import FORMAT_VERSION
 from tests.support.files import ROOT
 
@@ -23,8 +22,6 @@ TABLES = [
     (manifest.READERS, FORMAT_VERSION),
     (folder.READERS, run.RUN_VERSION),
     (steps.ORDERS, run.ORDER_VERSION),
-    (files.READERS, job.JOB_VERSION),
-    (receipts.READERS, job.RECEIPT_VERSION),
 ]
 
 

@@ -9,6 +9,7 @@ import zipfile
 from itertools import repeat
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -18,8 +19,9 @@ from formats.documents import Documents
 from formats.shard.writer import ShardWriter
 from formats.tokenizer import Tokenizer
 from pipelines.job.packing.commit import COMMIT
-from pipelines.job.stage import FinishedStage, TaskContext
-from schemas.job import Job
+from pipelines.job.packing.encode import CONVERT
+from pipelines.job.prepare import stages
+from pipelines.job.stage import Earlier, FinishedStage, TaskContext, new_job
 from schemas.sources import Piece, Source
 from schemas.stages import DatasetRecipe, EncodeReceipt, EncodeTask, PackSettings, Tally
 from tokenmill import open_dataset
@@ -141,8 +143,8 @@ def write_dataset(url, shards, val=(), vocab_size=2**20, kind="text", block_size
     recipe = DatasetRecipe(command="import", kind=kind, task_size=1, shard_size=1)
     limits = {"skip_errors": False, "max_rejected": 0, "max_record_size": 1, "overwrite": True, "accelerate": False}
     settings = PackSettings(recipe=recipe, tokenizer=tokenizer, **limits)
-    job = Job(name="", output=layout.root, stages=(), plan="0" * 32, settings=settings)
-    (task,) = COMMIT.plan(job, [written])
+    job = new_job(stages, output=layout.root, plan="0" * 32, settings=msgspec.to_builtins(settings))
+    (task,) = COMMIT.plan(job, Earlier({CONVERT: written}))
     COMMIT.run(task, TaskContext(job, None, 1, print))
     return url
 

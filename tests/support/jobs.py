@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import time
 from collections import Counter
 from pathlib import Path
@@ -10,15 +9,15 @@ from pathlib import Path
 from formats import storage
 from formats.dataset.layout import Layout, work_path
 from formats.hashes import hash_json
+from pipelines.curate.curators import PackConfig
 from pipelines.execute.launch import JobRequest, launch
 from pipelines.execute.runners import choose_runner
 from pipelines.job.files import read_plan
-from pipelines.job.packing.prepare import prepare_pack
-from pipelines.job.stage import PlannedJob, Stage
+from pipelines.job.prepare import prepare_pack
+from pipelines.job.stage import PlannedJob, Stage, new_job
 from pipelines.job.worker import Worker
 from pipelines.read.inputs import find_sources
-from schemas.job import Job, Receipt, Task
-from schemas.pack import PackConfig
+from schemas.job import Receipt, Task
 from schemas.reporter import Reporter
 from tests.support.files import TOKENIZER
 
@@ -85,7 +84,7 @@ def _count(task, context):
 
 
 def _plan_merges(job, earlier):
-    (counted,) = earlier
+    counted = earlier[COUNT]
     for index, letter in enumerate(sorted({letter for receipt in counted.receipts for letter in receipt.letters})):
         paths = [path for receipt in counted.receipts if letter in receipt.letters for path in receipt.files]
         yield MergeTask(index=index, key=hash_json([letter, paths]), size=len(paths), letter=letter, paths=paths)
@@ -98,7 +97,7 @@ def _merge(task, context):
 
 
 def _plan_total(job, earlier):
-    counted, merged = earlier
+    counted, merged = earlier[COUNT], earlier[MERGE]
     paths = [path for receipt in merged.receipts for path in receipt.files]
     return [TotalTask(index=0, key=job.name, paths=paths, texts=len(counted.tasks))]
 
@@ -113,10 +112,13 @@ MERGE = Stage("Merge", "Merging", MergeTask, Receipt, _plan_merges, _merge)
 TOTAL = Stage("Total", "Adding up", TotalTask, TotalReceipt, _plan_total, _total)
 
 
+def stages(job):
+    return [COUNT, MERGE, TOTAL]
+
+
 def prepare_word_count(output: str, texts: list[str], settings: dict, warn):
     tasks = [CountTask(index=index, key=hash_json(text), size=len(text), text=text) for index, text in enumerate(texts)]
-    stages = tuple(f"{__name__}:{name}" for name in ("COUNT", "MERGE", "TOTAL"))
-    job = Job(name=secrets.token_hex(16), output=output, stages=stages, plan=hash_json(texts), settings=settings)
+    job = new_job(stages, output=output, plan=hash_json(texts), settings=settings)
     return PlannedJob(job, tasks, {})
 
 
@@ -124,7 +126,7 @@ def count_words(folder, texts, beam_options=(), processes=0, hang_in=None, repor
     """Run the job in `folder/out`, and return its last receipt. Each task that runs adds a line to `folder/log`."""
     output, settings = f"{folder}/out", {"log": f"{folder}/log", "hang_in": hang_in}
     os.makedirs(folder, exist_ok=True)
-    request = JobRequest(f"{__name__}:prepare_word_count", (output, texts, settings), processes * 10**7, cores=2)
+    request = JobRequest(prepare_word_count, (output, texts, settings), processes * 10**7, cores=2)
     return launch(request, choose_runner(beam_options, output, ()), reporter or Reporter())[1]
 
 

@@ -12,21 +12,22 @@ from formats.dataset.manifest import with_id
 from formats.hashes import check_file
 from formats.tokenizer import Tokenizer
 from pipelines.job.curating.opening import inherited_files, opened_dataset
+from pipelines.job.curating.rewrite import REWRITE
 from pipelines.job.curating.scan import SCAN
-from pipelines.job.packing import commit, evidence
-from pipelines.job.packing.assembly import nothing_left, write_drop_table, write_sources, write_split
-from pipelines.job.packing.ledger import PlacedShard, records_of
+from pipelines.job.packing import commit
+from pipelines.job.packing.commit import nothing_left, write_drop_table, write_sources, write_split
+from pipelines.job.packing.counts import PlacedShard, records_of
 from pipelines.job.packing.replacing import check_replaces, known_sources
-from pipelines.job.stage import FinishedStage, TaskContext, finished_stage
+from pipelines.job.packing.shards import adds_up, check_shards
+from pipelines.job.stage import FinishedStage, TaskContext
 from schemas.curation_stages import CurationSettings, RewriteReceipt, RewriteTask
-from schemas.drops import DropList
 from schemas.errors import DatasetError
 from schemas.job import Job
-from schemas.manifest import Manifest
+from schemas.manifest import DropList, Manifest
 from schemas.stages import CommitReceipt, Tally
 
 
-class _Account:
+class _Totals:
     """The sums of the rewriting tasks' receipts. `tallies` are by source."""
 
     def __init__(self, dataset: Snapshot, written: FinishedStage[RewriteTask, RewriteReceipt]) -> None:
@@ -51,58 +52,58 @@ class _Account:
 
 def _run(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
     job, settings, layout = context.job, CurationSettings.of(context.job), Layout(context.job.output)
-    dataset = opened_dataset(job, task.earlier)
-    account = _Account(dataset, task.earlier[-1])
-    _check(layout, dataset.manifest, account)
-    curated = settings.recipe.applied_to(dataset.manifest.settings)
+    dataset = opened_dataset(task.earlier)
+    totals = _Totals(dataset, task.earlier[REWRITE])
+    _check(layout, dataset.manifest, totals)
+    curated = settings.applied_to(dataset.manifest.settings)
     # Once more, since another job may have committed while this one ran.
     current = check_replaces(layout, curated, settings.tokenizer, known_sources(dataset), settings.overwrite)
-    manifest = msgspec.structs.replace(_write_tables(job, dataset, account), settings=curated)
+    manifest = msgspec.structs.replace(_write_tables(job, dataset, totals), settings=curated)
     receipt = commit.publish_version(job, task, current, with_id(manifest))
-    if settings.recipe.dedup is None:
+    if settings.dedup is None:
         return receipt
-    scans = finished_stage(job, task.earlier, SCAN).receipts
+    scans = task.earlier[SCAN].receipts
     computed = sum(scan.has_signed and scan.job == job.name for scan in scans)
     return msgspec.structs.replace(receipt, signatures=(computed, len(scans) - computed))
 
 
-COMMIT = replace(commit.COMMIT, run=_run)
+COMMIT_CURATED = replace(commit.COMMIT, run=_run)
 
 
-def _check(layout: Layout, before: Manifest, account: _Account) -> None:
-    shards = [shard for placed in account.shards.values() for shard, _ in placed]
+def _check(layout: Layout, before: Manifest, totals: _Totals) -> None:
+    shards = [shard for placed in totals.shards.values() for shard, _ in placed]
     tokens_before = sum(split.tokens for split in before.splits.values()) + sum(before.dropped_tokens.values())
-    tokens_after = sum(shard.tokens for shard in shards) + account.dropped_tokens.total()
-    is_whole = (account.records.read, tokens_after) == (before.records.read, tokens_before)
-    if not (is_whole and evidence.adds_up(account.tallies, shards)):
+    tokens_after = sum(shard.tokens for shard in shards) + totals.dropped_tokens.total()
+    is_whole = (totals.records.read, tokens_after) == (before.records.read, tokens_before)
+    if not (is_whole and adds_up(totals.tallies, shards)):
         raise DatasetError(
             "What was kept and what was dropped do not add up to what was read, so nothing was committed. "
             f"Delete {layout.url('receipts')} and run the command again."
         )
-    if "train" not in account.shards:
-        raise nothing_left(account.records)
-    evidence.check_shards(layout, shards, before.tokenizer)
+    if "train" not in totals.shards:
+        raise nothing_left(totals.records)
+    check_shards(layout, shards, before.tokenizer)
     Tokenizer.load(layout.root, before.tokenizer)  # Reading its files checks them.
     for path, name in inherited_files(before).items():
         check_file(layout.url(path), name)
 
 
-def _write_tables(job: Job, dataset: Snapshot, account: _Account) -> Manifest:
+def _write_tables(job: Job, dataset: Snapshot, totals: _Totals) -> Manifest:
     layout, before = Layout(job.output), dataset.manifest
     return msgspec.structs.replace(
         before,
-        splits={split: write_split(layout, account.shards[split]) for split in sorted(account.shards)},
-        records=account.records,
-        unknown_tokens=_unknown_tokens(before, account),
-        sources=write_sources(layout, dataset.sources.name, account.tallies),
-        drops=write_drop_table(layout, account.drop_lists, account.dropped_tokens),
+        splits={split: write_split(layout, totals.shards[split]) for split in sorted(totals.shards)},
+        records=totals.records,
+        unknown_tokens=_unknown_tokens(before, totals),
+        sources=write_sources(layout, dataset.sources.name, totals.tallies),
+        drops=write_drop_table(layout, totals.drop_lists, totals.dropped_tokens),
         provenance=msgspec.structs.replace(before.provenance, sequence=1, plan=job.plan),
     )
 
 
-def _unknown_tokens(before: Manifest, account: _Account) -> int:
+def _unknown_tokens(before: Manifest, totals: _Totals) -> int:
     """Count the unknown tokens that are left. A BOS or EOS that `pack` added was never counted, even if it is one."""
     tokenizer, added = before.tokenizer, 0
     if before.settings["command"] == "pack" and before.kind != "chat" and tokenizer.unk_id is not None:
         added = [tokenizer.bos_id, tokenizer.eos_id].count(tokenizer.unk_id)
-    return before.unknown_tokens - account.lost_unknown + added * (before.records.kept - account.records.kept)
+    return before.unknown_tokens - totals.lost_unknown + added * (before.records.kept - totals.records.kept)

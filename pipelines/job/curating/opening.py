@@ -1,20 +1,21 @@
 """The stage that settles which dataset is curated. From here on, `pack` and `curate` do the same."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import msgspec
 from msgspec import UNSET
 
 from formats import storage
 from formats.dataset import Snapshot
-from formats.dataset.layout import Layout
+from formats.dataset.layout import Layout, work_path
+from formats.dataset.open import open_named_shard
 from formats.hashes import check_file, hash_json
-from pipelines.job.packing.assembly import checked_ledger, write_tables
-from pipelines.job.stage import FinishedStage, Stage, TaskContext, finished_stage
-from schemas.curation_stages import OpenTask
+from formats.shard.reader import Shard
+from pipelines.job.packing.commit import checked_totals, write_tables
+from pipelines.job.stage import Earlier, Stage, TaskContext
+from schemas.curation_stages import OpenTask, ShardPlace
 from schemas.job import Job, Receipt
-from schemas.manifest import Manifest
+from schemas.manifest import Manifest, TokenizerInfo
 
 
 def open_task(root: str, manifest: Manifest) -> OpenTask:
@@ -22,8 +23,8 @@ def open_task(root: str, manifest: Manifest) -> OpenTask:
     return OpenTask(index=0, key=key, root=root, manifest=manifest)
 
 
-def opened_dataset(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> Snapshot:
-    (task,) = finished_stage(job, earlier, OPEN).tasks
+def opened_dataset(earlier: Earlier) -> Snapshot:
+    (task,) = earlier[OPEN].tasks
     return Snapshot(Layout(task.root), task.manifest)
 
 
@@ -33,9 +34,9 @@ def inherited_files(manifest: Manifest) -> dict[str, str]:
     return files | ({f"rejects/{manifest.rejects}": manifest.rejects} if manifest.rejects else {})
 
 
-def _plan(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> list[OpenTask]:
+def _plan(job: Job, earlier: Earlier) -> list[OpenTask]:
     """Make a version of what was just packed, and leave it unpublished."""
-    return [open_task(job.output, write_tables(job, checked_ledger(job, earlier[-1])))]
+    return [open_task(job.output, write_tables(job, checked_totals(job, earlier)))]
 
 
 def _run(task: OpenTask, context: TaskContext) -> Receipt:
@@ -54,3 +55,20 @@ def _run(task: OpenTask, context: TaskContext) -> Receipt:
 
 
 OPEN = Stage(name="Open", activity="Opening", task_type=OpenTask, receipt_type=Receipt, plan=_plan, run=_run)
+
+
+def places_of(snapshot: Snapshot, split: str) -> Iterator[tuple[ShardPlace, int]]:
+    """Yield each shard of a split, with the line from which its documents' lines count."""
+    table = snapshot.shards(split)
+    for index in range(len(table)):
+        counts = {name: getattr(table, name).item(index) for name in ("size", "documents", "tokens")}
+        yield ShardPlace(root=snapshot.layout.root, hash=table.name(index), **counts), table.first_line.item(index)
+
+
+def open_shard(place: ShardPlace, tokenizer: TokenizerInfo) -> Shard:
+    return open_named_shard(Layout(place.root), place.hash, (place.size, place.documents, place.tokens), tokenizer)
+
+
+def data_path(name: str) -> str:
+    """Name the file in which a job keeps a curator's data."""
+    return work_path(name, "data")

@@ -1,34 +1,165 @@
-"""The stage that copies the documents that stay into new shards, and lists those that go."""
+"""The stage that copies the documents that stay into new shards, and lists those that go.
+
+Each task has a range of the sources' lines. The cuts follow from each source's name, lines and tokens alone. So the
+shards, and with them the id, are the same whatever tasks packed the tokens, and a new source moves few cuts.
+"""
 
 import contextlib
 import heapq
-from collections import Counter
-from collections.abc import Iterator
+import math
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from operator import attrgetter, itemgetter
+from typing import Generic, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from formats.dataset.drops import DropWriter
+from formats.dataset import Snapshot
+from formats.dataset.drops import DropWriter, read_drops
 from formats.dataset.layout import Layout, drops_path, shard_path
 from formats.documents import Documents, Int64
-from formats.hashes import check_file
-from pipelines.curate.verdicts import Verdicts
-from pipelines.job.curating.drop_records import drops_among, earlier_drops
-from pipelines.job.curating.places import open_shard
-from pipelines.job.curating.rewrite_plan import plan_rewrite
-from pipelines.job.curating.signature_files import SignatureFile, SignedRun, taker_of, write_signatures
-from pipelines.job.curating.work_files import read_part
-from pipelines.job.packing.evidence import check_header
-from pipelines.job.packing.shards import ShardSeries
-from pipelines.job.stage import Stage, TaskContext
-from schemas.curation_stages import CurationSettings, RewriteInput, RewriteReceipt, RewriteTask
-from schemas.drops import StoredDrop
-from schemas.errors import DamagedError, NotFoundError
+from formats.hashes import hash_json
+from formats.peers.arrays import even_edges
+from pipelines.curate.batch import NO_COUNTERPART, Verdicts
+from pipelines.job.curating.deduplicate import DECIDE
+from pipelines.job.curating.opening import open_shard, opened_dataset
+from pipelines.job.curating.scan import scanned_shards
+from pipelines.job.curating.signature_files import SignatureFile, SignatureWriter, SignedRun, taker_of
+from pipelines.job.files import read_part
+from pipelines.job.packing.plan import group_pieces
+from pipelines.job.packing.shards import ShardSeries, is_intact
+from pipelines.job.stage import Earlier, Stage, TaskContext
+from schemas.curation_stages import CurationSettings, Dedup, RewriteInput, RewriteReceipt, RewriteTask
 from schemas.job import Job
+from schemas.manifest import Counterpart, DropList, StoredDrop
+from schemas.sources import Piece, Source
 
+T = TypeVar("T")
+
+_LINE_BYTES = 64  # What a line weighs beside its tokens, so that short or dropped records fill a range too.
+_LEAST_RANGE = 16_000  # Bytes.
+_OPENING_TOKENS = 32
 _RUN_TOKENS, _RUN_DOCUMENTS = 1 << 21, 8192
+
+
+class _LineIndex(Generic[T]):
+    """Things that each cover some lines, and were added in the order of those."""
+
+    def __init__(self) -> None:
+        self._things: list[T] = []
+        self._firsts: list[int] = []
+        self._lasts: list[int] = []
+
+    def add(self, thing: T, first: int, last: int) -> None:
+        self._things.append(thing)
+        self._firsts.append(first)
+        self._lasts.append(last)
+
+    def touching(self, start: int, stop: int) -> list[T]:
+        return self._things[bisect_left(self._lasts, start) : bisect_right(self._firsts, stop - 1)]
+
+
+def plan_rewrite(job: Job, earlier: Earlier) -> Iterator[RewriteTask]:
+    dataset = opened_dataset(earlier)
+    shard_size = dataset.manifest.settings["shard_size"]
+    inputs_by_split, decisions = _inputs(job, earlier)
+    earlier_drops = _LineIndex[DropList]()
+    for listed in dataset.drop_lists:
+        earlier_drops.add(listed, listed.first_line, listed.first_line + listed.lines - 1)
+    for index, (first_source, edges, size) in enumerate(_ranges(dataset, max(shard_size // 2, _LEAST_RANGE))):
+        start, stop = edges[0], edges[-1]
+        inputs = [found for split in inputs_by_split for found in split.touching(start, stop)]
+        lists = earlier_drops.touching(start, stop)
+        # No line in the key counts from the first source, so that a new file before these leaves it as it is.
+        read = [(found.scanned.scan, found.scanned.first_line - start, decisions[found.number]) for found in inputs]
+        carried = [(listed.hash, listed.first_line - start) for listed in lists]
+        yield RewriteTask(
+            index=index,
+            key=hash_json(["rewrite", shard_size, [edge - start for edge in edges], read, carried]),
+            size=size,
+            edges=tuple(edges),
+            first_source=first_source,
+            inputs=tuple(inputs),
+            root=dataset.layout.root,
+            earlier_drops=tuple(lists),
+            shard_size=shard_size,
+        )
+
+
+def _inputs(job: Job, earlier: Earlier) -> tuple[list[_LineIndex[RewriteInput]], Sequence[str | None]]:
+    """Index each split's shards by their lines, and give for each shard the hash of its duplicates' verdicts."""
+    shards = scanned_shards(job, earlier)
+    decided: str | None = None
+    decisions: Sequence[str | None] = [None] * len(shards)
+    if CurationSettings.of(job).dedup:
+        (receipt,) = earlier[DECIDE].receipts
+        decided, decisions = receipt.key, receipt.decisions
+    by_split: dict[str, _LineIndex[RewriteInput]] = defaultdict(_LineIndex)
+    for number, (scanned, scan) in enumerate(shards):
+        if scanned.split is not None:
+            found = RewriteInput(scanned=scanned, number=number, decided=decided)
+            by_split[scanned.split].add(
+                found, scanned.first_line + scan.first_line, scanned.first_line + scan.last_line
+            )
+    return list(by_split.values()), decisions
+
+
+def _ranges(dataset: Snapshot, range_size: int) -> Iterator[tuple[int, list[int], int]]:
+    """Yield, for each range, its first source's number, the edges between its sources' lines, and its weight."""
+    sources, width = dataset.sources, dataset.manifest.tokenizer.token_width
+    first_lines, tokens = sources.first_line.tolist(), sources.tokens.tolist()
+
+    def pieces_of(number: int) -> list[Piece]:
+        first, lines = first_lines[number], first_lines[number + 1] - first_lines[number]
+        source = Source(url="", name=sources.name[number], size=tokens[number] * width + lines * _LINE_BYTES, stamp="")
+        cuts = even_edges(lines, source.size, range_size)
+        size = source.size // len(cuts)
+        return [Piece(source=source, size=size, start=first + start, stop=first + stop) for start, stop in cuts]
+
+    number, previous = -1, None
+    for group in group_pieces(map(pieces_of, range(len(tokens))), range_size):
+        number += group[0].source is not previous
+        yield number, [group[0].start, *(piece.stop or 0 for piece in group)], sum(piece.size for piece in group)
+        number, previous = number + len(group) - 1, group[-1].source
+
+
+def earlier_drops(task: RewriteTask) -> Iterator[StoredDrop]:
+    start, stop = task.edges[0], task.edges[-1]
+    for listed in task.earlier_drops:
+        for line, drop in read_drops(Layout(task.root), listed):
+            if start <= line < stop:
+                yield msgspec.structs.replace(drop, line=line - start)
+
+
+def drops_among(verdicts: Verdicts, start: int, documents: Documents, lines: Int64) -> Iterator[StoredDrop]:
+    """Record the drops among some documents, of which the first has the number `start`."""
+    rows = verdicts.between(start, start + len(documents))
+    numbers = rows["document"] - start
+    places = zip(*(column[numbers].tolist() for column in (lines, documents.offsets, documents.lengths)), strict=True)
+    for (_, code, counterpart, its_line, measure), (line, offset, length) in zip(rows.tolist(), places, strict=True):
+        reason, other = verdicts.reasons[code], None
+        if counterpart != NO_COUNTERPART:
+            other = msgspec.structs.replace(verdicts.counterparts[counterpart], line=its_line)
+        shown = min(length, _OPENING_TOKENS) if _needs_opening(reason, other) else 0
+        yield StoredDrop(
+            line=line,
+            reason=reason,
+            tokens=length,
+            measure=None if math.isnan(measure) else round(measure, 6),
+            twin=None if reason == "contaminated" else other,
+            item=other if reason == "contaminated" else None,
+            opening=documents.tokens[offset : offset + shown].tolist() if shown else [],
+        )
+
+
+def _needs_opening(reason: str, other: Counterpart | None) -> bool:
+    """Tell whether a drop is worth its first tokens: not if its text was no cause, nor if the dataset has that text."""
+    has_copy_here = reason == "exact-duplicate" and other is not None and other.dataset is None
+    return reason not in ("sample", "length") and not has_copy_here
 
 
 class _SplitCopy(contextlib.ExitStack):
@@ -57,12 +188,15 @@ class _SplitCopy(contextlib.ExitStack):
                 yield from drops_among(verdicts, start, documents, lines[start:stop])
         self.series.finish()
 
-    def copy_signatures(self, kind: str) -> dict[str, int | None]:
+    def copy_signatures(self, kind: Dedup) -> dict[str, int | None]:
         """Store the new shards' signatures, so that a later job need not compute them."""
         files: dict[str, int | None] = {}
         take = taker_of(self._signatures(kind))
         for entry in self.series.entries:
-            files |= write_signatures(self._layout, entry.hash, kind, take(entry.documents))
+            with SignatureWriter(self._layout, entry.hash, kind) as writer:
+                for rows, lines in take(entry.documents):
+                    writer.add(rows, lines)
+                files |= writer.finish()
         return files
 
     def _add(self, documents: Documents, stays: NDArray[np.bool_], lines: Int64) -> None:
@@ -93,8 +227,7 @@ class _SplitCopy(contextlib.ExitStack):
 
 
 def _run(task: RewriteTask, context: TaskContext) -> RewriteReceipt:
-    layout, kind = Layout(context.job.output), CurationSettings.of(context.job).recipe.dedup
-    dropped_by, dropped_tokens = Counter[str](), Counter[str]()
+    layout, kind = Layout(context.job.output), CurationSettings.of(context.job).dedup
     with contextlib.ExitStack() as stack:
         splits = sorted({str(found.scanned.split) for found in task.inputs})
         copies = [stack.enter_context(_SplitCopy(task, split, context)) for split in splits]
@@ -102,9 +235,6 @@ def _run(task: RewriteTask, context: TaskContext) -> RewriteReceipt:
         drops = heapq.merge(earlier_drops(task), *(copy.copy() for copy in copies), key=attrgetter("line"))
         while some_drops := list(islice(drops, _RUN_DOCUMENTS)):
             writer.add(some_drops)
-            for drop in some_drops:
-                dropped_by[drop.reason] += 1
-                dropped_tokens[drop.reason] += drop.tokens
         drop_list = writer.finish()
     shards = tuple(entry for copy in copies for entry in copy.series.entries)
     files: dict[str, int | None] = {shard_path(entry.hash): entry.size for entry in shards}
@@ -123,22 +253,14 @@ def _run(task: RewriteTask, context: TaskContext) -> RewriteReceipt:
         documents=tuple(sum((copy.documents for copy in copies), nothing).tolist()),
         tokens=tuple(sum((copy.tokens for copy in copies), nothing).tolist()),
         drops=drop_list,
-        dropped_by=dict(dropped_by),
-        dropped_tokens=dict(+dropped_tokens),
+        dropped_by=dict(writer.counts),
+        dropped_tokens=dict(+writer.tokens),
         lost_unknown=sum(copy.lost_unknown for copy in copies),
     )
 
 
 def _accepts(job: Job, task: RewriteTask, receipt: RewriteReceipt) -> bool:
-    layout, tokenizer = Layout(job.output), CurationSettings.of(job).tokenizer
-    try:
-        for shard in receipt.shards:
-            check_header(layout, shard, tokenizer)
-        if receipt.drops:
-            check_file(layout.drops(receipt.drops), receipt.drops)
-    except (DamagedError, NotFoundError):
-        return False
-    return True
+    return is_intact(Layout(job.output), receipt, receipt.shards, CurationSettings.of(job).tokenizer)
 
 
 REWRITE = Stage(

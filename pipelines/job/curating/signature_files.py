@@ -4,8 +4,9 @@ The file is itself a shard, so it is checksummed and can be read in ranges. Each
 its document's line, and in place of a fingerprint it has the hash of the shard that it describes.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,27 +17,43 @@ from formats.documents import Documents, Int64
 from formats.shard.header import damaged
 from formats.shard.reader import Shard
 from formats.shard.writer import ShardWriter
-from schemas.curation_stages import ShardPlace
+from schemas.curation_stages import Dedup, ShardPlace
 from schemas.errors import DatasetError
+from schemas.manifest import Kind
+
+if TYPE_CHECKING:
+    from pipelines.curate.text.reading import Reading
 
 # Some documents' signatures, a row each, and their lines.
 SignedRun = tuple[NDArray[Any], Int64]
 
 
-def write_signatures(layout: Layout, shard: str, kind: str, runs: Iterable[SignedRun]) -> dict[str, int | None]:
-    """Store the signatures of the shard that has a hash, and return the file as a receipt lists it."""
-    path = signatures_path(shard, kind)
-    with storage.writer(layout.url(path)) as file:
-        writer = ShardWriter(file, 2, shard)
-        for rows, lines in runs:
-            writer.add(Documents(rows.ravel(), np.full(len(rows), rows.shape[1])), lines)
-        size = writer.finish("signatures").size
-    return {path: size}
+class SignatureWriter(contextlib.ExitStack):
+    """Writes the signatures of the shard that has a hash. The file appears on `finish`."""
+
+    def __init__(self, layout: Layout, shard: str, dedup: Dedup) -> None:
+        super().__init__()
+        self._path, self._dedup = signatures_path(shard, dedup), dedup
+        self._writer = ShardWriter(self.enter_context(storage.writer(layout.url(self._path))), 2, shard)
+
+    def add(self, rows: NDArray[Any], lines: Int64) -> None:
+        self._writer.add(Documents(rows.ravel(), np.full(len(rows), rows.shape[1])), lines)
+
+    def add_documents(self, reading: "Reading", kind: Kind, lines: Int64) -> None:
+        from pipelines.curate.signatures import signatures_of
+
+        self.add(signatures_of(reading, self._dedup, kind), lines)
+
+    def finish(self) -> dict[str, int | None]:
+        """Publish the file, and return it as a receipt lists it."""
+        size = self._writer.finish("signatures").size
+        self.close()
+        return {self._path: size}
 
 
 class SignatureFile:
     def __init__(self, root: str, shard: ShardPlace, kind: str) -> None:
-        self.path = signatures_path(shard.hash, kind)
+        self.root, self.path = root, signatures_path(shard.hash, kind)
         url = Layout(root).url(self.path)
         if (found := storage.stat(url)) is None:
             raise damaged(url, "it is missing")

@@ -1,41 +1,51 @@
-"""The last stage: check what the tasks made, then write its tables and the manifest.
+"""The last stage of `pack` and `import`: check what the tasks made, then write the tables and the manifest.
 
-Until that last write the earlier version stands whole.
+Until that last write, readers see the earlier version.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
+from formats.dataset import tables
+from formats.dataset.drops import encode_drop_table
 from formats.dataset.layout import Layout
-from formats.dataset.manifest import latest_copy, write_manifest
-from pipelines.curate.selection.selector import idle_warnings
-from pipelines.job.packing.assembly import checked_ledger, write_tables
-from pipelines.job.packing.replacing import as_known, check_replaces
-from pipelines.job.stage import FinishedStage, Stage, TaskContext
+from formats.dataset.manifest import latest_copy, with_id, write_manifest
+from formats.tokenizer import Tokenizer
+from pipelines.curate.curators import commonest_reasons, in_order_of_reasons
+from pipelines.curate.selector import absence_message, idle_warnings
+from pipelines.encode.findings import finding_warnings
+from pipelines.job.packing.counts import PlacedShard, Totals, read_rejects, write_rejects
+from pipelines.job.packing.encode import CONVERT, TOKENIZE
+from pipelines.job.packing.mapping import MAP, TOKENIZE_MAPPED
+from pipelines.job.packing.replacing import as_known, check_replaces, location_hash
+from pipelines.job.packing.shards import adds_up, check_lists, check_shards
+from pipelines.job.stage import Earlier, Stage, TaskContext, stages_of
+from schemas.errors import DatasetError, InputError
 from schemas.job import Job, Receipt, Task
-from schemas.manifest import Manifest
-from schemas.stages import CommitReceipt, EncodeReceipt, PackSettings
+from schemas.manifest import DropList, DropsInfo, Manifest, Provenance, Records, Split
+from schemas.sources import HUB_URL, Source
+from schemas.stages import CommitReceipt, EncodeReceipt, PackSettings, Tally
 
 
 class CommitTask(Task, frozen=True, kw_only=True):
-    """`earlier` are all the stages before, of which the last has written the dataset's shards."""
-
-    earlier: Sequence[FinishedStage[Any, Any]]
+    earlier: Earlier
 
 
-def plan_commit(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> list[CommitTask]:
+def plan_commit(job: Job, earlier: Earlier) -> list[CommitTask]:
     return [CommitTask(index=0, key=job.name, earlier=earlier)]
 
 
 def _run(task: CommitTask, context: TaskContext) -> CommitReceipt:
     job, settings = context.job, PackSettings.of(context.job)
-    ledger = checked_ledger(job, task.earlier[-1])
+    totals = checked_totals(job, task.earlier)
     # Once more, since another job may have committed while this one ran.
-    recipe, sources = msgspec.to_builtins(settings.recipe), as_known(ledger.sources)
+    recipe, sources = msgspec.to_builtins(settings.recipe), as_known(totals.sources)
     current = check_replaces(Layout(job.output), recipe, settings.tokenizer, sources, settings.overwrite)
-    return publish_version(job, task, current, write_tables(job, ledger))
+    return publish_version(job, task, current, write_tables(job, totals))
 
 
 COMMIT = Stage(
@@ -48,9 +58,9 @@ def publish_version(job: Job, task: CommitTask, current: Manifest | None, manife
     layout = Layout(job.output)
     previous = current or latest_copy(layout)
     write_manifest(layout, _after(previous, manifest))
-    receipts = [receipt for stage in task.earlier for receipt in stage.receipts]
+    receipts = [receipt for stage in task.earlier.finished.values() for receipt in stage.receipts]
     run = sum(receipt.job == job.name for receipt in receipts)
-    input_bytes = sum(first.size for first in task.earlier[0].tasks)
+    input_bytes = sum(first.size for first in task.earlier[stages_of(job)[0]].tasks)
     return CommitReceipt(
         key=task.key,
         job=job.name,
@@ -84,3 +94,140 @@ def _after(current: Manifest | None, manifest: Manifest) -> Manifest:
     sequence = current.provenance.sequence + (current.id != manifest.id)
     provenance = msgspec.structs.replace(manifest.provenance, sequence=sequence)
     return msgspec.structs.replace(manifest, provenance=provenance)
+
+
+def tokenizing_stages(job: Job) -> list[Stage[Any, Any]]:
+    """List the stages that make shards of a job's inputs."""
+    recipe = PackSettings.of(job).recipe
+    if recipe.command == "import":
+        return [CONVERT]
+    return [MAP, TOKENIZE_MAPPED] if recipe.maps else [TOKENIZE]
+
+
+def checked_totals(job: Job, earlier: Earlier) -> Totals:
+    """Add up the tasks' receipts, and refuse what must not become a dataset."""
+    settings, layout, totals = PackSettings.of(job), Layout(job.output), Totals()
+    written = next(earlier[stage] for stage in (TOKENIZE, TOKENIZE_MAPPED, CONVERT) if stage in earlier)
+    for finished, receipt in zip(written.tasks, written.receipts, strict=True):
+        totals.add(finished, receipt)
+    _check_files(layout, totals, written.receipts, settings)
+    absent = set.intersection(*(set(receipt.absent_fields) for receipt in written.receipts))
+    if absent and totals.records.read:
+        message = absence_message(absent, "of the inputs", totals.sources, settings.recipe.fields)
+        raise InputError(f"{message} Nothing was committed. Name one of them.")
+    _check_counts(layout, totals, settings.max_rejected)
+    Tokenizer.load(layout.root, settings.tokenizer)  # Reading its files checks them.
+    return totals
+
+
+def nothing_left(records: Records) -> InputError:
+    return InputError(
+        f"No document is left to train on, so nothing was committed: {records.dropped:,} of {records.read:,} records "
+        f"were dropped ({commonest_reasons(records.dropped_by)}). Loosen those settings."
+    )
+
+
+def _check_counts(layout: Layout, totals: Totals, max_rejected: float) -> None:
+    records = totals.records
+    if records.rejected > max_rejected * records.read or (records.rejected and not records.kept):
+        first = next(read_rejects(layout, totals.with_rejects[:1]))
+        raise InputError(
+            f"{records.rejected:,} of {records.read:,} records ({records.rejected / records.read:.2%}) were rejected, "
+            f"and the ceiling is {max_rejected * 100:g}%, so nothing was committed. The first: {first.file}, "
+            f"line {first.line}: {first.reason}. Mend the cause, or raise --max-rejected: finished tasks are reused."
+        )
+    if records.dropped and "train" not in totals.shards:
+        raise nothing_left(records)
+    if not records.kept and totals.findings:
+        raise InputError(" ".join(["No record has anything left to learn.", *finding_warnings(totals.findings)]))
+    if not records.kept:
+        raise InputError(
+            f"No usable record: the inputs hold {records.read:,}, none with any text. Check INPUT and the field."
+        )
+    if "train" not in totals.shards:
+        raise InputError("Every document went to validation, so nothing is left to train on. Lower --val-fraction.")
+
+
+def _check_files(layout: Layout, totals: Totals, receipts: list[EncodeReceipt], settings: PackSettings) -> None:
+    """Check all that the version will name against the files themselves."""
+    shards = [shard for placed in totals.shards.values() for shard, _ in placed]
+    if not adds_up([totals.total], shards):
+        raise DatasetError(
+            "The shards do not hold what the tasks say that they read, so nothing was committed. "
+            f"Delete {layout.url('receipts')} and run the command again."
+        )
+    check_shards(layout, shards, settings.tokenizer)
+    for receipt in receipts:
+        check_lists(layout, receipt)
+
+
+def write_tables(job: Job, totals: Totals) -> Manifest:
+    """Write the tables and the list of rejects, and return the manifest of a first version."""
+    settings, layout = PackSettings.of(job), Layout(job.output)
+    manifest = Manifest(
+        id="",
+        kind=settings.recipe.kind,
+        splits={split: write_split(layout, totals.shards[split]) for split in sorted(totals.shards)},
+        records=totals.records,
+        repaired_records=totals.total.repaired,
+        unknown_tokens=totals.total.unknown_tokens,
+        tokenizer=settings.tokenizer,
+        settings=msgspec.to_builtins(settings.recipe),
+        sources=write_sources(layout, [source.name for source in totals.sources], totals.tallies),
+        rejects=write_rejects(layout, totals.with_rejects) if totals.with_rejects else None,
+        drops=write_drop_table(layout, totals.drop_lists, {}),
+        provenance=Provenance(
+            sequence=1,
+            plan=job.plan,
+            locations=_write_locations(layout, totals),
+            commits=_commits(totals.sources),
+            encoding=settings.encoding,
+            findings=dict(sorted(totals.findings.items())),
+        ),
+    )
+    return with_id(manifest)
+
+
+def _commits(sources: list[Source]) -> dict[str, str]:
+    """Map each Hub dataset among the sources, as `NAME` or `NAME@REVISION`, to the commit that was read."""
+    commits = {}
+    for source in sources:
+        if source.commit and (match := HUB_URL.fullmatch(source.url)):
+            repository, revision, _ = match.groups()
+            commits[f"{repository}@{revision}" if revision else repository] = source.commit
+    return commits
+
+
+def write_split(layout: Layout, placed: list[PlacedShard]) -> Split:
+    shards = [shard for shard, _ in placed]
+    counts = {name: [getattr(shard, name) for shard in shards] for name in ("size", "documents", "tokens")}
+    hashes = bytes.fromhex("".join(shard.hash for shard in shards))
+    first_lines = [first_line for _, first_line in placed]
+    return Split(
+        documents=sum(counts["documents"]),
+        tokens=sum(counts["tokens"]),
+        shards=len(shards),
+        bytes=sum(counts["size"]),
+        lengths=tuple(map(sum, zip_longest(*(shard.lengths for shard in shards), fillvalue=0))),
+        table=layout.put_table(tables.encode({"hash": hashes, **counts, "first_line": first_lines})),
+    )
+
+
+def write_drop_table(layout: Layout, lists: Sequence[DropList], tokens: Mapping[str, int]) -> DropsInfo | UnsetType:
+    if not lists:
+        return UNSET
+    return DropsInfo(table=layout.put_table(encode_drop_table(lists)), tokens=in_order_of_reasons(tokens))
+
+
+def write_sources(layout: Layout, names: Sequence[str], tallies: Sequence[Tally]) -> str:
+    counts = {name: [getattr(tally, name) for tally in tallies] for name in ("lines", "documents", "tokens")}
+    return layout.put_table(tables.encode({"name": tables.encode_names(names), **counts}))
+
+
+def _write_locations(layout: Layout, totals: Totals) -> str:
+    columns: dict[str, Any] = {
+        "hash": b"".join(map(location_hash, totals.sources)),
+        "size": [source.size for source in totals.sources],
+        "split": tables.encode_names([source.split for source in totals.sources]),
+    }
+    return layout.put_table(tables.encode(columns))

@@ -11,25 +11,23 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from formats.dataset.drops import DropWriter
 from formats.dataset.layout import Layout, drops_path, rejects_path, shard_path
 from formats.documents import Documents, Mask
 from formats.tokenizer import Tokenizer
-from pipelines.curate.selection.selector import Selector
+from pipelines.curate.selector import Selector
 from pipelines.encode.accelerator import load_accelerator
 from pipelines.encode.choice import make_encoder
 from pipelines.encode.encoder import Encoder, OversizeRecord
 from pipelines.encode.pretokenized import TokenEncoder
-from pipelines.job.packing import evidence
-from pipelines.job.packing.drop_log import DropLog
-from pipelines.job.packing.findings import FindingLog
-from pipelines.job.packing.rejects import RejectLog
-from pipelines.job.packing.shards import ShardSeries
-from pipelines.job.packing.tallies import PieceTallies
+from pipelines.job.packing.counts import FindingLog, PieceCounts, RejectLog
+from pipelines.job.packing.shards import ShardSeries, is_intact
 from pipelines.job.stage import Stage, TaskContext
 from pipelines.read.pieces import check_unchanged, place, read_pieces
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, joined
 from schemas.errors import InputError
 from schemas.job import Job
+from schemas.manifest import StoredDrop
 from schemas.stages import EncodeReceipt, EncodeTask, PackSettings
 
 
@@ -45,13 +43,13 @@ def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
 
 def encode_task(task: EncodeTask, context: TaskContext, selector: Selector) -> EncodeReceipt:
     settings, layout = PackSettings.of(context.job), Layout(context.job.output)
-    counts, unreported = PieceTallies(len(task.pieces)), task.size
+    counts, unreported = PieceCounts(len(task.pieces)), task.size
     findings = FindingLog(task, settings.stops_at_dropped)
     with (
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "train", settings.spares_cache) as train,
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "val", settings.spares_cache) as val,
         RejectLog(layout, task, settings.skip_errors) as rejects,
-        DropLog(layout) as drops,
+        DropWriter(layout) as drops,
         contextlib.closing(_batches(task, settings, context.tools, selector.parser, counts, drops)) as batches,
         contextlib.closing(context.in_turn(batches)) as turn,
         contextlib.closing(_encoded(task, turn, settings, context.tools, context.threads)) as encoded,
@@ -99,8 +97,8 @@ def _batches(
     settings: PackSettings,
     encoder: Encoder,
     parser: RecordParser,
-    counts: PieceTallies,
-    drops: DropLog,
+    counts: PieceCounts,
+    drops: DropWriter,
 ) -> Generator[RecordBatch, None, None]:
     """Read the task's records. Small files share a batch, since each call of an encoder has a fixed cost."""
 
@@ -111,7 +109,7 @@ def _batches(
             raise InputError(f"{place(task.pieces[piece], record.line)}: {record.reason}") from None
         batch = counts.enter_read(piece, batch)
         if batch.drops:
-            drops.enter(batch)
+            drops.add([StoredDrop(line=line, reason=reason) for line, reason in batch.drops])
         return batch
 
     with contextlib.closing(read_pieces(task.pieces, parser, settings.max_record_size)) as numbered:
@@ -151,7 +149,7 @@ def _encoded(
 
 
 def _accepts(job: Job, task: EncodeTask, receipt: EncodeReceipt) -> bool:
-    """Refuse a receipt that its files belie, and one with rejects or dropped content to a job that must stop there."""
+    """Refuse a receipt whose files differ, and one with rejects or dropped content if this job must stop at them."""
     settings = PackSettings.of(job)
     if len(receipt.tallies) != len(task.pieces):
         return False
@@ -159,7 +157,7 @@ def _accepts(job: Job, task: EncodeTask, receipt: EncodeReceipt) -> bool:
         return False
     if settings.stops_at_dropped and receipt.findings.keys() - {"spelled"}:
         return False
-    return evidence.bears_out(job, task, receipt)
+    return is_intact(Layout(job.output), receipt, receipt.shards, settings.tokenizer)
 
 
 def _load_text_encoder(job: Job) -> Encoder:
@@ -176,7 +174,7 @@ def _load_token_encoder(job: Job) -> Encoder:
     return TokenEncoder(settings.recipe, settings.tokenizer)
 
 
-ENCODE = Stage(
+TOKENIZE = Stage(
     name="Tokenize",
     activity="Packing",
     task_type=EncodeTask,
@@ -187,4 +185,4 @@ ENCODE = Stage(
     accepts=_accepts,
     takes_turns=True,
 )
-CONVERT = replace(ENCODE, name="Convert", activity="Importing", load=_load_token_encoder)
+CONVERT = replace(TOKENIZE, name="Convert", activity="Importing", load=_load_token_encoder)

@@ -7,7 +7,7 @@ one of the two passes lies wholly before or after the edit, so no job commits a 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -15,13 +15,13 @@ import msgspec
 
 from formats.dataset.layout import Layout
 from formats.hashes import hash_json
-from pipelines.curate.selection.selector import Selector
+from pipelines.curate.selector import Selector
 from pipelines.encode.encoder import Encoder
-from pipelines.job.packing.encode import ENCODE, encode_task
+from pipelines.job.files import has_its_files, read_receipt
+from pipelines.job.packing.counts import stopping_error
+from pipelines.job.packing.encode import TOKENIZE, encode_task
 from pipelines.job.packing.process import MapProcesses, Send
-from pipelines.job.packing.rejects import stopping_error
-from pipelines.job.receipts import has_its_files, read_receipt
-from pipelines.job.stage import FinishedStage, Stage, TaskContext, finished_stage
+from pipelines.job.stage import Earlier, Stage, TaskContext
 from pipelines.read.pieces import check_unchanged, read_pieces
 from schemas.errors import InputError
 from schemas.job import Job, Receipt
@@ -40,7 +40,7 @@ def _in_own_process(work: Callable[..., R], task: EncodeTask, context: TaskConte
 
 @lru_cache(maxsize=1)
 def _encoder(job: bytes) -> Encoder:
-    encoder: Encoder = ENCODE.load(load(job, Job))
+    encoder: Encoder = TOKENIZE.load(load(job, Job))
     return encoder
 
 
@@ -58,8 +58,8 @@ def _map(task: EncodeTask, job: Job, threads: int, advance: Send) -> MapReceipt:
     return MapReceipt(key=task.key, job=job.name, mapped=selector.mapped.hexdigest())
 
 
-def _plan_encoding(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> Iterator[MappedTask]:
-    first_pass = finished_stage(job, earlier, MAP)
+def _plan_encoding(job: Job, earlier: Earlier) -> Iterator[MappedTask]:
+    first_pass = earlier[MAP]
     for task, receipt in zip(first_pass.tasks, first_pass.receipts, strict=True):
         fields: dict[str, Any] = msgspec.structs.asdict(task) | {"key": hash_json([task.key, receipt.mapped])}
         yield MappedTask(**fields, mapped=receipt.mapped)
@@ -68,7 +68,7 @@ def _plan_encoding(job: Job, earlier: Sequence[FinishedStage[Any, Any]]) -> Iter
 def _encode(task: MappedTask, job: Job, threads: int, advance: Send) -> EncodeReceipt:
     layout = Layout(job.output)
     receipt = read_receipt(layout, task.key, EncodeReceipt)
-    if receipt and ENCODE.accepts(job, task, receipt) and has_its_files(layout, receipt):
+    if receipt and TOKENIZE.accepts(job, task, receipt) and has_its_files(layout, receipt):
         mapped = _map(task, job, threads, advance).mapped
     else:
         encoder = _encoder(dump(job))
@@ -99,9 +99,9 @@ MAP = Stage(
     unload=MapProcesses.close,
     accepts=_is_of_this_job,
 )
-ENCODE_MAPPED = Stage(
-    name=ENCODE.name,
-    activity=ENCODE.activity,
+TOKENIZE_MAPPED = Stage(
+    name=TOKENIZE.name,
+    activity=TOKENIZE.activity,
     task_type=MappedTask,
     receipt_type=EncodeReceipt,
     plan=_plan_encoding,

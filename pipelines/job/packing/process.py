@@ -25,6 +25,7 @@ from formats.storage import urls
 from formats.storage.waiting import Wait
 from formats.text import visible
 from pipelines.job.process import set_up_process, start_process
+from pipelines.job.stage import import_path
 from schemas.errors import TokenmillError
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ class MapProcesses:
         except IndexError:
             child = start_process(__name__, _ENVIRONMENT | dict(os.environ))
         try:
-            child.send(f"{function.__module__}:{function.__name__}", urls.known_credentials(), *arguments)
+            child.send(import_path(function), urls.known_credentials(), *arguments)
             result = _result(child, hear, waiting)
         except BaseException:
             _end(child)

@@ -1,17 +1,22 @@
-"""Write one split's documents into a series of shards."""
+"""Write one split's documents into a series of shards, and check what a task wrote against its receipt."""
 
 import contextlib
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from formats import storage
-from formats.dataset.layout import Layout
+from formats.dataset.layout import Layout, hash_in, rejects_path
 from formats.documents import Documents, Int64
+from formats.hashes import check_file
+from formats.shard.header import HEADER_SIZE, Header, damaged
 from formats.shard.writer import ShardWriter
+from schemas.errors import DamagedError, DatasetError, NotFoundError
+from schemas.job import Receipt
 from schemas.manifest import TokenizerInfo
-from schemas.stages import ShardEntry
+from schemas.stages import EncodeReceipt, ShardEntry, Tally
 
 _WRITE_AHEAD = 4 << 20
 
@@ -93,3 +98,59 @@ class ShardSeries:
         if self._file.tell() - self._handed_over > _WRITE_AHEAD and storage.is_local(self._layout.root):
             storage.write_ahead(self._file, 0 if self._spares_cache else self._handed_over)
             self._handed_over = self._file.tell()
+
+
+_REDO = "Run the command again, which redoes its task."
+
+
+def adds_up(tallies: Sequence[Tally], shards: Sequence[ShardEntry]) -> bool:
+    """Tell whether the shards hold as many documents and tokens as were read."""
+    read = sum(tally.documents for tally in tallies), sum(tally.tokens for tally in tallies)
+    stored = sum(shard.documents for shard in shards), sum(shard.tokens for shard in shards)
+    return read == stored
+
+
+def check_shards(layout: Layout, shards: Iterable[ShardEntry], tokenizer: TokenizerInfo) -> None:
+    """Refuse unless each shard is there, with the size and the header that its receipt gives."""
+    sizes = {file.url: file.size for file in storage.walk(layout.url("shards"))}
+
+    def check(shard: ShardEntry) -> None:
+        url = layout.shard(shard.hash)
+        if sizes.get(url) != shard.size:
+            raise DatasetError(
+                f"{url} is gone since its task ended, so nothing was committed. "
+                "Check that every worker sees the same --output, and run the command again."
+            )
+        _check_header(layout, shard, tokenizer)
+
+    for _ in storage.in_parallel(check, dict.fromkeys(shards), layout.root):
+        pass
+
+
+def is_intact(layout: Layout, receipt: Receipt, shards: Iterable[ShardEntry], tokenizer: TokenizerInfo) -> bool:
+    """Tell whether an earlier job's receipt still agrees with its files."""
+    try:
+        check_lists(layout, receipt)
+        for shard in shards:
+            _check_header(layout, shard, tokenizer)
+    except (DamagedError, NotFoundError):
+        return False
+    return True
+
+
+def check_lists(layout: Layout, receipt: Receipt) -> None:
+    """Check the task's list of rejects, and those of its files that are named by their hash."""
+    if isinstance(receipt, EncodeReceipt) and receipt.rejects:
+        check_file(layout.url(rejects_path(receipt.key)), receipt.rejects, _REDO)
+    for path in receipt.files:
+        if name := hash_in(path):
+            check_file(layout.url(path), name, _REDO)
+
+
+def _check_header(layout: Layout, shard: ShardEntry, tokenizer: TokenizerInfo) -> None:
+    url = layout.shard(shard.hash)
+    page = storage.read(url, 0, HEADER_SIZE)
+    header = Header.decode(page, shard.size, url)
+    found = (page[-16:].hex(), header.documents, header.tokens, header.fingerprint, header.width)
+    if found != (shard.hash, shard.documents, shard.tokens, tokenizer.fingerprint, tokenizer.token_width):
+        raise damaged(url, "its header differs from its task's receipt")

@@ -14,13 +14,12 @@ import tokenmill
 from formats.documents import Documents
 from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate import benchmark_items
+from pipelines.curate.batch import Batch, Verdicts
 from pipelines.curate.contamination import NO_TEXT, QuoteIndex
-from pipelines.curate.judge import Judge
+from pipelines.curate.decontaminate import Decontaminate
 from pipelines.curate.phrases import Phrases
-from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.curate.text.texts import Texts
 from pipelines.curate.text.words import words_of
-from schemas.curation_stages import CurationRecipe
 from schemas.errors import InputError
 from tests.support.commands import pack
 from tests.support.curation import made_up, made_up_chinese, reasons_of, rewrapped, texts_of
@@ -93,8 +92,9 @@ def search(folder, items, texts, tokenizer=TOKENIZER):
     """Give the line of the item that each text quotes, or None, and the number of items that go unchecked."""
     resolved = resolve_tokenizer(str(tokenizer), needs_eos=False, warn=print)
     info, stored = benchmark_items.read_benchmarks([str(put(folder / "b.jsonl", items))], (), resolved, print)
-    reading = Reading(Documents.of(resolved.engine.encode(texts)), TextReader(resolved))
-    rows = Judge(CurationRecipe(), stored).judge(reading, 0, is_training=True).rows
+    batch = Batch.of(Documents.of(resolved.engine.encode(texts)), resolved)
+    Decontaminate({}, stored).apply(batch)
+    rows = Verdicts.joined(batch.verdicts).rows
     lines = dict(zip(rows["document"].tolist(), rows["line"].tolist(), strict=True))
     return [lines.get(number) for number in range(len(texts))], info.unchecked
 

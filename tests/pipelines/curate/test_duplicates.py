@@ -8,12 +8,11 @@ import pytest
 import tokenmill
 from formats.documents import Documents
 from formats.tokenizer.resolve import resolve_tokenizer
-from pipelines.curate.minhash import minhashes
-from pipelines.curate.signatures import EXACT_SIZE, signatures_of
+from pipelines.curate.signatures import EXACT_SIZE, minhashes, signatures_of
 from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.curate.text.texts import Texts
 from pipelines.curate.text.words import words_of
-from pipelines.job.curating import linking
+from pipelines.job.curating import deduplicate
 from tests.support import chats
 from tests.support.commands import pack
 from tests.support.curation import curate, jaccard, made_up, made_up_chinese, reasons_of, rewrapped, texts_of, twins_of
@@ -85,8 +84,8 @@ def test_a_chain_loses_no_document_to_an_unlike_one(tmp_path):
 
 @pytest.mark.parametrize(("block", "partition"), [(100_000, 4_000_000), (64, 1000), (7, 3000)])
 def test_any_blocks_decide_as_one_plain_loop(tmp_path, monkeypatch, block, partition):
-    monkeypatch.setattr(linking, "BLOCK_DOCUMENTS", block)
-    monkeypatch.setattr(linking, "_PARTITION_KEYS", partition)
+    monkeypatch.setattr(deduplicate, "BLOCK_DOCUMENTS", block)
+    monkeypatch.setattr(deduplicate, "_PARTITION_KEYS", partition)
     chance, texts = random.Random(0), [made_up(seed, 150) for seed in range(15)]
     for seed in range(285):
         texts.append(edited(chance.choice(texts), chance.choice([0, 0.01, 0.02, 0.03]), seed))

@@ -9,13 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipelines.curate.quality import filters
+from pipelines.curate.filters import thresholds_of
+from pipelines.curate.quality import rules
 from pipelines.curate.quality.decoding import decode, room_for
-from pipelines.curate.quality.filters import PASSED, QualityFilters
+from pipelines.curate.quality.rules import PASSED, QualityFilters
 from pipelines.curate.quality.splitting import split_words
 from pipelines.curate.text.characters import character_classes
 from pipelines.curate.text.texts import Texts
-from schemas.rules import RULES, thresholds_of
+from schemas.rules import RULES
 from tests.support.commands import pack, tokenmill
 from tests.support.curation import made_up, reasons_of
 from tests.support.files import STORIES, put, stories
@@ -136,7 +137,7 @@ def test_a_very_long_text_is_measured_in_parts(monkeypatch, gap):
     texts = [gap.join(f"{made_up(seed, 40)} to the end." for seed in range(300)), "the cat", "and so on. " * 5000]
     judge = QualityFilters(thresholds_of(FILTERS, ["max-5-grams=off"])).judge
     verdicts, measures = judge(Texts.of(texts))
-    monkeypatch.setattr(filters, "_PART_SIZE", 9000)
+    monkeypatch.setattr(rules, "_PART_SIZE", 9000)
     in_parts = judge(Texts.of(texts))
     assert in_parts[0].tolist() == verdicts.tolist()
     assert in_parts[1][0, :2].tolist() == measures[0, :2].tolist()

@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.compute
 import pytest
 
-from pipelines.curate.selection.selector import Selector
+from pipelines.curate.selector import Selector
 from pipelines.read.columns import DecimalCommaText, parse_rows
 from pipelines.read.records import BadRecord, Dropped
 from schemas.conditions import parse_condition

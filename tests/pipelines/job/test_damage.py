@@ -10,8 +10,7 @@ import pytest
 from formats.dataset.layout import Layout
 from formats.hashes import with_checksum
 from pipelines import api
-from pipelines.job.files import read_job, read_plan
-from pipelines.job.receipts import read_receipt
+from pipelines.job.files import read_job, read_plan, read_receipt
 from schemas.errors import DamagedError, DatasetError
 from schemas.job import Receipt, Task
 from schemas.stored import load
@@ -39,10 +38,6 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def as_the_release_wrote(receipt):
-    return {key: receipt[key] for key in ("key", "job", "shards", "tallies")}
-
-
 def with_a_digit_changed(text):
     """Yield the text with each of its numbers one more and one less, and with a digit of each hash changed."""
     for match in re.finditer(r'(?<=[:,\[])\d+|(?<!"job":")(?<=["/])[0-9a-f]{32}', text):
@@ -51,12 +46,11 @@ def with_a_digit_changed(text):
         yield from (f"{text[: match.start()]}{other}{text[match.end() :]}" for other in others)
 
 
-@pytest.mark.parametrize("written_by", [dict, as_the_release_wrote])
-def test_a_task_whose_receipt_has_a_changed_digit_is_done_again(source, out, written_by):
+def test_a_task_whose_receipt_has_a_changed_digit_is_done_again(source, out):
     worker, (task,) = begun(source, out, **SKIPPING)
     _, _, right = worker.do_task(0, task, 1)
     (path,) = out.glob("receipts/*.json")
-    whole = json.dumps(written_by(json.loads(path.read_text())), separators=(",", ":"))
+    whole = json.dumps(json.loads(path.read_text()), separators=(",", ":"))
     path.write_text(whole)
     worker.do_task(0, task, 1)
     assert path.read_text() == whole
@@ -68,12 +62,11 @@ def test_a_task_whose_receipt_has_a_changed_digit_is_done_again(source, out, wri
         assert path.read_text() != text
 
 
-@pytest.mark.parametrize("written_by", [dict, as_the_release_wrote])
-def test_a_task_whose_list_of_rejects_is_damaged_is_done_again(source, out, written_by):
+def test_a_task_whose_list_of_rejects_is_damaged_is_done_again(source, out):
     worker, (task,) = begun(source, out, **SKIPPING)
     worker.do_task(0, task, 1)
     (receipt,), (rejects,) = out.glob("receipts/*.json"), out.glob("receipts/*.rejects")
-    whole_receipt, whole = json.dumps(written_by(json.loads(receipt.read_text()))), rejects.read_text()
+    whole_receipt, whole = receipt.read_text(), rejects.read_text()
     for text in [*with_a_digit_changed(whole[:5] + '""]'), "", whole * 2, whole[:-5]]:
         receipt.write_text(whole_receipt)
         rejects.write_text(text)

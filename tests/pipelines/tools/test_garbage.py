@@ -8,13 +8,12 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from pipelines import api
-from pipelines.job.curating.prepare import prepare_curate, prepare_pack
+from pipelines.curate.curators import CurateConfig, PackConfig
 from pipelines.job.files import collect, read_plan
+from pipelines.job.prepare import prepare_curate, prepare_pack
 from pipelines.job.worker import Worker
 from pipelines.read.inputs import find_sources
 from pipelines.tools import garbage
-from schemas.curate import CurateConfig
-from schemas.pack import PackConfig
 from tests.support.commands import pack, tokenmill
 from tests.support.files import TOKENIZER, put, stories
 from tests.support.jobs import begun, files_of

@@ -4,12 +4,11 @@ import json
 import random
 import shutil
 
-import numpy as np
 import pytest
 
 import tokenmill
 from formats.hashes import hash_bytes
-from pipelines.curate import verdicts
+from pipelines.curate.batch import Verdicts
 from tests.support.commands import pack, pack_arguments, runner, spawn
 from tests.support.commands import tokenmill as command
 from tests.support.curation import curate, made_up, mixed_corpus, reasons_of, texts_of, twins_of
@@ -171,17 +170,10 @@ def test_a_signatures_definition_changes_only_with_its_suffix(tmp_path):
     assert (stored.suffix, hash_bytes(stored.read_bytes())) == (".near2", "56a058dc93025b82d3eeb5a3a16c507f")
 
 
-def test_a_reason_that_a_later_release_adds_changes_no_stored_verdict(monkeypatch):
-    rows = verdicts.blank_verdicts(np.arange(3))
-    reasons = ["length", "near-duplicate", "length"]
-    rows["reason"] = [verdicts.REASON_CODES[reason] for reason in reasons]
-    stored = verdicts.Verdicts(rows, []).encode()
-    later = ("blocked", *verdicts.REASONS[:3], "language", *verdicts.REASONS[3:])
-    monkeypatch.setattr(verdicts, "REASONS", later)
-    monkeypatch.setattr(verdicts, "REASON_CODES", {reason: code for code, reason in enumerate(later)})
-    read = verdicts.Verdicts.decode(stored)
-    assert [later[code] for code in read.rows["reason"]] == reasons
-    assert read.encode() == stored
+def test_stored_verdicts_name_their_reasons():
+    stored = [Verdicts.on([0, 2], "length").encode(), Verdicts.on([1], "a later reason").encode()]
+    rows, reasons, _ = Verdicts.joined(list(map(Verdicts.decode, stored)))
+    assert [reasons[code] for code in rows["reason"]] == ["length", "a later reason", "length"]
 
 
 def test_each_sample_of_a_sample_takes_its_share(story_data, tmp_path):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import tokenmill
-from pipelines.job.curating import linking
+from pipelines.job.curating import deduplicate
 from tests.support.commands import finish, pack, pack_arguments, start, wait_for
 from tests.support.commands import tokenmill as command
 from tests.support.curation import curate, made_up, mixed_corpus
@@ -22,7 +22,7 @@ def mixed(tmp_path_factory):
 
 
 def in_small_blocks(*arguments):
-    linking.BLOCK_DOCUMENTS = 100
+    deduplicate.BLOCK_DOCUMENTS = 100
     run_command("tokenmill", *arguments)
 
 

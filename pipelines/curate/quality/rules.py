@@ -8,10 +8,14 @@ import numpy as np
 from formats.documents import Int64, Mask
 from pipelines.curate.compiled import Hashes, first_equals, helper, kernel
 from pipelines.curate.quality.decoding import decode, room_for
-from pipelines.curate.quality.fineweb import measure_fineweb
-from pipelines.curate.quality.gopher import measure_gopher, stop_word_hashes
-from pipelines.curate.quality.repetition import measure_repetition
-from pipelines.curate.quality.spans import Measures, span_hashes
+from pipelines.curate.quality.measures import (
+    Measures,
+    measure_fineweb,
+    measure_gopher,
+    measure_repetition,
+    span_hashes,
+    stop_word_hashes,
+)
 from pipelines.curate.quality.splitting import split_words
 from pipelines.curate.text.characters import Bytes, Classes, character_classes
 from pipelines.curate.text.texts import Texts

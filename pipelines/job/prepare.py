@@ -1,44 +1,43 @@
-"""All that comes before a job's first stage: settle the tokenizer, check a sample and plan the tasks."""
+"""The stages of each command's job, and all that comes before the first: the tokenizer, a sample and the plan."""
 
 import contextlib
-import secrets
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from formats.dataset import Snapshot
 from formats.dataset.layout import Layout
 from formats.hashes import hash_bytes, hash_json
 from formats.peers import read_documents
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.resolve import resolve_tokenizer
-from formats.tokenizer.tokenizer import stored_paths
-from pipelines.curate.selection.functions import UserFunction
-from pipelines.curate.selection.selector import Selector, absence_message
+from pipelines.curate.curator import Context
+from pipelines.curate.curators import CurateConfig, PackConfig, chosen_curators, plan_curators
+from pipelines.curate.selector import Selector, UserFunction, absence_message
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.fidelity import loss_warning
 from pipelines.encode.sample import draw_sample
+from pipelines.job.curating.commit import COMMIT_CURATED
+from pipelines.job.curating.deduplicate import DECIDE, GROUP_KEYS, MATCH_KEYS
+from pipelines.job.curating.opening import OPEN, data_path, open_task
+from pipelines.job.curating.rewrite import REWRITE
+from pipelines.job.curating.scan import SCAN
+from pipelines.job.packing.commit import COMMIT, tokenizing_stages
 from pipelines.job.packing.plan import cut_chats, plan_tasks
 from pipelines.job.packing.process import MapProcesses
-from pipelines.job.packing.replacing import as_known, check_replaces
-from pipelines.job.stage import PlannedJob
+from pipelines.job.packing.replacing import as_known, check_replaces, known_sources
+from pipelines.job.stage import PlannedJob, Stages, new_job
 from pipelines.read.pieces import cut_records
 from pipelines.read.token_files import TokenSources
-from schemas.job import Job
+from schemas.curation_stages import CurationSettings
+from schemas.job import Job, Task
 from schemas.manifest import Manifest
-from schemas.pack import ImportConfig, JobConfig, PackConfig
+from schemas.pack import ImportConfig, JobConfig
 from schemas.sources import Piece, Source
-from schemas.stages import DatasetRecipe, EncodeTask, MapFunction, PackSettings
-
-PACK_STAGES = ("pipelines.job.packing.encode:ENCODE", "pipelines.job.packing.commit:COMMIT")
-MAP_STAGES = (
-    "pipelines.job.packing.mapping:MAP",
-    "pipelines.job.packing.mapping:ENCODE_MAPPED",
-    "pipelines.job.packing.commit:COMMIT",
-)
-IMPORT_STAGES = ("pipelines.job.packing.encode:CONVERT", "pipelines.job.packing.commit:COMMIT")
+from schemas.stages import DatasetRecipe, MapFunction, PackSettings
 
 # Bytes of input. Writing into the same few pages again and again is faster than filling the page cache. But a small
 # dataset is worth keeping there for the run that follows, and so are shards that curation reads at once.
@@ -47,38 +46,59 @@ _SPARE_CACHE_FROM = 1_000_000_000
 _SELECTION_VERSION = 2
 
 Warn = Callable[[str], None]
-SettingsChange = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+def stages(job: Job) -> Stages:
+    """List a job's stages. Its settings have a `recipe` if it tokenizes, and a `curation` if it has curators."""
+    tokenizing = tokenizing_stages(job) if "recipe" in job.settings else []
+    if "curation" not in job.settings:
+        return [*tokenizing, COMMIT]
+    deduplicating: Stages = [GROUP_KEYS, MATCH_KEYS, DECIDE] if CurationSettings.of(job).dedup else []
+    return [*tokenizing, OPEN, SCAN, *deduplicating, REWRITE, COMMIT_CURATED]
+
+
+class _Curation(NamedTuple):
+    """A job's curators, and the content of the files that they need, by path."""
+
+    settings: CurationSettings
+    contents: dict[str, bytes]
+
+
+def _plan_curation(config: PackConfig | CurateConfig, command: str, context: Context) -> _Curation:
+    curators, stored = plan_curators(chosen_curators(config, command), context)
+    settings = CurationSettings(curators=curators, tokenizer=context.tokenizer.info, overwrite=config.overwrite)
+    return _Curation(settings, {data_path(name): data for name, data in stored.items()})
+
+
+def prepare_curate(config: CurateConfig, url: str, warn: Warn) -> PlannedJob:
+    """`url` names the very version to curate."""
+    dataset, layout = Snapshot.open(url), Layout(urls.normalize(config.output))
+    manifest = dataset.manifest
+    curation = _plan_curation(config, "curate", Context(dataset.tokenizer, manifest.settings.get("curation", []), warn))
+    settings = curation.settings.applied_to(manifest.settings)
+    check_replaces(layout, settings, manifest.tokenizer, known_sources(dataset), config.overwrite)
+    tasks, width = [open_task(dataset.layout.root, manifest)], sum(split.shards for split in manifest.splits.values())
+    return _planned_job(layout, dataset.tokenizer, tasks, None, curation, width)
 
 
 def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> PlannedJob:
-    return plan_pack(config, sources, choose_tokenizer(config, warn), dict, warn)
-
-
-def plan_pack(
-    config: PackConfig, sources: list[Source], tokenizer: Tokenizer, finally_set: SettingsChange, warn: Warn
-) -> PlannedJob:
-    """Plan a pack. `finally_set` gives, for the recipe's settings, those that the committed version will have."""
     if not config.maps:
-        return _plan_pack(config, sources, tokenizer, finally_set, warn, None)
+        return _plan_pack(config, sources, warn, None)
     with contextlib.ExitStack() as on_failure:
         processes = on_failure.enter_context(contextlib.closing(MapProcesses()))
-        planned = _plan_pack(config, sources, tokenizer, finally_set, warn, processes)
+        planned = _plan_pack(config, sources, warn, processes)
         on_failure.pop_all()
     return planned._replace(tools=processes)
 
 
-def _plan_pack(
-    config: PackConfig,
-    sources: list[Source],
-    tokenizer: Tokenizer,
-    finally_set: SettingsChange,
-    warn: Warn,
-    processes: MapProcesses | None,
-) -> PlannedJob:
+def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes: MapProcesses | None) -> PlannedJob:
+    tokenizer, curation = choose_tokenizer(config, warn), None
+    if config.where or config.maps or chosen_curators(config, "pack"):
+        curation = _plan_curation(config, "pack", Context(tokenizer, [], warn))
     recipe = choose_recipe(config, processes.call(_identities, config.maps) if processes else ())
     layout, encoder = Layout(urls.normalize(config.output)), make_encoder(recipe, tokenizer)
-    settings = finally_set(msgspec.to_builtins(recipe))
-    current = check_replaces(layout, settings, tokenizer.info, as_known(sources), config.overwrite)
+    final = curation.settings.applied_to(msgspec.to_builtins(recipe)) if curation else msgspec.to_builtins(recipe)
+    current = check_replaces(layout, final, tokenizer.info, as_known(sources), config.overwrite)
     if current and _has_older_encoding(current, recipe, encoder.version):
         warn(
             f"{layout.root} was packed with version {current.provenance.encoding} of the {recipe.kind} encoding, and "
@@ -97,20 +117,18 @@ def _plan_pack(
     tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint, cut, encoder.version)
     if recipe.where or recipe.maps:
         tasks = [msgspec.structs.replace(task, key=hash_json([task.key, _SELECTION_VERSION])) for task in tasks]
-    job = _new_job(
+    settings = _pack_settings(
         config,
-        MAP_STAGES if recipe.maps else PACK_STAGES,
         recipe,
         tokenizer,
-        tasks,
         accelerate=accelerator is not None,
         encoding=encoder.version,
         stops_at_dropped=config.on_dropped_content == "fail",
-        spares_cache=size >= _SPARE_CACHE_FROM and not config.curates,
+        spares_cache=size >= _SPARE_CACHE_FROM and not curation,
     )
     if accelerator and not processes:
         encoder = make_encoder(recipe, tokenizer, accelerator)
-    return PlannedJob(job, tasks, tokenizer.stored_files(), encoder)
+    return _planned_job(layout, tokenizer, tasks, settings, curation, len(tasks))._replace(tools=encoder)
 
 
 def _checked_sample(
@@ -152,41 +170,31 @@ def prepare_import(config: ImportConfig, sources: list[Source], warn: Warn) -> P
     tasks = plan_tasks(found.sources, recipe, tokenizer.info.fingerprint, found.cut)
     if not config.append_eos:
         _warn_if_open_ended(tasks[0].pieces[0], tokenizer.info.eos_id, config.max_record_size, warn)
-    job = _new_job(config, IMPORT_STAGES, recipe, tokenizer, tasks, accelerate=False)
-    return PlannedJob(job, tasks, tokenizer.stored_files())
+    return _planned_job(layout, tokenizer, tasks, _pack_settings(config, recipe, tokenizer, accelerate=False), None, 1)
 
 
-def _new_job(
-    config: JobConfig,
-    stages: tuple[str, ...],
-    recipe: DatasetRecipe,
+def _pack_settings(config: JobConfig, recipe: DatasetRecipe, tokenizer: Tokenizer, **others: Any) -> PackSettings:
+    limits = {name: getattr(config, name) for name in ("max_rejected", "max_record_size", "overwrite")}
+    return PackSettings(
+        recipe=recipe, tokenizer=tokenizer.info, skip_errors=config.on_error == "skip", **limits, **others
+    )
+
+
+def _planned_job(
+    layout: Layout,
     tokenizer: Tokenizer,
-    tasks: Sequence[EncodeTask],
-    accelerate: bool,
-    encoding: int = 1,
-    stops_at_dropped: bool = False,
-    spares_cache: bool = False,
-) -> Job:
-    settings = PackSettings(
-        recipe=recipe,
-        tokenizer=tokenizer.info,
-        skip_errors=config.on_error == "skip",
-        max_rejected=config.max_rejected,
-        max_record_size=config.max_record_size,
-        overwrite=config.overwrite,
-        accelerate=accelerate,
-        encoding=encoding,
-        stops_at_dropped=stops_at_dropped,
-        spares_cache=spares_cache,
-    )
-    return Job(
-        name=secrets.token_hex(16),
-        output=urls.normalize(config.output),
-        stages=stages,
-        plan=hash_bytes("".join(task.key for task in tasks).encode()),
-        files=tuple(stored_paths(tokenizer.info).values()),
-        settings=msgspec.to_builtins(settings),
-    )
+    tasks: Sequence[Task],
+    packing: PackSettings | None,
+    curation: _Curation | None,
+    width: int,
+) -> PlannedJob:
+    settings, contents = msgspec.to_builtins(packing or {}), tokenizer.stored_files()
+    plan = hash_bytes("".join(task.key for task in tasks).encode())
+    if curation:
+        settings["curation"] = msgspec.to_builtins(curation.settings)
+        contents, plan = contents | curation.contents, hash_json([plan, curation.settings.recipe])
+    job = new_job(stages, output=layout.root, plan=plan, files=tuple(contents), width=width, settings=settings)
+    return PlannedJob(job, tasks, contents)
 
 
 def _import_tokenizer(config: ImportConfig, warn: Warn) -> Tokenizer:

@@ -14,7 +14,7 @@ import numpy as np
 from pipelines.read.columns import DecimalCommaText, NarrowFloat
 from pipelines.read.records import BadRecord, describe
 from schemas.conditions import Condition, Operand, operands_of, values_of
-from schemas.quotes import quote
+from schemas.errors import quote
 from schemas.spellings import (
     Number,
     Timestamp,

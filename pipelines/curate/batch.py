@@ -1,0 +1,140 @@
+"""A run of documents as the curators see it, and their verdicts in the form in which one stage tells another."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+from formats.documents import Documents, Int64, Mask
+from formats.tokenizer import Tokenizer
+from schemas.manifest import Counterpart
+from schemas.stored import dump, load
+
+if TYPE_CHECKING:
+    from pipelines.curate.text.reading import Reading, TextReader
+
+NO_COUNTERPART = -1
+# `line` is the counterpart's, so that all the twins in one file share an entry. A `measure` of NaN is none.
+_VERDICT = np.dtype(
+    [("document", "<i8"), ("reason", "<i4"), ("counterpart", "<i4"), ("line", "<i8"), ("measure", "<f8")]
+)
+
+
+class Verdicts(NamedTuple):
+    """A row for each document that goes, in order. Its `reason` and its `counterpart` are places in these lists."""
+
+    rows: NDArray[Any]
+    reasons: list[str]
+    counterparts: list[Counterpart]
+
+    @classmethod
+    def on(cls, documents: ArrayLike, *reasons: str) -> "Verdicts":
+        """Make a verdict for each of these documents, with the first of the reasons."""
+        rows = np.zeros(np.shape(documents), _VERDICT)
+        rows["document"], rows["counterpart"], rows["measure"] = documents, NO_COUNTERPART, np.nan
+        return cls(rows, list(reasons), [])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Verdicts"]) -> "Verdicts":
+        """Join verdicts on different documents of one shard."""
+        rows, counterparts = [np.empty(0, _VERDICT)], list[Counterpart]()
+        reasons = sorted({reason for part in parts for reason in part.reasons})
+        for part in parts:
+            rows.append(part.rows.copy())
+            rows[-1]["reason"] = np.array(list(map(reasons.index, part.reasons)), np.int32)[part.rows["reason"]]
+            rows[-1]["counterpart"][part.rows["counterpart"] != NO_COUNTERPART] += len(counterparts)
+            counterparts += part.counterparts
+        whole = np.concatenate(rows)
+        return cls(whole[np.argsort(whole["document"], kind="stable")], reasons, counterparts)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Verdicts":
+        lists, _, rows = data.partition(b"\n")
+        return cls(np.frombuffer(rows, _VERDICT), *load(lists, tuple[list[str], list[Counterpart]]))
+
+    def encode(self) -> bytes:
+        return dump([self.reasons, self.counterparts]) + b"\n" + self.rows.tobytes()
+
+    def between(self, start: int, stop: int) -> NDArray[Any]:
+        first, last = (bisect_left(self.rows["document"], edge) for edge in (start, stop))
+        return self.rows[first:last]
+
+    def keeps(self, start: int, stop: int) -> Mask:
+        """Tell, for each document from `start` to `stop`, whether it stays."""
+        stays = np.ones(stop - start, bool)
+        stays[self.between(start, stop)["document"] - start] = False
+        return stays
+
+
+class Batch:
+    """Consecutive documents of one split. Their tokens and their text are read only if a curator asks for them."""
+
+    def __init__(
+        self,
+        lengths: Int64,
+        read: Callable[[], Documents],
+        text_reader: Callable[[], "TextReader"],
+        is_training: bool = True,
+        first: int = 0,
+    ) -> None:
+        """`first` is the first document's number in its shard."""
+        self.lengths, self.is_training = lengths, is_training
+        self._read, self._text_reader, self._first = read, text_reader, first
+        self._is_kept = np.ones(len(lengths), bool)
+        self.verdicts: list[Verdicts] = []
+
+    @classmethod
+    def of(cls, documents: Documents, tokenizer: Tokenizer) -> "Batch":
+        return cls(documents.lengths, lambda: documents, lambda: text_reader_for(tokenizer))
+
+    @property
+    def left(self) -> Int64:
+        """The numbers of the documents that no curator has dropped so far. A costly one looks at these alone."""
+        return np.flatnonzero(self._is_kept)
+
+    @cached_property
+    def reading(self) -> "Reading":
+        """The documents' tokens, texts and words, as arrays for compiled loops."""
+        from pipelines.curate.text.reading import Reading
+
+        return Reading(self._read(), self._text_reader())
+
+    @property
+    def texts(self) -> list[str]:
+        """Each document's text, without its special tokens."""
+        return [str(text, "utf-8", "replace") for text in self._encoded_texts()]
+
+    def in_sample(self, share: float, seed: int) -> Mask:
+        """Choose a share of the documents by a hash of their text."""
+        limit = int(share * 2**64)
+        return np.array([xxhash.xxh3_64_intdigest(text, seed) < limit for text in self._encoded_texts()], bool)
+
+    def drop(
+        self, which: ArrayLike, reason: str, measures: ArrayLike = np.nan, counterparts: Sequence[Counterpart] = ()
+    ) -> None:
+        """Drop documents, given by their numbers or by a flag for each. One that has a reason already keeps it.
+
+        `why` shows the `measures` and `counterparts`, which have an entry for each document that is given.
+        """
+        numbers = np.arange(len(self.lengths))[np.asarray(which)]
+        verdicts = Verdicts.on(self._first + numbers, reason)
+        verdicts.rows["measure"] = measures
+        if counterparts:
+            verdicts.rows["counterpart"] = range(len(counterparts))
+            verdicts.rows["line"] = [counterpart.line for counterpart in counterparts]
+        self.verdicts.append(Verdicts(verdicts.rows[self._is_kept[numbers]], [reason], list(counterparts)))
+        self._is_kept[numbers] = False
+
+    def _encoded_texts(self) -> list[memoryview]:
+        data, starts, stops = self.reading.texts
+        return [data.data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
+def text_reader_for(tokenizer: Tokenizer) -> "TextReader":
+    from pipelines.curate.text.reading import TextReader
+
+    return TextReader(tokenizer)

@@ -1,1 +1,0 @@
-"""`--where` and `--map`: the choice among records, before they are tokenized."""
