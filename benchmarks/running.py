@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from benchmarks.measure import Bench, Finding, medians, ours, peer, probe, run
-from runner.models.presets import PRESETS
+from runner.models.configs import PRESETS
 from tokenmill import Loader, open_dataset
 
 

@@ -11,8 +11,7 @@ from typing import Any
 import msgspec
 
 from formats.keywords import Location, Locations, configure, given_settings, notes_waits, takes_settings
-from runner.train.ranks.launch import require_torch, run_on_ranks
-from runner.train.ranks.stop_request import StopRequest
+from runner.train.ranks.launch import StopRequest, require_torch, run_on_ranks
 from schemas.reporter import Reporter, WarningKeeper
 from schemas.results import ExportResult
 from schemas.run_results import BatchResult, CompareResult, EvalResult, SampleResult, StepsResult, TrainResult
@@ -45,31 +44,29 @@ def sample(model: Location | None = None, **settings: Any) -> SampleResult:
     """Generate text. The keywords are the flags of `runner sample`."""
     config = configure(SampleConfig, {"model": model, **settings})
     require_torch()
-    from runner.evaluate.sample import sample
+    from runner.evaluate.evaluation import sample
 
     return SampleResult(text=sample(config))
 
 
 def batch(run: Location, *, step: int, ids: bool = False) -> BatchResult:
     """Give a step's rows as text, or as `ids`, with each document's source file and line. Steps count from 1."""
-    from runner.evaluate.tracing import trace
-    from runner.train.folder import parse_run
+    from runner.evaluate.inspection import trace
 
-    return trace(parse_run(os.fspath(run))[0], step, ids)
+    return trace(os.fspath(run), step, ids)
 
 
 @notes_waits
 def find_steps(run: Location, text: str, *, reporter: Reporter | None = None) -> StepsResult:
     """Give the steps that trained on a text, as `runner find` does: up to the last checkpoint, or to `RUN#STEP`."""
-    from runner.evaluate.tracing import find_steps
-    from runner.train.folder import parse_run
+    from runner.evaluate.inspection import find_steps
 
-    return find_steps(*parse_run(os.fspath(run)), text, WarningKeeper(reporter))
+    return find_steps(os.fspath(run), text, WarningKeeper(reporter))
 
 
 def compare(runs: Location | Iterable[Location], *, output: Location | None = None) -> CompareResult:
     """Give the settings in which runs differ, and their losses. With an `output`, draw their curves there as SVG."""
-    from runner.evaluate.comparison import compare
+    from runner.evaluate.inspection import compare
 
     locations = [runs] if isinstance(runs, str | os.PathLike) else runs
     return compare([os.fspath(location) for location in locations], None if output is None else os.fspath(output))

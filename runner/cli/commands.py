@@ -1,4 +1,4 @@
-"""The subcommands. Each imports the library when it runs, so that `--help` does not wait for it."""
+"""The subcommands. `api` imports numpy and torch only when a function is called, so `--help` does not wait."""
 
 import os
 import signal
@@ -8,20 +8,13 @@ from typing import Annotated
 import typer
 
 from formats.console import terminal
-from formats.console.command import (
-    AsJson,
-    Keywords,
-    SearchText,
-    application,
-    run_application,
-    show_result,
-    with_flags,
-)
+from formats.console.command import AsJson, Keywords, SearchText, application, run_application, show_result, with_flags
 from formats.console.progress import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line, visible
+from runner import api
 from runner.cli import display
-from runner.train.ranks.stop_request import SignalStopRequest
+from runner.train.ranks import launch, process
 from schemas.train import EvalConfig, MachineConfig, SampleConfig, TrainConfig
 
 app = application("Train, evaluate and sample language models on Tokenmill datasets.")
@@ -33,12 +26,10 @@ RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder 
 @with_flags(TrainConfig)
 def train(flags: Keywords) -> None:
     """Train a model. The same command again resumes the run."""
-    from runner import api
-
     config = api.train_request(flags)
     _get_ready_for(config)
     with display.RunReporter() as reporter:
-        result = api.run_training(config, reporter, SignalStopRequest())
+        result = api.run_training(config, reporter, process.SignalStopRequest())
     if config.dry_run or not _is_first_rank():
         return
     terminal.log(display.trained(result), sys.stdout)
@@ -50,25 +41,19 @@ def train(flags: Keywords) -> None:
 @with_flags(EvalConfig)
 def evaluate(flags: Keywords, as_json: AsJson = False) -> None:
     """Measure loss, perplexity and bits per byte, counting every target once."""
-    from runner import api
-
     config = configure(EvalConfig, flags)
     _get_ready_for(config)
     with ConsoleReporter() as reporter:
-        result = api.run_evaluation(config, reporter, SignalStopRequest())
-    if not _is_first_rank():
-        return
-    show_result(result, as_json, display.evaluated)
+        result = api.run_evaluation(config, reporter, process.SignalStopRequest())
+    if _is_first_rank():
+        show_result(result, as_json, display.evaluated)
 
 
 @app.command()
 @with_flags(SampleConfig)
 def sample(flags: Keywords) -> None:
     """Generate text."""
-    from runner import api
-    from runner.train.ranks.process import import_from_current_folder
-
-    import_from_current_folder()
+    process.import_from_current_folder()
     terminal.show(visible(api.sample(**flags).text))
 
 
@@ -79,16 +64,12 @@ def batch(
     ids: Annotated[bool, typer.Option("--ids", help="Print the ids in place of the text.")] = False,
 ) -> None:
     """Show a step's rows as text, with each document's source file and line."""
-    from runner import api
-
     terminal.show(display.traced(api.batch(run, step=step, ids=ids)))
 
 
 @app.command()
 def find(run: RunArgument, text: SearchText, as_json: AsJson = False) -> None:
     """List the steps so far that trained on a text."""
-    from runner import api
-
     with ConsoleReporter() as reporter:
         result = api.find_steps(run, text, reporter=reporter)
     show_result(result, as_json, display.found)
@@ -101,8 +82,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Show the settings in which runs differ and their losses, and draw their curves on one plot."""
-    from runner import api
-
     result = api.compare(runs, output=output)
     show_result(result, as_json, display.compared)
 
@@ -114,8 +93,6 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is there.")] = False,
 ) -> None:
     """Write a run's model and tokenizer for `transformers`."""
-    from runner import api
-
     with ConsoleReporter() as reporter:
         result = api.export_model(run, output=output, overwrite=overwrite, reporter=reporter)
     for file in result.files:
@@ -123,8 +100,6 @@ def export(
 
 
 def _get_ready_for(config: MachineConfig) -> None:
-    from runner.train.ranks import launch, process
-
     launch.require_torch()
     process.import_from_current_folder()
     if launch.runs_here(config) and "torch" not in sys.modules:

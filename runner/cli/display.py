@@ -11,16 +11,7 @@ from formats.console import terminal
 from formats.console.progress import ConsoleReporter
 from formats.storage import urls
 from formats.text import one_line, visible
-from schemas.run_results import (
-    BatchResult,
-    CompareResult,
-    DatasetScore,
-    EvalResult,
-    PlannedSplit,
-    RunPlan,
-    StepsResult,
-    TrainResult,
-)
+from schemas import run_results
 from schemas.steps import Weighting
 from schemas.units import format_duration, format_size, plural
 
@@ -36,7 +27,7 @@ class RunReporter(ConsoleReporter):
         self._steps, self._pace = 0, 0.0
         self._unprinted, self._printed_at = "", -math.inf
 
-    def plan(self, plan: RunPlan) -> None:
+    def plan(self, plan: run_results.RunPlan) -> None:
         self._steps = plan.steps
         terminal.log(planned(plan), sys.stdout)
 
@@ -78,7 +69,7 @@ class RunReporter(ConsoleReporter):
         return "  ".join([*parts, f"{format_duration(self._pace * (self._steps - line['step']))} left"])
 
 
-def planned(plan: RunPlan) -> str:
+def planned(plan: run_results.RunPlan) -> str:
     rows = [("fork", f"of {plan.fork}")] if plan.fork else []
     for split in plan.data:
         text = f"{split.url}#{split.id}: {split.tokens:,} tokens, {split.packing}, {split.epochs:.3g} epochs"
@@ -111,12 +102,12 @@ def _weighting(weighting: Weighting) -> str:
     return f"from step {weighting.step + 1:,}: {shares}{among}"
 
 
-def _overlong(split: PlannedSplit) -> list[tuple[str, str]]:
+def _overlong(split: run_results.PlannedSplit) -> list[tuple[str, str]]:
     text = f"{plural(split.overlong, 'document')} longer than a row: {_OVERLONG[split.overlong_rule]}"
     return [("", text)] if split.overlong else []
 
 
-def trained(result: TrainResult) -> str:
+def trained(result: run_results.TrainResult) -> str:
     measured = {"loss": result.loss, "val loss": result.val_loss}
     losses = "".join(f", {name} {loss:.4f}" for name, loss in measured.items() if loss is not None)
     if result.step < result.steps or result.interrupted:
@@ -125,8 +116,10 @@ def trained(result: TrainResult) -> str:
     return visible(f"Finished {result.steps:,} steps{losses}. Next: {next_command}")
 
 
-def evaluated(result: EvalResult) -> str:
-    entries: list[tuple[str, DatasetScore | EvalResult]] = [(scores.url, scores) for scores in result.datasets]
+def evaluated(result: run_results.EvalResult) -> str:
+    entries: list[tuple[str, run_results.DatasetScore | run_results.EvalResult]] = [
+        (scores.url, scores) for scores in result.datasets
+    ]
     if len(entries) > 1:
         entries.append(("all", result))
     rows = [
@@ -140,7 +133,7 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
 
-def found(result: StepsResult) -> str:
+def found(result: run_results.StepsResult) -> str:
     if not result.count:
         return "The run's training data does not have this text."
     summary = (
@@ -152,7 +145,7 @@ def found(result: StepsResult) -> str:
     return f"{summary}:\n{textwrap.fill(' '.join(map(str, result.steps)), 100)}" if result.steps else f"{summary}."
 
 
-def compared(result: CompareResult) -> str:
+def compared(result: run_results.CompareResult) -> str:
     runs = result.runs
     names = urls.short_names([run.url for run in runs])
     texts = {text: url for run in runs for url, text in run.validated_on.items()}
@@ -181,7 +174,7 @@ def compared(result: CompareResult) -> str:
     return f"{terminal.sections(sections)}\n\n{note}The curves are in {one_line(str(result.plot))}"
 
 
-def traced(result: BatchResult) -> str:
+def traced(result: run_results.BatchResult) -> str:
     lines = [terminal.roles_legend()]
     for number, row in enumerate(result.rows):
         lines.append("\n" + terminal.styled(f"row {number}: {one_line(row.url)}", "heading"))

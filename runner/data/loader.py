@@ -116,7 +116,7 @@ class Loader(Passes[Batch[ArrayType]]):
         for step in self._mixture:
             self._steps.reweight(step, self._mixture[step])
         self._settings, self._seq_len = settings, config.seq_len
-        super().__init__(0, self._steps.epoch_steps, self._describe_order())
+        super().__init__(0, self._steps.schedule.epoch_steps, self._describe_order())
         self._last_step, self._in_a_row = -1, 0  # They decide how far to read ahead, and never which rows.
         folder = None if cache_dir is None else os.fspath(cache_dir)
         self._cache = attach_cache([row_set.shards for row_set in row_sets], (), window, folder, settings.cache_size)

@@ -1,10 +1,12 @@
-"""The order of one dataset's rows: each epoch permutes the shards, then shuffles the rows of each window of them.
+"""The order of rows: `Mixture` maps a global position to a dataset, and that dataset's `Order` to a shard and a row.
 
-Its randomness is integer arithmetic alone, so that it never changes with numpy's version. Any change here changes every
-run's data, and needs a new entry in `steps.ORDERS`.
+Randomness here is integer arithmetic alone, so that it never changes with numpy's version. Any change to this module
+changes every run's data, and needs a new entry in `steps.ORDERS`.
 """
 
-from collections.abc import Callable
+import heapq
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,6 +20,7 @@ Keys = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6  # Even, so that the grid ends the way up that it began.
+_BLOCK = 4096  # A mixture lays out this many positions at once.
 
 
 def keyed(key: int | Keys, values: int | Int64 | Keys) -> Keys:
@@ -122,7 +125,10 @@ class _Epoch(NamedTuple):
 
 
 class Order:
-    """A position counts rows from the start of the first epoch, on through the later ones."""
+    """Each epoch permutes a dataset's shards, then shuffles the rows of each window of them.
+
+    A position counts rows from the start of the first epoch, on through the later ones.
+    """
 
     def __init__(self, rows: Int64, sizes: Int64, window: int, key: int) -> None:
         self.total = int(rows.sum())
@@ -174,3 +180,97 @@ class Order:
         window = int(np.searchsorted(epoch.window_row, within, "right")) - 1
         start, stop = (number * self.total + int(row) for row in epoch.window_row[window : window + 2])
         return epoch.shards[epoch.first_shard[window] : epoch.first_shard[window + 1]].tolist(), range(start, stop)
+
+
+class Block(NamedTuple):
+    """From global position `start` on: each position's dataset, and the position within it."""
+
+    start: int
+    datasets: Int64
+    positions: Int64
+
+
+class _Phase(NamedTuple):
+    start: int
+    weights: list[int]
+    taken: list[int]
+
+
+class Mixture:
+    """Row k of a dataset of weight w is due at time (k + 1/2) / w, and rows are taken as they fall due.
+
+    So every stretch keeps the proportions to within about a row, and any position is reached without a replay.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self._phases = [_Phase(0, _whole(weights), [0] * len(weights))]
+
+    def change(self, position: int, weights: Sequence[float]) -> None:
+        """Use other weights from `position` on. Each dataset goes on from where it was."""
+        taken = self.taken(position)
+        earlier = [phase for phase in self._phases if phase.start < position]
+        self._phases = [*earlier, _Phase(position, _whole(weights), taken)]
+
+    def taken(self, position: int) -> list[int]:
+        """Count the rows that each dataset has given before `position`."""
+        phase, start, _ = self._place(position)
+        before = self.block(position).datasets[: position - start]
+        counts = zip(phase.taken, _due(phase.weights, start - phase.start), strict=True)
+        return [earlier + due + int((before == dataset).sum()) for dataset, (earlier, due) in enumerate(counts)]
+
+    def block(self, position: int) -> Block:
+        """Lay out a run of positions that holds this one."""
+        phase, start, stop = self._place(position)
+        first = _due(phase.weights, start - phase.start)
+        last = _due(phase.weights, start - phase.start + _BLOCK)
+        rows = np.concatenate(list(map(np.arange, first, last)))
+        datasets = np.repeat(np.arange(len(first)), np.subtract(last, first))
+        order = np.argsort((rows + 0.5) / np.array(phase.weights, float)[datasets], kind="stable")[: stop - start]
+        return Block(start, datasets[order], (rows + np.array(phase.taken)[datasets])[order])
+
+    def global_positions(self, dataset: int, positions: Int64) -> Int64:
+        """Find where the mixture has each of a dataset's positions. They must rise, and it must reach them."""
+        found, done = np.empty_like(positions), 0
+        while done < len(positions):
+            block = self._block_with(dataset, int(positions[done]))
+            places = np.flatnonzero(block.datasets == dataset)
+            first = block.positions[places[0]]
+            stop = int(positions.searchsorted(first + len(places)))
+            found[done:stop] = block.start + places[positions[done:stop] - first]
+            done = stop
+        return found
+
+    def _block_with(self, dataset: int, position: int) -> Block:
+        """Lay out the block that has a dataset's position. When that falls due is right to a row for each dataset."""
+        phase = next(phase for phase in reversed(self._phases) if phase.taken[dataset] <= position)
+        row = position - phase.taken[dataset]
+        due = (2 * row + 1) * sum(phase.weights) // (2 * phase.weights[dataset])
+        block = self.block(phase.start + max(due - len(phase.weights), 0))
+        while position not in block.positions[block.datasets == dataset]:
+            block = self.block(block.start + len(block.datasets))
+        return block
+
+    def _place(self, position: int) -> tuple[_Phase, int, int]:
+        phase = next(phase for phase in reversed(self._phases) if phase.start <= position)
+        start = position - (position - phase.start) % _BLOCK
+        return phase, start, min([start + _BLOCK, *(later.start for later in self._phases if later.start > position)])
+
+
+def _whole(weights: Sequence[float]) -> list[int]:
+    """Make weights whole numbers. Row counts stay exact, so that an epoch weighted by size has each row once."""
+    if all(isinstance(weight, int) for weight in weights):
+        return list(map(int, weights))
+    return [max(round(weight / max(weights) * 2**32), int(weight > 0)) for weight in weights]
+
+
+def _due(weights: list[int], count: int) -> list[int]:
+    """Share the first `count` rows out among the datasets: an estimate from below, then the last few one by one."""
+    total, early = sum(weights), max(count - len(weights), 0)
+    taken = [(2 * early * weight + total - 1) // (2 * total) for weight in weights]
+    waiting = [(Fraction(2 * taken[dataset] + 1, weight), dataset) for dataset, weight in enumerate(weights) if weight]
+    heapq.heapify(waiting)
+    for _ in range(count - sum(taken)):
+        dataset = waiting[0][1]
+        taken[dataset] += 1
+        heapq.heapreplace(waiting, (Fraction(2 * taken[dataset] + 1, weights[dataset]), dataset))
+    return taken

@@ -14,7 +14,6 @@ from formats.shard.header import SectionType
 from formats.shard.reader import Shard
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.spelling import spelling_of
-from runner.data.batch import PaddedRows
 from runner.data.objectives import IGNORE, OBJECTIVES, Row, Seeds, to_rows
 from runner.data.order import Keys, derive
 from runner.data.packing import Packed, concat_range, concat_rows_of, count_concat, pack_whole
@@ -72,7 +71,15 @@ class RowSet:
 
     def documents(self, shard: Shard, index: int, number: int) -> Documents:
         """Read what row `number` of shard `index` is made of."""
-        return self._documents(shard, self.ranges(shard, index, number))
+        ranges = self.ranges(shard, index, number)
+        tokens = np.concatenate([shard.tokens(*bounds) for bounds in ranges])
+        targets = _flags(shard, SectionType.TARGETS, ranges)
+        prefix = _flags(shard, SectionType.PREFIX, ranges)
+        if self.packing == "concat" and (self.config.document_mask or self.objective.needs_document_edges):
+            lengths = _document_lengths(shard, *ranges[0])
+        else:
+            lengths = [stop - start for start, stop in ranges]
+        return Documents(tokens, np.array(lengths), targets, prefix)
 
     def rows(self, contents: Sequence[Documents], seeds: Keys) -> list[Row]:
         """Make a row of each of these groups of documents."""
@@ -84,8 +91,7 @@ class RowSet:
 
         Each token goes through the objective with its number in the bits above its id.
         """
-        ranges = self.ranges(shard, index, number)
-        documents = self._documents(shard, ranges)
+        ranges, documents = self.ranges(shard, index, number), self.documents(shard, index, number)
         places = np.concatenate([[ADDED], *(np.arange(*bounds) for bounds in ranges)])
         numbered = replace(documents, tokens=np.arange(1, len(places)) << 32 | documents.tokens)
         (row,) = self._shaped([numbered], np.array([seed], np.uint64))
@@ -110,16 +116,6 @@ class RowSet:
         has_one = places.searchsorted(packed.starts) < places.searchsorted(packed.starts + packed.lengths)
         owners, _ = spread(np.diff(packed.first))
         return np.unique(owners[has_one])
-
-    def _documents(self, shard: Shard, ranges: list[tuple[int, int]]) -> Documents:
-        tokens = np.concatenate([shard.tokens(*bounds) for bounds in ranges])
-        targets = _flags(shard, SectionType.TARGETS, ranges)
-        prefix = _flags(shard, SectionType.PREFIX, ranges)
-        if self.packing == "concat" and (self.config.document_mask or self.objective.needs_document_edges):
-            lengths = _document_lengths(shard, *ranges[0])
-        else:
-            lengths = [stop - start for start, stop in ranges]
-        return Documents(tokens, np.array(lengths), targets, prefix)
 
     def _shaped(self, contents: Sequence[Documents], seeds: Keys) -> list[Row]:
         counts = np.fromiter(map(len, contents), np.int64)
@@ -198,9 +194,9 @@ class TextSize:
             self._is_special[spelling.specials] = True
             self._may_add_space[:] = [piece.startswith(b" ") for piece in pieces]
 
-    def of(self, rows: PaddedRows) -> int:
-        """Count the bytes of UTF-8."""
-        is_target = rows.targets != IGNORE
-        inputs, targets = rows.inputs[is_target], rows.targets[is_target]
+    def of(self, inputs: Int64, targets: Int64) -> int:
+        """Count the bytes of UTF-8 in the targets of some rows."""
+        is_target = targets != IGNORE
+        inputs, targets = inputs[is_target], targets[is_target]
         added_spaces = self._is_special.take(inputs, mode="clip") & self._may_add_space.take(targets, mode="clip")
         return int(self._sizes.take(targets, mode="clip").sum() - added_spaces.sum())

@@ -71,7 +71,7 @@ class TrainerRows:
         if left_over:
             raise SettingsError(f"`Trainer` needs equal shares for its ranks. Make batch_size a multiple of {ranks}.")
         self.pass_rows = max(size for size in range(1, most_rows + 1) if share % size == 0)
-        self.passes, rows = share // self.pass_rows, loader._steps.course.reached(len(loader))
+        self.passes, rows = share // self.pass_rows, loader._steps.schedule.reached(len(loader))
         self._loader, self._length, self._epoch = loader, rows + -rows % (self.pass_rows * ranks), NextPass()
 
     def __len__(self) -> int:
@@ -82,7 +82,7 @@ class TrainerRows:
         step, first = divmod(numbers[0], steps.batch_size)
         if first % self.pass_rows or list(numbers) != list(range(numbers[0], numbers[0] + self.pass_rows)):
             raise SettingsError("`Trainer`'s batch size or sampler has changed. Leave them as `for_trainer` set them.")
-        return [Batch(*steps.rows(epoch * steps.epoch_steps + step, range(first, first + self.pass_rows)))]
+        return [Batch(*steps.rows(epoch * steps.schedule.epoch_steps + step, range(first, first + self.pass_rows)))]
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.slots()[:, 0] = epoch

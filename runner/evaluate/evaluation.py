@@ -1,59 +1,51 @@
-"""`runner eval` on one rank, with each document's mean loss for `--per-document`."""
+"""Run a trained model: measure its loss (`runner eval`), or continue a prompt (`runner sample`)."""
 
 import contextlib
-import json
-from collections.abc import Sequence
-from typing import IO
 
 import msgspec
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from formats import storage
-from formats.dataset import Dataset, Snapshot
+from formats.dataset import Snapshot
 from formats.dataset.open import tokenizers_of
-from formats.documents import Int64, offsets_of
-from formats.shard.reader import Shard
 from formats.storage import urls
+from formats.tokenizer import Tokenizer
+from formats.tokenizer.chat import ChatTemplate
 from formats.tokenizer.tokenizer import check_compatible
-from runner.data.assembly import Pick
-from runner.data.objectives import IGNORE, OBJECTIVES
-from runner.data.rows import ADDED, RowSet
+from runner.data.objectives import OBJECTIVES
+from runner.data.rows import RowSet
 from runner.data.shards import attach_cache
-from runner.train import feed
+from runner.train.plan import check_covers
+from runner.train.prefetch import micro_batch_size
 from runner.train.pretrained import Pretrained, open_pretrained
-from runner.train.ranks.stop_request import StopRequest
-from runner.train.ranks.world import World, joined
-from runner.train.scoring import score
-from runner.train.vocabulary import check_covers
-from schemas.errors import DatasetError, RunError
+from runner.train.ranks.launch import StopRequest
+from runner.train.ranks.world import joined, local_world
+from runner.train.scoring import DocumentLosses, Scorer
+from schemas.errors import DatasetError, RunError, SettingsError
 from schemas.reporter import Reporter
 from schemas.run_results import EvalResult
-from schemas.train import EvalConfig
-
-Sums = NDArray[np.float64]  # Rows of a document's number, its summed loss, and its count of targets.
+from schemas.train import EvalConfig, MachineConfig, SampleConfig
 
 
 def evaluate(config: EvalConfig, reporter: Reporter, request: StopRequest) -> EvalResult:
-    """Measure a model's loss. It has nothing to save, so it leaves a signal to end it, and never heeds `request`."""
+    """Measure a model's loss. It has nothing to save, so it ignores `request`, and a signal simply ends it."""
     with joined(config, reporter) as world, contextlib.ExitStack() as stack:
         snapshots, trained = list(map(Snapshot.open, config.data)), open_pretrained(config.model, world)
         check_compatible(tokenizers_of(snapshots) | {trained.name: trained.tokenizer}, world.reporter.warn)
         row_sets = [_rows_for(trained, snapshot, config, world.reporter) for snapshot in snapshots]
-        breakdowns = {row_set: DocumentLosses(row_set) for row_set in row_sets if config.per_document}
+        by_document = {row_set: DocumentLosses(row_set) for row_set in row_sets if config.per_document}
         file = None
-        if config.per_document and world.leads:  # Opened first, so that a bad location costs no evaluation.
+        if config.per_document and world.is_main:  # Opened first, so that a bad location costs no evaluation.
             file = stack.enter_context(storage.writer(urls.normalize(config.per_document)))
         if cache := attach_cache((), [rows.shards for rows in row_sets], 0, config.cache_dir, config.cache_size):
             stack.callback(cache.close)
         model = trained.model().to(world.device).configure(world.bf16, world.compiled)
         most_rows = max(int(row_set.counts.sum()) for row_set in row_sets)
-        micro_rows = feed.micro_batch_size(config.micro_batch_size, most_rows, row_sets[0].config.seq_len, world)
-        result = score(model, row_sets, config.eval_tokens, micro_rows, world, breakdowns=breakdowns)
-        for breakdown in breakdowns.values():
-            breakdown.write(file, world)
+        micro_rows = micro_batch_size(config.micro_batch_size, most_rows, row_sets[0].config.seq_len, world)
+        result = Scorer(model, config.eval_tokens, micro_rows, world).score(row_sets, by_document)
+        for losses in by_document.values():
+            losses.write(file, world)
         return result
 
 
@@ -82,48 +74,51 @@ def _rows_for(trained: Pretrained, snapshot: Snapshot, config: EvalConfig, repor
     return row_set
 
 
-class DocumentLosses:
-    """Adds up this rank's losses by the document of a set of rows that each target is from."""
+@torch.no_grad()
+def sample(config: SampleConfig) -> str:
+    """Generate the prompt's continuation and return both, or for a chat the answer alone."""
+    device = local_world(MachineConfig(device=config.device)).device
+    trained = open_pretrained(config.model)
+    tokenizer = trained.full_tokenizer()
+    info, prompt = tokenizer.info, config.prompt.encode(errors="surrogateescape").decode(errors="replace")
+    stops = {info.eos_id}
+    if config.chat:
+        template = ChatTemplate(tokenizer)
+        ids = template.prompt([{"role": "user", "content": prompt}]).tolist()
+        stops.add(template.end_of_turn)
+    else:
+        ids = _document_start(tokenizer, prompt)
+    if not ids:
+        raise SettingsError(
+            "The prompt gives no token, and the tokenizer has no BOS or EOS to start from. Give a --prompt."
+        )
 
-    def __init__(self, row_set: RowSet) -> None:
-        self._row_set, self._first_documents = row_set, offsets_of(row_set.shards.table.documents)
-        self._sums: list[Sums] = [np.empty((0, 3))]
-
-    def owners(self, picks: Sequence[Pick]) -> Int64:
-        """Give the document of each place of the flattened rows, or `IGNORE` where it has no target."""
-        row_set = self._row_set
-        owners = np.full((len(picks), row_set.config.seq_len), IGNORE)
-        for of_row, (_, index, number, key, position) in zip(owners, picks, strict=True):
-            documents = row_set.shards.read(index, self._owners_in_row, index, number, row_set.seed(key, position))
-            of_row[: len(documents)] = documents
-        return owners.ravel()
-
-    def add(self, owners: Int64, losses: Tensor) -> None:
-        by_place = np.column_stack([owners, losses[: len(owners)].cpu().numpy(), np.ones(len(owners))])
-        self._sums.append(_merged(by_place[owners != IGNORE]))
-
-    def write(self, file: IO[bytes] | None, world: World) -> None:
-        """Write a line for each document that had a target. Every rank must call, and rank 0 has the file."""
-        sums = _merged(world.gathered(torch.from_numpy(np.concatenate(self._sums))).numpy())
-        if file is None:
-            return
-        snapshot, split = self._row_set.snapshot, self._row_set.split
-        origins = Dataset(snapshot, split).origins(sums[:, 0].astype(np.int64))
-        for (document, loss, targets), origin in zip(sums, origins, strict=True):
-            line = {"url": snapshot.layout.root, "split": split, "document": int(document), **origin._asdict()}
-            file.write(json.dumps(line | {"tokens": int(targets), "loss": loss / targets}).encode() + b"\n")
-
-    def _owners_in_row(self, shard: Shard, index: int, number: int, seed: int) -> Int64:
-        """Find each target's document. An id that the objective adds goes with its text's next target, or last."""
-        _, places, lengths = self._row_set.traced_row(shard, index, number, seed)
-        for text in np.split(places, np.cumsum(lengths)[:-1]):
-            added, stored = np.flatnonzero(text == ADDED), np.flatnonzero(text >= 0)
-            text[added] = text[stored.take(stored.searchsorted(added), mode="clip")]
-        documents = self._first_documents[index] + shard.documents_at(places)
-        return np.where(places == IGNORE, IGNORE, documents)
+    given = len(ids)
+    prefix_length = 0 if OBJECTIVES[trained.rows.objective].is_causal else given
+    predict = trained.model().to(device).predictor(prefix_length, device)
+    generator = torch.Generator().manual_seed(config.seed)
+    for _ in range(config.max_tokens):
+        token = _choose(predict(ids)[: info.vocab_size], config, generator)
+        if token in stops:
+            break
+        ids.append(token)
+    if config.chat:
+        return tokenizer.decode(ids[given:])
+    return tokenizer.decode(ids[1:] if ids[0] in (info.bos_id, info.eos_id) else ids)
 
 
-def _merged(sums: Sums) -> Sums:
-    """Make one row of those of each document, in the documents' order."""
-    documents, groups = np.unique(sums[:, 0], return_inverse=True)
-    return np.column_stack([documents, np.bincount(groups, sums[:, 1]), np.bincount(groups, sums[:, 2])])
+def _document_start(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """Encode a prompt as a document's start. With no prompt and no BOS, that is as in training: after an EOS."""
+    bos, eos = tokenizer.info.bos_id, tokenizer.info.eos_id
+    ids: list[int] = tokenizer.encode(prompt).tolist()
+    if bos is not None:
+        return [bos, *ids]
+    return ids if ids or eos is None else [eos]
+
+
+def _choose(logits: Tensor, config: SampleConfig, generator: torch.Generator) -> int:
+    if not config.temperature:
+        return int(logits.argmax())
+    scores, choices = logits.double().cpu().topk(min(config.top_k, len(logits)))
+    chances = ((scores - scores[0]) / config.temperature).softmax(0)
+    return int(choices[torch.multinomial(chances, 1, generator=generator)])

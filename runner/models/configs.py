@@ -1,11 +1,13 @@
-"""The families of `transformers` that the decoder computes, and their `config.json` to and from an `Architecture`."""
+"""Architectures of the built-in decoder: the named presets, and the `config.json` of each `transformers` family."""
 
+import difflib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
 
-from schemas.errors import RunError
+from formats.storage.model_files import ModelFiles
+from schemas.errors import RunError, SettingsError
 from schemas.run import Architecture
 
 ConfigKeys = dict[str, Any]
@@ -28,10 +30,10 @@ class Family(NamedTuple):
     """
 
     model_class: str
-    fixed: ConfigKeys
-    defaults: ConfigKeys
-    always: ConfigKeys
     options: tuple[Option, ...]
+    fixed: ConfigKeys = {}
+    defaults: ConfigKeys = {}
+    always: ConfigKeys = {}
     forced_split: str = ""
 
 
@@ -70,35 +72,22 @@ def _write_window_by_layer(shape: Architecture) -> ConfigKeys:
 _BIAS = Option(_read_bias, lambda shape: {"attention_bias": shape.qkv_bias})
 _WINDOW = Option(_read_window, lambda shape: {"sliding_window": shape.sliding_window})
 _WINDOW_BY_LAYER = Option(_read_window_by_layer, _write_window_by_layer)
-_QWEN_DEFAULTS = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096}
+_QWEN2 = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN3 = _QWEN2 | {"head_dim": 128}
 
 # By `model_type`.
 FAMILIES = {
-    "llama": Family(
-        "LlamaForCausalLM", fixed={"mlp_bias": False, "sliding_window": None}, defaults={}, always={}, options=(_BIAS,)
-    ),
-    "mistral": Family(
-        "MistralForCausalLM",
-        fixed={"layer_types": None},
-        defaults={"num_key_value_heads": 8, "sliding_window": 4096},
-        always={},
-        options=(_WINDOW,),
-    ),
+    "llama": Family("LlamaForCausalLM", (_BIAS,), fixed={"mlp_bias": False, "sliding_window": None}),
+    "mistral": Family("MistralForCausalLM", (_WINDOW,), fixed={"layer_types": None}, defaults=_MISTRAL),
     "qwen2": Family(
         "Qwen2ForCausalLM",
-        fixed={},
-        defaults=_QWEN_DEFAULTS,
+        (_WINDOW_BY_LAYER,),
+        defaults=_QWEN2,
         always={"qkv_bias": True},
-        options=(_WINDOW_BY_LAYER,),
         forced_split=r"\p{L}+|\p{N}| ?",
     ),
-    "qwen3": Family(
-        "Qwen3ForCausalLM",
-        fixed={},
-        defaults=_QWEN_DEFAULTS | {"head_dim": 128},
-        always={"qk_norm": True},
-        options=(_BIAS, _WINDOW_BY_LAYER),
-    ),
+    "qwen3": Family("Qwen3ForCausalLM", (_BIAS, _WINDOW_BY_LAYER), defaults=_QWEN3, always={"qk_norm": True}),
 }
 
 # What the decoder takes for granted of any family. A config that says otherwise is refused.
@@ -227,3 +216,58 @@ def _read(config: ConfigKeys, family: Family) -> Architecture:
     if shape.head_dim % 2:
         raise ValueError(f"RoPE needs an even head_dim, and it is {shape.head_dim}")
     return shape
+
+
+class Preset(NamedTuple):
+    """An architecture, and the settings that it gets unless a run gives others."""
+
+    architecture: Architecture | None
+    seq_len: int
+    batch_size: int
+    lr: float
+
+
+def _shape(hidden: int, layers: int, heads: int, kv_heads: int, feed_forward: int) -> Architecture:
+    sizes = {"hidden": hidden, "layers": layers, "heads": heads, "kv_heads": kv_heads, "feed_forward": feed_forward}
+    return Architecture(head_dim=hidden // heads, **sizes)  # type: ignore[arg-type]
+
+
+# The names count parameters with GPT-2's vocabulary.
+PRESETS = {
+    "tiny": Preset(_shape(128, 2, 4, 2, 384), 256, 16, 3e-3),
+    "small": Preset(_shape(384, 6, 6, 2, 1024), 512, 32, 1.5e-3),
+    "125m": Preset(_shape(768, 12, 12, 4, 2432), 2048, 256, 6e-4),
+    "350m": Preset(_shape(1024, 24, 16, 4, 3200), 2048, 256, 4e-4),
+    "1b": Preset(_shape(2048, 20, 16, 4, 5632), 2048, 512, 3e-4),
+}
+FINE_TUNING = Preset(None, 1024, 16, 5e-5)
+CUSTOM = Preset(None, 256, 16, 1e-3)
+
+
+def preset_for(model: str | None) -> Preset:
+    """Find the preset of a `--model`, or with None that of `--init-from`."""
+    if model is None:
+        return FINE_TUNING
+    if is_config_file(model):
+        files = ModelFiles(model, "model config")
+        return preset_like(architecture_of(files.json(files.file or "config.json"), str(files)))
+    if ":" in model:
+        return CUSTOM
+    if model.lower() not in PRESETS:
+        near = difflib.get_close_matches(model.lower(), PRESETS, n=1)
+        hint = f"Did you mean {near[0]}?" if near else "A trained model goes to --init-from."
+        raise SettingsError(
+            f"--model {model} is none of {', '.join(PRESETS)}, nor CONFIG.json or package.module:factory. {hint}"
+        )
+    return PRESETS[model.lower()]
+
+
+def is_config_file(model: str) -> bool:
+    return model.partition("?")[0].lower().endswith(".json")
+
+
+def preset_like(shape: Architecture) -> Preset:
+    """Give a shape the settings of the preset that is nearest to it in width."""
+    by_width = {preset.architecture.hidden: preset for preset in PRESETS.values() if preset.architecture}
+    nearest = min(by_width, key=lambda width: max(width / shape.hidden, shape.hidden / width))
+    return by_width[nearest]._replace(architecture=shape)

@@ -88,6 +88,13 @@ def decode_state(data: bytes, url: str) -> RunState:
     return read(document)
 
 
+def state_if_intact(data: bytes | None, url: str) -> RunState | None:
+    try:
+        return decode_state(data or b"", url)
+    except ValueError:
+        return None
+
+
 def parse_run(location: str) -> tuple["Run", int | None]:
     """Split `RUN` or `RUN#STEP` into the run and the step."""
     match = re.fullmatch(r"(.*)#(\d+)/*", location, re.DOTALL)
@@ -116,6 +123,12 @@ class Run:
     def checkpoint_file(self, step: int, part: str) -> str:
         return self.file(f"checkpoints/{step:08}-{part}.safetensors")
 
+    def read(self, name: str) -> bytes | None:
+        try:
+            return storage.read(self.file(name))
+        except NotFoundError:
+            return None
+
     def exists(self) -> bool:
         return any(storage.stat(self.file(name)) for name in (STATE, STATE_COPY))
 
@@ -129,9 +142,8 @@ class Run:
         """Read `run.json`. Where it is missing or damaged and its copy serves, tell `on_fault` and give the copy."""
         url, damage = self.file(STATE), None
         try:
-            return decode_state(storage.read(url), url)
-        except NotFoundError:
-            pass
+            if (data := self.read(STATE)) is not None:
+                return decode_state(data, url)
         except ValueError as error:
             damage = f"{url} is damaged ({error})"
         if copy := self._usable_copy():
@@ -170,10 +182,7 @@ class Run:
 
     def _usable_copy(self) -> RunState | None:
         """Read the copy of `run.json`, unless it is damaged too or is left over from a run that was cleared away."""
-        url = self.file(STATE_COPY)
-        try:
-            state = decode_state(storage.read(url), url)
-        except (NotFoundError, ValueError):
+        if (state := state_if_intact(self.read(STATE_COPY), self.file(STATE_COPY))) is None:
             return None
         weights = [self.checkpoint_file(checkpoint.step, "model") for checkpoint in state.checkpoints]
         was_cleared = bool(weights) and not any(map(storage.stat, weights))
@@ -201,7 +210,10 @@ def locked(run: Run) -> Iterator[None]:
             yield
         finally:
             if not os.path.exists(run.file(STATE)):
-                _remove(path, new_folders)
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                    for folder in new_folders:
+                        folder.rmdir()
 
 
 def _acquire(file: IO[bytes], path: Path) -> bool:
@@ -212,10 +224,3 @@ def _acquire(file: IO[bytes], path: Path) -> bool:
         return False
     except OSError:  # A file system without locks.
         return True
-
-
-def _remove(path: Path, folders: list[Path]) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
-        for folder in folders:
-            folder.rmdir()

@@ -1,8 +1,9 @@
-"""Settle all that decides a run before step 1, and sum it up for a person, with what it asks of the machine."""
+"""Resolve a run's settings, data, tokenizer and model before step 1, and summarize them with a memory estimate."""
 
 import contextlib
 import math
 import secrets
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -10,31 +11,21 @@ import msgspec
 import torch
 
 from formats.dataset import Snapshot
+from formats.dataset.open import tokenizers_of
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
+from formats.tokenizer.tokenizer import check_compatible
 from runner.data.objectives import OBJECTIVES
 from runner.data.rows import RowSet
 from runner.data.steps import ORDERS, Steps
-from runner.models.built_in import LOGITS_AT_ONCE
-from runner.models.model import Model
-from runner.models.presets import Preset, is_config_file, preset_for, preset_like
-from runner.train.data_plan import check_additions, follow
+from runner.models.configs import Preset, is_config_file, preset_for, preset_like
+from runner.models.model import LOGITS_AT_ONCE, Model
+from runner.train import resume
 from runner.train.folder import Run
 from runner.train.pretrained import Pretrained, open_pretrained
 from runner.train.ranks.world import World
-from runner.train.resume import (
-    Trunk,
-    check_is_fork_of,
-    forked_state,
-    inheriting,
-    open_datasets,
-    open_trunk,
-    resumed_state,
-    stored_state,
-    warn_of_newer_versions,
-)
-from runner.train.vocabulary import check_covers, kept_tokenizer, new_tokenizer
-from schemas.errors import NotFoundError, SettingsError
+from runner.train.schedule import apply_schedule, check_additions
+from schemas.errors import DamagedError, NotFoundError, RunError, SettingsError
 from schemas.run import ORDER_VERSION, MixtureSettings, RunRecipe, RunState
 from schemas.run_results import PlannedSplit, RunPlan
 from schemas.steps import Weighting, parse_skips, parse_stages
@@ -46,49 +37,51 @@ _MOST_EPOCHS = 4  # Up to here, repeated data is nearly as good as new (Muennigh
 
 @dataclass(frozen=True)
 class Plan:
-    """`start` is the model that a new run begins from, of whose embeddings the first `kept_ids` stay.
+    """`start` is the model of `--init-from`. A new run keeps the first `kept_ids` of its embeddings.
 
-    A fork has a `trunk` until it has a checkpoint of its own.
+    A fork has a `parent` until it has a checkpoint of its own.
     """
 
+    run: Run
     state: RunState
     tokenizer: Tokenizer
     steps: Steps
     validation: list[RowSet]
     start: Pretrained | None
     kept_ids: int
-    trunk: Trunk | None
-
-    @property
-    def recipe(self) -> RunRecipe:
-        return self.state.recipe
+    parent: resume.Parent | None
 
 
 def make_plan(config: TrainRequest, run: Run, world: World) -> Plan:
     warn = world.reporter.warn
-    stored = stored_state(run, config, warn)
+    stored = resume.stored_state(run, config, warn)
     saved = stored if stored and stored.checkpoints else None
     if saved and config.fork:
-        check_is_fork_of(saved, config.fork, run)
-    trunk = open_trunk(config.fork, run, stored) if config.fork and not saved else None
-    earlier = trunk.state if trunk else saved
-    if earlier and (trunk or earlier.fork):
-        config = inheriting(config, earlier, trunk)
+        resume.check_is_fork_of(saved, config.fork, run)
+    parent = resume.open_parent(config.fork, run, stored) if config.fork and not saved else None
+    earlier = parent.state if parent else saved
+    if earlier and (parent or earlier.fork):
+        config = resume.inheriting(config, earlier, parent)
     if earlier:
         stored_rule = earlier.chosen_overlong if config.data[len(earlier.locations) :] else earlier.recipe.rows.overlong
         overlong, limit = config.overlong or stored_rule, config.eval_tokens or earlier.eval_tokens
         config = msgspec.structs.replace(config, overlong=overlong, eval_tokens=limit)
 
-    training, held_out = open_datasets(config, earlier, warn)
+    training, held_out = resume.open_datasets(config, earlier, warn)
     preset = _preset(config, earlier)
     start = None if earlier else _open_start(config, stored, training, world)
+    _check_templates([*training, *held_out], warn)
     if earlier:
-        tokenizer = kept_tokenizer(trunk.run if trunk else run, earlier, training, held_out, warn)
+        tokenizer = _kept_tokenizer(parent.run if parent else run, earlier, training, held_out, warn)
     else:
-        tokenizer = new_tokenizer({start.name: start.tokenizer} if start else {}, training, held_out, warn)
+        tokenizers = tokenizers_of([*training, *held_out]) | ({start.name: start.tokenizer} if start else {})
+        check_compatible(tokenizers, warn)
+        tokenizer = _widest_tokenizer(list(tokenizers.values()), training)
     first_extra = earlier.first_sentinel if earlier else OBJECTIVES[config.objective].first_extra_id_in(tokenizer)
 
-    rows, window = _row_config(config, preset), config.shuffle_window
+    of_rows = {name: getattr(config, name) for name in RowConfig.__struct_fields__}
+    of_rows["seq_len"] = config.seq_len or preset.seq_len
+    rows, window = RowConfig(**of_rows), config.shuffle_window
     row_sets = [RowSet(snapshot, "train", rows, first_extra, lambda: tokenizer, window) for snapshot in training]
     order = ORDERS[earlier.order_version if earlier else ORDER_VERSION]
     steps = order(row_sets, config.batch_size or preset.batch_size, config.seed, window)
@@ -108,20 +101,20 @@ def make_plan(config: TrainRequest, run: Run, world: World) -> Plan:
         eval_tokens=config.eval_tokens,
         init_checkpoint=start.name if start and start.state else None,
     )
-    if trunk:
-        state = forked_state(trunk, state, config, warn)
+    if parent:
+        state = resume.forked_state(parent, state, config, warn)
     elif saved:
-        state = resumed_state(run, saved, state, config)
+        state = resume.resumed_state(run, saved, state, config)
     check_additions(state, earlier)
     if earlier and state.recipe.steps > earlier.recipe.steps:
-        warn_of_newer_versions(training, trunk.run if trunk else run, warn)
+        resume.warn_of_newer_versions(training, parent.run if parent else run, warn)
     if config.wandb and not state.wandb_id:
         state = msgspec.structs.replace(state, wandb_id=secrets.token_hex(8))
 
-    follow(steps, state)
-    steps.horizon = list(steps.reached(config.last_step(state.recipe.steps)))
+    apply_schedule(steps, state)
+    steps.prefetch_limit = list(steps.reached(config.last_step(state.recipe.steps)))
     validation = [_validation_rows(snapshot, state, tokenizer) for snapshot in held_out]
-    return Plan(state, tokenizer, steps, validation, start, kept_ids, trunk)
+    return Plan(run, state, tokenizer, steps, validation, start, kept_ids, parent)
 
 
 def _model_name(config: TrainConfig) -> str | None:
@@ -160,12 +153,6 @@ def _open_start(
     return start
 
 
-def _row_config(config: TrainConfig, preset: Preset) -> RowConfig:
-    settings = {name: getattr(config, name) for name in RowConfig.__struct_fields__}
-    settings["seq_len"] = config.seq_len or preset.seq_len
-    return RowConfig(**settings)
-
-
 def _recipe(config: TrainConfig, preset: Preset, steps: Steps, saved: RunState | None) -> RunRecipe:
     """Fill in what the settings leave to the model, to the data, or to the saved run."""
     length = _length(config, steps)
@@ -193,7 +180,7 @@ def _length(config: TrainConfig, steps: Steps) -> int:
         return config.steps
     if config.tokens:
         return -(-config.tokens // (steps.batch_size * steps.row_sets[0].config.seq_len))
-    return math.ceil(Fraction(str(config.epochs or 1)) * steps.epoch_steps)
+    return math.ceil(Fraction(str(config.epochs or 1)) * steps.schedule.epoch_steps)
 
 
 def _without_credentials(location: str | None) -> str | None:
@@ -207,15 +194,69 @@ def _validation_rows(snapshot: Snapshot, state: RunState, tokenizer: Tokenizer) 
     return RowSet(snapshot, split, state.recipe.rows, state.first_sentinel, lambda: tokenizer)
 
 
+def _kept_tokenizer(
+    run: Run, state: RunState, training: list[Snapshot], held_out: list[Snapshot], warn: Callable[[str], None]
+) -> Tokenizer:
+    """Load the tokenizer of a run that is resumed or forked, after checking that the datasets go with it."""
+    tokenizer, pins = _saved_tokenizer(run, state, training, warn), state.recipe.data
+    # With other data, the comparison of settings refuses the run, and says more.
+    if pins == tuple(snapshot.manifest.id for snapshot in training[: len(pins)]):
+        check_compatible(tokenizers_of([*training, *held_out]) | {run.url: tokenizer}, warn)
+        for added in training[len(pins) :]:
+            check_covers(tokenizer.info.vocab_size, added)
+    return tokenizer
+
+
+def _saved_tokenizer(run: Run, state: RunState, training: list[Snapshot], warn: Callable[[str], None]) -> Tokenizer:
+    """Load the run's tokenizer, or if that is damaged the same from a dataset. The run then stores it anew."""
+    try:
+        return run.tokenizer(state)
+    except DamagedError:
+        for snapshot in training:
+            if snapshot.manifest.tokenizer == state.tokenizer:
+                warn(f"The tokenizer in {run.url} is damaged. Taking it from {snapshot.layout.root}.")
+                return snapshot.tokenizer
+        raise
+
+
+def _widest_tokenizer(tokenizers: Sequence[Tokenizer], datasets: Sequence[Snapshot]) -> Tokenizer:
+    """Choose the vocabulary that holds all the others, with the template that the run's chats were rendered with."""
+    widest = max(tokenizers, key=lambda tokenizer: (bool(tokenizer.files), tokenizer.info.vocab_size))
+    of_chats = next((snapshot.tokenizer for snapshot in datasets if snapshot.manifest.kind == "chat"), widest)
+    if of_chats.template_files in ({}, widest.template_files):
+        return widest
+    return widest.changed(files=of_chats.template_files)
+
+
+def _check_templates(datasets: Sequence[Snapshot], warn: Callable[[str], None]) -> None:
+    """Warn where a run's chats were rendered with different templates."""
+    chats = [snapshot for snapshot in datasets if snapshot.manifest.kind == "chat" and snapshot.tokenizer.chat_template]
+    for other in chats[1:]:
+        if other.tokenizer.chat_template != chats[0].tokenizer.chat_template:
+            warn(
+                f"{chats[0].layout.root} and {other.layout.root} were packed with different chat templates. The model "
+                "learns both, and `sample` and `export` use the first. Pack them with the same --chat-template."
+            )
+            return
+
+
+def check_covers(vocab_size: int, snapshot: Snapshot) -> None:
+    if (size := snapshot.manifest.tokenizer.vocab_size) > vocab_size:
+        raise RunError(
+            f"{snapshot.layout.root} has a vocabulary of {size:,} tokens, and the model only {vocab_size:,}. "
+            "Training on it with --init-from grows the model to match."
+        )
+
+
 def summarize(plan: Plan, config: TrainConfig, model: Model, micro_rows: int, world: World) -> RunPlan:
-    recipe, steps = plan.recipe, plan.steps
+    recipe, steps = plan.state.recipe, plan.steps
     parameters = sum(weight.numel() for weight in model.parameters())
     data, tokens = [], 0.0
     for row_set, order, taken in zip(steps.row_sets, steps.orders, steps.taken(recipe.steps), strict=True):
         tokens += taken * row_set.slots / order.total
         data.append(_split(row_set, int(row_set.shards.table.tokens.sum()), epochs=taken / order.total))
     device_warning = _device_warning(config, parameters, world)
-    warnings = [device_warning, *map(_repeat_warning, data)]
+    warnings = [device_warning, *(_repeat_warning(split) for split in data if split.epochs > _MOST_EPOCHS)]
     return RunPlan(
         data=data,
         validation=[_split(row_set, row_set.slots, epochs=1.0) for row_set in plan.validation],
@@ -225,7 +266,7 @@ def summarize(plan: Plan, config: TrainConfig, model: Model, micro_rows: int, wo
         objective=recipe.rows.objective,
         document_mask=recipe.rows.document_mask,
         steps=recipe.steps,
-        epoch_steps=steps.epoch_steps,
+        epoch_steps=steps.schedule.epoch_steps,
         batch_size=recipe.batch_size,
         seq_len=recipe.rows.seq_len,
         tokens=round(tokens),
@@ -261,9 +302,7 @@ def _split(row_set: RowSet, tokens: int, epochs: float) -> PlannedSplit:
     )
 
 
-def _repeat_warning(split: PlannedSplit) -> str | None:
-    if split.epochs <= _MOST_EPOCHS:
-        return None
+def _repeat_warning(split: PlannedSplit) -> str:
     return (
         f"the run repeats {split.url} for {split.epochs:,.1f} epochs, and beyond {_MOST_EPOCHS} a model gains less "
         "and less from data. Lower its weight, shorten the run, or add data"

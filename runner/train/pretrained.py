@@ -12,16 +12,12 @@ from formats.storage import urls
 from formats.storage.model_files import ModelFiles
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.resolve import MAIN_FILES, resolve_tokenizer
-from runner.data.objectives import OBJECTIVES
-from runner.models import huggingface
-from runner.models.building import build_model
-from runner.models.model import Model
-from runner.models.tensors import Tensors
+from runner.data.objectives import OBJECTIVES, with_extra_tokens
+from runner.models.model import Model, build_model, seeded
+from runner.models.weights import Tensors, read_architecture, read_weights, remove_others, write_model
 from runner.train.checkpoints import read_part
 from runner.train.folder import check_not_a_checkpoint, parse_run
-from runner.train.ranks.download import local_copy
-from runner.train.ranks.world import ALONE, World
-from runner.train.vocabulary import with_extra_tokens
+from runner.train.ranks.world import ALONE, World, local_copy
 from schemas.errors import RunError, SettingsError
 from schemas.run import Architecture, RunState
 from schemas.train import ObjectiveName, RowConfig
@@ -52,7 +48,8 @@ class Pretrained:
 
     def model(self) -> Model:
         factory = self.state.recipe.model if self.state else None
-        model = build_model(self.architecture, factory, self.vocab_size, self.rows.seq_len)
+        with seeded(0):
+            model = build_model(self.architecture, factory, self.vocab_size, self.rows.seq_len)
         model.load_weights(self.weights(), self.name)
         return model.eval()
 
@@ -82,13 +79,13 @@ def open_pretrained(location: str, world: World = ALONE) -> Pretrained:
         name, weights = f"{run.url}#{checkpoint.step}", partial(read_part, run, checkpoint, "model", world)
         return Pretrained(name, state.architecture, state.vocab_size, run.tokenizer(state), weights, state)
     files = ModelFiles(location, "run or model")
-    shape, vocab_size = huggingface.read_architecture(files)
+    shape, vocab_size = read_architecture(files)
     if any(map(files.locate, MAIN_FILES)):
         tokenizer = resolve_tokenizer(files, needs_eos=False, warn=world.reporter.warn)
     else:
         eos = files.json("config.json").get("eos_token_id")
         tokenizer = Tokenizer.stand_in(vocab_size, eos[0] if isinstance(eos, list) else eos)
-    weights = partial(huggingface.read_weights, files, shape, partial(local_copy, world=world))
+    weights = partial(read_weights, files, shape, partial(local_copy, world=world))
     return Pretrained(str(files), shape, vocab_size, tokenizer, weights)
 
 
@@ -105,9 +102,7 @@ def export_run(location: str, output: str, overwrite: bool, warn: Callable[[str]
     if not overwrite and storage.stat(urls.join(folder, "config.json")):
         raise SettingsError(f"{folder} holds a model already. Give another --output, or replace it with --overwrite.")
     tokenizer = trained.full_tokenizer()
-    written = huggingface.write_model(
-        folder, trained.architecture, trained.weights(), tokenizer, trained.rows.seq_len, warn
-    )
+    written = write_model(folder, trained.architecture, trained.weights(), tokenizer, trained.rows.seq_len, warn)
     if overwrite:
-        huggingface.remove_others(folder, written, bool(tokenizer.files))
+        remove_others(folder, written, bool(tokenizer.files))
     return written

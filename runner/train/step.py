@@ -10,10 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.data.objectives import IGNORE
 from runner.data.order import derive
-from runner.models.built_in import BuiltInModel
-from runner.models.model import MicroBatch, Model
-from runner.models.tensors import Tensors
-from runner.train.feed import to_device
+from runner.models.model import BuiltInModel, MicroBatch, Model, seeded
+from runner.models.weights import Tensors
+from runner.train.prefetch import to_device
 from runner.train.ranks.world import World
 from schemas.run import RunRecipe
 
@@ -21,8 +20,9 @@ _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 class StepResult(NamedTuple):
-    """The same on every rank. `stop_requests` counts the ranks that had heard one, and `running_out` those that had
-    found that they cannot read the step after next.
+    """The same on every rank.
+
+    `stop_requests` counts the ranks that were asked to stop, and `running_out` those that cannot read step N + 2.
     """
 
     loss: float
@@ -46,9 +46,10 @@ class Trainer:
 
     def randomness(self, step: int) -> contextlib.AbstractContextManager[None]:
         """Seed what a user's model draws within a block, such as its dropout, by the step and the rank."""
-        return self.model.randomness(derive(self._recipe.seed, step, self.world.rank), self.world.device)
+        seed = derive(self._recipe.seed, step, self.world.rank)
+        return seeded(seed, self.world.device) if self.model.draws_random_numbers else contextlib.nullcontext()
 
-    def rehearse(self, padding: MicroBatch) -> None:
+    def settle_ddp_buckets(self, padding: MicroBatch) -> None:
         """Make one pass that changes no weight, so that a resumed run adds exactly as an unbroken one does.
 
         DDP regroups its buckets after its first pass, which moves the rounding of their sums.
@@ -59,7 +60,7 @@ class Trainer:
             self._zero_gradients()
 
     def step(
-        self, number: int, batch: list[MicroBatch], lr: float, heard_stop: bool, runs_out: bool = False
+        self, number: int, batch: list[MicroBatch], lr: float, stop_is_requested: bool, runs_out: bool = False
     ) -> Callable[[], StepResult]:
         """Queue a step. On CUDA nothing here waits for the device; calling the result does."""
         batch = [to_device(micro, self.world.device) for micro in batch]
@@ -68,7 +69,7 @@ class Trainer:
         with self.randomness(number):
             loss = self._accumulate_gradients(batch, divisor)
         norm = self._update(lr)
-        flags = [torch.full_like(loss, int(flag)) for flag in (heard_stop, runs_out)]
+        flags = [torch.full_like(loss, int(flag)) for flag in (stop_is_requested, runs_out)]
         loss, *counts = self.world.sum(torch.stack([loss, *flags]))
         return _read_later(torch.stack([loss / divisor, targets.double(), *counts, norm.double()]))
 
@@ -112,9 +113,9 @@ class Trainer:
                 if self._sharded:  # One rank has it, so the sum is that rank's.
                     nothing = weight.new_zeros(() if moment == "step" else weight.shape)
                     value = self.world.sum(nothing if value is None else value.clone())
-                if value is not None and self.world.leads:
+                if value is not None and self.world.is_main:
                     optimizer[f"{name}/{moment}"] = value.to("cpu", copy=True)
-        weights = self.model.network.state_dict() if self.world.leads else {}
+        weights = self.model.network.state_dict() if self.world.is_main else {}
         copies = {name: weight.to("cpu", copy=True).contiguous() for name, weight in weights.items()}
         return {"model": copies, "optimizer": optimizer}
 

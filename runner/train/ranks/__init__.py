@@ -1,1 +1,1 @@
-"""Several ranks: how they are started, what they say to each other, and how they stop together."""
+"""Several ranks: how they are started, how they communicate, and how they stop together."""

@@ -1,18 +1,23 @@
-"""`--nproc N`: start the ranks on this machine, relay rank 0's reports, and end them all when one fails. No torch."""
+"""`--nproc N`: start the ranks on this machine, relay rank 0's reports, and end them all when one fails.
 
+This module does not import torch.
+"""
+
+import contextlib
 import math
 import os
 import pkgutil
 import socket
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
 
 from formats.children import RESULT, Child, ChildFailedError
 from formats.machine import available_cores
-from runner.train.ranks.stop_request import StopRequest
 from schemas.errors import PeerLostError, RunError, SettingsError, TokenmillError, require_extra
 from schemas.reporter import Reporter
 from schemas.results import Result
@@ -22,10 +27,27 @@ from schemas.train import MachineConfig
 R = TypeVar("R", bound=Result)
 
 RENDEZVOUS = "TOKENMILL_RENDEZVOUS"
-# Ctrl-C ends a rank that is still starting without a word.
+# Ctrl-C ends a rank that is still starting without a traceback.
 _RANK = "import signal; signal.signal(2, signal.SIG_DFL); from runner.train.ranks.process import main; main()"
 # How long to wait for the rank with the cause, after one has died and after one has only lost its peer.
-_AFTER_DEATH, _AFTER_ECHO = 0.5, 15.0
+_AFTER_DEATH, _AFTER_LOST_PEER = 0.5, 15.0
+
+
+class StopRequest:
+    """A request that a run save and stop. It is made once `event` is set, or a signal has come."""
+
+    def __init__(self, event: threading.Event | None = None) -> None:
+        self.event = threading.Event() if event is None else event
+        self.first_signal: int | None = None
+
+    @property
+    def is_made(self) -> bool:
+        return self.first_signal is not None or self.event.is_set()
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Mark the block in which a request would be acted on."""
+        yield
 
 
 def require_torch() -> None:
@@ -57,7 +79,7 @@ def run_on_ranks(work: str, config: MachineConfig, result_type: type[R], reporte
             for child in ranks:
                 child.send("work", work, type(config).__name__, config)
             with stop.listening():
-                answer = _follow(ranks, reporter, stop)
+                answer = _supervise(ranks, reporter, stop)
                 for child in ranks:  # A user's model may have work to do at exit.
                     child.process.wait()
         finally:
@@ -71,15 +93,15 @@ def _start(rank: int, size: int, folder: str) -> Child:
     threads = max(available_cores() // size, 1)
     defaults = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size), RENDEZVOUS: f"{folder}/store"}
-    # In a separate process group, a rank hears of Ctrl-C once, from the launcher.
+    # In a separate process group, a rank gets Ctrl-C once, from the launcher.
     return Child(_RANK, defaults | dict(os.environ) | place, process_group=0)
 
 
-def _follow(ranks: list[Child], reporter: Reporter, stop: StopRequest) -> Any:
+def _supervise(ranks: list[Child], reporter: Reporter, stop: StopRequest) -> Any:
     """Return rank 0's result once all have one. An error that a rank reports is raised at once."""
     working, results, stop_is_passed_on = list(ranks), {}, False
     deaths: list[TokenmillError] = []
-    echoes: list[TokenmillError] = []
+    lost_peers: list[TokenmillError] = []
     deadline = math.inf
     while working and time.monotonic() < deadline:
         if stop.is_made and not stop_is_passed_on:
@@ -88,18 +110,22 @@ def _follow(ranks: list[Child], reporter: Reporter, stop: StopRequest) -> Any:
         for child in Child.with_news(working, timeout=0.05):
             try:
                 event, arguments = child.receive()
+                if event == "plan":
+                    arguments = [msgspec.convert(arguments[0], RunPlan)]
                 if event != RESULT:
-                    _report(reporter, event, arguments)
+                    getattr(reporter, event)(*arguments)
                     continue
                 results[child] = arguments[0]
             except PeerLostError as error:
-                echoes.append(error)
-                deadline = min(deadline, time.monotonic() + _AFTER_ECHO)
+                lost_peers.append(error)
+                deadline = min(deadline, time.monotonic() + _AFTER_LOST_PEER)
             except ChildFailedError as error:
-                deaths.append(_death(ranks.index(child), error))
+                cause = f"Rank {ranks.index(child)} {error}, so all were stopped."
+                remedy = "The same command resumes from the last checkpoint."
+                deaths.append(RunError(f"{cause} {remedy}\n{error.trace}".rstrip()))
                 deadline = min(deadline, time.monotonic() + _AFTER_DEATH)
             working.remove(child)
-    if failures := deaths + echoes:
+    if failures := deaths + lost_peers:
         raise failures[0]
     return results[ranks[0]]
 
@@ -111,14 +137,3 @@ def _pass_on(stop: StopRequest, ranks: list[Child]) -> None:
             child.process.send_signal(stop.first_signal)
         else:
             child.send("stop")
-
-
-def _report(reporter: Reporter, event: str, arguments: list[Any]) -> None:
-    if event == "plan":
-        arguments = [msgspec.convert(arguments[0], RunPlan)]
-    getattr(reporter, event)(*arguments)
-
-
-def _death(rank: int, error: ChildFailedError) -> RunError:
-    message = f"Rank {rank} {error}, so all were stopped. The same command resumes from the last checkpoint."
-    return RunError(f"{message}\n{error.trace}".rstrip())

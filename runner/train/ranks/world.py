@@ -1,10 +1,12 @@
-"""This process's place among the ranks, and the little that they say to each other."""
+"""What the ranks do together: join a process group, run collectives, share a download, and stop at the same step."""
 
 import contextlib
 import datetime
+import fcntl
 import os
 import secrets
 import socket
+import tempfile
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -16,8 +18,10 @@ from torch import Tensor
 from torch.distributed import FileStore  # type: ignore[attr-defined]
 from torch.distributed.distributed_c10d import _abort_process_group
 
-from runner.train.ranks.launch import RENDEZVOUS
-from schemas.errors import PeerLostError, RunError
+from formats import storage
+from formats.storage.faults import reporting
+from runner.train.ranks.launch import RENDEZVOUS, StopRequest
+from schemas.errors import PeerLostError, RunError, StorageError, TokenmillError
 from schemas.reporter import Reporter
 from schemas.train import MachineConfig
 
@@ -25,11 +29,12 @@ from schemas.train import MachineConfig
 _TIMEOUT = datetime.timedelta(hours=1)
 _ABORT_SECONDS = 10.0
 _PEER_LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+_GRACE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 @dataclass(frozen=True)
 class World:
-    """Only rank 0's `reporter` is heard, so that each thing is said once. Collectives run if it `has_group`."""
+    """This process's rank and device. Only rank 0's `reporter` shows anything. Collectives run if it `has_group`."""
 
     rank: int
     size: int
@@ -40,7 +45,7 @@ class World:
     has_group: bool = False
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def sum(self, values: Tensor) -> Tensor:
@@ -74,43 +79,32 @@ class World:
 
     def random_number(self) -> int:
         """Draw a number that is the same on every rank. Every rank must call."""
-        return int(self.sum(torch.tensor(secrets.randbits(63) if self.leads else 0, device=self.device)))
+        return int(self.sum(torch.tensor(secrets.randbits(63) if self.is_main else 0, device=self.device)))
 
 
 ALONE = World(0, 1, torch.device("cpu"))
 
 
-def planned_world(config: MachineConfig, reporter: Reporter) -> World:
-    """Give the world that a dry run describes. A run on CUDA can be planned on a machine with no GPU."""
-    if config.device == "cuda" and not torch.cuda.is_available():
-        world = _world_on(torch.device("cuda", 0), config, 0, config.nproc, has_bf16=True)
+def local_world(config: MachineConfig, rank: int = 0, size: int = 1, dry_run: bool = False) -> World:
+    """Choose the device, the precision and whether to compile. A dry run can plan for CUDA with no GPU here."""
+    if config.device != "cpu" and torch.cuda.is_available():
+        index = int(os.environ.get("LOCAL_RANK", 0))
+        if index >= torch.cuda.device_count():
+            raise RunError(
+                f"Rank {rank} needs GPU {index}, and torch finds {torch.cuda.device_count()}. "
+                "Lower --nproc, or give --device cpu."
+            )
+        device, has_bf16 = torch.device("cuda", index), torch.cuda.get_device_capability(index)[0] >= 8
+    elif config.device != "cuda":
+        device, has_bf16 = torch.device("cpu"), False
+    elif dry_run:
+        device, has_bf16 = torch.device("cuda", 0), True
     else:
-        world = local_world(config, 0, config.nproc)
-    return replace(world, reporter=reporter)
-
-
-def local_world(config: MachineConfig, rank: int = 0, size: int = 1) -> World:
-    """Choose the device and the precision that the settings mean on this machine."""
-    if config.device == "cuda" and not torch.cuda.is_available():
         remedy = "Check the driver with nvidia-smi" if torch.version.cuda else "Install a torch that is built for CUDA"
         raise RunError(
             f"--device cuda needs a GPU, and torch {torch.__version__} finds none on {socket.gethostname()}. "
             f"{remedy}, or give --device cpu."
         )
-    cuda = config.device != "cpu" and torch.cuda.is_available()
-    index = int(os.environ.get("LOCAL_RANK", 0))
-    if cuda and index >= torch.cuda.device_count():
-        raise RunError(
-            f"Rank {rank} needs GPU {index}, and torch finds {torch.cuda.device_count()}. "
-            "Lower --nproc, or give --device cpu."
-        )
-    has_bf16 = cuda and torch.cuda.get_device_capability(index)[0] >= 8
-    device = torch.device("cuda", index) if cuda else torch.device("cpu")
-    return _world_on(device, config, rank, size, has_bf16)
-
-
-def _world_on(device: torch.device, config: MachineConfig, rank: int, size: int, has_bf16: bool) -> World:
-    """Choose the precision and whether to compile, where the settings leave them to the device."""
     bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
     compiled = device.type == "cuda" if config.compile is None else config.compile
     return World(rank, size, device, bf16, compiled)
@@ -121,7 +115,7 @@ def joined(config: MachineConfig, reporter: Reporter) -> Iterator[World]:
     """Join the ranks that `torchrun` or `--nproc` started, if any. The process group is always released."""
     world = local_world(config, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
     has_group = world.size > 1 or dist.is_torchelastic_launched()  # One rank under torchrun tries a machine's nccl.
-    world = replace(world, reporter=reporter if world.leads else world.reporter, has_group=has_group)
+    world = replace(world, reporter=reporter if world.is_main else world.reporter, has_group=has_group)
     if world.device.type == "cuda":
         torch.cuda.set_device(world.device)
     needs_group = has_group and not dist.is_initialized()
@@ -159,9 +153,111 @@ def _process_group(world: World) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        # Some nccl versions can hang in an abort too, and the error must still be told.
+        # Some nccl versions can hang in an abort too, and the error must still be reported.
         aborting = threading.Thread(target=_abort_process_group, daemon=True)
         aborting.start()
         aborting.join(_ABORT_SECONDS)
         raise
     dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def local_copy(url: str, world: World) -> Iterator[str]:
+    """Give a path at which the file can be read until the block ends. Every rank must call."""
+    if storage.is_local(url):
+        with reporting("read", url):
+            yield url
+        return
+    with _shared_file(world) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if os.fstat(descriptor).st_size == 0:  # No other rank of this machine has fetched it.
+            try:
+                with open(descriptor, "wb", closefd=False) as file:
+                    storage.copy_to(url, file)
+            except BaseException:
+                os.ftruncate(descriptor, 0)  # Or another rank would take a part for the whole.
+                raise
+            os.lseek(descriptor, 0, os.SEEK_SET)  # On macOS, whoever opens /dev/fd/N starts at this offset.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        yield f"/dev/fd/{descriptor}"
+
+
+@contextlib.contextmanager
+def _shared_file(world: World) -> Iterator[int]:
+    """Open one temporary file on all the ranks of a machine.
+
+    Its name is removed before it is filled, so a kill leaves nothing behind and no rank has to outlive another.
+    """
+    folder = tempfile.gettempdir()
+    # With the host's name, machines keep apart even where their temporary folder is on a network.
+    path = os.path.join(folder, f"tokenmill-{socket.gethostname()}-{world.random_number():x}")
+    with reporting("write to", folder):
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            world.wait()
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+class StoppedError(Exception):
+    """Ends a long piece of work, on every rank at once."""
+
+
+class Stop:
+    """A request to stop, or a fault in the data, may reach one rank only, and all must stop at the same step.
+
+    `is_requested` and `fault` are this rank's. Decide only by `agreed` and `last_step`, which all ranks share.
+    """
+
+    def __init__(self, request: StopRequest, last_step: int, world: World) -> None:
+        self._request, self._world = request, world
+        self.agreed, self.last_step = False, last_step
+        self.fault: TokenmillError | None = None
+
+    @property
+    def is_requested(self) -> bool:
+        return self._request.is_made or self.fault is not None
+
+    def ends_at(self, step: int) -> bool:
+        return self.agreed or step >= self.last_step
+
+    def end_after(self, step: int) -> None:
+        """Train no further than a step, since some rank cannot read the next."""
+        self.last_step = min(self.last_step, step)
+
+    def fail(self, fault: TokenmillError) -> None:
+        """Have the run save and stop for data that this rank cannot read."""
+        self.fault = self.fault or fault
+
+    def raise_fault(self, saved_step: int) -> None:
+        """End the saved run with an error, if a rank could not read its data. Every rank must call."""
+        gave_up = self._request.is_made and isinstance(self.fault, StorageError)
+        fault = None if gave_up else self.fault
+        if not self._world.any(fault is not None):
+            return
+        if fault is None:
+            raise PeerLostError(f"Rank {self._world.rank} stops because another rank cannot read its data.")
+        kept = f" The run is saved at step {saved_step:,}, and resumes from there." if saved_step else ""
+        raise type(fault)(f"{fault}{kept}")
+
+    def synchronize(self) -> None:
+        """Agree to stop if any rank has had a request. Every rank must call."""
+        self.agreed = self._world.any(self.is_requested)
+
+    def raise_if_agreed(self) -> None:
+        """Synchronize, and raise `StoppedError` if the ranks stop. Every rank must call."""
+        self.synchronize()
+        if self.agreed:
+            raise StoppedError
+
+
+def warn_of_short_grace(world: World) -> None:
+    """Warn where torchrun was asked for more time to save, and is too old to know the setting."""
+    if _GRACE in os.environ and torch.__version__ < "2.12":  # torch compares these as versions.
+        world.reporter.warn(
+            f"torchrun {torch.__version__} ignores {_GRACE}, and kills a run that is still saving 30 s after "
+            "SIGTERM. Upgrade to torch 2.12 or later."
+        )

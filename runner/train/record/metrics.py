@@ -1,26 +1,109 @@
-"""A run's record: `metrics.jsonl` with each step once, the loss plot, and the trackers that were asked for.
+"""A run's record: `metrics.jsonl` with each step once, the loss plot, and TensorBoard's events.
 
-No step pays for the length of the run. Lines are appended to a local file, and a thread draws the plot and uploads.
-An object store cannot append, so a checkpoint there is preceded by a small tail: the lines since the last upload.
+A step's cost does not grow with the run. Lines are appended to a local file, and a thread draws the plot and uploads.
+An object store cannot append, so before a checkpoint there the lines since the last upload go to a small tail file.
 """
 
 import contextlib
+import io
 import json
+import os
+import socket
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from formats import storage
+from formats.storage.faults import reporting
 from runner.train.folder import Run
-from runner.train.record.growing_file import GrowingFile
-from runner.train.record.lines import LOG, TAIL, Line, stored_lines
 from runner.train.record.plot import Curves, Points, loss_plot
-from runner.train.record.trackers import Board, Trackers
-from schemas.errors import TokenmillError
+from runner.train.record.trackers import Line, Trackers
+from schemas.errors import StorageError, TokenmillError
+
+LOG, TAIL = "metrics.jsonl", "metrics-tail.jsonl"
 
 _PUBLISH_EVERY = 120.0  # Seconds.
+_NUMBERS = ("loss", "val_loss", "tokens_per_second", "seconds", "data_wait", "grad_norm", "mfu")
+# The types of what is used of a stored line.
+_StoredScore = msgspec.defstruct("_StoredScore", [("url", str), ("loss", float), ("tokens", int, 0)])
+_VALIDATION = ("validation", tuple[_StoredScore, ...], ())  # type: ignore[valid-type]
+_StoredLine = msgspec.defstruct("_StoredLine", [("step", int), _VALIDATION, *((key, float, 0.0) for key in _NUMBERS)])
+
+
+def stored_lines(run: Run, last_step: int) -> Iterator[tuple[bytes, Line]]:
+    """Yield the lines up to a step, as text and parsed. Where the log and the tail overlap, the tail counts."""
+    tail = list(_lines_of(run.read(TAIL), last_step))
+    last_of_log = tail[0][1]["step"] - 1 if tail else last_step
+    yield from _lines_of(run.read(LOG), last_of_log)
+    yield from tail
+
+
+def _lines_of(stored: bytes | None, last_step: int) -> Iterator[tuple[bytes, Line]]:
+    """Yield a file's whole lines up to a step, as text and parsed. Any that no run could have written is left out."""
+    for text in io.BytesIO(stored or b""):
+        try:
+            line = json.loads(text)
+            msgspec.convert(line, _StoredLine)
+        except (ValueError, RecursionError):
+            continue
+        if text.endswith(b"\n") and 0 < line["step"] <= last_step:
+            yield text, line
+
+
+class AppendOnlyFile:
+    """A local file whose entries wait in memory while the disk is full. Its first `size` bytes are whole entries."""
+
+    def __init__(self, path: Path, size: int = 0) -> None:
+        self.path, self.size = path, size
+        self._waiting = bytearray()
+
+    def add(self, entry: bytes) -> None:
+        self._waiting += entry
+        with contextlib.suppress(StorageError):
+            self.flush()
+
+    def flush(self, sync: bool = False) -> None:
+        with reporting("write", str(self.path)):
+            if self.size == 0:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self.path, "ab") as file:
+                file.truncate(self.size)  # An earlier try may have left half an entry.
+                file.write(self._waiting)
+                file.flush()
+                if sync:
+                    os.fsync(file.fileno())
+        self.size += len(self._waiting)
+        self._waiting.clear()
+
+
+class TensorBoardWriter:
+    """TensorBoard's events. `SummaryWriter` writes from a thread that a full disk ends, and training with it."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """Start a file of events. TensorBoard forgets what earlier files say from `first_step` on."""
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
+        self.file = AppendOnlyFile(folder / name)
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step, session_log={"status": "START"})
+
+    def add(self, step: int, numbers: dict[str, float]) -> None:
+        self._write(step=step, summary={"value": [{"tag": key, "simple_value": numbers[key]} for key in numbers]})
+
+    def finish(self) -> None:
+        self.file.flush()
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        record = io.BytesIO()
+        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self.file.add(record.getvalue())
 
 
 class Metrics:
@@ -36,19 +119,21 @@ class Metrics:
         trackers: Trackers | None = None,
         parent: Run | None = None,
     ) -> None:
-        """Take up the record after `step`. Later lines are dropped: those steps will be trained again.
+        """Continue the record after `step`. Later lines are dropped: those steps will be trained again.
 
         `check_alone` raises once another process has taken the run over, whose record must not be overwritten.
         A new fork's record starts as that of its `parent`.
         """
         self._run, self._is_remote, self._check_alone = run, not storage.is_local(run.url), check_alone
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()) if self._is_remote else run.url)
-        self._log, self._curves, self._trackers = GrowingFile(self._folder / LOG), Curves(), trackers or Trackers()
+        self._log, self._curves, self._trackers = AppendOnlyFile(self._folder / LOG), Curves(), trackers or Trackers()
         self.unvalidated: Line | None = None
         self._uploaded = self._last_line_start = 0
-        self._take_up(parent or run, step)
+        self._load_history(parent or run, step)
         events = self._folder / "tensorboard"
-        self._board = self._trackers.start("TensorBoard", lambda: Board(events, step + 1)) if tensorboard else None
+        self._board = (
+            self._trackers.start("TensorBoard", lambda: TensorBoardWriter(events, step + 1)) if tensorboard else None
+        )
         self._publisher = stack.enter_context(storage.RequestThreads(1, ahead=True))
         self._publishing: Future[float] | None = None
         self._due_at, self._rest_until = time.monotonic() + _PUBLISH_EVERY, 0.0
@@ -56,7 +141,7 @@ class Metrics:
     def add(self, line: Line) -> None:
         """Record a step. A full disk or a failing store does not stop training: the lines wait."""
         self._log.add(_encoded(line))
-        self._show(line["step"], line)
+        self._plot_and_track(line["step"], line)
         self._publish_if_due()
 
     def add_validation(self, scores: Line) -> None:
@@ -64,7 +149,7 @@ class Metrics:
         assert self.unvalidated
         self._log.size = self._uploaded = self._last_line_start
         self._log.add(_encoded(self.unvalidated | scores))
-        self._show(self.unvalidated["step"], scores)
+        self._plot_and_track(self.unvalidated["step"], scores)
 
     def make_durable(self) -> None:
         """Store every line so far. A checkpoint is committed only after this."""
@@ -82,7 +167,7 @@ class Metrics:
         if self._is_remote:
             storage.delete(self._run.file(TAIL))
 
-    def _take_up(self, source: Run, step: int) -> None:
+    def _load_history(self, source: Run, step: int) -> None:
         last: Line = {}
         with storage.writer(str(self._log.path)) as file:
             for text, last in stored_lines(source, step) if step else ():
@@ -96,8 +181,7 @@ class Metrics:
             self._uploaded = self._log.size
             storage.delete(self._run.file(TAIL))
 
-    def _show(self, step: int, values: Line) -> None:
-        """Hand values to the plot and to the trackers."""
+    def _plot_and_track(self, step: int, values: Line) -> None:
         self._curves.add(step, values)
         self._trackers.add(step, values)
 

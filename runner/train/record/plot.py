@@ -15,7 +15,7 @@ _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 400, 56, 696, 36, 356
 _SERIES = {"loss": ("training", "#3572b0"), "val_loss": ("validation", "#d9622b")}
 _COLOURS = ("#3572b0", "#d9622b", "#2f8f5b", "#a347a3", "#b8931a", "#1a9aa8", "#c23b5a", "#555555")
 _MOST_POINTS = 1000
-_FIRST_FALL = 0.2  # Of the steps.
+_EARLY_SHARE = 0.2  # Of the steps.
 
 
 class _Stroke(NamedTuple):
@@ -25,41 +25,27 @@ class _Stroke(NamedTuple):
     opacity: float = 1
 
 
-class _Curve:
-    """A series as the means of equal stretches of it. When there are too many, neighbours merge."""
-
-    def __init__(self) -> None:
-        self._sums = np.zeros((_MOST_POINTS, 3))  # For each stretch: of steps, of values, and their count.
-        self._count, self._stretch = 0, 1
-
-    def add(self, step: int, value: float) -> None:
-        if self._count == _MOST_POINTS * self._stretch:
-            merged = self._sums[::2] + self._sums[1::2]
-            self._sums = np.concatenate([merged, np.zeros_like(merged)])
-            self._stretch *= 2
-        self._sums[self._count // self._stretch] += step, value, 1
-        self._count += 1
-
-    def points(self) -> NDArray[np.float64]:
-        used = self._sums[self._sums[:, 2] > 0]
-        means: NDArray[np.float64] = used[:, :2] / used[:, 2:]
-        return means
-
-
 class Curves:
-    """A run's losses so far, in memory that does not grow with it."""
+    """A run's losses so far, in constant memory. Each point is the mean of some steps, and neighbours may merge."""
 
     def __init__(self) -> None:
-        self._curves = {key: _Curve() for key in _SERIES}
+        self._sums = {key: np.zeros((_MOST_POINTS, 3)) for key in _SERIES}  # Of steps, of values, and their count.
+        self._counts, self._per_point = dict.fromkeys(_SERIES, 0), dict.fromkeys(_SERIES, 1)
 
     def add(self, step: int, values: Mapping[str, Any]) -> None:
-        for key, curve in self._curves.items():
+        for key, sums in self._sums.items():
             if key in values and math.isfinite(values[key]):
-                curve.add(step, values[key])
+                if self._counts[key] == _MOST_POINTS * self._per_point[key]:
+                    merged = sums[::2] + sums[1::2]
+                    sums[:] = np.concatenate([merged, np.zeros_like(merged)])
+                    self._per_point[key] *= 2
+                sums[self._counts[key] // self._per_point[key]] += step, values[key], 1
+                self._counts[key] += 1
 
     def points(self) -> Points:
         """Give a copy, which another thread may draw. Series without a point are left out."""
-        return {key: points for key, curve in self._curves.items() if len(points := curve.points())}
+        used = {key: sums[sums[:, 2] > 0] for key, sums in self._sums.items()}
+        return {key: sums[:, :2] / sums[:, 2:] for key, sums in used.items() if len(sums)}
 
 
 def loss_plot(curves: Points) -> str:
@@ -81,16 +67,16 @@ def comparison_plot(runs: Mapping[str, Points]) -> str:
         if "val_loss" in curves:
             validation.append(_Stroke(curves["val_loss"], colour, 2.5))
         legend.append(_text(_RIGHT - 8, _TOP + 18 * (number + 1), name, "end", colour))
-    return _drawn(_without_the_first_fall([*reversed(training), *reversed(validation)]), legend)
+    return _drawn(_without_early_losses([*reversed(training), *reversed(validation)]), legend)
 
 
-def _without_the_first_fall(strokes: list[_Stroke]) -> list[_Stroke]:
+def _without_early_losses(strokes: list[_Stroke]) -> list[_Stroke]:
     """Leave out the losses above all that come after the first steps, which would flatten the differences."""
     if not strokes:
         return []
     every = np.concatenate([stroke.points for stroke in strokes])
     shortest = min(stroke.points[-1, 0] for stroke in strokes)
-    highest = every[every[:, 0] >= _FIRST_FALL * shortest, 1].max()
+    highest = every[every[:, 0] >= _EARLY_SHARE * shortest, 1].max()
     return [stroke._replace(points=stroke.points[stroke.points[:, 1] <= highest]) for stroke in strokes]
 
 

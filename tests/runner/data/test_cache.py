@@ -12,7 +12,7 @@ from collections import Counter
 import pytest
 import torch
 
-from runner.data.cache import Cache, Wanted
+from runner.data.shards import Cache, RemoteShard
 from schemas.errors import DamagedError, SettingsError
 from tests.support.commands import wait_for
 from tests.support.files import ROOT, flip, folder_size, numbered, write_dataset
@@ -90,13 +90,13 @@ def test_a_damaged_copy_is_fetched_again_and_a_damaged_original_is_an_error(remo
 def test_a_killed_download_blocks_nothing_and_other_files_are_left_alone(tmp_path):
     (source := tmp_path / "source").write_bytes(b"tokens")
     folder, shard = tmp_path / "cache", ("a" * 32, str(source), 6)
-    code = f"from runner.data.cache import *; Cache({str(folder)!r}, 6).fetch(Wanted(*{shard}, lambda path: input()))"
+    code = f"from runner.data.shards import *; Cache({str(folder)!r}, 6).fetch(RemoteShard(*{shard}, input))"
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, stdin=subprocess.PIPE) as stuck:
         wait_for(lambda: folder_size(folder))
-        assert not Cache(str(folder), 6).fetch(Wanted("b" * 32, *shard[1:], print))
+        assert not Cache(str(folder), 6).fetch(RemoteShard("b" * 32, *shard[1:], print))
         stuck.kill()
     (folder / "notes.txt").write_text("mine")
-    assert Cache(str(folder), 6).fetch(Wanted(*shard, print))
+    assert Cache(str(folder), 6).fetch(RemoteShard(*shard, print))
     assert sorted(path.name for path in folder.iterdir()) == [".lock", "a" * 32 + ".tok", "notes.txt"]
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from formats.shard.reader import Shard
-from runner.data import assembly, rows, shards
+from runner.data import rows, shards
 from schemas.errors import DamagedError, TokenizerError
 from tests.support.commands import pack, runner
 from tests.support.files import SENTENCEPIECE, flip, numbered, put, random_lengths, stories, write_dataset
@@ -85,7 +85,7 @@ def test_masked_rows_of_a_mixture_have_a_segment_for_each_document(tmp_path, see
 def test_rows_that_are_made_together_equal_those_made_alone(story_data, monkeypatch, objective, packing):
     loader = Loader([story_data] * 2, 200, 24, objective=objective, packing=packing, framework="numpy")
     together = loader[1]
-    monkeypatch.setattr(assembly, "_TOKENS_AT_ONCE", 1)
+    monkeypatch.setattr("runner.data.batch._TOKENS_AT_ONCE", 1)
     for field in ("inputs", "targets", "segments", "positions", "prefix"):
         assert np.array_equal(getattr(together, field), getattr(loader[1], field))
 

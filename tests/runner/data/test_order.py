@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from formats.dataset import Snapshot, tables
 from formats.dataset.manifest import with_id, write_manifest
 from formats.documents import spread
-from runner.data.mixture import Mixture
-from runner.data.order import Order, keyed, permuted, unpermuted
+from runner.data.order import Mixture, Order, keyed, permuted, unpermuted
 from schemas.errors import DamagedError, SettingsError, TokenizerError
 from tests.support.files import flip, numbered, random_lengths, write_dataset
 from tokenmill import Loader
@@ -166,12 +165,12 @@ def test_the_permutation_has_an_inverse(size, key):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_order_has_an_inverse_under_stages_skips_and_joining_datasets(tmp_path, seed, monkeypatch):
-    monkeypatch.setattr("runner.data.mixture._BLOCK", 16)
+    monkeypatch.setattr("runner.data.order._BLOCK", 16)
     rng = random.Random(seed)
     urls = [write_dataset(tmp_path / str(number), numbered(random_lengths(seed + number, 4))) for number in range(3)]
     steps = Loader(urls, 6, rng.randint(1, 9), seed, shuffle_window=rng.choice([1, 9000, 10**9]))._steps
     for first in sorted(rng.sample(range(150), 3)):
-        steps.course.skip(range(first, first + rng.randint(1, 30)))
+        steps.schedule.skip(range(first, first + rng.randint(1, 30)))
     for step, datasets in zip([0, *sorted(rng.sample(range(1, 150), 3))], (1, 2, 2, 3), strict=True):
         weights = [rng.choice([0, 0.01, 1, 7]) for _ in range(datasets - 1)]
         steps.reweight(step, rng.choice([(), [*weights, 1]]), datasets)
@@ -181,8 +180,8 @@ def test_the_order_has_an_inverse_under_stages_skips_and_joining_datasets(tmp_pa
         shards, rows = spread(row_set.counts)
         found = [
             entry
-            for drawn in steps.drawn(dataset, shards, rows, 200)
-            for entry in zip(drawn.steps, shards[drawn.rows], rows[drawn.rows], drawn.positions, strict=True)
+            for taken in steps.occurrences(dataset, shards, rows, 200)
+            for entry in zip(taken.steps, shards[taken.rows], rows[taken.rows], taken.positions, strict=True)
         ]
         assert found == expected
         assert steps.taken(200)[dataset] == len(expected) > 0

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from runner.models import decoder
-from runner.models.attention import block_mask
 from runner.models.configs import architecture_of, config_of
+from runner.models.decoder import block_mask
 from runner.train.pretrained import open_pretrained
 from tests.support.commands import losses, runner
 from tests.support.files import put

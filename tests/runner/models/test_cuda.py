@@ -8,12 +8,10 @@ import pytest
 import torch
 
 import tokenmill
-from runner.models.attention import attend, block_mask, dense_mask
-from runner.models.built_in import BuiltInModel
-from runner.models.decoder import Decoder
-from runner.models.model import MicroBatch, seeded
-from runner.models.presets import PRESETS
-from runner.train import feed
+from runner.models.configs import PRESETS
+from runner.models.decoder import Decoder, attend, block_mask, dense_mask
+from runner.models.model import BuiltInModel, MicroBatch, seeded
+from runner.train import prefetch
 from runner.train.folder import Run
 from runner.train.ranks.world import World
 from runner.train.step import Trainer
@@ -51,7 +49,7 @@ def test_loss_and_gradients(request, case, bf16, compiled, recompute, shape):
     model.recompute = recompute
     flash = case == CASES[0]
     found = BuiltInModel(model).configure(bf16, compiled)(
-        feed.to_device(MicroBatch(*batch[:3]) if flash else batch, GPU)
+        prefetch.to_device(MicroBatch(*batch[:3]) if flash else batch, GPU)
     )
     assert found.item() == pytest.approx(expected.item(), rel=1e-2 if bf16 else 1e-4)
     ours, theirs = gradients(model, found), gradients(reference, expected)
@@ -63,7 +61,7 @@ def test_a_step_neither_recompiles_nor_waits_for_the_device(story_data, tmp_path
     assert train(story_data, tmp_path, "--steps", 1).ok
     world, loader = World(0, 1, GPU, True, True), Loader(story_data, 128, 7, document_mask=masked)
     trainer = Trainer(BuiltInModel(small_model()), Run(str(tmp_path)).existing_state().recipe, world, False)
-    batches = [feed.micro_batches(loader[step], 4, masked, world) for step in (0, 1, 2, len(loader) - 1)]
+    batches = [prefetch.micro_batches(loader[step], 4, masked, world) for step in (0, 1, 2, len(loader) - 1)]
     assert batches[0][0].inputs.is_pinned()
     results = [trainer.step(number, batch, 1e-3, False) for number, batch in enumerate(batches[:2])]
     torch.cuda.set_sync_debug_mode("error")
@@ -119,7 +117,9 @@ def test_when_one_rank_fails_under_nccl_all_exit(story_data, tmp_path):
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_the_masked_kernel_at_the_presets_head_sizes(request, head_dim):
-    visible = feed.to_device(micro_batch(request, "story_data", {"objective": "prefix"}, seq_len=600), GPU).visible()
+    visible = prefetch.to_device(
+        micro_batch(request, "story_data", {"objective": "prefix"}, seq_len=600), GPU
+    ).visible()
     parts = [torch.randn(2, heads, 600, head_dim, device=GPU, requires_grad=True) for heads in (4, 2, 2)]
     expected = attend(*parts, dense_mask(visible, 600))
     found = attend(*(part.bfloat16() for part in parts), block_mask(visible, 600)).float()

@@ -8,16 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
-from runner.models import built_in, decoder
-from runner.models.attention import block_mask, dense_mask, visible_keys, within_window
-from runner.models.built_in import BuiltInModel
-from runner.models.custom import CustomModel
-from runner.models.decoder import Decoder
-from runner.models.model import MicroBatch
-from runner.models.presets import PRESETS
-from runner.train import feed, step
+from runner.models import decoder
+from runner.models.configs import PRESETS
+from runner.models.decoder import Decoder, block_mask, dense_mask, visible_keys, within_window
+from runner.models.model import LOGITS_AT_ONCE, BuiltInModel, CustomModel, MicroBatch
+from runner.train import prefetch, step
 from runner.train.folder import Run
-from runner.train.log import peak_flops
+from runner.train.loop import peak_flops
 from runner.train.ranks.world import World
 from tests.support.faulty_model import MODEL
 from tests.support.models import CASES, gradients, micro_batch, small_model
@@ -125,7 +122,7 @@ def test_the_blocks_of_a_mask_are_those_that_torch_finds_from_every_pair(seed):
     ("recompute", "bf16", "tied"), [(False, False, True), (True, False, False), (False, True, True)]
 )
 def test_the_chunked_loss_has_the_gradients_of_the_plain_one(request, monkeypatch, recompute, bf16, tied):
-    monkeypatch.setitem(built_in.LOGITS_AT_ONCE, "cpu", 1)
+    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 1)
     batch, model = micro_batch(request, "story_data", {"objective": "prefix"}, rows=8), small_model(tied=tied)
     assert (batch.targets != -100).sum() > 128
     logits = model(batch.inputs, batch.positions, batch.visible())
@@ -149,8 +146,10 @@ def test_compiled_steps_give_the_same_gradients_and_never_recompile(story_data, 
     )
     for number, at in enumerate((0, 1, len(loader) - 1)):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            ours = gradients(models[0], sum(map(compiled, feed.micro_batches(loader[at], 3, True, world))))
-        plain = gradients(models[1], sum(map(BuiltInModel(models[1]), feed.micro_batches(loader[at], 7, True, CPU))))
+            ours = gradients(models[0], sum(map(compiled, prefetch.micro_batches(loader[at], 3, True, world))))
+        plain = gradients(
+            models[1], sum(map(BuiltInModel(models[1]), prefetch.micro_batches(loader[at], 7, True, CPU)))
+        )
         assert (ours - plain).norm() / plain.norm() < 1e-5
     torch.compiler.reset()
 
@@ -184,7 +183,7 @@ def test_ddp_neither_cuts_a_compiled_layer_nor_holds_gradients_twice(trained, st
     try:
         model, world = small_model(), World(0, 1, torch.device("cpu"), compiled=True, has_group=True)
         trainer = step.Trainer(BuiltInModel(model), Run(str(trained)).existing_state().recipe, world, False)
-        batch, places = feed.micro_batches(Loader(story_data, 32, 4)[0], 2, False, world), []
+        batch, places = prefetch.micro_batches(Loader(story_data, 32, 4)[0], 2, False, world), []
         for number in range(4):
             trainer.step(number, batch, 1e-3, False)
             places.append([weight.grad.data_ptr() for weight in model.parameters()])
@@ -223,7 +222,7 @@ def test_a_users_model_with_an_unused_weight_trains_on_a_single_rank_of_a_group(
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         trainer = step.Trainer(model, Run(str(trained)).existing_state().recipe, world, False)
-        batch = feed.micro_batches(Loader(story_data, 32, 4)[0], 2, False, world)
+        batch = prefetch.micro_batches(Loader(story_data, 32, 4)[0], 2, False, world)
         losses = [trainer.step(number, batch, 1e-2, False)().loss for number in range(3)]
     finally:
         torch.distributed.destroy_process_group()

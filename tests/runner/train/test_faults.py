@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tokenmill
 from formats import storage
 from formats.dataset import Snapshot
-from runner.train import writer
+from runner.train import checkpoints
 from runner.train.folder import Run
 from tests.support.commands import losses, metrics, pack, wait_for
 from tests.support.faulty_model import MODEL
@@ -146,7 +146,7 @@ def test_sigterm_ends_a_run_whose_own_store_is_silent(packed, s3, s3_server):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_the_checkpoint_is_of_its_step(data, tmp_path, monkeypatch):
-    run, write = tmp_path / "run", writer.write_tensors
+    run, write = tmp_path / "run", checkpoints.write_tensors
 
     def after_three_more_steps(url, tensors):
         if "00000005" in url:
@@ -154,7 +154,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_the_checkpoint_is_of
         return write(url, tensors)
 
     assert train(data, tmp_path / "plain", *FLAGS, "--stop-after", 5).ok
-    monkeypatch.setattr(writer, "write_tensors", after_three_more_steps)
+    monkeypatch.setattr(checkpoints, "write_tensors", after_three_more_steps)
     assert train(data, run, *FLAGS, "--save-every", 5, "--stop-after", 10).ok
     assert saved_steps(run) == [5, 10]
     for path in tmp_path.glob("plain/checkpoints/*"):

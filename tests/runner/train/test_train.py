@@ -14,8 +14,8 @@ import torch.nn.functional as F
 
 from examples import own_loop
 from runner import cli
+from runner.models.configs import PRESETS
 from runner.models.decoder import Decoder
-from runner.models.presets import PRESETS
 from runner.train.pretrained import open_pretrained
 from tests.support.commands import losses, metrics, pack, runner
 from tests.support.files import CHATML_FLAGS, ROOT, SAMPLE, SENTENCEPIECE, STORIES, put, stories

@@ -81,7 +81,7 @@ def test_the_steps_before_a_divergence_are_logged(story_data, tmp_path):
 def test_a_client_that_fails_dies_or_hangs_costs_a_warning(story_data, tmp_path, monkeypatch, client, cause):
     monkeypatch.syspath_prepend(put(tmp_path / "stand-in/wandb.py", client.encode()).parent)
     if cause == "did not finish":
-        monkeypatch.setattr("runner.train.record.weights_and_biases._SECONDS_TO_FINISH", 0.2)
+        monkeypatch.setattr("runner.train.record.trackers._SECONDS_TO_FINISH", 0.2)
     result = train(story_data, tmp_path / "run", *FLAGS, "--wandb", "otters").ok
     assert "Finished 6 steps" in result.out
     assert (result.err.count("Weights & Biases lacks"), cause in result.err) == (1, True)

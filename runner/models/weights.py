@@ -1,14 +1,19 @@
-"""Models as `transformers` stores them: reading one, and writing a run as one."""
+"""Weights in files: a safetensors file, and a model's folder as `transformers` stores it."""
 
+import contextlib
 import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 import safetensors
+import safetensors.torch
 import torch
+from torch import Tensor
 
 from formats import storage
+from formats.hashes import hash_file
 from formats.storage import urls
 from formats.storage.model_files import ModelFiles
 from formats.tokenizer import Tokenizer
@@ -16,10 +21,10 @@ from formats.tokenizer.chat import ChatTemplate
 from formats.tokenizer.export import transformers_files
 from formats.tokenizer.tokenizer import TOOL_TEMPLATE_FILE
 from runner.models.configs import FAMILIES, architecture_of, config_of, weight_names
-from runner.models.tensors import Tensors, read_tensors, write_tensors
-from schemas.errors import RunError
+from schemas.errors import RunError, StorageError
 from schemas.run import Architecture
 
+Tensors = dict[str, Tensor]
 # Gives a path at which the file at a location can be read, within a block.
 LocalCopy = Callable[[str], AbstractContextManager[str]]
 
@@ -29,6 +34,40 @@ _TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt|chat_template\.jinja"
 )
+
+
+def write_tensors(url: str, tensors: Tensors) -> str:
+    """Write a safetensors file, whole or not at all, and return its hash."""
+    with storage.staging(urls.parent(url)) as path, _in_utf8(path) as plain_path:
+        usual_mode = os.stat(path).st_mode
+        try:
+            safetensors.torch.save_file(tensors, plain_path, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise StorageError(f"Cannot write {url}: {error}. Free some space, or check the permissions.") from None
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            os.chmod(path, usual_mode)  # safetensors makes a file that only its owner can read.
+        digest = hash_file(path, os.path.getsize(path))
+        storage.publish(path, url)
+    return digest
+
+
+def read_tensors(path: str) -> Tensors:
+    with _in_utf8(path) as plain_path:
+        return safetensors.torch.load_file(plain_path)
+
+
+@contextlib.contextmanager
+def _in_utf8(path: str) -> Iterator[str]:
+    """Give a file a path that safetensors takes. Linux allows any bytes in a folder's name, and it does not."""
+    if path == os.fsencode(path).decode(errors="replace"):
+        yield path
+        return
+    folder, name = os.path.split(path)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/dev/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)
 
 
 def read_architecture(files: ModelFiles) -> tuple[Architecture, int]:
