@@ -6,21 +6,27 @@ import os
 import sys
 from unittest import mock
 
+import pytest
 import safetensors.torch
 import torch
 
 from formats.hashes import with_checksum
 from runner.train.step import Trainer
 from tests.support.commands import metrics, runner
+from tests.support.files import ROOT
 from tests.support.forks import fork
 
 SMALL = ("--seq-len", 32, "--batch-size", 6, "--device", "cpu")
+NARROW = ROOT / "tests/support/narrow.json"  # Its steps take a fifth of the time of `tiny`'s.
+TINY = ("--model", "tiny")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "runner"]
 
 
 def train_arguments(data, output, *flags):
-    return ["train", *(data if isinstance(data, list) else [data]), "--output", output, *SMALL, *flags]
+    """The model is `NARROW`, unless the flags choose one."""
+    model = () if {"--model", "--init-from", "--fork"} & {*flags} else ("--model", NARROW)
+    return ["train", *(data if isinstance(data, list) else [data]), "--output", output, *SMALL, *model, *flags]
 
 
 def train(*arguments):
@@ -71,6 +77,11 @@ def run_in_turn(commands, folder):
         os.environ["TOKENMILL_RENDEZVOUS"] = f"{folder}/store-{number}"
         result = runner(*arguments)
         assert (result.code, torch.distributed.is_initialized()) == (number == 0, False), result.err
+
+
+def slow(*values):
+    """A case of a parametrized test that only `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ from schemas.errors import SettingsError
 from tests.support.commands import pack
 from tests.support.files import ROOT, numbered, put, random_lengths, stories, write_dataset
 from tests.support.forks import Forked
+from tests.support.runs import slow
 from tokenmill import Loader
 
 FIELDS = ("inputs", "targets", "positions", "segments", "prefix", "cu_seqlens")
@@ -162,12 +163,13 @@ def read_in_workers(url, options, cache):
     assert (len(resumed), rows(resumed)) == (count, expected[2])
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", [slow(False), True])
 def test_workers_take_turns_and_follow_the_epoch_and_the_state(data, persistent):
     options = {"num_workers": 3, "persistent_workers": persistent, "multiprocessing_context": "fork"}
     assert Forked(read_in_workers, data, options, None).finish().ok
 
 
+@pytest.mark.slow
 def test_workers_read_a_dataset_on_an_object_store(s3, tmp_path):
     assert pack(put(tmp_path / "a.jsonl", stories(6)), s3, "--shard-size", "400").ok
     options = {"num_workers": 2, "multiprocessing_context": "fork"}

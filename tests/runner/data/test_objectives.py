@@ -11,6 +11,7 @@ from runner.data.packing import assign_rows
 from schemas.errors import SettingsError
 from schemas.train import RowConfig
 from tests.support.files import numbered, random_lengths, write_dataset
+from tests.support.runs import slow
 from tokenmill import Loader, open_dataset
 
 VOCAB = 2**20
@@ -119,8 +120,9 @@ def spliced(inputs, targets, separator=VOCAB):
     return merged[merged < separator].tolist(), len(hidden) - len(sentinels), len(sentinels)
 
 
-def test_a_span_row_splices_back_at_every_length_from_16_to_4096():
-    for seq_len in range(16, 4097):
+@pytest.mark.parametrize("lengths", [range(16, 300), slow(range(300, 4097))], ids=str)
+def test_a_span_row_splices_back_at_every_length(lengths):
+    for seq_len in lengths:
         corrupt = SpanCorruption(RowConfig(seq_len=seq_len, noise_density=0.15, mean_span=3.0), VOCAB, None)
         raw = corrupt.geometry().stride
         one = np.array([1])

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from schemas.errors import SettingsError
 from tests.support.files import numbered, random_lengths, write_dataset
 from tests.support.forks import Forked
+from tests.support.runs import slow
 from tokenmill import Loader
 
 
@@ -101,7 +102,7 @@ def read_through_data_loaders(data, is_stream):
         assert rows(islice(batches, count)) == epoch(data, number)[:count]
 
 
-@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize("is_stream", [False, slow(True)])
 def test_passes_go_on_through_plain_data_loaders_with_any_workers(data, is_stream):
     in_a_process(read_through_data_loaders, data, is_stream)
 
@@ -133,6 +134,7 @@ def test_a_loader_from_before_the_ranks_started_gives_each_its_rows_and_its_epoc
     in_a_process(start_ranks, data, tmp_path / "store", "fork")
 
 
+@pytest.mark.slow
 def test_so_it_does_where_ranks_and_workers_are_no_forks(data, tmp_path):
     start_ranks(data, tmp_path / "store", "forkserver")
 

@@ -9,7 +9,7 @@ import tokenmill
 from runner.data.steps import Steps
 from tests.support.commands import pack, runner
 from tests.support.files import ROOT, put
-from tests.support.runs import recorded_targets, train
+from tests.support.runs import recorded_targets, slow, train
 
 FIRST_WORD, WORDS = 5, 900
 
@@ -51,8 +51,13 @@ def check(run, targets, inputs, documents, last_step=99):
     assert sum(bool(found.target_steps) for found in answers) > 5
 
 
-@pytest.mark.parametrize("packing", ["concat", "whole"])
-@pytest.mark.parametrize("objective", ["causal", "prefix", "span", "fim"])
+@pytest.mark.parametrize(
+    ("objective", "packing"),
+    [
+        *[("causal", "concat"), ("prefix", "whole"), ("span", "whole"), ("fim", "concat")],
+        *[slow("causal", "whole"), slow("prefix", "concat"), slow("span", "concat"), slow("fim", "whole")],
+    ],
+)
 def test_each_objective_and_packing_under_a_mixture_with_stages_and_skips(corpus, tmp_path, objective, packing):
     folder, documents = corpus
     flags = ("--objective", objective, "--packing", packing, "--seq-len", 16, "--shuffle-window", "9kB")
@@ -62,7 +67,7 @@ def test_each_objective_and_packing_under_a_mixture_with_stages_and_skips(corpus
     check(tmp_path, seen, inputs, documents)
 
 
-@pytest.mark.parametrize("overlong", ["drop", "truncate"])
+@pytest.mark.parametrize("overlong", ["drop", slow("truncate")])
 def test_a_fork_answers_for_its_trunk_too_and_for_prompts(corpus, tmp_path, overlong):
     folder, documents = corpus
     with recorded_targets(inputs := {}) as seen:

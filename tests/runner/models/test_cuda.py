@@ -20,7 +20,7 @@ from tests.support.faulty_model import MODEL
 from tests.support.files import ROOT
 from tests.support.forks import Forked
 from tests.support.models import CASES, gradients, micro_batch, small_model
-from tests.support.runs import TORCHRUN, train, train_arguments
+from tests.support.runs import TINY, TORCHRUN, train, train_arguments
 from tokenmill import Loader
 
 pytestmark = pytest.mark.gpu
@@ -99,7 +99,7 @@ def test_the_loss_never_holds_all_the_float32_logits():
 def test_a_run_follows_the_cpus_and_resumes(story_data, tmp_path, flags):
     if "--nproc" in flags and torch.cuda.device_count() < 2:
         pytest.skip("nccl needs two GPUs")
-    flags = ("--steps", 12, "--seq-len", 128, *flags)
+    flags = (*TINY, "--steps", 12, "--seq-len", 128, *flags)
     assert train(story_data, tmp_path / "cpu", *flags).ok
     for stop in (5, 12):
         assert train(story_data, tmp_path / "gpu", *flags, "--device", "cuda", "--stop-after", stop).ok
@@ -137,7 +137,7 @@ def test_float32_with_grouped_queries_stores_no_scores():
 
 
 def test_one_rank_under_torchrun_trains_in_an_nccl_group(story_data, tmp_path):
-    flags = ("--steps", 8, "--seq-len", 128, "--micro-batch-size", 3, "--document-mask")
+    flags = (*TINY, "--steps", 8, "--seq-len", 128, "--micro-batch-size", 3, "--document-mask")
     assert train(story_data, tmp_path / "cpu", *flags).ok
     arguments = train_arguments(story_data, tmp_path / "gpu", *flags, "--device", "cuda")
     command = [word.replace("per-node=2", "per-node=1") for word in TORCHRUN]
@@ -155,7 +155,7 @@ def train_over_gloo(arguments):
 
 
 def test_two_ranks_on_one_gpu_follow_the_cpu(story_data, tmp_path):
-    flags = ("--steps", 8, "--seq-len", 128, "--micro-batch-size", 2, "--objective", "prefix")
+    flags = (*TINY, "--steps", 8, "--seq-len", 128, "--micro-batch-size", 2, "--objective", "prefix")
     assert train(story_data, tmp_path / "cpu", *flags).ok
     arguments = train_arguments(story_data, tmp_path / "gpu", *flags, "--device", "cuda", "--activation-checkpointing")
     assert Forked(train_over_gloo, arguments, ranks=2, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"}).finish().ok

@@ -132,6 +132,7 @@ def test_the_chunked_loss_has_the_gradients_of_the_plain_one(request, monkeypatc
     assert (ours - plain).norm() / plain.norm() < (0.05 if bf16 else 1e-5)
 
 
+@pytest.mark.slow
 def test_compiled_steps_give_the_same_gradients_and_never_recompile(story_data, monkeypatch):
     """Traced as on a GPU, though run by torch's own kernels."""
     original = torch.compile
@@ -167,6 +168,7 @@ def test_remembered_keys_give_the_same_features():
     torch.testing.assert_close(torch.cat(parts, 1), model.features(inputs, places, None))
 
 
+@pytest.mark.slow
 def test_ddp_neither_cuts_a_compiled_layer_nor_holds_gradients_twice(trained, story_data, tmp_path, monkeypatch):
     graphs, original = [], torch.compile
 

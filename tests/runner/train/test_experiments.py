@@ -16,6 +16,7 @@ from tests.support.runs import (
     record,
     recorded_targets,
     same_bits,
+    slow,
     start_training,
     targets_of,
     train,
@@ -23,8 +24,8 @@ from tests.support.runs import (
 )
 from tokenmill import Loader
 
-TRUNK = ("--steps", 16, "--weights", "2,1", "--stage", "4:1,1", "--stage", "12:1,2", "--skip-steps", "10-11")
-TRUNK += ("--schedule", "wsd", "--warmup", 2, "--seed", 3, "--objective", "prefix", "--keep-every", 8)
+PARENT = ("--steps", 16, "--weights", "2,1", "--stage", "4:1,1", "--stage", "12:1,2", "--skip-steps", "10-11")
+PARENT += ("--schedule", "wsd", "--warmup", 2, "--seed", 3, "--objective", "prefix", "--keep-every", 8)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def sets(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trunk(sets, tmp_path_factory):
     run = tmp_path_factory.mktemp("trunk")
-    assert train(sets[:2], run, *TRUNK).ok
+    assert train(sets[:2], run, *PARENT).ok
     return run
 
 
@@ -63,7 +64,7 @@ def files_of(folder):
 def test_a_fork_that_changes_nothing_equals_its_parent_and_only_reads_it(sets, trunk, tmp_path):
     before = files_of(trunk)
     assert f"of {trunk}#8" in fork(f"{trunk}#8", tmp_path / "inherited").ok.out
-    assert train(sets[:2], tmp_path / "repeated", *TRUNK, "--fork", f"{trunk}#8").ok
+    assert train(sets[:2], tmp_path / "repeated", *PARENT, "--fork", f"{trunk}#8").ok
     for run in (tmp_path / "inherited", tmp_path / "repeated"):
         assert same_bits(run, trunk)
         assert record(run) == record(trunk)
@@ -98,7 +99,7 @@ def test_a_fork_from_before_its_parents_extensions_equals_the_parent(sets, tmp_p
     assert record(tmp_path / "old") == record(parent)[:6]
 
 
-@pytest.mark.parametrize("flag", ["--fork", "--init-from"])
+@pytest.mark.parametrize("flag", ["--fork", slow("--init-from")])
 def test_a_run_that_is_killed_before_its_first_save_starts_from_the_same_checkpoint_again(sets, tmp_path, flag):
     parent, flags = tmp_path / "parent", (flag, tmp_path / "parent", "--steps", 8)
     assert train(sets[0], parent, "--steps", 8, "--stop-after", 3).ok
@@ -120,6 +121,7 @@ def test_an_empty_list_of_datasets_is_none(trunk, tmp_path):
         tokenmill.evaluate(trunk, [])
 
 
+@pytest.mark.slow
 def test_a_fork_resumes_on_other_ranks_when_its_parent_is_gone(sets, trunk, tmp_path):
     parent = shutil.copytree(trunk, tmp_path / "parent")
     flags = ("--fork", f"{parent}#8", "--weights", "1,1,4", "--steps", 14, "--decay-share", 0.4)
@@ -189,6 +191,7 @@ def test_a_fork_that_cannot_be_is_refused_and_leaves_nothing(sets, trunk, tmp_pa
     assert not run.exists()
 
 
+@pytest.mark.slow
 def test_a_fork_between_object_stores(sets, s3, tmp_path):
     assert train(sets[0], f"{s3}/trunk", "--steps", 6, "--keep-every", 3).ok
     assert fork(f"{s3}/trunk#3", f"{s3}/branch").ok
@@ -263,6 +266,7 @@ def test_a_stage_or_a_skip_that_cannot_act_is_refused(sets, tmp_path, flags, mes
     train(sets[:2], tmp_path, "--steps", 10, *flags).refused(message)
 
 
+@pytest.mark.slow
 def test_the_manuals_experiment_runs_and_finds_what_it_says(tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)

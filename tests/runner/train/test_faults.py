@@ -16,7 +16,7 @@ from runner.train.folder import Run
 from tests.support.commands import losses, metrics, pack, wait_for
 from tests.support.faulty_model import MODEL
 from tests.support.files import flip, put, stories
-from tests.support.runs import same_bits, saved_steps, start_training, train, train_forked
+from tests.support.runs import same_bits, saved_steps, slow, start_training, train, train_forked
 
 FLAGS = ("--model", MODEL, "--steps", 40)
 
@@ -50,7 +50,7 @@ def shard_files(data, split):
     return [data / "shards" / f"{table.name(index)}.tok" for index in range(len(table))]
 
 
-@pytest.mark.parametrize(("ranks", "save_every"), [(1, 0), (1, 1), (3, 0)])
+@pytest.mark.parametrize(("ranks", "save_every"), [(1, 0), slow(1, 1), slow(3, 0)])
 def test_a_damaged_shard_ends_the_run_after_a_save_of_the_last_good_step(packed, data, tmp_path, ranks, save_every):
     flags, run = (*FLAGS, "--shuffle-window", 1, "--save-every", save_every, "--nproc", ranks), tmp_path / "run"
     for shard in shard_files(data, "train"):
@@ -67,7 +67,7 @@ def test_a_damaged_shard_ends_the_run_after_a_save_of_the_last_good_step(packed,
     assert same_bits(run, tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_a_damaged_validation_shard_ends_the_run_after_a_save(data, tmp_path, ranks):
     flags, run = (*FLAGS, "--eval-every", 10, "--nproc", ranks), tmp_path / "run"
     flip(shard := shard_files(data, "val")[0], 4100)
@@ -109,6 +109,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume_from_an_earlier_checkpo
     assert [event.step for event in shown] == list(range(1, 13))
 
 
+@pytest.mark.slow
 def test_sigterm_saves_a_run_that_waits_for_a_shard(packed, web, tmp_path):
     shutil.copytree(packed, web.folder)
     served, stalled = set(), []
@@ -132,6 +133,7 @@ def test_sigterm_saves_a_run_that_waits_for_a_shard(packed, web, tmp_path):
     assert saved_steps(run) == [len(metrics(run))]
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_run_whose_own_store_is_silent(packed, s3, s3_server):
     url = f"{s3}/run"
     flags = ("--model", MODEL, "--epochs", 999, "--save-every", 20, "--keep-last", 99)

@@ -16,7 +16,7 @@ from schemas.reporter import Reporter
 from tests.support.commands import losses, metrics, runner
 from tests.support.faulty_model import MODEL
 from tests.support.files import flip, put
-from tests.support.runs import same_bits, saved_steps, train, train_forked
+from tests.support.runs import same_bits, saved_steps, slow, train, train_forked
 
 FLAGS = ("--model", MODEL, "--steps", 8, "--save-every", 2, "--keep-last", 2, "--eval-tokens", 32)
 KEYWORDS = {"model": MODEL, "steps": 8, "save_every": 2, "keep_last": 2, "eval_tokens": 32}
@@ -156,8 +156,9 @@ def test_a_run_that_cannot_start_leaves_no_folder(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("store", ["s3", "gcs"])
-@pytest.mark.parametrize("moment", ["plan", "step"])
+@pytest.mark.parametrize(
+    ("store", "moment"), [("s3", "step"), slow("s3", "plan"), slow("gcs", "step"), slow("gcs", "plan")]
+)
 def test_on_an_object_store_the_writer_that_was_overtaken_stops(story_data, runs, store, moment, request):
     url = f"{request.getfixturevalue(store)}/run"
 

@@ -8,7 +8,7 @@ import pytest
 from formats import storage
 from tests.support.commands import losses, metrics, pack, runner, wait_for
 from tests.support.files import flip, put, stories
-from tests.support.runs import record, same_bits, saved_steps, start_training, train, train_forked
+from tests.support.runs import TINY, record, same_bits, saved_steps, slow, start_training, train, train_forked
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +24,10 @@ def steps_done(run):
     return path.read_text().count("\n") if path.exists() else 0
 
 
+@pytest.mark.slow
 def test_stopped_three_times_three_ranks_end_with_the_bits_of_an_unbroken_run(data, tmp_path):
     """Three, since a sum of two is the same in any order."""
-    flags = ("--steps", 70, "--save-every", 10, "--objective", "prefix", "--shard-optimizer")
+    flags = ("--steps", 70, "--save-every", 10, "--objective", "prefix", "--shard-optimizer", *TINY)
     run = tmp_path / "run"
     assert train_forked(data, tmp_path / "unbroken", *flags, ranks=3).ok
     assert "Saved step 4 of 70" in train_forked(data, run, *flags, "--stop-after", 4, ranks=3).ok.out
@@ -61,7 +62,7 @@ def test_a_kill_or_a_full_disk_during_a_save_costs_only_that_checkpoint(data, tm
     flags, run = ("--steps", 14, "--save-every", 2, "--keep-last", 2, "--keep-every", 5), tmp_path / "run"
     assert train(data, tmp_path / "unbroken", *flags).ok
     assert train(data, run, *flags, "--stop-after", 3).ok
-    full = train_forked(data, run, *flags, "--stop-after", 6, file_limit=2_500_000)
+    full = train_forked(data, run, *flags, "--stop-after", 6, file_limit=200_000)
     full.refused("The checkpoint of step 4 is lost, and training goes on", "error: Cannot write")
     assert (saved_steps(run), len(list(run.glob("checkpoints/*")))) == ([2, 3], 4)
 
@@ -86,7 +87,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_also_for_a_model_with_
     assert record(run) == record(tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("store", ["s3", "gcs"])
+@pytest.mark.parametrize("store", ["s3", slow("gcs")])
 def test_a_run_on_an_object_store(data, tmp_path, store, request):
     url, flags = f"{request.getfixturevalue(store)}/run", ("--steps", 5, "--save-every", 2, "--keep-last", 1)
     assert train(data, tmp_path, *flags).ok

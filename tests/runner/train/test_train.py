@@ -19,13 +19,13 @@ from runner.models.decoder import Decoder
 from runner.train.pretrained import open_pretrained
 from tests.support.commands import losses, metrics, pack, runner
 from tests.support.files import CHATML_FLAGS, ROOT, SAMPLE, SENTENCEPIECE, STORIES, put, stories
-from tests.support.runs import last_state, train, train_arguments
+from tests.support.runs import TINY, last_state, train, train_arguments
 from tokenmill import Loader, open_dataset
 
 
 def test_the_loop_is_a_plain_adamw_loop_over_the_loader(story_data, tmp_path):
     assert train(
-        story_data, tmp_path, "--steps", 6, "--warmup", 2, "--lr", "1e-2", "--seed", 5, "--micro-batch-size", 4
+        story_data, tmp_path, "--steps", 6, "--warmup", 2, "--lr", "1e-2", "--seed", 5, *TINY, "--micro-batch-size", 4
     ).ok
     torch.manual_seed(5)
     loader = Loader(story_data, 32, 6, seed=5)

@@ -14,9 +14,10 @@ from tests.support.commands import losses, metrics, pack, runner, wait_for
 from tests.support.faulty_model import MODEL
 from tests.support.files import ROOT, flip, folder_size, numbered, put, stories, write_dataset
 from tests.support.forks import Forked, fork
-from tests.support.runs import TORCHRUN, run_in_turn, start_training, train, train_arguments, train_forked
+from tests.support.runs import TINY, TORCHRUN, run_in_turn, start_training, train, train_arguments, train_forked
 
 
+@pytest.mark.slow
 def test_any_ranks_and_micro_batches_give_the_same_losses(story_data, tmp_path):
     flags = ("--steps", 8, "--batch-size", 7, "--eval-every", 4)
     assert train(story_data, tmp_path / "one", *flags).ok
@@ -37,6 +38,7 @@ def test_fewer_rows_than_ranks(tmp_path):
     assert (found["tokens"], found["loss"]) == (19, pytest.approx(metrics(tmp_path / "one")[-1]["val_loss"], rel=1e-4))
 
 
+@pytest.mark.slow
 def test_the_tiny_model_learns_under_each_objective_in_one_pair_of_processes(story_data, chat_data, tmp_path):
     """Each run makes and releases its own process group, also after the first has failed."""
     runs = {
@@ -47,7 +49,7 @@ def test_the_tiny_model_learns_under_each_objective_in_one_pair_of_processes(sto
         "chat": (chat_data, "--seq-len", 48),
     }
     commands = [
-        train_arguments(data, tmp_path / name, "--steps", 40, "--eval-every", 20, *flags)
+        train_arguments(data, tmp_path / name, "--steps", 40, "--eval-every", 20, *TINY, *flags)
         for name, (data, *flags) in runs.items()
     ]
     assert Forked(run_in_turn, commands, tmp_path, ranks=2).finish().ok
@@ -77,6 +79,7 @@ def test_a_rank_that_fails_aborts_and_the_job_ends_even_if_that_hangs(story_data
     assert "hanging in destroy" not in result.err
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_machine_fetch_remote_weights_once(story_data, s3, s3_server, tmp_path, monkeypatch):
     def fetched(*arguments):
         s3_server.requests.clear()
@@ -104,6 +107,7 @@ def test_the_ranks_of_a_machine_fetch_remote_weights_once(story_data, s3, s3_ser
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
+@pytest.mark.slow
 def test_when_one_process_is_killed_none_stays(story_data, tmp_path, victim):
     launcher = start_training(story_data, tmp_path, "--nproc", 2, "--epochs", 99)
     wait_for(lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size)
@@ -117,13 +121,14 @@ def test_when_one_process_is_killed_none_stays(story_data, tmp_path, victim):
     wait_for(lambda: not any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks), 5)
 
 
+@pytest.mark.slow
 def test_an_epoch_from_s3_through_a_cache_a_quarter_of_its_size(s3, s3_server, tmp_path):
     corpus = put(tmp_path / "a.jsonl", stories(500))
     for output in (tmp_path / "data", f"{s3}/data"):
         assert pack(corpus, output, "--shard-size", "5kB").ok
     sizes = Snapshot.open(tmp_path / "data").shards("train").size
     bound, peak, done = int(sizes.sum()) // 4, [0], threading.Event()
-    flags = ("--shuffle-window", bound // 2, "--batch-size", 32, "--model", "tiny")
+    flags = ("--shuffle-window", bound // 2, "--batch-size", 32, *TINY)
 
     def watch():
         while not done.wait(0.005):

@@ -12,9 +12,10 @@ from runner.train.folder import Run
 from tests.support.commands import finish, losses, metrics
 from tests.support.faulty_model import MODEL
 from tests.support.files import ROOT
-from tests.support.runs import TORCHRUN, saved_steps, train, train_arguments, train_forked
+from tests.support.runs import TORCHRUN, saved_steps, slow, train, train_arguments, train_forked
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_store_may_take_longer_than_its_30_seconds(story_data, s3, s3_server):
     _, job = yaml.safe_load_all((ROOT / "deploy/kubernetes/train.yaml").read_text())
     variables = job["spec"]["template"]["spec"]["containers"][0]["env"]
@@ -44,7 +45,7 @@ def test_a_torchrun_too_old_for_a_longer_grace_is_named(story_data, tmp_path, mo
     assert ("Upgrade to torch 2.12" in train(story_data, tmp_path, "--steps", 1, "--eval-tokens", 32).ok.err) == warns
 
 
-@pytest.mark.parametrize(("steps", "ranks"), [(6, 2), (3, 1)])
+@pytest.mark.parametrize(("steps", "ranks"), [slow(6, 2), (3, 1)])
 def test_a_signal_to_one_rank_cuts_a_validation_short_and_resuming_makes_it_up(story_data, tmp_path, steps, ranks):
     flags, run = ("--model", MODEL, "--steps", steps, "--eval-every", 3, "--micro-batch-size", 1), tmp_path / "run"
     assert train(story_data, tmp_path / "unbroken", *flags).ok

@@ -15,6 +15,7 @@ from runner.train.record.metrics import Metrics
 from runner.train.record.plot import Curves
 from tests.support.commands import metrics as stored
 from tests.support.commands import wait_for
+from tests.support.runs import slow
 
 
 @pytest.mark.parametrize("count", [1, 1000, 1001, 4000, 9999])
@@ -73,7 +74,7 @@ def test_the_log_and_the_plot_follow_a_checkpoint(s3):
         assert stored(s3) == lines
 
 
-@pytest.mark.parametrize("store", ["tmp_path", "s3"])
+@pytest.mark.parametrize("store", ["tmp_path", slow("s3")])
 def test_after_kills_at_random_each_step_has_the_line_of_the_try_that_was_saved(store, request, monkeypatch):
     url, rng, saved = str(request.getfixturevalue(store)), random.Random(0), []
     for attempt in range(25):

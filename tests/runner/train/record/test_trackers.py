@@ -42,6 +42,7 @@ def numbers_of(record):
     return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
 
 
+@pytest.mark.slow
 def test_both_get_each_datasets_validation_loss_and_a_resume_goes_on_in_the_same_run(story_data, pair_data, tmp_path):
     run, flags = tmp_path / "run", (*FLAGS, "--tensorboard", "--wandb", "otters")
     assert "warning" not in train([story_data, pair_data], run, *flags, "--stop-after", 4).ok.err
