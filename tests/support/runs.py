@@ -42,6 +42,11 @@ def train_forked(*arguments, **options):
     return start_training(*arguments, **options).finish()
 
 
+def train_on(ranks, *arguments):
+    """Train in this process, or on several forked ranks."""
+    return train(*arguments) if ranks == 1 else train_forked(*arguments, ranks=ranks)
+
+
 def saved_steps(run):
     path = run / "run.json"
     return [checkpoint["step"] for checkpoint in json.loads(path.read_text())["checkpoints"]] if path.exists() else []

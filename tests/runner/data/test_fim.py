@@ -8,7 +8,7 @@ from runner.train.pretrained import open_pretrained
 from schemas.errors import SettingsError
 from tests.support.commands import losses, runner
 from tests.support.files import TOKENIZER, numbered, put, random_lengths, stories, write_dataset
-from tests.support.runs import same_bits, train, train_forked
+from tests.support.runs import same_bits, train, train_on
 from tokenmill import Loader, open_dataset
 
 MARKERS = (2**20, 2**20 + 1, 2**20 + 2)
@@ -99,8 +99,6 @@ def test_a_run_resumes_exports_its_markers_and_finds_them_again(story_data, tmp_
     train(story_data, tmp_path / "run", *flags, "--fim-rate", 0.9).refused("fim_rate")
     assert train(story_data, tmp_path / "run", *flags).ok
     assert same_bits(tmp_path / "run", tmp_path / "unbroken")
-    assert train_forked(story_data, tmp_path / "ranks", *flags, ranks=2).ok
-    assert losses(tmp_path / "ranks") == pytest.approx(losses(tmp_path / "run"), rel=1e-4)
     shown = runner("batch", tmp_path / "run", "--step", 1).ok.out
     assert "<|fim_middle|>" in shown
 
@@ -108,6 +106,15 @@ def test_a_run_resumes_exports_its_markers_and_finds_them_again(story_data, tmp_
     assert train(story_data, tmp_path / "again", *flags, "--init-from", tmp_path / "model").ok
     assert runner("batch", tmp_path / "again", "--step", 1).ok.out == shown
     assert open_pretrained(str(tmp_path / "again")).vocab_size == open_dataset(story_data).vocab_size + 3
+
+
+@pytest.mark.slow
+def test_two_ranks_have_the_losses_of_one(story_data, tmp_path):
+    for ranks in (1, 2):
+        assert train_on(
+            ranks, story_data, tmp_path / str(ranks), "--objective", "fim", "--steps", 6, "--eval-tokens", 200
+        ).ok
+    assert losses(tmp_path / "2") == pytest.approx(losses(tmp_path / "1"), rel=1e-4)
 
 
 def test_what_it_cannot_serve_is_refused(story_data, pair_data, trained):

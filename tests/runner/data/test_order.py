@@ -18,6 +18,7 @@ from formats.documents import spread
 from runner.data.order import Mixture, Order, keyed, permuted, unpermuted
 from schemas.errors import DamagedError, SettingsError, TokenizerError
 from tests.support.files import flip, numbered, random_lengths, write_dataset
+from tests.support.runs import slow
 from tokenmill import Loader
 
 
@@ -163,7 +164,7 @@ def test_the_permutation_has_an_inverse(size, key):
     assert np.array_equal(unpermuted(permuted(indices, sizes, keys), sizes, keys), indices)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(3), *map(slow, range(3, 12))])
 def test_the_order_has_an_inverse_under_stages_skips_and_joining_datasets(tmp_path, seed, monkeypatch):
     monkeypatch.setattr("runner.data.order._BLOCK", 16)
     rng = random.Random(seed)

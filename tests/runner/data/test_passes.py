@@ -130,6 +130,7 @@ def start_ranks(data, store, context):
     assert [rank.exitcode for rank in ranks] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_loader_from_before_the_ranks_started_gives_each_its_rows_and_its_epochs(data, tmp_path):
     in_a_process(start_ranks, data, tmp_path / "store", "fork")
 

@@ -12,7 +12,7 @@ from runner.train.pretrained import open_pretrained
 from tests.support.commands import pack, runner
 from tests.support.files import SENTENCEPIECE, TOKENIZER, numbered, put, stories, write_dataset
 from tests.support.forks import fork
-from tests.support.runs import train
+from tests.support.runs import slow, train
 from tokenmill import open_dataset
 
 
@@ -20,10 +20,11 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_each_document_has_the_loss_of_a_pass_over_it_alone_on_any_ranks(trained, story_data, pair_data, tmp_path):
+@pytest.mark.parametrize("ranks", [1, slow(3)])
+def test_each_document_has_the_loss_of_a_pass_over_it_alone(trained, story_data, pair_data, tmp_path, ranks):
     flags = ("eval", trained, story_data, pair_data, "--packing", "whole", "--seq-len", 256, "--device", "cpu")
-    total = runner(*flags, "--per-document", tmp_path / "one.jsonl", "--json").json
-    assert fork("runner", *flags, "--per-document", tmp_path / "three.jsonl", ranks=3).finish().ok
+    arguments = (*flags, "--per-document", tmp_path / "losses.jsonl", "--json")
+    total = (runner(*arguments) if ranks == 1 else fork("runner", *arguments, ranks=ranks).finish()).json
     model, expected = open_pretrained(str(trained)).model().network, []
     for url in (story_data, pair_data):
         data = open_dataset(url, "val")
@@ -34,7 +35,7 @@ def test_each_document_has_the_loss_of_a_pass_over_it_alone_on_any_ranks(trained
             loss = pytest.approx(F.cross_entropy(logits[counted], ids[1:][counted]).item(), rel=1e-4)
             place = {"url": str(url), "split": "val", "document": number, **data.origin(number)._asdict()}
             expected.append(place | {"tokens": sum(counted), "loss": loss})
-    assert lines_of(tmp_path / "one.jsonl") == lines_of(tmp_path / "three.jsonl") == expected
+    assert lines_of(tmp_path / "losses.jsonl") == expected
     assert total["loss"] == pytest.approx(runner(*flags, "--json").json["loss"], rel=1e-5)
 
 

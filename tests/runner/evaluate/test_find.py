@@ -54,7 +54,7 @@ def check(run, targets, inputs, documents, last_step=99):
 @pytest.mark.parametrize(
     ("objective", "packing"),
     [
-        *[("causal", "concat"), ("prefix", "whole"), ("span", "whole"), ("fim", "concat")],
+        *[("causal", "concat"), ("span", "whole"), slow("prefix", "whole"), slow("fim", "concat")],
         *[slow("causal", "whole"), slow("prefix", "concat"), slow("span", "concat"), slow("fim", "whole")],
     ],
 )

@@ -18,6 +18,7 @@ from runner.train.loop import peak_flops
 from runner.train.ranks.world import World
 from tests.support.faulty_model import MODEL
 from tests.support.models import CASES, gradients, micro_batch, small_model
+from tests.support.runs import slow
 from tokenmill import Loader
 
 CPU = World(0, 1, torch.device("cpu"))
@@ -96,7 +97,7 @@ def test_flex_attention_agrees_with_masked_sdpa(batch, monkeypatch):
     torch.testing.assert_close(logits_of(model, batch), expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(5), *map(slow, range(5, 20))])
 def test_the_blocks_of_a_mask_are_those_that_torch_finds_from_every_pair(seed):
     """On the CPU flex attention reads only the rule. On a GPU it never looks at a block that is not listed."""
     rng = random.Random(seed)

@@ -21,6 +21,7 @@ from tests.support.runs import (
     targets_of,
     train,
     train_forked,
+    train_on,
 )
 from tokenmill import Loader
 
@@ -99,7 +100,8 @@ def test_a_fork_from_before_its_parents_extensions_equals_the_parent(sets, tmp_p
     assert record(tmp_path / "old") == record(parent)[:6]
 
 
-@pytest.mark.parametrize("flag", ["--fork", slow("--init-from")])
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--fork", "--init-from"])
 def test_a_run_that_is_killed_before_its_first_save_starts_from_the_same_checkpoint_again(sets, tmp_path, flag):
     parent, flags = tmp_path / "parent", (flag, tmp_path / "parent", "--steps", 8)
     assert train(sets[0], parent, "--steps", 8, "--stop-after", 3).ok
@@ -229,7 +231,8 @@ def test_the_plan_counts_each_datasets_tokens_and_warns_of_many_repeats(sets, tm
     assert "repeats" in shown
 
 
-def test_a_skip_passes_over_data_and_keeps_the_length(sets, tmp_path):
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_a_skip_passes_over_data_and_keeps_the_length(sets, tmp_path, ranks):
     run, flags = tmp_path / "run", ("--steps", 12)
     with recorded_targets() as seen:
         assert train(sets[0], run, *flags, "--stop-after", 3).ok
@@ -238,9 +241,7 @@ def test_a_skip_passes_over_data_and_keeps_the_length(sets, tmp_path):
         assert train(sets[0], run, *flags, "--skip-steps", "9-10").ok
     loader = Loader(sets[0], 32, 6)
     assert list(seen.values()) == [targets_of(loader, step) for step in (0, 1, 2, 6, 7, 8, 9, 10, 13, 14, 15, 16)]
-    assert train_forked(
-        sets[0], tmp_path / "at-once", *flags, "--skip-steps", "9-10", "--skip-steps", "4-6", ranks=2
-    ).ok
+    assert train_on(ranks, sets[0], tmp_path / "at-once", *flags, "--skip-steps", "9-10", "--skip-steps", "4-6").ok
     assert losses(tmp_path / "at-once") == pytest.approx(losses(run), rel=1e-4)
     assert train(sets[0], tmp_path / "plain", "--steps", 17, "--stop-after", 1).ok
     assert rows_of(run, 9) == rows_of(tmp_path / "plain", 14)

@@ -53,17 +53,18 @@ def shard_files(data, split):
 @pytest.mark.parametrize(("ranks", "save_every"), [(1, 0), slow(1, 1), slow(3, 0)])
 def test_a_damaged_shard_ends_the_run_after_a_save_of_the_last_good_step(packed, data, tmp_path, ranks, save_every):
     flags, run = (*FLAGS, "--shuffle-window", 1, "--save-every", save_every, "--nproc", ranks), tmp_path / "run"
+    launch = train if ranks == 1 else train_forked
     for shard in shard_files(data, "train"):
         flip(shard, 4100)
         if 5 < (bad_step := first_unreadable_step(data)) < 35:
             break
         flip(shard, 4100)
     for _ in range(2):
-        train_forked(data, run, *flags).refused(shard, f"saved at step {bad_step - 1}")
+        launch(data, run, *flags).refused(shard, f"saved at step {bad_step - 1}")
         assert saved_steps(run)[-1] == len(metrics(run)) == bad_step - 1
     flip(shard, 4100)
-    assert train_forked(data, run, *flags).ok
-    assert train_forked(packed, tmp_path / "unbroken", *flags).ok
+    assert launch(data, run, *flags).ok
+    assert launch(packed, tmp_path / "unbroken", *flags).ok
     assert same_bits(run, tmp_path / "unbroken")
 
 
@@ -71,7 +72,7 @@ def test_a_damaged_shard_ends_the_run_after_a_save_of_the_last_good_step(packed,
 def test_a_damaged_validation_shard_ends_the_run_after_a_save(data, tmp_path, ranks):
     flags, run = (*FLAGS, "--eval-every", 10, "--nproc", ranks), tmp_path / "run"
     flip(shard := shard_files(data, "val")[0], 4100)
-    train_forked(data, run, *flags).refused(shard, "saved at step 10")
+    (train if ranks == 1 else train_forked)(data, run, *flags).refused(shard, "saved at step 10")
     assert (saved_steps(run), losses(run, "val_loss")) == ([10], [])
     flip(shard, 4100)
     assert train(data, run, *flags[:-2]).ok
@@ -79,7 +80,7 @@ def test_a_damaged_validation_shard_ends_the_run_after_a_save(data, tmp_path, ra
     assert "val_loss" in metrics(run)[9]
 
 
-@pytest.mark.parametrize("fault", ["cut shards", "overwrite shards"])
+@pytest.mark.parametrize("fault", ["cut shards", slow("overwrite shards")])
 def test_shards_that_change_in_use_are_never_trained_on(story_data, tmp_path, fault):
     data, run = shutil.copytree(story_data, tmp_path / "data"), tmp_path / "run"
     flags = (*FLAGS, "--eval-tokens", 32)

@@ -49,6 +49,7 @@ def test_stopped_three_times_three_ranks_end_with_the_bits_of_an_unbroken_run(da
     assert min(line["step"] for line in metrics(run) if "val_loss" in line) < 20  # That was an epoch's end.
 
 
+@pytest.mark.slow
 def test_another_world_size_and_micro_batch_see_the_same_batches(data, tmp_path):
     assert train(data, tmp_path / "unbroken", "--steps", 20).ok
     assert train(data, tmp_path / "run", "--steps", 20, "--stop-after", 6).ok

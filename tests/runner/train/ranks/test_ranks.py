@@ -65,6 +65,7 @@ def test_when_one_rank_fails_all_exit_with_its_error(tmp_path):
     assert result.err.count("error:") == 1
 
 
+@pytest.mark.slow
 def test_a_bug_in_one_ranks_model_is_told_once_with_its_traceback(story_data, tmp_path):
     result = train_forked(story_data, tmp_path, "--nproc", 2, "--model", MODEL, env={"FAULT": "bug"})
     assert result.code == 1
@@ -72,6 +73,7 @@ def test_a_bug_in_one_ranks_model_is_told_once_with_its_traceback(story_data, tm
     assert result.err.count("Traceback") == 1
 
 
+@pytest.mark.slow
 def test_a_rank_that_fails_aborts_and_the_job_ends_even_if_that_hangs(story_data, tmp_path):
     faults = {"FAULT": "error", "HANG_ON_LEAVING": "1"}
     result = train_forked(story_data, tmp_path, "--nproc", 2, "--model", MODEL, env=faults)

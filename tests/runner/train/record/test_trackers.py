@@ -9,7 +9,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.support.commands import metrics
 from tests.support.files import put
-from tests.support.runs import train, train_forked
+from tests.support.runs import slow, train, train_forked
 
 FLAGS = ("--steps", 6, "--eval-every", 3, "--eval-tokens", 64)
 _BLOCK, _HEADER = 32768, 7  # The client's file is a LevelDB log, after a header of the size of an entry's.
@@ -76,7 +76,7 @@ def test_the_steps_before_a_divergence_are_logged(story_data, tmp_path):
     [
         ("def init(**settings): raise PermissionError('no such key')", "no such key"),
         ("import os; os._exit(3)", "status 3"),
-        ("import time; time.sleep(600)", "did not finish"),
+        slow("import time; time.sleep(600)", "did not finish"),
     ],
 )
 def test_a_client_that_fails_dies_or_hangs_costs_a_warning(story_data, tmp_path, monkeypatch, client, cause):
