@@ -8,12 +8,10 @@ import pytest
 import torch
 
 import tokenmill
-from runner.models.attention import attend, block_mask, dense_mask
-from runner.models.built_in import BuiltInModel
-from runner.models.decoder import Decoder
-from runner.models.model import MicroBatch, seeded
-from runner.models.presets import PRESETS
-from runner.train import feed
+from runner.models.configs import PRESETS
+from runner.models.decoder import Decoder, attend, block_mask, dense_mask
+from runner.models.model import BuiltInModel, MicroBatch, seeded
+from runner.train import prefetch
 from runner.train.folder import Run
 from runner.train.ranks.world import World
 from runner.train.step import Trainer
@@ -22,7 +20,7 @@ from tests.support.faulty_model import MODEL
 from tests.support.files import ROOT
 from tests.support.forks import Forked
 from tests.support.models import CASES, gradients, micro_batch, small_model
-from tests.support.runs import TORCHRUN, train, train_arguments
+from tests.support.runs import TINY, TORCHRUN, train, train_arguments
 from tokenmill import Loader
 
 pytestmark = pytest.mark.gpu
@@ -51,7 +49,7 @@ def test_loss_and_gradients(request, case, bf16, compiled, recompute, shape):
     model.recompute = recompute
     flash = case == CASES[0]
     found = BuiltInModel(model).configure(bf16, compiled)(
-        feed.to_device(MicroBatch(*batch[:3]) if flash else batch, GPU)
+        prefetch.to_device(MicroBatch(*batch[:3]) if flash else batch, GPU)
     )
     assert found.item() == pytest.approx(expected.item(), rel=1e-2 if bf16 else 1e-4)
     ours, theirs = gradients(model, found), gradients(reference, expected)
@@ -63,7 +61,7 @@ def test_a_step_neither_recompiles_nor_waits_for_the_device(story_data, tmp_path
     assert train(story_data, tmp_path, "--steps", 1).ok
     world, loader = World(0, 1, GPU, True, True), Loader(story_data, 128, 7, document_mask=masked)
     trainer = Trainer(BuiltInModel(small_model()), Run(str(tmp_path)).existing_state().recipe, world, False)
-    batches = [feed.micro_batches(loader[step], 4, masked, world) for step in (0, 1, 2, len(loader) - 1)]
+    batches = [prefetch.micro_batches(loader[step], 4, masked, world) for step in (0, 1, 2, len(loader) - 1)]
     assert batches[0][0].inputs.is_pinned()
     results = [trainer.step(number, batch, 1e-3, False) for number, batch in enumerate(batches[:2])]
     torch.cuda.set_sync_debug_mode("error")
@@ -101,7 +99,7 @@ def test_the_loss_never_holds_all_the_float32_logits():
 def test_a_run_follows_the_cpus_and_resumes(story_data, tmp_path, flags):
     if "--nproc" in flags and torch.cuda.device_count() < 2:
         pytest.skip("nccl needs two GPUs")
-    flags = ("--steps", 12, "--seq-len", 128, *flags)
+    flags = (*TINY, "--steps", 12, "--seq-len", 128, *flags)
     assert train(story_data, tmp_path / "cpu", *flags).ok
     for stop in (5, 12):
         assert train(story_data, tmp_path / "gpu", *flags, "--device", "cuda", "--stop-after", stop).ok
@@ -119,7 +117,9 @@ def test_when_one_rank_fails_under_nccl_all_exit(story_data, tmp_path):
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_the_masked_kernel_at_the_presets_head_sizes(request, head_dim):
-    visible = feed.to_device(micro_batch(request, "story_data", {"objective": "prefix"}, seq_len=600), GPU).visible()
+    visible = prefetch.to_device(
+        micro_batch(request, "story_data", {"objective": "prefix"}, seq_len=600), GPU
+    ).visible()
     parts = [torch.randn(2, heads, 600, head_dim, device=GPU, requires_grad=True) for heads in (4, 2, 2)]
     expected = attend(*parts, dense_mask(visible, 600))
     found = attend(*(part.bfloat16() for part in parts), block_mask(visible, 600)).float()
@@ -137,7 +137,7 @@ def test_float32_with_grouped_queries_stores_no_scores():
 
 
 def test_one_rank_under_torchrun_trains_in_an_nccl_group(story_data, tmp_path):
-    flags = ("--steps", 8, "--seq-len", 128, "--micro-batch-size", 3, "--document-mask")
+    flags = (*TINY, "--steps", 8, "--seq-len", 128, "--micro-batch-size", 3, "--document-mask")
     assert train(story_data, tmp_path / "cpu", *flags).ok
     arguments = train_arguments(story_data, tmp_path / "gpu", *flags, "--device", "cuda")
     command = [word.replace("per-node=2", "per-node=1") for word in TORCHRUN]
@@ -155,7 +155,7 @@ def train_over_gloo(arguments):
 
 
 def test_two_ranks_on_one_gpu_follow_the_cpu(story_data, tmp_path):
-    flags = ("--steps", 8, "--seq-len", 128, "--micro-batch-size", 2, "--objective", "prefix")
+    flags = (*TINY, "--steps", 8, "--seq-len", 128, "--micro-batch-size", 2, "--objective", "prefix")
     assert train(story_data, tmp_path / "cpu", *flags).ok
     arguments = train_arguments(story_data, tmp_path / "gpu", *flags, "--device", "cuda", "--activation-checkpointing")
     assert Forked(train_over_gloo, arguments, ranks=2, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"}).finish().ok

@@ -8,19 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
-from runner.models import built_in, decoder
-from runner.models.attention import block_mask, dense_mask, visible_keys, within_window
-from runner.models.built_in import BuiltInModel
-from runner.models.custom import CustomModel
-from runner.models.decoder import Decoder
-from runner.models.model import MicroBatch
-from runner.models.presets import PRESETS
-from runner.train import feed, step
+from runner.models import decoder
+from runner.models.configs import PRESETS
+from runner.models.decoder import Decoder, block_mask, dense_mask, visible_keys, within_window
+from runner.models.model import LOGITS_AT_ONCE, BuiltInModel, CustomModel, MicroBatch
+from runner.train import prefetch, step
 from runner.train.folder import Run
-from runner.train.log import peak_flops
+from runner.train.loop import peak_flops
 from runner.train.ranks.world import World
 from tests.support.faulty_model import MODEL
 from tests.support.models import CASES, gradients, micro_batch, small_model
+from tests.support.runs import slow
 from tokenmill import Loader
 
 CPU = World(0, 1, torch.device("cpu"))
@@ -99,7 +97,7 @@ def test_flex_attention_agrees_with_masked_sdpa(batch, monkeypatch):
     torch.testing.assert_close(logits_of(model, batch), expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(5), *map(slow, range(5, 20))])
 def test_the_blocks_of_a_mask_are_those_that_torch_finds_from_every_pair(seed):
     """On the CPU flex attention reads only the rule. On a GPU it never looks at a block that is not listed."""
     rng = random.Random(seed)
@@ -125,7 +123,7 @@ def test_the_blocks_of_a_mask_are_those_that_torch_finds_from_every_pair(seed):
     ("recompute", "bf16", "tied"), [(False, False, True), (True, False, False), (False, True, True)]
 )
 def test_the_chunked_loss_has_the_gradients_of_the_plain_one(request, monkeypatch, recompute, bf16, tied):
-    monkeypatch.setitem(built_in.LOGITS_AT_ONCE, "cpu", 1)
+    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 1)
     batch, model = micro_batch(request, "story_data", {"objective": "prefix"}, rows=8), small_model(tied=tied)
     assert (batch.targets != -100).sum() > 128
     logits = model(batch.inputs, batch.positions, batch.visible())
@@ -135,6 +133,7 @@ def test_the_chunked_loss_has_the_gradients_of_the_plain_one(request, monkeypatc
     assert (ours - plain).norm() / plain.norm() < (0.05 if bf16 else 1e-5)
 
 
+@pytest.mark.slow
 def test_compiled_steps_give_the_same_gradients_and_never_recompile(story_data, monkeypatch):
     """Traced as on a GPU, though run by torch's own kernels."""
     original = torch.compile
@@ -149,8 +148,10 @@ def test_compiled_steps_give_the_same_gradients_and_never_recompile(story_data, 
     )
     for number, at in enumerate((0, 1, len(loader) - 1)):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            ours = gradients(models[0], sum(map(compiled, feed.micro_batches(loader[at], 3, True, world))))
-        plain = gradients(models[1], sum(map(BuiltInModel(models[1]), feed.micro_batches(loader[at], 7, True, CPU))))
+            ours = gradients(models[0], sum(map(compiled, prefetch.micro_batches(loader[at], 3, True, world))))
+        plain = gradients(
+            models[1], sum(map(BuiltInModel(models[1]), prefetch.micro_batches(loader[at], 7, True, CPU)))
+        )
         assert (ours - plain).norm() / plain.norm() < 1e-5
     torch.compiler.reset()
 
@@ -168,6 +169,7 @@ def test_remembered_keys_give_the_same_features():
     torch.testing.assert_close(torch.cat(parts, 1), model.features(inputs, places, None))
 
 
+@pytest.mark.slow
 def test_ddp_neither_cuts_a_compiled_layer_nor_holds_gradients_twice(trained, story_data, tmp_path, monkeypatch):
     graphs, original = [], torch.compile
 
@@ -184,7 +186,7 @@ def test_ddp_neither_cuts_a_compiled_layer_nor_holds_gradients_twice(trained, st
     try:
         model, world = small_model(), World(0, 1, torch.device("cpu"), compiled=True, has_group=True)
         trainer = step.Trainer(BuiltInModel(model), Run(str(trained)).existing_state().recipe, world, False)
-        batch, places = feed.micro_batches(Loader(story_data, 32, 4)[0], 2, False, world), []
+        batch, places = prefetch.micro_batches(Loader(story_data, 32, 4)[0], 2, False, world), []
         for number in range(4):
             trainer.step(number, batch, 1e-3, False)
             places.append([weight.grad.data_ptr() for weight in model.parameters()])
@@ -223,7 +225,7 @@ def test_a_users_model_with_an_unused_weight_trains_on_a_single_rank_of_a_group(
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         trainer = step.Trainer(model, Run(str(trained)).existing_state().recipe, world, False)
-        batch = feed.micro_batches(Loader(story_data, 32, 4)[0], 2, False, world)
+        batch = prefetch.micro_batches(Loader(story_data, 32, 4)[0], 2, False, world)
         losses = [trainer.step(number, batch, 1e-2, False)().loss for number in range(3)]
     finally:
         torch.distributed.destroy_process_group()

@@ -16,15 +16,17 @@ from tests.support.runs import (
     record,
     recorded_targets,
     same_bits,
+    slow,
     start_training,
     targets_of,
     train,
     train_forked,
+    train_on,
 )
 from tokenmill import Loader
 
-TRUNK = ("--steps", 16, "--weights", "2,1", "--stage", "4:1,1", "--stage", "12:1,2", "--skip-steps", "10-11")
-TRUNK += ("--schedule", "wsd", "--warmup", 2, "--seed", 3, "--objective", "prefix", "--keep-every", 8)
+PARENT = ("--steps", 16, "--weights", "2,1", "--stage", "4:1,1", "--stage", "12:1,2", "--skip-steps", "10-11")
+PARENT += ("--schedule", "wsd", "--warmup", 2, "--seed", 3, "--objective", "prefix", "--keep-every", 8)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def sets(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trunk(sets, tmp_path_factory):
     run = tmp_path_factory.mktemp("trunk")
-    assert train(sets[:2], run, *TRUNK).ok
+    assert train(sets[:2], run, *PARENT).ok
     return run
 
 
@@ -63,7 +65,7 @@ def files_of(folder):
 def test_a_fork_that_changes_nothing_equals_its_parent_and_only_reads_it(sets, trunk, tmp_path):
     before = files_of(trunk)
     assert f"of {trunk}#8" in fork(f"{trunk}#8", tmp_path / "inherited").ok.out
-    assert train(sets[:2], tmp_path / "repeated", *TRUNK, "--fork", f"{trunk}#8").ok
+    assert train(sets[:2], tmp_path / "repeated", *PARENT, "--fork", f"{trunk}#8").ok
     for run in (tmp_path / "inherited", tmp_path / "repeated"):
         assert same_bits(run, trunk)
         assert record(run) == record(trunk)
@@ -98,6 +100,7 @@ def test_a_fork_from_before_its_parents_extensions_equals_the_parent(sets, tmp_p
     assert record(tmp_path / "old") == record(parent)[:6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--fork", "--init-from"])
 def test_a_run_that_is_killed_before_its_first_save_starts_from_the_same_checkpoint_again(sets, tmp_path, flag):
     parent, flags = tmp_path / "parent", (flag, tmp_path / "parent", "--steps", 8)
@@ -120,6 +123,7 @@ def test_an_empty_list_of_datasets_is_none(trunk, tmp_path):
         tokenmill.evaluate(trunk, [])
 
 
+@pytest.mark.slow
 def test_a_fork_resumes_on_other_ranks_when_its_parent_is_gone(sets, trunk, tmp_path):
     parent = shutil.copytree(trunk, tmp_path / "parent")
     flags = ("--fork", f"{parent}#8", "--weights", "1,1,4", "--steps", 14, "--decay-share", 0.4)
@@ -189,6 +193,7 @@ def test_a_fork_that_cannot_be_is_refused_and_leaves_nothing(sets, trunk, tmp_pa
     assert not run.exists()
 
 
+@pytest.mark.slow
 def test_a_fork_between_object_stores(sets, s3, tmp_path):
     assert train(sets[0], f"{s3}/trunk", "--steps", 6, "--keep-every", 3).ok
     assert fork(f"{s3}/trunk#3", f"{s3}/branch").ok
@@ -226,7 +231,8 @@ def test_the_plan_counts_each_datasets_tokens_and_warns_of_many_repeats(sets, tm
     assert "repeats" in shown
 
 
-def test_a_skip_passes_over_data_and_keeps_the_length(sets, tmp_path):
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_a_skip_passes_over_data_and_keeps_the_length(sets, tmp_path, ranks):
     run, flags = tmp_path / "run", ("--steps", 12)
     with recorded_targets() as seen:
         assert train(sets[0], run, *flags, "--stop-after", 3).ok
@@ -235,9 +241,7 @@ def test_a_skip_passes_over_data_and_keeps_the_length(sets, tmp_path):
         assert train(sets[0], run, *flags, "--skip-steps", "9-10").ok
     loader = Loader(sets[0], 32, 6)
     assert list(seen.values()) == [targets_of(loader, step) for step in (0, 1, 2, 6, 7, 8, 9, 10, 13, 14, 15, 16)]
-    assert train_forked(
-        sets[0], tmp_path / "at-once", *flags, "--skip-steps", "9-10", "--skip-steps", "4-6", ranks=2
-    ).ok
+    assert train_on(ranks, sets[0], tmp_path / "at-once", *flags, "--skip-steps", "9-10", "--skip-steps", "4-6").ok
     assert losses(tmp_path / "at-once") == pytest.approx(losses(run), rel=1e-4)
     assert train(sets[0], tmp_path / "plain", "--steps", 17, "--stop-after", 1).ok
     assert rows_of(run, 9) == rows_of(tmp_path / "plain", 14)
@@ -263,6 +267,7 @@ def test_a_stage_or_a_skip_that_cannot_act_is_refused(sets, tmp_path, flags, mes
     train(sets[:2], tmp_path, "--steps", 10, *flags).refused(message)
 
 
+@pytest.mark.slow
 def test_the_manuals_experiment_runs_and_finds_what_it_says(tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)

@@ -11,12 +11,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tokenmill
 from formats import storage
 from formats.dataset import Snapshot
-from runner.train import writer
+from runner.train import checkpoints
 from runner.train.folder import Run
 from tests.support.commands import losses, metrics, pack, wait_for
 from tests.support.faulty_model import MODEL
 from tests.support.files import flip, put, stories
-from tests.support.runs import same_bits, saved_steps, start_training, train, train_forked
+from tests.support.runs import same_bits, saved_steps, slow, start_training, train, train_forked
 
 FLAGS = ("--model", MODEL, "--steps", 40)
 
@@ -50,28 +50,29 @@ def shard_files(data, split):
     return [data / "shards" / f"{table.name(index)}.tok" for index in range(len(table))]
 
 
-@pytest.mark.parametrize(("ranks", "save_every"), [(1, 0), (1, 1), (3, 0)])
+@pytest.mark.parametrize(("ranks", "save_every"), [(1, 0), slow(1, 1), slow(3, 0)])
 def test_a_damaged_shard_ends_the_run_after_a_save_of_the_last_good_step(packed, data, tmp_path, ranks, save_every):
     flags, run = (*FLAGS, "--shuffle-window", 1, "--save-every", save_every, "--nproc", ranks), tmp_path / "run"
+    launch = train if ranks == 1 else train_forked
     for shard in shard_files(data, "train"):
         flip(shard, 4100)
         if 5 < (bad_step := first_unreadable_step(data)) < 35:
             break
         flip(shard, 4100)
     for _ in range(2):
-        train_forked(data, run, *flags).refused(shard, f"saved at step {bad_step - 1}")
+        launch(data, run, *flags).refused(shard, f"saved at step {bad_step - 1}")
         assert saved_steps(run)[-1] == len(metrics(run)) == bad_step - 1
     flip(shard, 4100)
-    assert train_forked(data, run, *flags).ok
-    assert train_forked(packed, tmp_path / "unbroken", *flags).ok
+    assert launch(data, run, *flags).ok
+    assert launch(packed, tmp_path / "unbroken", *flags).ok
     assert same_bits(run, tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_a_damaged_validation_shard_ends_the_run_after_a_save(data, tmp_path, ranks):
     flags, run = (*FLAGS, "--eval-every", 10, "--nproc", ranks), tmp_path / "run"
     flip(shard := shard_files(data, "val")[0], 4100)
-    train_forked(data, run, *flags).refused(shard, "saved at step 10")
+    (train if ranks == 1 else train_forked)(data, run, *flags).refused(shard, "saved at step 10")
     assert (saved_steps(run), losses(run, "val_loss")) == ([10], [])
     flip(shard, 4100)
     assert train(data, run, *flags[:-2]).ok
@@ -79,7 +80,7 @@ def test_a_damaged_validation_shard_ends_the_run_after_a_save(data, tmp_path, ra
     assert "val_loss" in metrics(run)[9]
 
 
-@pytest.mark.parametrize("fault", ["cut shards", "overwrite shards"])
+@pytest.mark.parametrize("fault", ["cut shards", slow("overwrite shards")])
 def test_shards_that_change_in_use_are_never_trained_on(story_data, tmp_path, fault):
     data, run = shutil.copytree(story_data, tmp_path / "data"), tmp_path / "run"
     flags = (*FLAGS, "--eval-tokens", 32)
@@ -109,6 +110,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume_from_an_earlier_checkpo
     assert [event.step for event in shown] == list(range(1, 13))
 
 
+@pytest.mark.slow
 def test_sigterm_saves_a_run_that_waits_for_a_shard(packed, web, tmp_path):
     shutil.copytree(packed, web.folder)
     served, stalled = set(), []
@@ -132,6 +134,7 @@ def test_sigterm_saves_a_run_that_waits_for_a_shard(packed, web, tmp_path):
     assert saved_steps(run) == [len(metrics(run))]
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_run_whose_own_store_is_silent(packed, s3, s3_server):
     url = f"{s3}/run"
     flags = ("--model", MODEL, "--epochs", 999, "--save-every", 20, "--keep-last", 99)
@@ -146,7 +149,7 @@ def test_sigterm_ends_a_run_whose_own_store_is_silent(packed, s3, s3_server):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_the_checkpoint_is_of_its_step(data, tmp_path, monkeypatch):
-    run, write = tmp_path / "run", writer.write_tensors
+    run, write = tmp_path / "run", checkpoints.write_tensors
 
     def after_three_more_steps(url, tensors):
         if "00000005" in url:
@@ -154,7 +157,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_the_checkpoint_is_of
         return write(url, tensors)
 
     assert train(data, tmp_path / "plain", *FLAGS, "--stop-after", 5).ok
-    monkeypatch.setattr(writer, "write_tensors", after_three_more_steps)
+    monkeypatch.setattr(checkpoints, "write_tensors", after_three_more_steps)
     assert train(data, run, *FLAGS, "--save-every", 5, "--stop-after", 10).ok
     assert saved_steps(run) == [5, 10]
     for path in tmp_path.glob("plain/checkpoints/*"):

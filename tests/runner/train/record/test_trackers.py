@@ -9,7 +9,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.support.commands import metrics
 from tests.support.files import put
-from tests.support.runs import train, train_forked
+from tests.support.runs import slow, train, train_forked
 
 FLAGS = ("--steps", 6, "--eval-every", 3, "--eval-tokens", 64)
 _BLOCK, _HEADER = 32768, 7  # The client's file is a LevelDB log, after a header of the size of an entry's.
@@ -42,6 +42,7 @@ def numbers_of(record):
     return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
 
 
+@pytest.mark.slow
 def test_both_get_each_datasets_validation_loss_and_a_resume_goes_on_in_the_same_run(story_data, pair_data, tmp_path):
     run, flags = tmp_path / "run", (*FLAGS, "--tensorboard", "--wandb", "otters")
     assert "warning" not in train([story_data, pair_data], run, *flags, "--stop-after", 4).ok.err
@@ -75,13 +76,13 @@ def test_the_steps_before_a_divergence_are_logged(story_data, tmp_path):
     [
         ("def init(**settings): raise PermissionError('no such key')", "no such key"),
         ("import os; os._exit(3)", "status 3"),
-        ("import time; time.sleep(600)", "did not finish"),
+        slow("import time; time.sleep(600)", "did not finish"),
     ],
 )
 def test_a_client_that_fails_dies_or_hangs_costs_a_warning(story_data, tmp_path, monkeypatch, client, cause):
     monkeypatch.syspath_prepend(put(tmp_path / "stand-in/wandb.py", client.encode()).parent)
     if cause == "did not finish":
-        monkeypatch.setattr("runner.train.record.weights_and_biases._SECONDS_TO_FINISH", 0.2)
+        monkeypatch.setattr("runner.train.record.trackers._SECONDS_TO_FINISH", 0.2)
     result = train(story_data, tmp_path / "run", *FLAGS, "--wandb", "otters").ok
     assert "Finished 6 steps" in result.out
     assert (result.err.count("Weights & Biases lacks"), cause in result.err) == (1, True)
