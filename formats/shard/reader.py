@@ -1,6 +1,9 @@
-"""Read a shard. Each block is checked when it is first touched, so opening is free and no damaged byte is returned."""
+"""Read a shard. Each block is checked on first use, so opening is cheap and no damaged byte is returned."""
 
+import ctypes
+import mmap
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
@@ -12,13 +15,18 @@ import xxhash
 from formats import storage
 from formats.documents import Documents, Ids, Int64, Mask
 from formats.shard.header import HEADER_SIZE, Header, SectionType, damaged
-from formats.shard.mapping import map_file
 from formats.storage.faults import reporting
 
 _SCAN_BYTES = 8 << 20
 # What shows that a file was written to. A cache marks its copies as used, which moves their `st_ctime`.
 _STAMP = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")
 _COPY_STAMP = attrgetter("st_size", "st_mtime_ns")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 class Shard:
@@ -32,7 +40,7 @@ class Shard:
         if storage.is_local(url):
             with reporting("read", url), open(url, "rb") as file:
                 found = os.fstat(file.fileno())
-                size, self._map = found.st_size, map_file(file.fileno(), found.st_size)
+                size, self._map = found.st_size, _map_file(file.fileno(), found.st_size)
             self._stamp_of = _STAMP if self.name == url else _COPY_STAMP
             self._stamp = self._stamp_of(found)
         assert size is not None
@@ -55,7 +63,7 @@ class Shard:
     def has_changed(self) -> bool:
         """Tell whether a mapped file was written to since it was opened, and so must be opened again.
 
-        The map would show new bytes in blocks that count as checked, and a read past a cut kills the process.
+        The map would show new bytes in blocks that count as checked, and a read past a truncation kills the process.
         """
         if self._map is None:
             return False
@@ -138,7 +146,7 @@ class Shard:
         return Documents(self.tokens(first, last), np.diff(offsets), targets, prefix)
 
     def verify(self, vocab_size: int, advance: Callable[[int], None] = lambda size: None) -> None:
-        """Check every byte, the index, and each id against the vocabulary. `advance` hears of the bytes done."""
+        """Check every byte, the index, and each id against the vocabulary. `advance` gets the bytes done."""
         tokens_end = HEADER_SIZE + self.header.tokens * self.header.width
         for start in range(HEADER_SIZE, self._body_end, _SCAN_BYTES):
             data = self._read(0, start, min(start + _SCAN_BYTES, self._body_end))
@@ -192,3 +200,25 @@ class Shard:
         if xxhash.xxh3_64_intdigest(data) != self._checksums[block]:
             offset = HEADER_SIZE + block * self.header.block_size
             raise damaged(self.name, f"the block at byte {offset:,} fails its checksum")
+
+
+class _Pages:
+    """Mapped memory, as numpy takes it. It is unmapped when the last view of it goes."""
+
+    def __init__(self, address: int, size: int) -> None:
+        is_read_only = True
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, is_read_only)}
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False  # A thread may still read at exit.
+
+
+def _map_file(descriptor: int, size: int) -> memoryview:
+    """Give a read-only view of a file's first `size` bytes. The descriptor may then be closed.
+
+    Before Python 3.13, `mmap` keeps a descriptor for each map, so `ulimit -n` would bound the number of open shards.
+    """
+    if size == 0:
+        return memoryview(b"")
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return np.asarray(_Pages(address, size)).data
