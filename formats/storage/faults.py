@@ -1,21 +1,32 @@
-"""Make sense of a disk's or a store's failure: whether it may pass, and what to tell the user."""
+"""What follows a failed request: whether it is retried, after what delay, and what the user is told."""
 
 import contextlib
 import errno
+import math
+import random
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from formats.storage import urls
-from formats.storage.waiting import TIMEOUT_VARIABLE
+from formats.storage import urls, waiting
 from schemas.errors import NotFoundError, StorageError, TokenmillError
 from schemas.units import format_duration
 
+T = TypeVar("T")
+
+# All times are in seconds.
+RETRY_DELAYS = (0.1, 0.5, 2.0, 5.0)
+_MORE_TRIES_ON_503 = 24  # At the last of those delays, which makes two minutes.
+_MOST_TIMEOUTS = 2
+_LONGEST_THROTTLING = 900.0  # The Hub counts requests in windows of five minutes.
+_THROTTLED_DELAYS = (1.0, 60.0)  # The least, and the most where the store names none.
+_RANDOM = random.SystemRandom()  # Workers that were forked or seeded alike must not all come back at once.
+
 HUB_ACCESS = "For a private or gated repository, accept its terms on the Hub and set HF_TOKEN, or run `hf auth login`."
-_STATUS_MAY_PASS = (408, 409, 412, 429)  # A conditional write that has lost a race gets 409 or 412, and looks again.
+_TRANSIENT_STATUSES = (408, 409, 412, 429)  # A conditional write that loses a race gets 409 or 412, and checks again.
 # S3 answers these with a 400, though they are faults of the transfer.
-_AWS_MAY_PASS = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
+_AWS_TRANSIENT = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
 # S3 and its imitations send these with a 503, a 400, or in the body of a 200.
 _AWS_THROTTLING = re.compile(r"SlowDown|Throttl|RequestLimitExceeded|TooManyRequests")
 _FINAL = TokenmillError | FileNotFoundError | PermissionError | IsADirectoryError | NotImplementedError | ImportError
@@ -27,6 +38,71 @@ class ThrottledError(Exception):
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         super().__init__(status)
         self.status, self.headers = status, headers
+
+
+def attempt(action: str, url: str, work: Callable[[], T], is_brief: bool = False, upload: int | None = None) -> T:
+    """Do some work on a location. A failure that outlasts the retries becomes a `StorageError` about `action`.
+
+    Work that `is_brief` has a deadline. So has a write, whose size is `upload`, since no client notices a store that
+    stops taking bytes. Other work sets its own limits.
+    """
+    try:
+        return work() if urls.is_local(url) else _with_retries(action, url, work, is_brief, upload)
+    except TokenmillError:
+        raise
+    except Exception as error:  # Each store's client has its errors, with no common base.
+        raise explain(action, url, error) from None
+
+
+def _with_retries(action: str, url: str, work: Callable[[], T], is_brief: bool, upload: int | None) -> T:
+    import tenacity  # It brings asyncio, for which a command on local files should not wait.
+
+    timeout, schedule = waiting.timeout(), _Schedule()
+    if upload is None:
+        patience = timeout / 2
+        deadline = waiting.deadline_for(0) if is_brief else math.inf
+    else:
+        deadline = waiting.deadline_for(upload)
+        patience = deadline - timeout
+    wait = waiting.Wait(action, url, patience)
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_transient),
+        wait=schedule.next_delay,
+        stop=lambda state: state.upcoming_sleep == math.inf,
+        sleep=lambda seconds: wait.sleep(seconds, schedule.cause),
+        reraise=True,
+    )
+    return retrying(lambda: wait.result_of(work, deadline))
+
+
+class _Schedule:
+    """Failures, silences and throttling each have an allowance. A delay that is infinite ends the tries."""
+
+    def __init__(self) -> None:
+        self.cause = ""
+        self._failures, self._timeouts, self._throttled = 0, 0, 0.0
+
+    def next_delay(self, state: Any) -> float:
+        error = state.outcome.exception()
+        self.cause = cause_of(error)
+        if is_throttling(error):
+            return self._after_throttling(retry_after(error))
+        if is_timeout(error):
+            self._timeouts += 1
+            return 0.0 if self._timeouts < _MOST_TIMEOUTS and not waiting.is_stopping() else math.inf
+        self._failures += 1
+        if self._failures > len(RETRY_DELAYS) + (_MORE_TRIES_ON_503 if status_of(error) == 503 else 0):
+            return math.inf
+        return RETRY_DELAYS[min(self._failures, len(RETRY_DELAYS)) - 1] * _RANDOM.uniform(0.5, 1.5)
+
+    def _after_throttling(self, asked: float | None) -> float:
+        least, most = _THROTTLED_DELAYS
+        if asked is None:
+            delay = min(max(least, self._throttled), most) * _RANDOM.uniform(0.5, 1.5)
+        else:
+            delay = max(least, asked) + _RANDOM.uniform(0, least)
+        self._throttled += delay
+        return delay if self._throttled <= _LONGEST_THROTTLING else math.inf
 
 
 @contextlib.contextmanager
@@ -48,13 +124,13 @@ def or_nothing_past_the_end(read: Callable[[], bytes]) -> bytes:
         return b""
 
 
-def may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if not isinstance(error, Exception):  # Such as Ctrl-C.
         return False
     if is_throttling(error):
         return True
     if 400 <= (status := status_of(error)) < 500:
-        return status in _STATUS_MAY_PASS or _aws_code(error) in _AWS_MAY_PASS
+        return status in _TRANSIENT_STATUSES or _aws_code(error) in _AWS_TRANSIENT
     return not isinstance(error, _FINAL) and not _lacks_credentials(error)
 
 
@@ -129,7 +205,7 @@ def explain(action: str, url: str, error: Exception) -> StorageError:
     else:
         remedy = "Check the store and the network, then run the same command again."
     if is_timeout(error):
-        remedy += f" For a slow store, raise {TIMEOUT_VARIABLE}."
+        remedy += f" For a slow store, raise {waiting.TIMEOUT_VARIABLE}."
     return StorageError(f"Cannot {action} {url}: {cause_of(error)}. {remedy}")
 
 

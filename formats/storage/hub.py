@@ -7,10 +7,8 @@ from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 from formats.storage import object_store, urls, waiting, web
-from formats.storage.faults import HUB_ACCESS
-from formats.storage.globs import walk_by_levels
-from formats.storage.retries import attempt
-from formats.storage.store import UNKNOWN_TIME, FileInfo
+from formats.storage.faults import HUB_ACCESS, attempt
+from formats.storage.store import UNKNOWN_TIME, FileInfo, walk_by_levels
 from schemas.errors import StorageError
 from schemas.sources import HUB_URL
 

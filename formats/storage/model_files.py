@@ -6,9 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from formats import storage
 from formats.storage import faults, urls, waiting
-from formats.storage import interface as storage
-from formats.storage.retries import attempt
 from schemas.errors import GaveUpError, NotFoundError, StorageError, TokenizerError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?")
@@ -97,7 +96,7 @@ class _HubModel:
         if self._is_hub_down and self._cache.knows(name):
             return self._cache.path(name)
         try:
-            return attempt(f"fetch {name} of", f"hf://{self._name}", lambda: self._fetch_or_recall(name))
+            return faults.attempt(f"fetch {name} of", f"hf://{self._name}", lambda: self._fetch_or_recall(name))
         except (NotFoundError, GaveUpError):
             raise
         except StorageError as error:

@@ -12,9 +12,8 @@ from typing import IO, Any
 
 from formats.storage import faults, urls, waiting
 from formats.storage.clients import GCS, S3, filesystem
-from formats.storage.globs import walk_by_levels
 from formats.storage.remote_file import RemoteFile
-from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
+from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo, walk_by_levels
 from schemas.errors import StorageError
 
 # Where listings have the time, which saves asking for each file's.
@@ -41,7 +40,10 @@ def walk(folder: str, glob: str) -> list[FileInfo]:
 
 
 def read(url: str, start: int, stop: int | None) -> bytes:
-    """Read within a deadline of ours, since a client can hang past its own. A file counts as small until it is late."""
+    """Read within a deadline, since a client can hang past its own timeout.
+
+    A whole file is first assumed to be small. Its size is asked for only if it misses that deadline.
+    """
     bounds = {"start": start, "end": stop} if start or stop else {}
 
     def fetch() -> bytes:
@@ -70,7 +72,7 @@ def put_if(path: str, url: str, found: FileInfo | None) -> None:
     except FileNotFoundError:
         if found is None:
             raise
-        raise OSError(f"{url} was deleted meanwhile") from None  # So the next try looks again.
+        raise OSError(f"{url} was deleted meanwhile") from None  # So the next attempt checks again.
     except OSError as error:
         if faults.status_of(error) != 501:  # Some stores that speak S3 have no conditional writes.
             raise

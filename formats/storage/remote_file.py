@@ -1,10 +1,9 @@
-"""A seekable file over a remote object, which takes up where a dropped connection left it."""
+"""A seekable file over a remote object, which resumes after a dropped connection."""
 
 import io
 from typing import IO, Any
 
-from formats.storage.faults import or_nothing_past_the_end
-from formats.storage.retries import attempt
+from formats.storage.faults import attempt, or_nothing_past_the_end
 from formats.storage.store import READ_AHEAD
 from schemas.errors import StorageError
 
@@ -12,7 +11,7 @@ _LEAST_BEYOND = 1 << 20
 
 
 class RemoteFile(io.RawIOBase):
-    """A store gives `fetch`, and `is_connected` and `hang_up` if it keeps a connection between reads.
+    """A store implements `fetch`, and also `is_connected` and `disconnect` if it keeps a connection between reads.
 
     `position` is where the store is read. It follows a seek only at the next read.
     """
@@ -29,7 +28,7 @@ class RemoteFile(io.RawIOBase):
     def is_connected(self) -> bool:
         return False
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Drop the connection, which is no longer at `position`."""
 
     def as_stream(self, buffered: bool) -> IO[bytes]:
@@ -49,7 +48,7 @@ class RemoteFile(io.RawIOBase):
         count = self.span(self._sought, len(buffer))
         if count <= 0:
             return 0
-        self._catch_up()
+        self._apply_seek()
         buffer[:count] = self._take(count)
         self._sought = self.position
         return count
@@ -61,13 +60,13 @@ class RemoteFile(io.RawIOBase):
             most = min(most, -past if past < 0 else max(past, _LEAST_BEYOND))
         return min(most, self.size - start)
 
-    def _catch_up(self) -> None:
+    def _apply_seek(self) -> None:
         """Move to where a seek asked. Reading across a short gap costs less than a new request."""
         gap = self._sought - self.position
         if 0 < gap <= READ_AHEAD and self.is_connected():
             self._take(gap)
         elif gap:
-            self.hang_up()
+            self.disconnect()
             self.position = self._sought
 
     def _take(self, count: int) -> bytes:
@@ -81,7 +80,7 @@ class RemoteFile(io.RawIOBase):
         return data
 
     def close(self) -> None:
-        self.hang_up()
+        self.disconnect()
         super().close()
 
 

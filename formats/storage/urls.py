@@ -6,7 +6,7 @@ from collections import Counter
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _SECRET_QUERY = re.compile(r"[?&][\w.-]*(sig|token|key|credential|secret|password|auth)[\w.-]*=", re.IGNORECASE)
-_LABEL = re.compile(r"file-\d+-[0-9a-f]{16}/")  # See `signed_urls`.
+_LABEL = re.compile(r"file-\d+-[0-9a-f]{16}/")  # See `storage.tell_apart`.
 
 # For a URL without its credentials: the URL with its user and password, and its signed query.
 Credentials = dict[str, tuple[str, str]]

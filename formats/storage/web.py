@@ -80,7 +80,7 @@ def _read_only(url: str) -> StorageError:
 
 
 class _StreamedFile(RemoteFile):
-    """Reads on in one response until a far seek or a fault."""
+    """Keeps reading one response, until a long seek or a failure."""
 
     def __init__(self, url: str, size: int, resolve: Resolver) -> None:
         super().__init__(url, size)
@@ -92,13 +92,13 @@ class _StreamedFile(RemoteFile):
             self._body = self._body or _body(self.url, self.position, None, self._resolve)
             return b"".join(_chunks(self._body, count))
         except Exception:
-            self.hang_up()
+            self.disconnect()
             raise
 
     def is_connected(self) -> bool:
         return self._body is not None
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         if self._body is not None:
             self._body.close()
             self._body = None

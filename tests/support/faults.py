@@ -10,7 +10,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from formats.storage import retries
+from formats.storage import faults
 from tests.support.forks import Forked, run_command
 
 FOREVER = 10**9
@@ -84,5 +84,5 @@ def strike_on_store(fault, command, server):
 
 
 def _run_impatiently(command):
-    retries.RETRY_DELAYS = (0.01,) * len(retries.RETRY_DELAYS)
+    faults.RETRY_DELAYS = (0.01,) * len(faults.RETRY_DELAYS)
     run_command(*command)

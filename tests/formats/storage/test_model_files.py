@@ -11,7 +11,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from formats.storage import retries, waiting
+from formats.storage import faults, waiting
 from formats.storage.model_files import ModelFiles
 from formats.tokenizer.resolve import resolve_tokenizer
 from schemas.errors import StorageError
@@ -78,7 +78,7 @@ def model_hub(tmp_path, monkeypatch):
         monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)  # Its thread never ends.
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(retries, "RETRY_DELAYS", (0, 0))
+        monkeypatch.setattr(faults, "RETRY_DELAYS", (0, 0))
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         earlier_threads = set(threading.enumerate())
         yield hub

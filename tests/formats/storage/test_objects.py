@@ -5,7 +5,6 @@ import gzip
 import pytest
 
 from formats import storage
-from formats.storage import globs
 from formats.storage.clients import filesystem
 from pipelines.read.inputs import find_sources
 from schemas.errors import ChangedError, StorageError
@@ -58,7 +57,7 @@ def test_a_glob_finds_what_it_does_on_a_disk_and_lists_no_other_folder(
     for glob in ("*.jsonl", "2024-*", "202?/x.jsonl", "*/x.jsonl", "2*/**/y.jsonl"):
         assert names(root, glob) == names(tmp_path / "hub/in", glob)
     assert not any(b"z.jsonl" in body for _, _, body in answers)
-    monkeypatch.setattr(globs, "_MOST_ENTERED", 2)
+    monkeypatch.setattr("formats.storage.store._MOST_SUBFOLDERS", 2)
     assert names(root, "*/x.jsonl") == names(tmp_path / "hub/in", "*/x.jsonl")
 
 

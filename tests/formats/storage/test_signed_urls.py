@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from formats import storage
-from formats.storage import retries, signed_urls, urls
+from formats.storage import faults, urls
 from formats.tokenizer.resolve import resolve_tokenizer
 from schemas.errors import StorageError
 from tests.support.commands import pack
@@ -40,7 +40,7 @@ def test_what_no_request_can_hold_is_quoted(gateway):
 
 
 def test_no_part_of_a_query_reaches_a_message(gateway, monkeypatch):
-    monkeypatch.setattr(retries, "RETRY_DELAYS", ())
+    monkeypatch.setattr(faults, "RETRY_DELAYS", ())
     gateway.fault = lambda method, path: "error"
     with pytest.raises(StorageError, match="500") as raised:
         storage.read(urls.normalize(f"{gateway.url}/it's?key=hunter'hunter\"hunter hunter"))
@@ -56,7 +56,7 @@ def read_apart(locations):
 @pytest.mark.parametrize("path", ["/", "/get", "/a/b.csv.gz"])
 @pytest.mark.parametrize("query", ["key={}", "X-Amz-Signature={}", "part={}&token=hunter", "author={}"])
 def test_files_are_told_apart_by_content_whatever_their_size_and_headers(gateway, monkeypatch, path, query):
-    monkeypatch.setattr(signed_urls, "_HEAD", 4)
+    monkeypatch.setattr(storage, "_COMPARED_FIRST", 4)
     contents = {"hunter1": b"same, a", "hunter2": b"same, b", "hunter3": b"other c", "hunter4": b"same, a"}
     gateway.files = {f"{path}?{query.format(key)}": data for key, data in contents.items()} | {path: b"bare"}
     gateway.headers = SAME_TIME

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from formats import storage
-from formats.storage import retries, urls
+from formats.storage import faults, urls
 from tests.support.commands import pack, pack_arguments, spawn, tokenmill
 from tests.support.files import STORIES, documents_of, expected_ids, jsonl, put, stories
 from tokenmill import open_dataset
@@ -22,7 +22,7 @@ NAMES = ["a b.jsonl", "sub/b.json.gz", "sub/c.parquet"]
 
 @pytest.fixture(autouse=True)
 def _quick_retries(monkeypatch):
-    monkeypatch.setattr(retries, "RETRY_DELAYS", (0.01,) * 4)
+    monkeypatch.setattr(faults, "RETRY_DELAYS", (0.01,) * 4)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import pytest
 
 import tokenmill
 from formats import storage
-from formats.storage import clients, retries, waiting
+from formats.storage import clients, faults, waiting
 from formats.storage.clients import filesystem
 from schemas.errors import StorageError
 from tests.support.commands import pack, pack_arguments, wait_for
@@ -59,7 +59,7 @@ def refuse_at_first(server, *refusals):
 @on("s3", "gcs", "web", "hub")
 def test_a_silent_store_is_named_and_then_given_up(store, tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENMILL_STORE_TIMEOUT", "0.25")
-    monkeypatch.setattr(waiting, "_FIRST_WORD", 0.0)
+    monkeypatch.setattr(waiting, "_FIRST_NOTE", 0.0)
     store.server.fault = lambda method, path: "stall"
     pack(store.url, tmp_path / "out").refused(
         f"Still waiting to read {store.url}", "does not answer", "TOKENMILL_STORE_TIMEOUT"
@@ -67,8 +67,8 @@ def test_a_silent_store_is_named_and_then_given_up(store, tmp_path, monkeypatch)
 
 
 def test_a_reporter_hears_of_a_wait_within_a_task(corpus, s3, s3_server, monkeypatch):
-    monkeypatch.setattr(waiting, "_FIRST_WORD", 0.0)
-    monkeypatch.setattr(waiting, "_NEXT_WORD", 0.0)
+    monkeypatch.setattr(waiting, "_FIRST_NOTE", 0.0)
+    monkeypatch.setattr(waiting, "_NOTE_INTERVAL", 0.0)
     heard = Heard()
 
     def hold_a_shard_until_it_is_named(method, path):
@@ -111,7 +111,7 @@ def test_ctrl_c_ends_a_pack_whose_task_waits_for_a_store(store, tmp_path):
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_busy_store_gets_the_pause_that_it_asks_for(store, pauses, status):
     """It asks more often than a failing store is tried."""
-    asked = range(40, 40 + 2 * len(retries.RETRY_DELAYS))
+    asked = range(40, 40 + 2 * len(faults.RETRY_DELAYS))
 
     def refuse(method, path):
         return (status, {"Retry-After": asked[len(pauses)]}) if len(pauses) < len(asked) else None
