@@ -82,6 +82,8 @@ def walk(folder: str, glob: str = "") -> list[FileInfo]:
     A `glob` spares the walk folders that it cannot match. Files that it does not match may still be listed.
     """
     try:
+        if _store(folder) is hub:  # It retries each page on its own.
+            return hub.walk(folder, glob)
         return attempt("list", folder, lambda: _store(folder).walk(folder, glob))
     except NotFoundError:
         if is_local(folder):  # A subfolder vanished during the walk, which says nothing of the rest.

@@ -1,10 +1,16 @@
-"""fsspec's client for a location, set up to notice a store that has fallen silent or is throttling."""
+"""fsspec's client for a location, with timeouts, and with its retries turned off so that `faults.attempt` makes them.
 
+The exception is a part of an upload, or a later page of a listing. The client retries that, because our next attempt
+would start from the first, and among hundreds one would be throttled each time.
+"""
+
+import inspect
 import logging
 import os
 import random
 import re
 import weakref
+from functools import partial
 from typing import Any
 
 from formats.storage import urls, waiting
@@ -12,12 +18,8 @@ from formats.storage.faults import ThrottledError
 from schemas.errors import StorageError, require_extra
 
 S3, GCS = ("s3", "s3a"), ("gs", "gcs")
-# Ours multiply with the client's. One of its own spares a large upload from starting again for one part.
-_S3_TRIES = 2
-# A part of an upload, or a later page of a listing. A throttled one is repeated by the client, since a try of ours
-# would start from the first, and among hundreds one would be throttled each time.
-_CONTINUES = re.compile(r"[?&](uploadId|upload_id|continuation-token|pageToken)=")
-_S3_THROTTLED_TRIES = 7  # About a minute.
+_PART_OR_PAGE = re.compile(r"[?&](uploadId|upload_id|continuation-token|pageToken)=")
+_S3_PART_TRIES, _S3_THROTTLED_PART_TRIES = 2, 7  # Seven take about a minute.
 _SILENCE = logging.NullHandler()
 
 # A forked process, such as a `DataLoader`'s worker, gets clients of its own from fsspec. It must not collect those
@@ -52,7 +54,9 @@ def filesystem(url: str, decodes: bool = True) -> Any:
         raise StorageError(f"Cannot open {url}: {urls.redact(str(error))}. Check the URL's scheme.") from None
     if protocol in S3:
         system.retries = 1  # s3fs has a loop of its own around botocore's.
-        system.s3.meta.events.register("needs-retry.s3", _s3_pause, unique_id=__name__)
+        system.s3.meta.events.register("needs-retry.s3", _s3_part_delay, unique_id=__name__)
+    if protocol in GCS:
+        system._request = partial(_gcs_request, system)
     _clients[id(system)] = system
     return system
 
@@ -65,18 +69,18 @@ def _configured(protocols: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _s3_options(configured: dict[str, Any]) -> dict[str, Any]:
-    ours: dict[str, Any] = {"read_timeout": waiting.timeout(), "connect_timeout": waiting.timeout()}
-    if "AWS_MAX_ATTEMPTS" not in os.environ:
-        ours["retries"] = {"total_max_attempts": _S3_TRIES}
+    timeout = waiting.timeout()
+    ours = {"read_timeout": timeout, "connect_timeout": timeout, "retries": {"total_max_attempts": 1}}
     return {"config_kwargs": ours | configured.get("config_kwargs", {})}
 
 
-def _s3_pause(response: Any, attempts: int, request_dict: dict[str, Any], **others: Any) -> float | None:
-    """Give botocore the seconds after which to repeat a request, or leave the choice to it."""
-    is_throttled = response is not None and response[0].status_code in (429, 503)
-    if is_throttled and attempts < _S3_THROTTLED_TRIES and _CONTINUES.search(request_dict["url"]):
-        return random.SystemRandom().uniform(0, 2**attempts)
-    return None
+def _s3_part_delay(response: Any, attempts: int, request_dict: dict[str, Any], **others: Any) -> float | None:
+    """Give botocore the seconds after which to retry a part or a page, or None for no retry."""
+    status = response[0].status_code if response else None  # None after a timeout or a dropped connection.
+    if not _PART_OR_PAGE.search(request_dict["url"]) or status not in (None, 400, 408, 429, 500, 502, 503, 504):
+        return None
+    tries = _S3_THROTTLED_PART_TRIES if status in (429, 503) else _S3_PART_TRIES
+    return random.SystemRandom().uniform(0, 2**attempts) if attempts < tries else None
 
 
 def _gcs_options(configured: dict[str, Any], decodes: bool) -> dict[str, Any]:
@@ -87,8 +91,16 @@ def _gcs_options(configured: dict[str, Any], decodes: bool) -> dict[str, Any]:
     }
 
 
+async def _gcs_request(system: Any, method: str, path: str, *arguments: Any, **options: Any) -> Any:
+    """Send a request without the decorator that retries it. gcsfs has no setting for that."""
+    send = type(system)._request
+    if not (_PART_OR_PAGE.search(path) or options.get("pageToken")):
+        send = inspect.unwrap(send)
+    return await send(system, method, path, *arguments, **options)
+
+
 async def _raise_if_throttled(response: Any) -> None:
-    if response.status in (429, 503) and not _CONTINUES.search(str(response.url)):
+    if response.status in (429, 503) and not _PART_OR_PAGE.search(str(response.url)):
         response.release()
         raise ThrottledError(response.status, response.headers)
 

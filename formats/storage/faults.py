@@ -33,7 +33,7 @@ _FINAL = TokenmillError | FileNotFoundError | PermissionError | IsADirectoryErro
 
 
 class ThrottledError(Exception):
-    """GCS's 429 or 503, raised past gcsfs, which would hide the headers and retry for longer than our deadline."""
+    """GCS's 429 or 503, with the headers that gcsfs's own error would leave out."""
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         super().__init__(status)
@@ -43,8 +43,9 @@ class ThrottledError(Exception):
 def attempt(action: str, url: str, work: Callable[[], T], is_brief: bool = False, upload: int | None = None) -> T:
     """Do some work on a location. A failure that outlasts the retries becomes a `StorageError` about `action`.
 
-    Work that `is_brief` has a deadline. So has a write, whose size is `upload`, since no client notices a store that
-    stops taking bytes. Other work sets its own limits.
+    This is the one layer of retries, so `work` should send each request once. Work that `is_brief` has a deadline. So
+    has a write, whose size is `upload`, since no client notices a store that stops taking bytes. Other work sets its
+    own limits.
     """
     try:
         return work() if urls.is_local(url) else _with_retries(action, url, work, is_brief, upload)
@@ -55,54 +56,50 @@ def attempt(action: str, url: str, work: Callable[[], T], is_brief: bool = False
 
 
 def _with_retries(action: str, url: str, work: Callable[[], T], is_brief: bool, upload: int | None) -> T:
-    import tenacity  # It brings asyncio, for which a command on local files should not wait.
-
-    timeout, schedule = waiting.timeout(), _Schedule()
     if upload is None:
-        patience = timeout / 2
         deadline = waiting.deadline_for(0) if is_brief else math.inf
+        patience = waiting.timeout() / 2
     else:
         deadline = waiting.deadline_for(upload)
-        patience = deadline - timeout
-    wait = waiting.Wait(action, url, patience)
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_is_transient),
-        wait=schedule.next_delay,
-        stop=lambda state: state.upcoming_sleep == math.inf,
-        sleep=lambda seconds: wait.sleep(seconds, schedule.cause),
-        reraise=True,
-    )
-    return retrying(lambda: wait.result_of(work, deadline))
+        patience = deadline - waiting.timeout()
+    wait, backoff = waiting.Wait(action, url, patience), _Backoff()
+    while True:
+        try:
+            return wait.result_of(work, deadline)
+        except Exception as error:
+            if (delay := backoff.delay_after(error)) is None:
+                raise
+            wait.sleep(delay, cause_of(error))
 
 
-class _Schedule:
-    """Failures, silences and throttling each have an allowance. A delay that is infinite ends the tries."""
+class _Backoff:
+    """The delays between the attempts of one request. Throttling, timeouts and other failures each have a limit."""
 
     def __init__(self) -> None:
-        self.cause = ""
         self._failures, self._timeouts, self._throttled = 0, 0, 0.0
 
-    def next_delay(self, state: Any) -> float:
-        error = state.outcome.exception()
-        self.cause = cause_of(error)
+    def delay_after(self, error: Exception) -> float | None:
+        """Give the seconds until the next attempt, or None if there is to be none."""
         if is_throttling(error):
-            return self._after_throttling(retry_after(error))
-        if is_timeout(error):
+            return self._after_throttling(_retry_after(error))
+        if not _is_transient(error):
+            return None
+        if _is_timeout(error):
             self._timeouts += 1
-            return 0.0 if self._timeouts < _MOST_TIMEOUTS and not waiting.is_stopping() else math.inf
+            return 0.0 if self._timeouts < _MOST_TIMEOUTS and not waiting.is_stopping() else None
         self._failures += 1
         if self._failures > len(RETRY_DELAYS) + (_MORE_TRIES_ON_503 if status_of(error) == 503 else 0):
-            return math.inf
+            return None
         return RETRY_DELAYS[min(self._failures, len(RETRY_DELAYS)) - 1] * _RANDOM.uniform(0.5, 1.5)
 
-    def _after_throttling(self, asked: float | None) -> float:
+    def _after_throttling(self, asked: float | None) -> float | None:
         least, most = _THROTTLED_DELAYS
         if asked is None:
             delay = min(max(least, self._throttled), most) * _RANDOM.uniform(0.5, 1.5)
         else:
             delay = max(least, asked) + _RANDOM.uniform(0, least)
         self._throttled += delay
-        return delay if self._throttled <= _LONGEST_THROTTLING else math.inf
+        return delay if self._throttled <= _LONGEST_THROTTLING else None
 
 
 @contextlib.contextmanager
@@ -124,13 +121,10 @@ def or_nothing_past_the_end(read: Callable[[], bytes]) -> bytes:
         return b""
 
 
-def _is_transient(error: BaseException) -> bool:
-    if not isinstance(error, Exception):  # Such as Ctrl-C.
-        return False
-    if is_throttling(error):
-        return True
+def _is_transient(error: Exception) -> bool:
     if 400 <= (status := status_of(error)) < 500:
-        return status in _TRANSIENT_STATUSES or _aws_code(error) in _AWS_TRANSIENT
+        is_expired_token = status == 401 and "Invalid Credentials" in str(error)  # GCS's words. gcsfs renews it.
+        return is_expired_token or status in _TRANSIENT_STATUSES or _aws_code(error) in _AWS_TRANSIENT
     return not isinstance(error, _FINAL) and not _lacks_credentials(error)
 
 
@@ -141,10 +135,10 @@ def is_throttling(error: Exception) -> bool:
         return True
     is_aws_head = getattr(error.__cause__, "operation_name", "").startswith("Head")  # Its answer has no body to say so.
     is_presigned = getattr(error, "message", None) == "Slow Down"
-    return status == 503 and (is_aws_head or is_presigned or retry_after(error) is not None)
+    return status == 503 and (is_aws_head or is_presigned or _retry_after(error) is not None)
 
 
-def is_timeout(error: Exception) -> bool:
+def _is_timeout(error: Exception) -> bool:
     return isinstance(error, TimeoutError) or "Timeout" in type(error).__name__
 
 
@@ -161,7 +155,7 @@ def status_of(error: Exception) -> int:
     return status if isinstance(status, int) else 0
 
 
-def retry_after(error: Exception) -> float | None:
+def _retry_after(error: Exception) -> float | None:
     """Give the seconds that a busy server asks for: by `Retry-After`, or by `RateLimit` as the Hub does."""
     if status_of(error) not in (429, 503):
         return None
@@ -179,7 +173,7 @@ def retry_after(error: Exception) -> float | None:
 
 
 def cause_of(error: Exception) -> str:
-    if is_timeout(error):
+    if _is_timeout(error):
         return "the store does not answer"
     if is_throttling(error):
         return f"the store limits the rate of requests ({status_of(error)})"
@@ -199,12 +193,12 @@ def explain(action: str, url: str, error: Exception) -> StorageError:
     elif urls.is_local(url):
         remedy = "Check the path."
     elif is_throttling(error):
-        asked = retry_after(error)
+        asked = _retry_after(error)
         remedy = f"Run the same command again {f'in {format_duration(asked)}' if asked else 'later'}"
         remedy += ", and set HF_TOKEN for a higher limit." if on_hub else "."
     else:
         remedy = "Check the store and the network, then run the same command again."
-    if is_timeout(error):
+    if _is_timeout(error):
         remedy += f" For a slow store, raise {waiting.TIMEOUT_VARIABLE}."
     return StorageError(f"Cannot {action} {url}: {cause_of(error)}. {remedy}")
 

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from itertools import islice
+from functools import partial
 from typing import IO, Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from formats.storage import object_store, urls, waiting, web
 from formats.storage.faults import HUB_ACCESS, attempt
@@ -13,7 +13,6 @@ from schemas.errors import StorageError
 from schemas.sources import HUB_URL
 
 PREFIX = "hf://datasets/"
-_PAGE = 1000  # Entries in one answer to a listing.
 
 put = object_store.put
 put_if = object_store.put_if
@@ -50,7 +49,9 @@ def stat(url: str) -> FileInfo:
         entries = api.get_paths_info(place.repository, [place.path], **place.options)
     if not entries:
         raise FileNotFoundError(url)
-    return _info(url, entries[0])
+    if hasattr(entries[0], "blob_id"):
+        return FileInfo(url, entries[0].size, entries[0].blob_id, UNKNOWN_TIME)
+    return FileInfo(url, 0, entries[0].tree_id, UNKNOWN_TIME, is_folder=True)
 
 
 def walk(folder: str, glob: str) -> list[FileInfo]:
@@ -75,19 +76,26 @@ def _commit_of(url: str) -> str:
 
 
 def _tree(folder: str, recursive: bool) -> list[FileInfo]:
-    place, found = _HubPath.of(folder), list[Any]()
-    with _api(folder) as api:
-        entries = iter(api.list_repo_tree(place.repository, place.path, recursive=recursive, **place.options))
-        # The Hub's client sets no timeout, so each page has a deadline.
-        while page := waiting.within(2 * waiting.timeout(), lambda: list(islice(entries, _PAGE))):
-            found += page
-    return [_info(urls.join(folder, entry.path[len(place.path) :].lstrip("/")), entry) for entry in found]
+    """List a folder page by page. `HfApi.list_repo_tree` would add retries of its own, and has no timeout."""
+    from huggingface_hub import constants, get_session, utils
 
+    def get(address: str) -> Any:
+        with _api(folder):
+            headers = utils.build_hf_headers()  # type: ignore[attr-defined]
+            response = get_session().get(address, headers=headers, timeout=waiting.timeout())
+            utils.hf_raise_for_status(response)  # type: ignore[attr-defined]
+            return response.json(), response.links.get("next", {}).get("url")
 
-def _info(url: str, entry: Any) -> FileInfo:
-    if hasattr(entry, "blob_id"):
-        return FileInfo(url, entry.size, entry.blob_id, UNKNOWN_TIME)
-    return FileInfo(url, 0, entry.tree_id, UNKNOWN_TIME, is_folder=True)
+    place, found = _HubPath.of(folder), []
+    address = f"{constants.ENDPOINT}/api/datasets/{place.repository}/tree/{quote(place.revision or 'main', safe='')}"
+    address = f"{address}/{quote(place.path, safe='')}".rstrip("/") + f"?recursive={str(recursive).lower()}"
+    while address:
+        page, address = attempt("list", folder, partial(get, address), is_brief=True)
+        for entry in page:
+            url = urls.join(folder, entry["path"][len(place.path) :].lstrip("/"))
+            is_file = entry["type"] == "file"
+            found.append(FileInfo(url, entry["size"] if is_file else 0, entry["oid"], UNKNOWN_TIME, not is_file))
+    return found
 
 
 @contextlib.contextmanager

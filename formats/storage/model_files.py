@@ -2,8 +2,8 @@
 
 import contextlib
 import json
+import os
 import re
-from pathlib import Path
 from typing import Any
 
 from formats import storage
@@ -13,6 +13,7 @@ from schemas.errors import GaveUpError, NotFoundError, StorageError, TokenizerEr
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SLOWEST_DOWNLOAD = 20_000  # Bytes a second.
+_UNREADABLE_CACHE = OSError, UnicodeDecodeError
 
 
 class ModelFiles:
@@ -70,164 +71,145 @@ class ModelFiles:
 
 
 class _HubModel:
-    """One commit of a model on the Hub. A file is absent only where the Hub says so, or has said so to the cache.
+    """One commit of a model on the Hub. Only `huggingface_hub` reads and writes the cache that holds its files.
 
-    The first answer fixes the commit. Where the Hub gives none, it is the one that the cache has for the revision.
+    The Hub's first answer fixes the commit. If the Hub gives none, it is the cache's commit for the revision. A file is
+    absent only if the Hub says so, or if the cache has recorded that.
     """
 
     def __init__(self, repository: str, revision: str, purpose: str) -> None:
         self._repository, self._revision, self._purpose = repository, revision, purpose
         self._name = repository if revision == "main" else f"{repository}@{revision}"
-        self._cache = _HubCache(repository, revision)
         self._commit = revision if _COMMIT.fullmatch(revision) else None
-        self._absent: set[str] = set()
+        self._located: dict[str, str | None] = {}
         self._is_hub_down = False
         self.assumed_absent: list[str] = []
 
     def locate(self, name: str) -> str | None:
-        from huggingface_hub import constants
+        if name not in self._located:
+            self._located[name] = self._locate(name)
+        return self._located[name]
 
-        if name in self._absent:
-            return None
-        if constants.HF_HUB_OFFLINE:
-            return self._locate_offline(name)
-        if self._commit and self._cache.path(name):
-            return self._cache.path(name)
-        if self._is_hub_down and self._cache.knows(name):
-            return self._cache.path(name)
+    def _locate(self, name: str) -> str | None:
+        from huggingface_hub import constants, errors
+
         try:
-            return faults.attempt(f"fetch {name} of", f"hf://{self._name}", lambda: self._fetch_or_recall(name))
+            if constants.HF_HUB_OFFLINE:
+                self._commit = self._commit or self._cached_commit()
+            is_known, path = self._look_in_cache(name)
+        except errors.HFValidationError:
+            raise self._not_found("no model on the Hub can have that name. Check the name.") from None
+        if (path and self._commit) or (is_known and (self._is_hub_down or constants.HF_HUB_OFFLINE)):
+            return path
+        if constants.HF_HUB_OFFLINE:
+            if not self._cached_commit() or self._cached_listing():
+                raise self._not_found(f"the Hub's cache lacks its {name}. Run the command once without HF_HUB_OFFLINE.")
+            self.assumed_absent.append(name)
+            return None
+        try:
+            return faults.attempt(f"fetch {name} of", f"hf://{self._name}", lambda: self._fetch_or_use_cache(name))
         except (NotFoundError, GaveUpError):
             raise
         except StorageError as error:
-            if not self._cache.has_files():
+            if not self._cached_commit():
                 raise StorageError(f"No {self._purpose} at {self._name}: it is not a local path. {error}") from None
             raise StorageError(f"{error} If the cache has all of the model's files, set HF_HUB_OFFLINE=1.") from None
 
-    def _locate_offline(self, name: str) -> str | None:
-        """Take the cache for all that there is of the model, as the user has asked, unless it is known to be not."""
-        if self._cache.knows(name):
-            return self._cache.path(name)
-        if not self._cache.has_files() or self._cache.listing():
-            raise self._not_found(f"the Hub's cache lacks its {name}. Run the command once without HF_HUB_OFFLINE.")
-        self._absent.add(name)
-        self.assumed_absent.append(name)
-        return None
-
-    def _fetch_or_recall(self, name: str) -> str | None:
-        """Try the Hub once. If that fails, what the cache knows will do."""
+    def _fetch_or_use_cache(self, name: str) -> str | None:
         from huggingface_hub import errors
 
         try:
             return self._fetch(name)
         except Exception as error:  # The Hub's client raises its HTTP library's errors too.
-            if self._cache.knows(name):
-                self._commit, self._is_hub_down = self._cache.commit, True
-                return self._cache.path(name)
+            is_known, path = self._look_in_cache(name)
+            if is_known:
+                self._commit, self._is_hub_down = self._commit or self._cached_commit(), True
+                return path
             if isinstance(error, errors.RevisionNotFoundError):
                 raise self._not_found(f"the Hub has no revision {self._revision} of it. Check the name.") from None
-            if isinstance(error, errors.HFValidationError):
-                raise self._not_found("no model on the Hub can have that name. Check the name.") from None
-            if isinstance(error, OSError) and error.filename:
-                raise StorageError(
-                    f"Cannot keep {name} of {self._name} at {error.filename}: {faults.cause_of(error)}. "
-                    "Set HF_HUB_CACHE to a folder that you can write."
-                ) from None
             if (status := faults.status_of(error)) in (401, 403, 404):
                 refusal = f"the Hub refuses its {name} ({status}). Check the name. {faults.HUB_ACCESS}"
                 raise self._not_found(refusal) from None
             raise
 
     def _fetch(self, name: str) -> str | None:
-        """Ask for the file first. The client's download would take minutes to give up on a Hub that is silent."""
+        """Ask whether the Hub has the file before downloading it. A download takes minutes to notice a silent Hub."""
         from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
-        timeout = waiting.timeout()
+        timeout, revision = waiting.timeout(), self._commit or self._revision
         if name.endswith(".safetensors"):  # A mirror may have to fetch the weights before it answers.
             timeout = max(timeout, constants.HF_HUB_ETAG_TIMEOUT)
-        url = hf_hub_url(self._repository, name, revision=self._commit or self._revision)
         try:
-            found = get_hf_file_metadata(url, timeout=timeout)
+            found = get_hf_file_metadata(hf_hub_url(self._repository, name, revision=revision), timeout=timeout)
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except errors.HfHubHTTPError as error:
             if faults.status_of(error) != 404:
                 raise
-            self._absent.add(name)
-            self._settle(error.response.headers.get("X-Repo-Commit"))
+            if not (self._commit and self._look_in_cache(name)[0]):
+                with contextlib.suppress(Exception):  # It fails with the same 404, which the client then records.
+                    self._download(name, revision, 2 * timeout)
+            self._commit = self._commit or error.response.headers.get("X-Repo-Commit")
             return None
         deadline = 2 * timeout + (found.size or 0) / _SLOWEST_DOWNLOAD
-        path = waiting.within(deadline, lambda: self._download(name, self._commit or found.commit_hash))
-        self._settle(found.commit_hash)
-        return path
+        if self._commit is None and self._cached_commit() != found.commit_hash:
+            self._download(name, revision, deadline)  # Given a branch or a tag, the client records its commit.
+        self._commit = self._commit or found.commit_hash
+        return self._download(name, self._commit or revision, deadline)
 
-    def _download(self, name: str, commit: str | None) -> str:
+    def _download(self, name: str, revision: str, deadline: float) -> str:
+        """Put a file in the cache. The client's retries cannot be turned off, so what it has retried is final."""
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return str(hf_hub_download(self._repository, name, revision=commit or self._revision))
-        except errors.LocalEntryNotFoundError as error:  # The client's wrapping for a request that failed.
-            raise error.__cause__ or error from None
+            return waiting.within(deadline, lambda: str(hf_hub_download(self._repository, name, revision=revision)))
+        except (TimeoutError, errors.HfHubHTTPError):  # It does not retry a 5xx of the transfer.
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.filename:
+                raise StorageError(
+                    f"Cannot keep {name} of {self._name} at {error.filename}: {faults.cause_of(error)}. "
+                    "Set HF_HUB_CACHE to a folder that you can write."
+                ) from None
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+            failure = cause if isinstance(cause, Exception) else error
+            if faults.is_throttling(failure):  # The client gives up sooner than a rate limit ends.
+                raise failure from None
+            raise faults.explain(f"fetch {name} of", f"hf://{self._name}", failure) from None
 
-    def _settle(self, commit: str | None) -> None:
-        """Keep to the first commit that the Hub names, and note what it has said for a later job without it."""
-        if self._commit is None and commit and _COMMIT.fullmatch(commit):
-            self._commit = commit
-        if self._commit:
-            self._cache.record(self._commit, self._absent)
+    def _look_in_cache(self, name: str) -> tuple[bool, str | None]:
+        """Tell whether the cache has the file or knows it to be absent, and give its path."""
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            found = try_to_load_from_cache(self._repository, name, revision=self._commit or self._revision)
+        except _UNREADABLE_CACHE:
+            return False, None
+        if found is not None:  # A path, or the client's mark for a 404.
+            return True, found if isinstance(found, str) else None
+        listing = self._cached_listing()
+        return bool(listing) and name not in listing, None
+
+    def _cached_commit(self) -> str | None:
+        """Give the revision's commit according to the cache, if that has any of the commit's files."""
+        from huggingface_hub import snapshot_download
+
+        revision = self._commit or self._revision
+        try:
+            folder = snapshot_download(self._repository, revision=revision, local_files_only=True, allow_patterns=[])
+            return os.path.basename(folder) if os.listdir(folder) else None
+        except _UNREADABLE_CACHE:
+            return None
+
+    def _cached_listing(self) -> list[str]:
+        """List the commit's files, which recent clients record when they download a whole model."""
+        import huggingface_hub
+
+        if hasattr(huggingface_hub, "get_cached_repo_tree"):
+            with contextlib.suppress(huggingface_hub.errors.CachedRepoTreeNotFoundError, *_UNREADABLE_CACHE):
+                files = huggingface_hub.get_cached_repo_tree(self._repository, revision=self._commit or self._revision)
+                return [file.path for file in files]
+        return []
 
     def _not_found(self, reason: str) -> NotFoundError:
         return NotFoundError(f"No {self._purpose} at {self._name}: it is not a local path, and {reason}")
-
-
-class _HubCache:
-    """What the cache of the Hub's client holds of one revision. `commit` is None where it has never seen that."""
-
-    def __init__(self, repository: str, revision: str) -> None:
-        from huggingface_hub import constants
-
-        self._repository = repository
-        self._folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
-        self._ref = None if _COMMIT.fullmatch(revision) else self._folder / "refs" / revision
-        self.commit = None if self._ref else revision
-        if self._ref:
-            with contextlib.suppress(OSError, UnicodeDecodeError):
-                self.commit = self._ref.read_text().strip()
-
-    def has_files(self) -> bool:
-        return any(self._folder.glob(f"snapshots/{self.commit}/*")) if self.commit else False
-
-    def path(self, name: str) -> str | None:
-        path = self._folder / f"snapshots/{self.commit}/{name}"
-        return str(path) if self.commit and path.is_file() else None
-
-    def knows(self, name: str) -> bool:
-        """Tell whether it has the file, a 404 for it, or a list of the commit's files that lacks it."""
-        if self.path(name) or self._marker(name).is_file():
-            return True
-        listing = self.listing()
-        return bool(listing) and name not in listing
-
-    def listing(self) -> list[str]:
-        """List the commit's files, where a recent client has noted them in downloading the whole model."""
-        import huggingface_hub
-
-        if self.commit is None or not hasattr(huggingface_hub, "get_cached_repo_tree"):
-            return []
-        try:
-            return [file.path for file in huggingface_hub.get_cached_repo_tree(self._repository, revision=self.commit)]
-        except huggingface_hub.errors.CachedRepoTreeNotFoundError:
-            return []
-
-    def record(self, commit: str, absent: set[str]) -> None:
-        """Note the revision's commit and the files that it lacks, as the client would."""
-        has_moved, self.commit = commit != self.commit, commit
-        with contextlib.suppress(OSError, StorageError):  # A shared cache may be read-only.
-            for marker in map(self._marker, absent):
-                marker.parent.mkdir(parents=True, exist_ok=True)
-                marker.touch()
-            if self._ref and has_moved:
-                storage.write(str(self._ref), commit.encode())
-
-    def _marker(self, name: str) -> Path:
-        return self._folder / f".no_exist/{self.commit}/{name}"

@@ -30,7 +30,7 @@ class FileInfo(NamedTuple):
 
 
 class Store(Protocol):
-    """Each function makes one attempt, and raises its client's errors. `formats.storage` retries and explains them."""
+    """Each function makes one attempt, and raises its client's errors. `faults.attempt` retries and explains them."""
 
     def stat(self, url: str) -> FileInfo: ...
 

@@ -1,5 +1,6 @@
 """Real servers on loopback: S3 and GCS behind proxies that can fail, plain HTTP, Dask, and a stand-in for the Hub."""
 
+import asyncio
 import contextlib
 import gzip
 import hashlib
@@ -19,6 +20,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
 
+from formats.storage import waiting
 from tests.support.commands import wait_for
 
 _SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
@@ -89,12 +91,21 @@ def _serving(answer):
     server.answer, server.requests, server.fault = answer, [], lambda method, path: None
     server.handle_error = lambda *arguments: None  # Clients hang up at will.
     server.url = f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
     try:
         yield server
     finally:
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds between our attempts, which are noted and not waited. The delays of s3fs and gcsfs are cut short."""
+    noted, sleep = [], asyncio.sleep
+    monkeypatch.setattr(waiting.Wait, "sleep", lambda wait, seconds, cause: noted.append(seconds))
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds, *result: sleep(min(seconds, 0.001), *result))
+    return noted
 
 
 def _file_answer(request, data, ranges=True):

@@ -4,14 +4,13 @@ import hashlib
 import json
 import shutil
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from formats.storage import faults, waiting
+from formats.storage import waiting
 from formats.storage.model_files import ModelFiles
 from formats.tokenizer.resolve import resolve_tokenizer
 from schemas.errors import StorageError
@@ -29,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
     def serve(self):
         hub = self.server
         *_, revision, name = self.path.partition("?")[0].split("/")
-        hub.requests.append((name, time.monotonic()))
+        hub.requests.append(name)
         fault = hub.fault(name)
         if fault == "drop":
             return
@@ -61,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def model_hub(tmp_path, monkeypatch):
+def model_hub(tmp_path, monkeypatch, pauses):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.commits, hub.main, hub.is_mirror = {COMMIT: dict(FILES)}, COMMIT, False
         hub.fault, hub.requests = failing(None), []
@@ -78,7 +77,6 @@ def model_hub(tmp_path, monkeypatch):
         monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)  # Its thread never ends.
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(faults, "RETRY_DELAYS", (0, 0))
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         earlier_threads = set(threading.enumerate())
         yield hub
@@ -109,9 +107,7 @@ def test_an_optional_file_that_cannot_be_fetched_is_not_taken_as_absent(model_hu
     assert resolve_tokenizer(MODEL).info == as_a_folder(FILES, tmp_path / "folder")
 
 
-@pytest.mark.parametrize("is_mirror", [False, True])
-def test_a_404_means_absent_and_is_remembered_for_when_the_hub_is_down(model_hub, tmp_path, monkeypatch, is_mirror):
-    model_hub.is_mirror = is_mirror
+def test_a_404_means_absent_and_is_remembered_for_when_the_hub_is_down(model_hub, tmp_path, monkeypatch):
     del model_hub.commits[COMMIT][TEMPLATE]
     expected = as_a_folder(model_hub.commits[COMMIT], tmp_path / "folder")
     assert resolve_tokenizer(MODEL).info == expected
@@ -119,11 +115,22 @@ def test_a_404_means_absent_and_is_remembered_for_when_the_hub_is_down(model_hub
     model_hub.fault = failing("drop")
     model_hub.requests.clear()
     assert resolve_tokenizer(MODEL).info == resolve_tokenizer(f"{MODEL}@{COMMIT}").info == expected
-    assert [name for name, _ in model_hub.requests] == ["tokenizer.json", TEMPLATE]
+    assert model_hub.requests == ["tokenizer.json", TEMPLATE]
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     files = ModelFiles(MODEL, "tokenizer")
     assert (resolve_tokenizer(files).info, files.assumed_absent) == (expected, [])
+
+
+def test_a_mirrors_bare_404_means_absent_although_the_cache_does_not_record_it(model_hub, tmp_path, monkeypatch):
+    model_hub.is_mirror = True
+    del model_hub.commits[COMMIT][TEMPLATE]
+    expected = as_a_folder(model_hub.commits[COMMIT], tmp_path / "folder")
+    assert resolve_tokenizer(MODEL).info == expected
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    files = ModelFiles(MODEL, "tokenizer")
+    assert (resolve_tokenizer(files).info, files.assumed_absent) == (expected, [TEMPLATE])
 
 
 def test_offline_a_cache_that_another_program_filled_serves_with_a_warning(model_hub, tmp_path, monkeypatch):
@@ -156,6 +163,23 @@ def test_all_files_come_from_one_commit_and_a_later_job_sees_the_next(model_hub)
     model_hub.commits[LATER_COMMIT], model_hub.main = {CONFIG: b"{}"}, LATER_COMMIT
     assert files.read(CONFIG) == FILES[CONFIG]
     assert ModelFiles(MODEL, "tokenizer").read(CONFIG) == b"{}"
+    model_hub.fault = failing("drop")
+    assert ModelFiles(MODEL, "tokenizer").read(CONFIG) == b"{}"
+
+
+def test_a_job_that_began_on_the_cache_keeps_its_commit_when_the_hub_returns(model_hub):
+    assert ModelFiles(MODEL, "tokenizer").read("tokenizer.json")
+    model_hub.commits[LATER_COMMIT], model_hub.main = {CONFIG: b"{}"}, LATER_COMMIT
+    model_hub.fault = failing("drop", "tokenizer.json")
+    files = ModelFiles(MODEL, "tokenizer")
+    assert [files.read(name) for name in FILES] == list(FILES.values())
+
+
+def test_a_cached_model_costs_one_request_and_none_if_its_commit_is_pinned(model_hub):
+    resolve_tokenizer(MODEL)
+    model_hub.requests.clear()
+    assert resolve_tokenizer(MODEL).info == resolve_tokenizer(f"{MODEL}@{COMMIT}").info
+    assert model_hub.requests == ["tokenizer.json"]
 
 
 @pytest.mark.parametrize(
@@ -174,16 +198,36 @@ def test_a_wrong_name(model_hub, spec, words):
         resolve_tokenizer(spec)
 
 
-def test_a_429_is_waited_out_as_told(model_hub):
-    model_hub.fault = lambda name: (429, {"Retry-After": 2}) if len(model_hub.requests) == 1 else None
+def test_a_429_is_waited_out_as_told(model_hub, pauses):
+    model_hub.fault = lambda name: (429, {"Retry-After": 40}) if len(model_hub.requests) == 1 else None
     assert ModelFiles(MODEL, "tokenizer").read(CONFIG) == FILES[CONFIG]
-    refused, again, *_ = (moment for _, moment in model_hub.requests)
-    assert again - refused >= 2
+    assert list(map(int, pauses)) == [40]
+
+
+@pytest.mark.parametrize(
+    ("answered", "fault", "requests", "our_retries"),
+    [(0, (500, {}), 5, 4), (1, (500, {}), 1 + 7, 0), (2, "drop", 2 + 6, 0)],
+    ids=["asking for the file", "the download's HEAD", "the transfer"],
+)
+def test_either_we_retry_a_request_or_the_client_does(
+    model_hub, pauses, monkeypatch, answered, fault, requests, our_retries
+):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client's delays.
+    model_hub.fault = lambda name: fault if len(model_hub.requests) > answered else None
+    with pytest.raises(StorageError, match=f"{CONFIG}.*the same command again"):
+        ModelFiles(MODEL, "tokenizer").read(CONFIG)
+    assert (len(model_hub.requests), len(pauses)) == (requests, our_retries)
+
+
+def test_we_retry_a_transfers_500_since_the_client_does_not(model_hub, pauses):
+    model_hub.fault = lambda name: (500, {}) if len(model_hub.requests) == 3 else None
+    assert ModelFiles(MODEL, "tokenizer").read(CONFIG) == FILES[CONFIG]
+    assert len(pauses) == 1
 
 
 @pytest.mark.parametrize("answered", [0, 1, 2])
 def test_a_hub_that_falls_silent_at_any_request_times_out(model_hub, monkeypatch, answered):
-    monkeypatch.setenv(waiting.TIMEOUT_VARIABLE, "0.3")
+    monkeypatch.setenv(waiting.TIMEOUT_VARIABLE, "0.1")
     model_hub.fault = lambda name: "stall" if len(model_hub.requests) > answered else None
     with pytest.raises(StorageError, match=f"{CONFIG}.*does not answer"):
         ModelFiles(MODEL, "tokenizer").read(CONFIG)

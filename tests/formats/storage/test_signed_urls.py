@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from formats import storage
-from formats.storage import faults, urls
+from formats.storage import urls
 from formats.tokenizer.resolve import resolve_tokenizer
 from schemas.errors import StorageError
 from tests.support.commands import pack
@@ -39,8 +39,7 @@ def test_what_no_request_can_hold_is_quoted(gateway):
     assert storage.read(urls.normalize(f"{gateway.url}/\u0434 a/100%.jsonl?sig=a b%2F")) == b"content"
 
 
-def test_no_part_of_a_query_reaches_a_message(gateway, monkeypatch):
-    monkeypatch.setattr(faults, "RETRY_DELAYS", ())
+def test_no_part_of_a_query_reaches_a_message(gateway, pauses):
     gateway.fault = lambda method, path: "error"
     with pytest.raises(StorageError, match="500") as raised:
         storage.read(urls.normalize(f"{gateway.url}/it's?key=hunter'hunter\"hunter hunter"))

@@ -3,6 +3,7 @@
 import email.utils
 import functools
 import itertools
+import json
 import re
 import signal
 import threading
@@ -13,7 +14,7 @@ import pytest
 
 import tokenmill
 from formats import storage
-from formats.storage import clients, faults, waiting
+from formats.storage import faults, waiting
 from formats.storage.clients import filesystem
 from schemas.errors import StorageError
 from tests.support.commands import pack, pack_arguments, wait_for
@@ -43,14 +44,6 @@ def on(*stores):
     return pytest.mark.parametrize("store", stores, indirect=True)
 
 
-@pytest.fixture
-def pauses(monkeypatch):
-    """The seconds between tries, which are noted and not waited."""
-    noted = []
-    monkeypatch.setattr(waiting.Wait, "sleep", lambda wait, seconds, cause: noted.append(seconds))
-    return noted
-
-
 def refuse_at_first(server, *refusals):
     waiting_refusals = iter(refusals)
     server.fault = lambda method, path: next(waiting_refusals, None)
@@ -58,7 +51,7 @@ def refuse_at_first(server, *refusals):
 
 @on("s3", "gcs", "web", "hub")
 def test_a_silent_store_is_named_and_then_given_up(store, tmp_path, monkeypatch):
-    monkeypatch.setenv("TOKENMILL_STORE_TIMEOUT", "0.25")
+    monkeypatch.setenv("TOKENMILL_STORE_TIMEOUT", "0.15")
     monkeypatch.setattr(waiting, "_FIRST_NOTE", 0.0)
     store.server.fault = lambda method, path: "stall"
     pack(store.url, tmp_path / "out").refused(
@@ -88,7 +81,7 @@ def test_a_write_has_a_deadline_whatever_its_client_does(monkeypatch):
     released.set()
 
 
-@on("s3", "gcs", "web", "hub")
+@on("web", *(pytest.param(store, marks=pytest.mark.slow) for store in ("s3", "gcs", "hub")))
 def test_ctrl_c_ends_a_pack_whose_task_waits_for_a_store(store, tmp_path):
     """Only the signal can end it, since the timeout is longer than the test waits."""
     stalled = []
@@ -162,6 +155,65 @@ def test_throttling_without_end_is_named(store, pauses):
     assert 800 < sum(pauses) <= 900
 
 
+@on("s3", "gcs", "web", "hub")
+def test_a_failing_request_is_sent_five_times_so_no_client_retries_it_too(store, pauses, monkeypatch):
+    url, folder = store.url, store.url.rpartition("/")[0]
+    if url.startswith("s3:"):  # A new client, which the environment asks to retry.
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
+        filesystem(url).clear_instance_cache()
+    requests = [lambda: storage.read(url, 0, 10), lambda: storage.reader(url, len(DATA)).read()]
+    if not url.startswith("gs:"):  # gcsfs asks for an object and for a folder at once.
+        requests += [lambda: storage.stat(url)]
+    if not url.startswith("http"):
+        requests += [lambda: storage.files_in(folder)]
+    if url.startswith(("s3:", "gs:")):
+        requests += [lambda: storage.write(url, b"new"), lambda: storage.delete(url)]
+    store.server.fault = lambda method, path: "error"
+    for request in requests:
+        pauses.clear()
+        store.server.requests.clear()
+        with pytest.raises(StorageError, match="Check the store"):
+            request()
+        assert (len(store.server.requests), len(pauses)) == (5, 4)
+
+
+@on("s3", "gcs", "web", "hub")
+def test_a_read_whose_body_is_cut_off_is_sent_five_times(store, pauses):
+    store.server.fault = lambda method, path: "drop"
+    store.server.requests.clear()
+    with pytest.raises(StorageError, match="Check the store"):
+        storage.read(store.url, 0, len(DATA))
+    assert (len(store.server.requests), len(pauses)) == (5, 4)
+
+
+@on("gcs")
+def test_a_token_that_has_just_expired_is_tried_again(store, pauses, monkeypatch):
+    answer, refusal = store.server.answer, (401, {}, b'{"error": {"message": "Invalid Credentials"}}')
+    monkeypatch.setattr(store.server, "answer", lambda *request: answer(*request) if pauses else refusal)
+    assert (storage.read(store.url), len(pauses)) == (DATA, 1)
+
+
+@on("hub")
+def test_the_hubs_listing_waits_at_the_page_that_is_throttled(store, pauses, monkeypatch):
+    put(store.server.folder / "b.jsonl", DATA)
+    answer = store.server.answer
+
+    def in_two_pages(request, body):
+        status, headers, data = answer(request, body)
+        first, second = json.loads(data)
+        if "cursor" in request.path:
+            return status, headers, json.dumps([second]).encode()
+        link = {"Link": f'<{store.server.url}{request.path}&cursor=2>; rel="next"'}
+        return status, headers | link, json.dumps([first]).encode()
+
+    monkeypatch.setattr(store.server, "answer", in_two_pages)
+    store.server.fault = lambda method, path: (429, {"Retry-After": 200}) if "cursor" in path and not pauses else None
+    store.server.requests.clear()
+    assert [file.size for file in storage.walk(store.url.rpartition("/")[0])] == [len(DATA)] * 2
+    assert ["cursor" in path for _, path, _ in store.server.requests] == [False, True, True]
+    assert list(map(int, pauses)) == [200]
+
+
 @on("web")
 @pytest.mark.parametrize(("status", "tries"), [(500, 5), (503, 29)])
 def test_a_503_that_gives_no_cause_is_tried_for_longer_than_other_faults(store, pauses, status, tries):
@@ -178,12 +230,11 @@ def test_a_throttled_part_or_page_is_repeated_alone(store, pauses, monkeypatch):
     is_s3 = store.url.startswith("s3:")
     if is_s3:
         monkeypatch.setattr(client, "put_file", functools.partial(client.put_file, chunksize=5 << 20))
-    monkeypatch.setattr(clients.random.SystemRandom, "uniform", lambda *arguments: 0.01)
     refusals = []
     store.server.fault = lambda method, path: (
         refusals.pop() if refusals and re.search("partNumber=2|upload_id|continuation-token", path) else None
     )
-    refusals += ["slow down"] * 4 if is_s3 else [(429, {})]
+    refusals += [*["slow down"] * 4, "error"] if is_s3 else [(429, {}), "error"]
     storage.write(f"{folder}/large", data)
     assert (storage.read(f"{folder}/large"), refusals, pauses) == (data, [], [])
     if is_s3:  # The emulator of GCS lists all in one page.
