@@ -12,7 +12,7 @@ _STATUS = 128 + signal.SIGINT
 
 @contextlib.contextmanager
 def ending_quietly() -> Iterator[None]:
-    """Hold all of a command's work, in a process that is its alone."""
+    """End the process with status 130 on Ctrl-C in the block. It is for a command that owns its process."""
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # As in a shell's background job.
         yield
         return
@@ -26,7 +26,7 @@ def ending_quietly() -> Iterator[None]:
 
 
 def _on_interrupt(number: int, frame: FrameType | None) -> None:
-    """Unwind, or within an import leave at once: libraries turn an exception there into other errors, or lose it."""
+    """Raise KeyboardInterrupt, but exit at once during an import, where libraries wrap or swallow an exception."""
     while frame:
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             if discard_staged := getattr(sys.modules.get("formats.storage"), "discard_staged", None):

@@ -53,7 +53,7 @@ def sections(bodies: Mapping[str, str]) -> str:
 
 
 def show(result: str) -> None:
-    """Print a command's result. One that cannot be written is an error, unless its reader has had enough."""
+    """Print a command's result. One that cannot be written is an error, unless the pipe was closed."""
     try:
         print(result, flush=True)
     except BrokenPipeError:
@@ -67,13 +67,13 @@ def note(message: str) -> None:
 
 
 def log(text: str, stream: TextIO) -> None:
-    """Print what only keeps a person informed. A full disk or a closed pipe loses the text, and stops no work."""
+    """Print a line of progress. A full disk or a closed pipe loses the text, and stops no work."""
     with contextlib.suppress(OSError):
         print(text, file=stream, flush=True)
 
 
 def drop_unwritten(stream: TextIO | None) -> None:
-    """Give up what a stream cannot take, or Python tries it once more at its exit and fails with status 120."""
+    """Discard output that cannot be written, or Python tries again at its exit and fails with status 120."""
     if stream is None:  # The process was started with it closed.
         return
     try:
