@@ -4,6 +4,7 @@ After each, the same command reaches the unbroken result. Only for a damaged or 
 that file's name and a remedy, and then nothing else may be lost: with the file put back, it reaches that result.
 """
 
+import functools
 import random
 import re
 import shutil
@@ -33,7 +34,9 @@ REMEDY = re.compile(r"Restore|[Rr]un the same|`tokenmill (pack|import)")
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--faults")))
+    """Seed 2 is the quick one: it kills `gc` on a disk."""
+    seeds = range(metafunc.config.getoption("--faults"))
+    metafunc.parametrize("seed", [pytest.param(seed, marks=[] if seed == 2 else pytest.mark.slow) for seed in seeds])
 
 
 def files_below(root):
@@ -153,7 +156,7 @@ def trials(tmp_path_factory):
     for number in range(3):
         put(corpus / f"{number}.jsonl", stories(120)[number * 40 : number * 40 + 40])
     put(corpus / "2.jsonl", (corpus / "2.jsonl").read_bytes() + b"{broken\n" + jsonl(["The end."]))
-    return [Trials(work, corpus, tmp_path_factory.mktemp("trials")) for work in (Packing, Training, Collecting)]
+    return functools.cache(lambda work: Trials(work, corpus, tmp_path_factory.mktemp("trials")))
 
 
 def damage_any_file(kind, rng, root):
@@ -172,7 +175,7 @@ def damage_any_file(kind, rng, root):
 
 
 def test_after_a_fault_the_same_command_reaches_the_unbroken_result(seed, trials, tmp_path, request, record_property):
-    rng, trial = random.Random(seed), trials[seed % 3]
+    rng, trial = random.Random(seed), trials((Packing, Training, Collecting)[seed % 3])
     store = rng.choice(list(KINDS))
     kind, work = rng.choice(KINDS[store]), trial.work
     server = request.getfixturevalue("s3_server") if store == "s3" else None

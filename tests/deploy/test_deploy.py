@@ -47,20 +47,21 @@ def no_network(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_network")
-def test_the_dataflow_request_for_200_000_files_is_small(tmp_path, monkeypatch):
+@pytest.mark.parametrize("files", [3_000, pytest.param(200_000, marks=pytest.mark.slow)])
+def test_the_dataflow_request_for_many_files_is_small(tmp_path, monkeypatch, files):
     from pipelines.execute import graph
 
     monkeypatch.setattr(prepare, "draw_sample", lambda *arguments, **options: Sample())  # The files do not exist.
     sources = [
         Source(url=f"gs://bucket/corpus/{at:06}.json.gz", name=f"{at:06}.json.gz", size=5 * 10**7, stamp="e")
-        for at in range(200_000)
+        for at in range(files)
     ]
     monkeypatch.setattr("formats.storage.in_parallel", lambda work, items, near: map(work, items))
     config = PackConfig(inputs=("",), output=str(tmp_path), tokenizer=str(TOKENIZER))
     planned = prepare.prepare_pack(config, sources, print)
     _, slices = Worker.start(planned)
     job = graph.build(planned.job, slices, choose_runner(DATAFLOW, str(tmp_path), []), None).run().job
-    assert len(planned.tasks) == 200_000
+    assert len(planned.tasks) == files
     assert job.proto_pipeline.ByteSize() + len(job.json()) < 1_000_000
     assert "images/pack:1" in str(job.proto_pipeline.components.environments)
     assert {"Tokenize", "Commit"} < {step.unique_name for step in job.proto_pipeline.components.transforms.values()}
@@ -81,6 +82,7 @@ def test_the_templates_parameters_are_the_commands():
     assert theirs == ours - {"config_file", "as_json", "workers"} | {"sdk_container_image"}
 
 
+@pytest.mark.slow
 def test_the_launcher_file_on_the_local_runner(tmp_path):
     second = put(tmp_path / "with space.jsonl", ["One More"])
     given = {"inputs": shlex.join([str(STORIES), str(second)]), "output": tmp_path / "out", "tokenizer": TOKENIZER}
@@ -209,14 +211,16 @@ def test_make_pack_builds_the_command_or_names_what_is_missing():
 
 
 @pytest.mark.parametrize(
-    ("hidden", "command", "extra"),
-    [("apache_beam", "pipelines", "pack"), ("torch", "runner", "train"), ("s3fs", "runner", "s3")],
+    ("hidden", "package", "arguments", "extra"),
+    [
+        ("apache_beam", "pipelines", "pack a --tokenizer t --output unused", "pack"),
+        ("torch", "runner", "train data --output unused", "train"),
+        ("s3fs", "pipelines", "inspect s3://bucket/data", "s3"),
+        pytest.param("s3fs", "runner", "train s3://bucket/data --output unused", "s3", marks=pytest.mark.slow),
+    ],
 )
-def test_a_missing_extra_names_its_install_command(hidden, command, extra):
-    arguments = ["pack", "a", "--tokenizer", "t"] if command == "pipelines" else ["train", "s3://bucket/data"]
-    code = f"import sys; sys.modules[{hidden!r}] = None; from {command}.cli import main; main()"
-    result = subprocess.run(
-        [sys.executable, "-c", code, *arguments, "--output", "unused"], capture_output=True, text=True
-    )
+def test_a_missing_extra_names_its_install_command(hidden, package, arguments, extra):
+    code = f"import sys; sys.modules[{hidden!r}] = None; from {package}.cli import main; main()"
+    result = subprocess.run([sys.executable, "-c", code, *arguments.split()], capture_output=True, text=True)
     assert f'pip install "tokenmill[{extra}]"' in result.stderr
     assert "Traceback" not in result.stderr

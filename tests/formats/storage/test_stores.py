@@ -11,18 +11,15 @@ import pyarrow.parquet
 import pytest
 
 from formats import storage
-from formats.storage import faults, urls
-from tests.support.commands import pack, pack_arguments, spawn, tokenmill
+from formats.storage import urls
+from tests.support.commands import pack, tokenmill
 from tests.support.files import STORIES, documents_of, expected_ids, jsonl, put, stories
 from tokenmill import open_dataset
 
 FLAGS = ("--task-size", "8kB")
 NAMES = ["a b.jsonl", "sub/b.json.gz", "sub/c.parquet"]
 
-
-@pytest.fixture(autouse=True)
-def _quick_retries(monkeypatch):
-    monkeypatch.setattr(faults, "RETRY_DELAYS", (0.01,) * 4)
+pytestmark = pytest.mark.usefixtures("pauses")
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +37,7 @@ def upload(folder, url):
     return url
 
 
-@pytest.mark.parametrize("store", ["s3", "gcs"])
+@pytest.mark.parametrize("store", ["s3", pytest.param("gcs", marks=pytest.mark.slow)])
 def test_an_object_store_holds_inputs_and_datasets(corpus, store, request):
     root = request.getfixturevalue(store)
     source, out = upload(corpus[0], f"{root}/in"), f"{root}/out"
@@ -56,6 +53,7 @@ def test_an_object_store_holds_inputs_and_datasets(corpus, store, request):
     assert not any(b"test-secret-value" in storage.read(file.url) for file in storage.walk(out))
 
 
+@pytest.mark.slow
 def test_a_store_that_fails_now_and_then_changes_nothing(corpus, s3, s3_server):
     source, turns = upload(corpus[0], f"{s3}/in"), itertools.count()
     s3_server.fault = lambda method, path: {5: "error", 17: "drop"}.get(next(turns) % 31)
@@ -107,6 +105,7 @@ def test_credentials_in_a_url_reach_the_server_and_nothing_else(corpus, web, tmp
     )
 
 
+@pytest.mark.slow
 def test_hundreds_of_presigned_urls_reach_the_workers(web, tmp_path):
     """Together they are far more than an environment variable can hold. The large file calls for worker processes."""
     put(web.folder / "large.jsonl", STORIES.read_bytes() * 25)
@@ -117,25 +116,28 @@ def test_hundreds_of_presigned_urls_reach_the_workers(web, tmp_path):
     assert not any("Signature" in value for value in os.environ.values())
 
 
-def test_credentials_follow_a_pickled_dataset_and_a_job_on_beams_local_processes(corpus, web, tmp_path, monkeypatch):
+def test_credentials_follow_a_pickled_dataset(corpus, web, monkeypatch):
     shutil.copytree(corpus[0].parent, web.folder)
     web.fault = lambda method, path: None if "sig=secret" in path else "error"
     pickled = pickle.dumps(open_dataset(f"{web.url}/out?sig=secret"))
     monkeypatch.setattr(urls, "_credentials", {})
     assert pickle.loads(pickled)[0].tolist() == expected_ids(stories(1))[0]
+
+
+@pytest.mark.slow
+def test_credentials_follow_a_job_on_beams_local_processes(corpus, web, tmp_path):
+    shutil.copytree(corpus[0].parent, web.folder)
+    web.fault = lambda method, path: None if "sig=secret" in path else "error"
     beam = ("--", "--direct_num_workers=1", "--direct_running_mode=multi_processing")
     assert pack(f"{web.url}/in/{NAMES[1]}?sig=secret", tmp_path / "out", *beam).json["documents"] == 50
 
 
-def test_the_hub_serves_inputs_and_datasets(corpus, fake_hub, tmp_path):
-    shutil.copytree(corpus[0].parent, fake_hub.folder)
-    packed = spawn(
-        "tokenmill", *pack_arguments("hf://datasets/org/name/in", tmp_path / "out", *FLAGS), env=fake_hub.env
-    )
-    assert packed.json["id"] == corpus[2]["id"]
-    fake_hub.requests.clear()
-    assert spawn("tokenmill", "verify", "hf://datasets/org/name/out", env=fake_hub.env).ok
-    assert [path for _, path, _ in fake_hub.requests if "/tree/" in path] == []
+def test_the_hub_serves_inputs_and_datasets(corpus, hub_here, tmp_path):
+    shutil.copytree(corpus[0].parent, hub_here.folder)
+    assert pack("hf://datasets/org/name/in", tmp_path / "out", *FLAGS).json["id"] == corpus[2]["id"]
+    hub_here.requests.clear()
+    assert tokenmill("verify", "hf://datasets/org/name/out").ok
+    assert [path for _, path, _ in hub_here.requests if "/tree/" in path] == []
 
 
 def test_locations_that_cannot_be_used(corpus, s3, tmp_path):
