@@ -1,5 +1,9 @@
-"""List and open the members of a zip or a tar. Nothing is unpacked under its own name, and a cut is an error."""
+"""Archives and compression: list and open the members of a zip or a tar, and decompress a stream.
 
+Nothing is unpacked under its own name, memory is bounded, and a file that is cut short is always an error.
+"""
+
+import bz2
 import contextlib
 import io
 import lzma
@@ -7,6 +11,7 @@ import os
 import posixpath
 import re
 import struct
+import sys
 import tarfile
 import tempfile
 import zipfile
@@ -16,9 +21,8 @@ from functools import partial
 from typing import IO, Any, NamedTuple
 
 from formats import storage
-from formats.sniff import COMPRESSED, HEAD_SIZE, sniff
+from formats.sniff import COMPRESSED, HEAD_SIZE, Content, sniff
 from formats.storage.faults import reporting
-from pipelines.read.decompress import Decompressed
 from schemas.errors import InputError
 from schemas.sources import Member, Source, ZipEntry
 
@@ -30,10 +34,11 @@ _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zip
 _OFFICE_FILES = ("[Content_Types].xml", "META-INF/manifest.xml")
 _FAULTS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error)
 _OTHER_FAULTS = (EOFError, OSError, ValueError, OverflowError, NotImplementedError)  # Damage raises these too.
+_FEED_BYTES = 64 << 10  # Given to a decompressor at a time.
 
 
 class ListedMember(NamedTuple):
-    """`open` serves only until the next member is listed."""
+    """`open` works only until the next member is listed."""
 
     path: str
     size: int
@@ -229,3 +234,67 @@ def open_source(source: Source, buffered: bool = True) -> Iterator[IO[bytes]]:
     else:
         with SourceOpener() as opener, opener.open(source) as file:
             yield file
+
+
+def _decompressor(codec: Content) -> Any:
+    if codec is Content.GZIP:
+        from isal import igzip_lib
+
+        return igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
+    if codec is Content.ZSTD:
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+        return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+    return bz2.BZ2Decompressor() if codec is Content.BZ2 else lzma.LZMADecompressor()
+
+
+class Decompressed(io.RawIOBase):
+    """A compressed file's content, through any number of members or frames.
+
+    The libraries' own file objects end quietly at a cut or at a damaged member, as if the file were shorter.
+    """
+
+    def __init__(self, file: IO[bytes], codec: Content, url: str) -> None:
+        self._file, self._codec, self._url = file, codec, url
+        self._member: Any = None
+        self._rest = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = 0
+        while count < len(buffer) and (data := self._next(min(len(buffer) - count, 1 << 20))):
+            buffer[count : count + len(data)] = data
+            count += len(data)
+        return count
+
+    def _next(self, limit: int) -> bytes:
+        while True:
+            data = b""
+            if self._member is None or self._member.needs_input:
+                data, self._rest = self._rest or self._file.read(_FEED_BYTES), b""
+                if not data and self._member is None:
+                    return b""
+                ended = not data
+            else:
+                ended = False
+            if self._member is None:
+                if not (data := data.lstrip(b"\0")):  # Zeros may pad a member.
+                    continue
+                self._member = _decompressor(self._codec)
+            try:
+                output: bytes = self._member.decompress(data, limit)
+            except Exception as error:  # Each codec has its errors, with no common base.
+                raise self._fault(f"is damaged ({error})") from None
+            if self._member.eof:
+                self._rest, self._member = self._member.unused_data, None
+            elif ended and not output:
+                raise self._fault("is cut short: it ends inside its compressed data")
+            if output:
+                return output
+
+    def _fault(self, fault: str) -> InputError:
+        return InputError(f"{self._url}, {self._codec.value}, {fault}. Download or copy it again.")

@@ -1,4 +1,4 @@
-"""Read Arrow IPC, as a stream or as a file, one record batch at a time. `datasets` saves streams."""
+"""Arrow IPC, as a stream or as a file, read one record batch at a time. `datasets` saves streams."""
 
 import contextlib
 import io
@@ -8,48 +8,46 @@ from collections.abc import Generator, Iterator
 from functools import partial
 from typing import IO, Any
 
-from formats.sniff import Content
 from pipelines.read.archives import open_source
 from pipelines.read.columns import check_size, column_paths, halved, parse_rows
-from pipelines.read.heads import Head, content_of, head_of
+from pipelines.read.file_format import FileFormat, FileRank
+from pipelines.read.heads import decompressed, head_of
 from pipelines.read.records import RecordBatch, RecordParser, paths_to_read, top_keys
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
-_FILE_MAGIC = b"ARROW1"
+_FILE_MAGIC, _STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
 
 
-def recognises(head: Head) -> bool:
-    return head.content is Content.ARROW
+class Arrow(FileFormat):
+    name = "Arrow"
+    suffixes = (".arrow", ".arrows", ".feather", ".ipc")
+    magic = (_FILE_MAGIC, _STREAM_MAGIC)
+    rank = FileRank.TABLE
+    unit = "row"
 
+    def read(
+        self, file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
+    ) -> Iterator[RecordBatch]:
+        line = 0
+        with _explaining(piece.source), contextlib.closing(_record_batches(file, piece.source)) as batches:
+            for rows, stored in batches:
+                found = column_paths(rows.schema)
+                names = top_keys(paths_to_read(parser, rows.schema.names))
+                for part in halved(_columns(rows, names), batch_bytes):
+                    check_size(part, max_record, partial(self.place, piece, line))
+                    batch = parse_rows(part, line, parser, found)
+                    batch.stored = stored * part.num_rows // max(rows.num_rows, 1)
+                    line += part.num_rows
+                    yield batch
 
-def place(piece: Piece, line: int) -> str:
-    return f"{piece.source.url}, row {line + 1}"
-
-
-def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
-    with (
-        open_source(source) as file,
-        _explaining(source),
-        contextlib.closing(_record_batches(file, source)) as batches,
-    ):
-        return next((column_paths(rows.schema) for rows, _ in batches), [])
-
-
-def read(
-    file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
-) -> Iterator[RecordBatch]:
-    line = 0
-    with _explaining(piece.source), contextlib.closing(_record_batches(file, piece.source)) as batches:
-        for rows, stored in batches:
-            found = column_paths(rows.schema)
-            names = top_keys(paths_to_read(parser, rows.schema.names))
-            for part in halved(_columns(rows, names), batch_bytes):
-                check_size(part, max_record, partial(place, piece, line))
-                batch = parse_rows(part, line, parser, found)
-                batch.stored = stored * part.num_rows // max(rows.num_rows, 1)
-                line += part.num_rows
-                yield batch
+    def fields(self, source: Source, paths: tuple[str, ...]) -> list[str]:
+        with (
+            open_source(source) as file,
+            _explaining(source),
+            contextlib.closing(_record_batches(file, source)) as batches,
+        ):
+            return next((column_paths(rows.schema) for rows, _ in batches), [])
 
 
 @contextlib.contextmanager
@@ -69,7 +67,7 @@ def _explaining(source: Source) -> Iterator[None]:
 def _record_batches(file: IO[bytes], source: Source) -> Generator[tuple[Any, int], None, None]:
     """Yield each record batch with the bytes of the file that it stands for."""
     is_stream = not head_of(file, source).data.startswith(_FILE_MAGIC)
-    content = content_of(file, source)
+    content = decompressed(file, source)
     if is_stream:
         position = 0
         with _WholeReads(content) as stream:  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""What a file holds, told from its name and from its first bytes once they are decompressed and in UTF-8."""
+"""Look at a file's first bytes, its head, to tell what it holds. Give its content decompressed and in UTF-8."""
 
 import codecs
 import io
@@ -7,19 +7,14 @@ from typing import IO, Any, NamedTuple
 
 from formats import storage
 from formats.sniff import COMPRESSED, HEAD_SIZE, TOKEN_FILES, Content, sniff
-from pipelines.read.archives import open_source
-from pipelines.read.decompress import Decompressed
+from pipelines.read.archives import Decompressed, open_source
 from schemas.errors import InputError
 from schemas.sources import ReadingOptions, Source
 
 CODEC_SUFFIX = r"\.(gz|gzip|zst|zstd|bz2|xz)"
-TABLE_SUFFIXES, TEXT_SUFFIXES = (".csv", ".tsv"), (".txt", ".md")
-LINES_SUFFIXES = (".jsonl", ".ndjson", ".jl")
+TABLE_SUFFIXES, TEXT_SUFFIXES = (".csv", ".tsv"), (".txt", ".md")  # Only for the task keys of packing/plan.py.
 
 _SUFFIX = re.compile(rf"(\.[^./?]+)({CODEC_SUFFIX})?(\?[^.]*=[^.]*)?$")  # A URL's name may end in its query.
-_RECORD_START = re.compile(rb'\s*\{\s*"')
-_ARRAY_START = re.compile(rb'\s*\[\s*\{\s*"')
-_BOM = codecs.BOM_UTF8
 _CODECS_BY_BOM = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -27,10 +22,9 @@ _CODECS_BY_BOM = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _NEVER_DECODED = frozenset({*COMPRESSED, *TOKEN_FILES, Content.PARQUET, Content.ARROW, Content.ARCHIVE, Content.SHARD})
-_WIDE_ENCODINGS = "--encoding utf-16-le, or else utf-16-be, utf-32-le or utf-32-be"
+WIDE_ENCODINGS = "--encoding utf-16-le, or else utf-16-be, utf-32-le or utf-32-be"
 _REMEDIES = {
-    Content.UTF16: f"It has no byte order mark, so give {_WIDE_ENCODINGS}.",
-    Content.BINARY: f"Give JSON, CSV, Parquet, Arrow or text. For text in UTF-16 or UTF-32, give {_WIDE_ENCODINGS}.",
+    Content.UTF16: f"It has no byte order mark, so give {WIDE_ENCODINGS}.",
     Content.LFS_POINTER: "Fetch the file itself: git lfs pull",
     Content.HTML: "Download it again.",
     Content.ARCHIVE: "Rename it to end in .zip or .tar. Save a workbook as CSV.",
@@ -40,35 +34,24 @@ _REMEDIES = {
 }
 
 
+class UnknownFormatError(InputError):
+    """A file is binary data that no format recognises. pieces.py adds the list of formats to the message."""
+
+
 class Head(NamedTuple):
-    """`encoding` is the one that `data` was decoded from, and empty for UTF-8."""
+    """A file's first bytes, decompressed and in UTF-8, with all else that decides its format."""
 
     data: bytes
     content: Content
     suffix: str
     is_compressed: bool
-    is_whole: bool
-    encoding: str
+    is_whole: bool  # The file has no more than `data`.
+    encoding: str  # That which `data` was decoded from. It is empty for UTF-8.
     reading: ReadingOptions
 
-    def goes_by_name(self, suffixes: tuple[str, ...]) -> bool:
-        """Tell whether the file has one of these suffixes and is not JSON, which stays JSON whatever its name."""
-        if (self._read_as() if self.reading.read_as else self.suffix) not in suffixes:
-            return False
-        data = self.data.removeprefix(_BOM)
-        if self.content is Content.JSON_ARRAY and _ARRAY_START.match(data):
-            return False
-        *whole, last = data.strip().split(b"\n")
-        records = [bool(_RECORD_START.match(line)) and line.endswith(b"}") for line in map(bytes.strip, whole) if line]
-        records.append(bool(_RECORD_START.match(last)) or not last)  # The head may end inside this one.
-        return 2 * sum(records) < len(records)
-
-    def _read_as(self) -> str:
-        """Give the suffix that the file is read by: that of --read-as, unless its own says how."""
-        is_json = self.suffix in (".json", *LINES_SUFFIXES) and self.content in (Content.JSONL, Content.JSON_ARRAY)
-        if is_json or self.suffix in TABLE_SUFFIXES:
-            return self.suffix
-        return ".csv" if self.reading.read_as == "table" else ".txt"
+    def has_magic(self, magic: tuple[bytes, ...]) -> bool:
+        """A tar starts with a member's name and a token file with any ids, so neither has another format's magic."""
+        return self.data.startswith(magic) and self.content is not Content.ARCHIVE and self.content not in TOKEN_FILES
 
 
 def suffix_of(name: str) -> str:
@@ -79,7 +62,7 @@ def suffix_of(name: str) -> str:
 
 def head_of(file: IO[bytes], source: Source) -> Head:
     """Look at a file that is at its start, and leave it there."""
-    stream, data, content = _decompressed(file, source)
+    stream, data, content = _open_content(file, source)
     file.seek(0)
     return _head(data, content, source, is_compressed=stream is not file)
 
@@ -118,19 +101,24 @@ def _encoding(start: bytes, content: Content, source: Source) -> str:
     """Give the codec that a byte order mark names, or else that of --encoding. UTF-8 needs none."""
     if content is Content.UTF16:
         return next((name for bom, name in _CODECS_BY_BOM.items() if start.startswith(bom)), source.reading.encoding)
-    if source.reading.encoding and content not in _NEVER_DECODED and not start.startswith(_BOM):
+    if source.reading.encoding and content not in _NEVER_DECODED and not start.startswith(codecs.BOM_UTF8):
         return source.reading.encoding
     return ""
 
 
 def content_of(file: IO[bytes], source: Source) -> IO[bytes]:
-    """Give the content of a file that is at its start: the file itself, unless it is compressed or not in UTF-8."""
-    stream, start, content = _decompressed(file, source)
+    """Give the content of a text file that is at its start: the file itself, unless it is compressed or not UTF-8."""
+    stream, start, content = _open_content(file, source)
     encoding = _encoding(start, content, source)
     return io.BufferedReader(_InUtf8(stream, encoding, source.url)) if encoding else stream
 
 
-def _decompressed(file: IO[bytes], source: Source) -> tuple[IO[bytes], bytes, Content]:
+def decompressed(file: IO[bytes], source: Source) -> IO[bytes]:
+    """Give the content of a binary file that is at its start. --encoding does not apply to it."""
+    return _open_content(file, source)[0]
+
+
+def _open_content(file: IO[bytes], source: Source) -> tuple[IO[bytes], bytes, Content]:
     """Give a stream of a file's bytes with any compression undone, the first of them, and what they are."""
     start = file.read(HEAD_SIZE)
     file.seek(0)
@@ -173,7 +161,7 @@ class _InUtf8(io.RawIOBase):
             cause = f"{error.reason}, at byte {self._taken - len(error.object) + error.start + 1:,}"
         return InputError(
             f"{self._url} is not valid {self._encoding} ({cause}). It is cut short or damaged, or needs another "
-            f"--encoding. For text with no byte order mark, that may be {_WIDE_ENCODINGS}."
+            f"--encoding. For text with no byte order mark, that may be {WIDE_ENCODINGS}."
         )
 
 
@@ -189,5 +177,7 @@ def check_content(content: Content, source: Source, expected: str) -> None:
         raise InputError(
             f"{source.url} is an archive inside an archive. Unpack {source.member.archive}, and give the folder."
         )
+    if content is Content.BINARY:
+        raise UnknownFormatError(f"{source.url} is {content.value}, not {expected}.")
     if content in _REMEDIES:
         raise InputError(f"{source.url} is {content.value}, not {expected}. {_REMEDIES[content]}")

@@ -1,7 +1,7 @@
-"""Read a JSON object that holds records: under a key, or by column, index or split, as pandas writes a table.
+"""One JSON object that holds records: under a key, or by column, index or split, as pandas writes a table.
 
 A first pass finds the object's shape, and a second reads the records. An object on one line starts as JSONL does, so
-this module also gets the JSONL whose first line is long or alone, and hands it on.
+this format also gets the JSONL whose first line is long or alone, and reads it as JSONL.
 """
 
 import contextlib
@@ -14,11 +14,10 @@ from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 from formats.sniff import HEAD_SIZE, Content
-from pipelines.read import json_array, jsonl
 from pipelines.read.archives import open_source
-from pipelines.read.heads import LINES_SUFFIXES, Head, content_of, fetch_head, head_of
-from pipelines.read.json_cursor import JsonCursor, JsonFault, may_go_on
-from pipelines.read.json_records import first_fields
+from pipelines.read.heads import Head, content_of, fetch_head, head_of
+from pipelines.read.json_array import WINDOW, JsonArray, JsonCursor, JsonFault, batches_of, may_go_on
+from pipelines.read.jsonl import Jsonl, first_fields
 from pipelines.read.records import BATCH_BYTES, RECORDS_KEYS, RecordBatch, RecordParser, shown_name, top_keys
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
@@ -35,11 +34,51 @@ _INDENTED = re.compile(r'\{\s*\n\s*"')
 _TURN_KEYS = {"role", "from"}
 
 
-def recognises(head: Head) -> bool:
-    if head.content is not Content.JSONL:
-        return False
-    is_jsonl = _TWO_LINES.match(head.data) or (head.is_whole and _FLAT_LINE.fullmatch(head.data))
-    return not is_jsonl or head.reading.records_key not in (None, ITSELF)
+class JsonObject(Jsonl):
+    suffixes = (".json",)
+
+    def recognises(self, head: Head) -> bool:
+        if head.content is not Content.JSONL:
+            return False
+        is_jsonl = _TWO_LINES.match(head.data) or (head.is_whole and _FLAT_LINE.fullmatch(head.data))
+        return not is_jsonl or head.reading.records_key not in (None, ITSELF)
+
+    def cut(self, source: Source, head: Head, task_size: int) -> list[Piece]:
+        """Cut what may be JSONL as such. If it is one line, its first piece has it all."""
+        if _is_read_by_items(source, head):
+            return [Piece(source=source, size=source.size)]
+        return super().cut(source, head, task_size)
+
+    def is_seekable(self, source: Source, head: Head) -> bool:
+        if _is_read_by_items(source, head):
+            return False
+        with open_source(source) as file:
+            return _is_plainly_jsonl(file, source)
+
+    def read(
+        self, file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
+    ) -> Iterator[RecordBatch]:
+        if not piece.start:
+            wanted = _WantedPaths(parser.paths, parser.further_paths)
+            reader = _ObjectReader(file, piece.source, wanted, max_record, min(batch_bytes, WINDOW))
+            records = reader.records(wants_all=parser.further_paths is None, may_span_lines=piece.stop is None)
+            if records is not None:
+                yield from reader.with_shares(batches_of(records, file, parser, batch_bytes))
+                return
+            file.seek(0)
+        yield from super().read(file, piece, parser, max_record, batch_bytes)
+
+    def fields(self, source: Source, paths: tuple[str, ...]) -> list[str]:
+        found: list[str] = []
+        with open_source(source) as file, contextlib.suppress(InputError):  # `read` reports any fault.
+            reader = _ObjectReader(file, source, _WantedPaths(paths, None), 256 * BATCH_BYTES, WINDOW)
+            records = reader.records(wants_all=False)
+            found += super().fields(source, paths) if records is None else first_fields(records)
+        return found
+
+    def place(self, piece: Piece, line: int) -> str:
+        has_items = _is_read_by_items(piece.source, fetch_head(piece.source)) or (line and _is_one_line(piece))
+        return JsonArray().place(piece, line) if has_items else super().place(piece, line)
 
 
 def _is_read_by_items(source: Source, head: Head) -> bool:
@@ -50,7 +89,7 @@ def _is_read_by_items(source: Source, head: Head) -> bool:
 def _spans_lines(head: Head, opened: Callable[[], AbstractContextManager[IO[bytes]]], source: Source) -> bool:
     """Tell whether the first object goes on past its line. JSONL whose first line is broken does not."""
     data, is_whole = head.data, head.is_whole
-    if not (is_whole or b"\n" in data.strip() or head.suffix in LINES_SUFFIXES):
+    if not (is_whole or b"\n" in data.strip() or head.suffix in Jsonl.suffixes):
         with opened() as file:
             stream = content_of(file, source)
             data, more = stream.readline(BATCH_BYTES), stream.read(HEAD_SIZE)
@@ -69,55 +108,12 @@ def _spans_lines(head: Head, opened: Callable[[], AbstractContextManager[IO[byte
         return False
 
 
-def cut(source: Source, head: Head, task_size: int) -> list[Piece]:
-    """Cut what may be JSONL as such. If it is one line, its first piece has it all."""
-    if _is_read_by_items(source, head):
-        return [Piece(source=source, size=source.size)]
-    return jsonl.cut(source, head, task_size)
-
-
-def has_lines(source: Source, head: Head) -> bool:
-    """Tell, from its start alone, whether a file is surely read as JSONL."""
-    if _is_read_by_items(source, head):
-        return False
-    with open_source(source) as file:
-        return _is_plainly_jsonl(file, source)
-
-
-def place(piece: Piece, line: int) -> str:
-    has_items = _is_read_by_items(piece.source, fetch_head(piece.source)) or (line and _is_one_line(piece))
-    return json_array.place(piece, line) if has_items else jsonl.place(piece, line)
-
-
 def _is_one_line(piece: Piece) -> bool:
     with open_source(piece.source) as file:
         stream = content_of(file, piece.source)
         while (part := stream.readline(BATCH_BYTES)) and (part.isspace() or not part.endswith(b"\n")):
             pass
         return not stream.read(HEAD_SIZE).strip()
-
-
-def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
-    found: list[str] = []
-    with open_source(source) as file, contextlib.suppress(InputError):  # The reading of the records reports any fault.
-        reader = _ObjectReader(file, source, _WantedPaths(paths, None), 256 * BATCH_BYTES, json_array.WINDOW)
-        records = reader.records(wants_all=False)
-        found += jsonl.fields(source, paths) if records is None else first_fields(records)
-    return found
-
-
-def read(
-    file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
-) -> Iterator[RecordBatch]:
-    if not piece.start:
-        wanted = _WantedPaths(parser.paths, parser.further_paths)
-        reader = _ObjectReader(file, piece.source, wanted, max_record, min(batch_bytes, json_array.WINDOW))
-        records = reader.records(wants_all=parser.further_paths is None, may_span_lines=piece.stop is None)
-        if records is not None:
-            yield from reader.with_shares(json_array.batches_of(records, file, parser, batch_bytes))
-            return
-        file.seek(0)
-    yield from jsonl.read(file, piece, parser, max_record, batch_bytes)
 
 
 def _is_plainly_jsonl(file: IO[bytes], source: Source) -> bool:
@@ -182,7 +178,7 @@ class _ObjectReader:
         self._key = source.reading.records_key
         self._keys = set(top_keys(wanted.paths))
         self._spans_lines = _spans_lines(self._head, lambda: contextlib.nullcontext(file), source)
-        self._is_named_jsonl = self._head.suffix in LINES_SUFFIXES and not self._spans_lines
+        self._is_named_jsonl = self._head.suffix in Jsonl.suffixes and not self._spans_lines
         self._rows = 0  # Of a table by columns.
 
     def records(self, wants_all: bool, may_span_lines: bool = True) -> Iterator[bytes] | None:

@@ -1,44 +1,131 @@
-"""Read JSONL, plain or compressed. Only byte 0x0A ends a record, and a byte range owns the lines that start in it."""
+"""JSONL, and the parsing of one JSON record, which the other JSON formats share.
 
+Only byte 0x0A ends a record. A line belongs to the piece in whose byte range it starts.
+"""
+
+import codecs
+import contextlib
+import json
 import re
 import shlex
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import islice
+from typing import IO, Any, TypedDict
+
+import msgspec
 
 from formats import storage
 from formats.peers.arrays import even_edges
 from formats.sniff import HEAD_SIZE, Content, sniff
 from pipelines.read.archives import open_source
+from pipelines.read.file_format import FileFormat
 from pipelines.read.heads import Head, check_content, content_of, fetch_plain_head
-from pipelines.read.json_records import FAULTS, LISTED_RECORDS, add_leniently, fast_decoder, first_fields
-from pipelines.read.records import RecordBatch, RecordParser
+from pipelines.read.records import (
+    BadRecord,
+    MissingField,
+    RecordBatch,
+    RecordParser,
+    describe,
+    field_paths,
+    paths_to_read,
+    top_keys,
+)
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 from schemas.units import format_size
 
+_RECORD_START = re.compile(rb'\s*\{\s*"')
+_ARRAY_START = re.compile(rb'\s*\[\s*\{\s*"')
 _CR_ONLY = re.compile(rb"\}[ \t]*\r\s*\{")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# What the fast decoder and a parser raise for a record that `add_leniently` must look at.
+FAULTS = (ValueError, BadRecord, RecursionError)
+_LISTED_RECORDS = 200  # A file's fields are listed from so many.
+_WHOLE = msgspec.json.Decoder(dict)
 
 
-def recognises(head: Head) -> bool:
-    """Take any file. One that is not JSONL is then refused with what it is."""
-    return True
+class Jsonl(FileFormat):
+    name = "JSON"
+    suffixes: tuple[str, ...] = (".jsonl", ".ndjson", ".jl")
+
+    def recognises(self, head: Head) -> bool:
+        """Take any file that no other format has. Reading then says what it is, if it is not JSONL."""
+        return True
+
+    def cut(self, source: Source, head: Head, task_size: int) -> list[Piece]:
+        _check_head(head.data, source)
+        edges = even_edges(source.size, source.size, task_size)
+        return [Piece(source=source, size=stop - start, start=start, stop=stop) for start, stop in edges]
+
+    def is_seekable(self, source: Source, head: Head) -> bool:
+        return head.content is Content.JSONL
+
+    def read(
+        self, file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
+    ) -> Iterator[RecordBatch]:
+        source = piece.source
+        if piece.stop is None:
+            stream, limit = content_of(file, source), None
+        else:
+            stream, limit = file, piece.stop - _seek_line(file, piece.start, piece.stop)
+        decode, parse = fast_decoder(parser).decode, parser.parse
+        line, position = 0, file.tell()
+        if stream is file:  # Clearing a whole batch's buffer would take longer than reading a small file.
+            batch_bytes = min(batch_bytes, source.size + 1)
+        try:
+            for buffer, end in _blocks(stream, limit, max_record, batch_bytes, None if piece.start else source):
+                batch = RecordBatch(size=end, stored=file.tell() - position)
+                start, first = 0, line
+                position += batch.stored
+                with memoryview(buffer) as view:
+                    while start < end:
+                        if (stop := buffer.find(b"\n", start, end)) < 0:
+                            stop = end
+                        if stop - start > max_record:
+                            raise _Oversize(bytes(view[start : start + HEAD_SIZE]))
+                        try:
+                            batch.add(line, parse(decode(view[start:stop])))
+                        except FAULTS:
+                            raw = bytes(view[start:stop])
+                            _check_line_ends(raw, source)
+                            add_leniently(raw, line, parser, batch)
+                        start, line = stop + 1, line + 1
+                batch.tally.lines = line - first
+                yield batch
+        except _Oversize as error:
+            _check_line_ends(error.args[0], source)
+            raise InputError(
+                f"{self.place(piece, line)}: the record is over {format_size(max_record)}. "
+                "Check that each record ends in a line feed, or raise --max-record-size."
+            ) from None
+
+    def fields(self, source: Source, paths: tuple[str, ...]) -> list[str]:
+        with open_source(source) as file:
+            head = content_of(file, source).read(4 << 20)
+        return list(first_fields(head.split(b"\n", _LISTED_RECORDS)))
+
+    def place(self, piece: Piece, line: int) -> str:
+        return f"{piece.source.url}, line {_lines_before(piece) + line + 1}"
+
+
+def is_json(head: Head) -> bool:
+    """Tell whether a file is surely JSON. It is then read as that, even if its name or --read-as says table or text."""
+    if head.suffix in (".json", *Jsonl.suffixes) and head.content in (Content.JSONL, Content.JSON_ARRAY):
+        return True
+    data = head.data.removeprefix(codecs.BOM_UTF8)
+    if head.content is Content.JSON_ARRAY and _ARRAY_START.match(data):
+        return True
+    *whole, last = data.strip().split(b"\n")
+    records = [bool(_RECORD_START.match(line)) and line.endswith(b"}") for line in map(bytes.strip, whole) if line]
+    records.append(bool(_RECORD_START.match(last)) or not last)  # The head may end inside this one.
+    return 2 * sum(records) >= len(records)
 
 
 def _check_head(head: bytes, source: Source) -> None:
     content = sniff(head, source.name)
     if content is not Content.JSONL and (content is not Content.BINARY or b'\n{"' not in head):
         check_content(content, source, "JSONL")
-
-
-def cut(source: Source, head: Head, task_size: int) -> list[Piece]:
-    """Cut a plain file into byte ranges."""
-    _check_head(head.data, source)
-    edges = even_edges(source.size, source.size, task_size)
-    return [Piece(source=source, size=stop - start, start=start, stop=stop) for start, stop in edges]
-
-
-def place(piece: Piece, line: int) -> str:
-    return f"{piece.source.url}, line {_lines_before(piece) + line + 1}"
 
 
 def _lines_before(piece: Piece) -> int:
@@ -50,53 +137,6 @@ def _lines_before(piece: Piece) -> int:
         while left and (chunk := file.read(min(left, 4 << 20))):
             count, left = count + chunk.count(b"\n"), left - len(chunk)
     return count
-
-
-def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
-    with open_source(source) as file:
-        head = content_of(file, source).read(4 << 20)
-    return list(first_fields(head.split(b"\n", LISTED_RECORDS)))
-
-
-def read(
-    file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
-) -> Iterator[RecordBatch]:
-    """Read the piece's records. `file` is at its start."""
-    source = piece.source
-    if piece.stop is None:
-        stream, limit = content_of(file, source), None
-    else:
-        stream, limit = file, piece.stop - _seek_line(file, piece.start, piece.stop)
-    decode, parse = fast_decoder(parser).decode, parser.parse
-    line, position = 0, file.tell()
-    if stream is file:  # Clearing a whole batch's buffer would take longer than reading a small file.
-        batch_bytes = min(batch_bytes, source.size + 1)
-    try:
-        for buffer, end in _blocks(stream, limit, max_record, batch_bytes, None if piece.start else source):
-            batch = RecordBatch(size=end, stored=file.tell() - position)
-            start, first = 0, line
-            position += batch.stored
-            with memoryview(buffer) as view:
-                while start < end:
-                    if (stop := buffer.find(b"\n", start, end)) < 0:
-                        stop = end
-                    if stop - start > max_record:
-                        raise _Oversize(bytes(view[start : start + HEAD_SIZE]))
-                    try:
-                        batch.add(line, parse(decode(view[start:stop])))
-                    except FAULTS:
-                        raw = bytes(view[start:stop])
-                        _check_line_ends(raw, source)
-                        add_leniently(raw, line, parser, batch)
-                    start, line = stop + 1, line + 1
-            batch.tally.lines = line - first
-            yield batch
-    except _Oversize as error:
-        _check_line_ends(error.args[0], source)
-        raise InputError(
-            f"{place(piece, line)}: the record is over {format_size(max_record)}. "
-            "Check that each record ends in a line feed, or raise --max-record-size."
-        ) from None
 
 
 class _Oversize(Exception):  # noqa: N818
@@ -151,3 +191,62 @@ def _check_line_ends(raw: bytes, source: Source) -> None:
             f"{source.url} has CR-only line ends (carriage returns), and only a line feed ends a record. "
             f"Convert it{first}: tr '\\r' '\\n' < {path} > converted.jsonl"
         )
+
+
+def fast_decoder(parser: RecordParser) -> msgspec.json.Decoder[Any]:
+    """Give a decoder that builds only the fields that the parser needs, and skips the rest."""
+    return _WHOLE if parser.further_paths is None else _decoder_of(parser.paths + parser.further_paths)
+
+
+@cache
+def _decoder_of(paths: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
+    keys = dict.fromkeys(top_keys(paths), Any)
+    if any(re.search(r'["\\\x00-\x1f]', key) for key in keys):  # msgspec cannot match such a key.
+        return _WHOLE
+    return msgspec.json.Decoder(TypedDict("Wanted", keys, total=False))  # type: ignore[operator]
+
+
+def _load_record(raw: bytes) -> dict[str, Any] | None:
+    """Parse a record slowly and leniently, taking NaN, a BOM and lone surrogates. A blank line gives None."""
+    try:
+        text = raw.decode().lstrip("\ufeff").strip()
+    except UnicodeDecodeError as error:
+        raise BadRecord(f"it is not valid UTF-8 (byte 0x{raw[error.start]:02x} at column {error.start + 1})") from None
+    if not text.strip("\x1a"):
+        return None
+    try:
+        record = json.loads(text, parse_int=lambda digits: int(digits) if len(digits) < 100 else float("inf"))
+    except RecursionError:
+        raise BadRecord("it nests too deeply") from None
+    except json.JSONDecodeError as error:
+        if text.startswith(("```", "#", "//", "/*")):
+            raise BadRecord("it is a code fence or a comment, not JSON") from None
+        if text == "{":
+            raise BadRecord("it opens an object that runs over several lines (`jq -c .` puts each on one)") from None
+        raise BadRecord(f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
+    if not isinstance(record, dict):
+        raise BadRecord(f"it is {describe(record)}, not a JSON object")
+    return record
+
+
+def first_fields(records: Iterable[bytes]) -> Iterator[str]:
+    """Yield the fields of the first records, each once for every record that has it."""
+    for raw in islice(records, _LISTED_RECORDS):
+        with contextlib.suppress(BadRecord):
+            yield from field_paths(_load_record(raw))
+
+
+def add_leniently(raw: bytes, line: int, parser: RecordParser, batch: RecordBatch) -> None:
+    """Read again a record that the fast decoder refused: to take it after all, or to say what is wrong with it."""
+    record = None
+    try:
+        if (record := _load_record(raw)) is None:
+            return
+        wanted = {key: record[key] for key in top_keys(paths_to_read(parser, record)) if key in record}
+        text, repairs = _SURROGATE.subn("\ufffd", json.dumps(wanted, ensure_ascii=False))
+        batch.add(line, parser.parse(json.loads(text) if repairs else wanted))
+        batch.tally.repaired += bool(repairs)
+    except MissingField as error:
+        batch.rejects.append((line, error.reason(field_paths(record))))
+    except (BadRecord, RecursionError) as error:
+        batch.rejects.append((line, str(error) if isinstance(error, BadRecord) else "it nests too deeply"))

@@ -1,72 +1,75 @@
-"""Cut and read any source, by the table of file formats."""
+"""The list of file formats, and through it the cutting of any source into pieces and the reading of those."""
 
 import contextlib
 import io
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from typing import IO, Protocol, runtime_checkable
+from typing import IO
 
 from formats import storage
 from formats.peers import read_documents
-from formats.sniff import Content
 from formats.storage.faults import reporting
-from pipelines.read import arrow, delimited, json_array, json_object, jsonl, parquet, plain_text
 from pipelines.read.archives import SourceOpener
-from pipelines.read.heads import Head, fetch_head, fetch_plain_head, head_of
-from pipelines.read.partitions import with_partition
+from pipelines.read.arrow import Arrow
+from pipelines.read.delimited import Delimited
+from pipelines.read.file_format import FileFormat
+from pipelines.read.heads import WIDE_ENCODINGS, Head, UnknownFormatError, fetch_head, fetch_plain_head, head_of
+from pipelines.read.json_array import JsonArray
+from pipelines.read.json_object import JsonObject
+from pipelines.read.jsonl import Jsonl
+from pipelines.read.parquet import Parquet, cut_by_row_groups
+from pipelines.read.plain_text import PlainText
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, WrongFormat
+from pipelines.read.table_folders import with_partition
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
-
-class FileFormat(Protocol):
-    """What the module of a file format provides."""
-
-    def recognises(self, head: Head) -> bool: ...
-
-    def read(
-        self, file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
-    ) -> Iterator[RecordBatch]: ...
-
-    def place(self, piece: Piece, line: int) -> str:
-        """Say where a line of a piece, from 0, lies in its file."""
-
-    def fields(self, source: Source, paths: tuple[str, ...]) -> list[str]:
-        """List the fields of a file from which `paths` are wanted."""
-
-
-@runtime_checkable
-class DivisibleFormat(Protocol):
-    """A format whose files can be read from the middle, unless they are compressed, archived or not UTF-8."""
-
-    def cut(self, source: Source, head: Head, task_size: int) -> list[Piece]:
-        """Cut a file that is larger than a task."""
-
-
-# A file has the first format that recognises it.
-FILE_FORMATS: tuple[FileFormat, ...] = (parquet, arrow, delimited, plain_text, json_array, json_object, jsonl)
+FILE_FORMATS: tuple[FileFormat, ...] = (
+    Delimited(),
+    Parquet(),
+    Arrow(),
+    PlainText(),
+    JsonArray(),
+    JsonObject(),
+    Jsonl(),  # It takes any file, so it stays last.
+)
+_MAGIC_FIRST = sorted(FILE_FORMATS, key=lambda file_format: not file_format.magic)
 _TINY_FILE = 64 << 10  # Bytes. Such files are fetched whole, some hundreds ahead of their turn.
 
 
 def format_of(source: Source) -> FileFormat:
-    return _format_by(fetch_head(source))
+    return format_by(fetch_head(source))
+
+
+def format_by(head: Head) -> FileFormat:
+    """Give the first format that recognises a file. Those with a magic are asked first, since a name can mislead."""
+    return next(file_format for file_format in _MAGIC_FIRST if file_format.recognises(head))
+
+
+@contextlib.contextmanager
+def _listing_formats() -> Iterator[None]:
+    """Add the names of the formats to the error for a file that has none of them."""
+    try:
+        yield
+    except UnknownFormatError as error:
+        *names, last = dict.fromkeys([Jsonl.name, *(file_format.name for file_format in FILE_FORMATS)])
+        raise InputError(
+            f"{error} Give {', '.join(names)} or {last}. For text in UTF-16 or UTF-32, give {WIDE_ENCODINGS}."
+        ) from None
 
 
 def common_fields(sources: Sequence[Source], paths: tuple[str, ...]) -> list[str]:
     """List the fields of some sources' first records, the commonest first."""
     stride = -(-len(sources) // 16)
-    found = Counter(name for source in sources[::stride] for name in format_of(source).fields(source, paths))
+    with _listing_formats():
+        found = Counter(name for source in sources[::stride] for name in format_of(source).fields(source, paths))
     from_folders = (name for source in sources[::stride] for name, _ in source.partition)
     return list(dict.fromkeys([*(name for name, _ in found.most_common(40)), *from_folders]))
 
 
-def _format_by(head: Head) -> FileFormat:
-    return next(file_format for file_format in FILE_FORMATS if file_format.recognises(head))
-
-
 def _is_named_parquet(source: Source) -> bool:
-    """Such a file goes to its reader unseen, which saves a request. The reader may raise `WrongFormat`."""
-    return source.name.lower().endswith(parquet.SUFFIXES)
+    """Such a file's head is not fetched, which saves a request. If the name misleads, `WrongFormat` is raised."""
+    return source.name.lower().endswith(Parquet.suffixes)
 
 
 def is_seekable(source: Source) -> bool:
@@ -74,10 +77,7 @@ def is_seekable(source: Source) -> bool:
     if _is_named_parquet(source):
         return False
     head = fetch_plain_head(source)
-    if head is None or head.content is not Content.JSONL:
-        return False
-    file_format = _format_by(head)
-    return file_format is jsonl or (file_format is json_object and json_object.has_lines(source, head))
+    return head is not None and format_by(head).is_seekable(source, head)
 
 
 def cut_records(source: Source, task_size: int) -> list[Piece]:
@@ -87,12 +87,12 @@ def cut_records(source: Source, task_size: int) -> list[Piece]:
         return whole
     if _is_named_parquet(source):
         with contextlib.suppress(WrongFormat):
-            return parquet.cut(source, None, task_size)
+            return cut_by_row_groups(source, task_size)
     head = fetch_plain_head(source)
     if head is None:
         return whole
-    file_format = _format_by(head)
-    return file_format.cut(source, head, task_size) if isinstance(file_format, DivisibleFormat) else whole
+    with _listing_formats():
+        return format_by(head).cut(source, head, task_size)
 
 
 def read_pieces(
@@ -100,7 +100,7 @@ def read_pieces(
 ) -> Generator[tuple[int, RecordBatch], None, None]:
     """Read pieces in turn, and yield each batch with its piece's number."""
     contents = storage.in_parallel(_content_if_tiny, pieces, pieces[0].source.url)
-    with SourceOpener() as opener:
+    with SourceOpener() as opener, _listing_formats():
         for number, (piece, content) in enumerate(zip(pieces, contents, strict=True)):
             its_parser = with_partition(parser, piece.source) if piece.source.partition else parser
             if content is None:
@@ -125,7 +125,7 @@ def read_piece(
     piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int = BATCH_BYTES, wanted: int | None = None
 ) -> Generator[RecordBatch, None, None]:
     """Read a piece. A caller that will stop early says about how many bytes are `wanted`."""
-    with SourceOpener() as opener:
+    with SourceOpener() as opener, _listing_formats():
         yield from _read_piece(opener, piece, with_partition(parser, piece.source), max_record, batch_bytes, wanted)
 
 
@@ -139,7 +139,7 @@ def _read_piece(
     with opener.open(source) as file, reporting("read", source.url):
         if _is_named_parquet(source):
             with contextlib.suppress(WrongFormat):
-                yield from parquet.read(file, piece, parser, max_record, batch_bytes)
+                yield from Parquet().read(file, piece, parser, max_record, batch_bytes)
                 return
             file.seek(0)
         # The last batch reaches past the piece's end.
@@ -153,7 +153,7 @@ def _read_file(
     source = piece.source
     # A first piece needs the file's first bytes anyway, so they cost no request.
     head = fetch_head(source) if piece.start else head_of(file, source)
-    return _format_by(head).read(file, piece, parser, max_record, batch_bytes)
+    return format_by(head).read(file, piece, parser, max_record, batch_bytes)
 
 
 def check_unchanged(sources: Sequence[Source]) -> None:

@@ -1,4 +1,4 @@
-"""Read a .txt or .md file as one record. A BOM is dropped, and each line ends in a line feed.
+"""Plain text: a whole file is one record. A BOM is dropped, and each line ends in a line feed.
 
 A spreadsheet saves a table as .txt too. Such a file is read as a table, or is a bad record where that is in doubt.
 """
@@ -10,10 +10,11 @@ from itertools import islice
 from typing import IO
 
 from formats.sniff import Content
-from pipelines.read import delimited
 from pipelines.read.archives import open_source
-from pipelines.read.delimited_header import HEADER_LINES, find_header, heads_a_table, names_any
-from pipelines.read.heads import TEXT_SUFFIXES, Head, check_text, content_of, head_of
+from pipelines.read.delimited import HEADER_LINES, Delimited, find_header, heads_a_table, names_any
+from pipelines.read.file_format import FileFormat, FileRank
+from pipelines.read.heads import Head, check_text, content_of, head_of
+from pipelines.read.jsonl import is_json
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
@@ -30,51 +31,53 @@ _IN_DOUBT = (
 )
 
 
-def recognises(head: Head) -> bool:
-    return head.goes_by_name(TEXT_SUFFIXES)
+class PlainText(FileFormat):
+    name = "text"
+    suffixes = (".txt", ".md")
+    rank = FileRank.TEXT
 
+    def recognises(self, head: Head) -> bool:
+        return (head.suffix in self.suffixes or head.reading.read_as == "text") and not is_json(head)
 
-def place(piece: Piece, line: int) -> str:
-    return delimited.place(piece, line) if line else piece.source.url
+    def read(
+        self, file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
+    ) -> Iterator[RecordBatch]:
+        source = piece.source
+        head = head_of(file, source)
+        is_table = _is_table(file, head, source, parser.paths)
+        if is_table:
+            yield from Delimited().read(file, piece, parser, max_record, batch_bytes)
+            return
+        if is_table is None:
+            yield RecordBatch(rejects=[(0, _IN_DOUBT)], tally=Tally(lines=1), stored=source.size)
+            return
+        data = _content(file, head, source, max_record)
+        batch = RecordBatch(size=len(data), stored=source.size)
+        batch.tally.lines = 1
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            byte, line = error.object[error.start], error.object.count(b"\n", 0, error.start) + 1
+            batch.rejects.append((0, f"it is not valid UTF-8 (byte 0x{byte:02x} in line {line})"))
+        else:
+            found = _own_field(parser.paths)
+            add_record(batch, 0, {found[0]: text.replace("\r\n", "\n").replace("\r", "\n")}, parser, found)
+            del text
+        del data
+        yield batch
 
+    def fields(self, source: Source, paths: tuple[str, ...]) -> list[str]:
+        with open_source(source) as file:
+            is_table = _is_table(file, head_of(file, source), source, paths)
+        return Delimited().fields(source, paths) if is_table else _own_field(paths)
 
-def fields(source: Source, paths: tuple[str, ...]) -> list[str]:
-    with open_source(source) as file:
-        is_table = _is_table(file, head_of(file, source), source, paths)
-    return delimited.fields(source, paths) if is_table else _own_field(paths)
+    def place(self, piece: Piece, line: int) -> str:
+        return super().place(piece, line) if line else piece.source.url
 
 
 def _own_field(paths: tuple[str, ...]) -> list[str]:
     """Name the file's one field: as the only one that is wanted, whatever that is."""
     return list(paths) if len(paths) == 1 else ["text"]
-
-
-def read(
-    file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
-) -> Iterator[RecordBatch]:
-    source = piece.source
-    head = head_of(file, source)
-    is_table = _is_table(file, head, source, parser.paths)
-    if is_table:
-        yield from delimited.read(file, piece, parser, max_record, batch_bytes)
-        return
-    if is_table is None:
-        yield RecordBatch(rejects=[(0, _IN_DOUBT)], tally=Tally(lines=1), stored=source.size)
-        return
-    data = _content(file, head, source, max_record)
-    batch = RecordBatch(size=len(data), stored=source.size)
-    batch.tally.lines = 1
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        byte, line = error.object[error.start], error.object.count(b"\n", 0, error.start) + 1
-        batch.rejects.append((0, f"it is not valid UTF-8 (byte 0x{byte:02x} in line {line})"))
-    else:
-        found = _own_field(parser.paths)
-        add_record(batch, 0, {found[0]: text.replace("\r\n", "\n").replace("\r", "\n")}, parser, found)
-        del text
-    del data
-    yield batch
 
 
 def _is_table(file: IO[bytes], head: Head, source: Source, paths: tuple[str, ...]) -> bool | None:

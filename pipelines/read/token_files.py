@@ -9,7 +9,8 @@ from formats.peers.parquet import KIND_KEY
 from formats.sniff import HEAD_SIZE, Content, sniff
 from formats.storage import FileInfo, urls
 from pipelines.read import parquet
-from pipelines.read.folders import FileRank, rank_of
+from pipelines.read.file_format import FileRank
+from pipelines.read.folders import rank_of
 from pipelines.read.inputs import Inputs, find_sources
 from pipelines.read.pieces import cut_records, format_of
 from schemas.errors import InputError
@@ -74,7 +75,7 @@ class TokenSources:
     def kind(self) -> Kind:
         if self._targets:
             return "pairs"
-        if format_of(self.sources[0]) is parquet:
+        if isinstance(format_of(self.sources[0]), parquet.Parquet):
             return _KINDS.get(parquet.metadata(self.sources[0]).get(KIND_KEY, b""), "text")
         return "text"
 

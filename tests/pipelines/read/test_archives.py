@@ -13,7 +13,7 @@ import pytest
 import tokenmill
 from formats import storage
 from pipelines.job.packing.plan import group_pieces
-from pipelines.read import decompress
+from pipelines.read import archives
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import cut_records, read_pieces
 from schemas.errors import InputError
@@ -171,13 +171,13 @@ def test_memory_does_not_grow_with_a_member(tmp_path):
 def test_a_compressed_tar_is_one_task_and_is_decompressed_a_few_times_only(tmp_path, monkeypatch):
     texts = [f"{number} " + "word " * 4000 for number in range(600)]
     path = put(tmp_path / "a.tgz", archive({f"{n}.txt": text.encode() for n, text in enumerate(texts)}, "w:gz"))
-    counts, readinto = [], decompress.Decompressed.readinto
+    counts, readinto = [], archives.Decompressed.readinto
 
     def counting(self, buffer):
         counts.append(readinto(self, buffer))
         return counts[-1]
 
-    monkeypatch.setattr(decompress.Decompressed, "readinto", counting)
+    monkeypatch.setattr(archives.Decompressed, "readinto", counting)
     sources = find_sources([str(path)], []).sources
     (task,) = group_pieces((cut_records(source, 10**6) for source in sources), 10**6)
     assert [text for _, batch in read_pieces(task, TextField(), 1 << 20) for text in batch.values] == texts

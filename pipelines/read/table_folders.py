@@ -1,22 +1,27 @@
-"""Folders that list their own files, and also hold files that are no longer part of the data.
+"""Folders that hold one table in many files: their partitions, and their own lists of files.
 
-`save_to_disk`, Delta Lake and Spark's streaming sink are read by their lists. Other table formats are refused by name.
+A partition is a folder such as `lang=en/`, as Hive, Spark and pyarrow write it. It gives a field to each record in it.
+
+A folder that lists its files may also hold old ones, which are no longer part of the data. `save_to_disk`, Delta Lake
+and Spark's streaming sink are read by their lists. Iceberg, Hudi and Paimon tables are refused.
 """
 
 import contextlib
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from formats import storage
 from formats.storage import FileInfo, urls
-from pipelines.read.partitions import PARTITION
+from pipelines.read.records import RecordParser, paths_to_read
 from schemas.errors import InputError, StorageError
-from schemas.sources import PartitionFields
+from schemas.sources import PartitionFields, Source
 
+_PARTITION = re.compile(r"([^=]+)=([^=]*)", re.DOTALL)
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 # What marks a folder, with the folder as the first group.
 _MARKER = re.compile(
     r"(.*?)/(state\.json|dataset_dict\.json|(_delta_log|_spark_metadata|\.hoodie)/.*|metadata/v?\d[^/]*\.metadata\.json.*"
@@ -35,6 +40,37 @@ _BY_PYICEBERG = (
     "Write its current rows to a new file, and give that. With pyiceberg: "
     "pyarrow.parquet.write_table(catalog.load_table(NAME).scan().to_arrow(), 'rows.parquet')"
 )
+
+
+def partition_fields(root: str, name: str) -> PartitionFields:
+    """Give the fields of the folders in a file's `name` below `root`, and of the partitions that `root` ends in."""
+    if "=" not in name and "=" not in root:
+        return ()
+    above = root.split("/")
+    first = len(above)
+    while first and _PARTITION.fullmatch(above[first - 1]):
+        first -= 1
+    matches = filter(None, map(_PARTITION.fullmatch, [*above[first:], *name.split("/")[:-1]]))
+    return tuple({unquote(match[1]): None if match[2] == _NULL else unquote(match[2]) for match in matches}.items())
+
+
+def with_partition(parser: RecordParser, source: Source) -> RecordParser:
+    """Give a parser that adds the source's fields to each record, or the same one if it wants none of them."""
+    fields = dict(source.partition)
+    wanted = {name: fields[name] for name in paths_to_read(parser, fields) if name in fields}
+    return _PartitionParser(parser, wanted) if wanted else parser
+
+
+class _PartitionParser(RecordParser):
+    """A record's own field of the same name comes first."""
+
+    def __init__(self, inner: RecordParser, fields: dict[str, str | None]) -> None:
+        self._inner, self._fields = inner, fields
+        self.paths, self.further_paths = inner.paths, inner.further_paths
+        self.compared_paths = getattr(inner, "compared_paths", inner.further_paths or ())
+
+    def parse(self, record: Mapping[str, Any]) -> Any:
+        return self._inner.parse({**self._fields, **record})
 
 
 class FileList(NamedTuple):
@@ -70,7 +106,7 @@ def _possible_tables(folder: str, root: str) -> Iterator[str]:
     """Yield the folder and those above it: up to `root`, and on while they are named as a part of a table."""
     while not folder.endswith("/"):
         name = urls.base_name(folder)
-        if not PARTITION.fullmatch(name):
+        if not _PARTITION.fullmatch(name):
             yield folder
             if len(folder) <= len(root) and name != "data" and not name.startswith("bucket-"):
                 return
@@ -152,7 +188,7 @@ def _spark_sink(folder: str, log: list[FileInfo]) -> FileList:
     for data in storage.in_parallel(storage.read, batches, folder):
         for line in filter(None, data.splitlines()[1:]):
             *above, name = unquote(json.loads(line)["path"]).split("/")
-            while above and PARTITION.fullmatch(above[-1]) and not folder.endswith(f"/{above[-1]}"):
+            while above and _PARTITION.fullmatch(above[-1]) and not folder.endswith(f"/{above[-1]}"):
                 name = f"{above.pop()}/{name}"
             files[f"{folder}/{name}"] = None
     return FileList(folder, "_spark_metadata", files)

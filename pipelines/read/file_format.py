@@ -1,0 +1,75 @@
+"""What the module of a file format provides. docs/extending.md has a whole example."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
+from typing import IO
+
+from pipelines.read.heads import Head
+from pipelines.read.records import RecordBatch, RecordParser
+from schemas.sources import Piece, Source
+
+
+class FileRank(IntEnum):
+    """In a folder with files of several ranks, only those of the lowest are read.
+
+    A table beside JSONL is as a rule a copy or an index of it, and a text beside either is a note about it. An
+    archive beside either is what they were unpacked from.
+    """
+
+    RECORDS = 1
+    TABLE = 2
+    ARCHIVE = 3
+    TEXT = 4
+
+
+class FileFormat(ABC):
+    """Recognises, cuts and reads the files of one format. `FILE_FORMATS` in pieces.py lists an instance of each."""
+
+    name: str  # As messages list it.
+    suffixes: tuple[str, ...]  # In lower case. One of a compression, such as .gz, may follow.
+    magic: tuple[bytes, ...] = ()  # Each file starts with one of these, once it is decompressed.
+    rank = FileRank.RECORDS
+    unit = "line"  # What the number of a record counts.
+
+    def recognises(self, head: Head) -> bool:
+        return head.has_magic(self.magic) if self.magic else head.suffix in self.suffixes
+
+    def cut(self, source: Source, head: Head, task_size: int) -> list[Piece]:
+        """Cut a file that is larger than a task. One that is compressed, archived or not UTF-8 never comes here."""
+        return [Piece(source=source, size=source.size)]
+
+    def is_seekable(self, source: Source, head: Head) -> bool:
+        """Tell whether a piece may start at any byte, which lets `check` sample all over the file."""
+        return False
+
+    @abstractmethod
+    def read(
+        self, file: IO[bytes], piece: Piece, parser: RecordParser, max_record: int, batch_bytes: int
+    ) -> Iterator[RecordBatch]:
+        """Parse a piece's records. `file` has the bytes as they are stored, and is at its start."""
+
+    @abstractmethod
+    def fields(self, source: Source, paths: tuple[str, ...]) -> list[str]:
+        """List the fields of a file's first records. `paths` are those that the user asks for."""
+
+    def place(self, piece: Piece, line: int) -> str:
+        """Say, for a message, where a record lies in its file. `line` counts from 0 at the piece's start."""
+        return f"{piece.source.url}, {self.unit} {line + 1}"
+
+
+def in_batches(
+    items: Iterable[bytes], add: Callable[[RecordBatch, int, bytes], None], file: IO[bytes], batch_bytes: int
+) -> Iterator[RecordBatch]:
+    """Number the raw records that are read from `file`, have `add` parse each into a batch, and keep its counts."""
+    batch, position = RecordBatch(), 0
+    for number, item in enumerate(items):
+        add(batch, number, item)
+        batch.tally.lines += 1
+        batch.size += len(item)
+        if batch.size >= batch_bytes:
+            batch.stored, position = file.tell() - position, file.tell()
+            yield batch
+            batch = RecordBatch()
+    batch.stored = file.tell() - position
+    yield batch
