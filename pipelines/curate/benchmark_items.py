@@ -12,11 +12,9 @@ import xxhash
 
 from formats.documents import Documents
 from formats.tokenizer import Tokenizer
-from pipelines.curate.contamination import QuoteIndex
-from pipelines.curate.phrases import LEAST_WORDS, Phrases, are_long_enough, phrases_of
+from pipelines.curate.contamination import LEAST_WORDS, Phrases, QuoteIndex, are_long_enough, phrases_of
 from pipelines.curate.text.texts import Speller
-from pipelines.curate.text.token_words import WordReader
-from pipelines.curate.text.words import Words
+from pipelines.curate.text.words import WordReader, Words
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import common_fields, place, read_piece
 from pipelines.read.records import BadRecord, MissingField, RecordParser, lookup

@@ -4,14 +4,12 @@ from functools import cached_property
 
 from formats.documents import Documents
 from formats.tokenizer import Tokenizer
-from pipelines.curate.text.texts import Speller, Texts
-from pipelines.curate.text.token_words import WordReader
-from pipelines.curate.text.turns import TurnReader
-from pipelines.curate.text.words import Words
+from pipelines.curate.text.texts import Speller, Texts, TurnReader
+from pipelines.curate.text.words import WordReader, Words
 
 
 class TextReader:
-    """Reads the documents of one tokenizer."""
+    """The lookup tables of one tokenizer, which all its batches share."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -30,6 +28,8 @@ class TextReader:
 
 
 class Reading:
+    """One batch of documents."""
+
     def __init__(self, documents: Documents, reader: TextReader) -> None:
         self.documents, self.reader = documents, reader
 

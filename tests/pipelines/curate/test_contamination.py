@@ -14,9 +14,8 @@ import tokenmill
 from formats.documents import Documents
 from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate import benchmark_items
-from pipelines.curate.contamination import NO_TEXT, QuoteIndex
+from pipelines.curate.contamination import NO_TEXT, Phrases, QuoteIndex
 from pipelines.curate.judge import Judge
-from pipelines.curate.phrases import Phrases
 from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.curate.text.texts import Texts
 from pipelines.curate.text.words import words_of

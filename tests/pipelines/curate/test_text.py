@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from formats.documents import Documents
 from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate.text.texts import Speller, Texts
-from pipelines.curate.text.token_words import WordReader
-from pipelines.curate.text.words import words_of
+from pipelines.curate.text.words import WordReader, words_of
 from schemas.errors import DamagedError
 from tests.support.curation import reference_words
 from tests.support.files import SENTENCEPIECE, TOKENIZER, stories
