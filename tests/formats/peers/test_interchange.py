@@ -12,7 +12,6 @@ import pytest
 
 from formats.dataset import Snapshot
 from formats.peers import llmc
-from tests.support.commands import pack, tokenmill
 from tests.support.files import (
     PEER_SAMPLES,
     SENTENCEPIECE,
@@ -25,6 +24,7 @@ from tests.support.files import (
     stories,
 )
 from tests.support.peer_files import DOCUMENTS, FORMS, datatrove, megatron, modalities
+from tests.support.without_beam import pack, tokenmill
 from tokenmill import open_dataset
 
 STAND_IN = ("--vocab-size", 200, "--eos-id", 0)

@@ -5,8 +5,8 @@ import pyarrow.parquet
 import pytest
 
 from formats.peers import llmc
-from tests.support.commands import pack, tokenmill
 from tests.support.files import SENTENCEPIECE, numbered, put, stories, write_dataset
+from tests.support.without_beam import pack, tokenmill
 
 TARGETS = ["megatron", "modalities", "datatrove", "llmc", "parquet"]
 

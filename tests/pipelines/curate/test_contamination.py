@@ -21,9 +21,9 @@ from pipelines.curate.text.texts import Texts
 from pipelines.curate.text.words import words_of
 from schemas.curation_stages import CurationRecipe
 from schemas.errors import InputError
-from tests.support.commands import pack
 from tests.support.curation import made_up, made_up_chinese, reasons_of, rewrapped, texts_of
 from tests.support.files import TOKENIZER, jsonl, put
+from tests.support.without_beam import pack
 
 LONG, MIDDLING, SHORT = made_up(1, 30), made_up(2, 9), made_up(3, 7)
 ITEMS = [{"id": number, "question": text, "answer": "yes"} for number, text in enumerate([LONG, MIDDLING, SHORT])]

@@ -13,9 +13,11 @@ import pytest
 import tokenmill
 from pipelines.job.packing import process
 from schemas.errors import TokenmillError
-from tests.support.commands import pack, pack_arguments, spawn
+from tests.support import commands
+from tests.support.commands import pack_arguments, spawn
 from tests.support.curation import texts_of
 from tests.support.files import TOKENIZER, put
+from tests.support.without_beam import pack
 
 BEAMS_THREADS = ["--direct_num_workers=1"]
 # Each of its words comes from another place.
@@ -106,7 +108,7 @@ def two_files():
 def test_a_kill_and_an_edit_leave_no_mixture_and_an_append_is_a_fresh_job():
     sources = two_files()
     Path("mine.py").write_text(WITH_EVENT.format(call=3, event="os.kill(os.getpid(), 9)"))
-    pack(sources, "out", *TWO_TASKS).refused("--map was ended by SIGKILL")
+    commands.pack(sources, "out", *TWO_TASKS).refused("--map was ended by SIGKILL")
     assert len(list(Path("out/shards").glob("*.tok"))) == 1
     Path("list.txt").write_text(" new")
     assert pack(sources, "out", *TWO_TASKS).ok
@@ -164,6 +166,9 @@ def test_a_clusters_workers_keep_no_old_code_and_send_back_no_exceptions_text(tm
     Path("mine.py").write_text("from helper import f")
     source, flags = put(tmp_path / "in.jsonl", ["private"]), ("--map", "mine:f", *dask_cluster.flags)
     Path("helper.py").write_text("f = lambda record: {'text': 'old'}")
-    assert pack(source, tmp_path / "out", *flags).ok
+    assert commands.pack(source, tmp_path / "out", *flags).ok
     Path("helper.py").write_text("f = lambda record: int(record['text'])")
-    assert "private" not in pack(source, tmp_path / "out", *flags).refused("ValueError in line 1 of helper.py").err
+    assert (
+        "private"
+        not in commands.pack(source, tmp_path / "out", *flags).refused("ValueError in line 1 of helper.py").err
+    )

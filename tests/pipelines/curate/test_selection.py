@@ -13,10 +13,11 @@ from formats.hashes import hash_json
 from pipelines.job.packing.plan import plan_tasks
 from pipelines.read.inputs import find_sources
 from schemas.stages import DatasetRecipe
-from tests.support.commands import pack, pack_arguments, spawn
-from tests.support.commands import tokenmill as command
+from tests.support.commands import pack_arguments, spawn
 from tests.support.curation import reasons_of, texts_of
 from tests.support.files import SENTENCEPIECE, STORIES, TOKENIZER, expected_ids, put, stories
+from tests.support.without_beam import pack
+from tests.support.without_beam import tokenmill as command
 
 RECORDS = [
     {"text": "one", "score": 3.5, "meta": {"lang": "en"}},

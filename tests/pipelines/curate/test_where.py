@@ -17,9 +17,9 @@ from pipelines.read.columns import DecimalCommaText, parse_rows
 from pipelines.read.records import BadRecord, Dropped
 from schemas.conditions import parse_condition
 from schemas.errors import SettingsError
-from tests.support.commands import pack
 from tests.support.curation import texts_of
 from tests.support.files import put
+from tests.support.without_beam import pack
 
 NAN = float("nan")
 KERNELS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal", "==": "equal", "!=": "not_equal"}

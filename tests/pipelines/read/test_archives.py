@@ -17,7 +17,7 @@ from pipelines.read import archives
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import cut_records, read_pieces
 from schemas.errors import InputError
-from tests.support.commands import pack, pack_arguments, spawn
+from tests.support.commands import pack_arguments, spawn
 from tests.support.files import (
     TOKENIZER,
     archive,
@@ -30,6 +30,7 @@ from tests.support.files import (
     stories,
 )
 from tests.support.readers import TextField, all_values
+from tests.support.without_beam import pack
 from tokenmill import open_dataset
 
 KINDS = {"a.zip": "zip", "a.tar": "w", "a.jsonl.tar.gz": "w:gz", "a.tbz2": "w:bz2", "pages_data.xz": "w:xz"}

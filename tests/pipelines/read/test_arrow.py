@@ -11,9 +11,10 @@ import pyarrow.parquet
 import pytest
 
 from schemas.errors import InputError
-from tests.support.commands import pack, tokenmill
+from tests.support import commands
 from tests.support.files import TOKENIZER, documents_of, expected_ids, put, stories
 from tests.support.readers import WholeRecord, read, read_with_rejects, values_in
+from tests.support.without_beam import pack, tokenmill
 from tokenmill import open_dataset
 
 TEXTS = [*stories(4), "😀 你好\r\n"]
@@ -106,8 +107,8 @@ def test_a_folder_as_datasets_saves_it_is_packed_checked_and_imported(tmp_path):
     put(tmp_path / "in/cache-0123456789abcdef.arrow", saved(table()))
     for name in ("dataset_info.json", "state.json"):
         put(tmp_path / "in" / name, b"{}")
-    assert pack(tmp_path / "in", tmp_path / "out").json["passed_over"] == 3
-    assert tokenmill("import", tmp_path / "in", "--output", tmp_path / "ids", "--tokenizer", TOKENIZER).ok
+    assert commands.pack(tmp_path / "in", tmp_path / "out").json["passed_over"] == 3
+    assert commands.tokenmill("import", tmp_path / "in", "--output", tmp_path / "ids", "--tokenizer", TOKENIZER).ok
     assert documents_of(tmp_path / "out") == documents_of(tmp_path / "ids") == ids
     assert open_dataset(tmp_path / "out").origin(4) == ("data-00000-of-00001.arrow", 5)
     checked = tokenmill("check", tmp_path / "in", "--tokenizer", TOKENIZER, "--json").json

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from schemas.errors import InputError
-from tests.support.commands import pack, tokenmill
 from tests.support.files import CHATML_FLAGS, TOKENIZER, archive, documents_of, put, stories
 from tests.support.readers import read, read_with_rejects, values_in
+from tests.support.without_beam import pack, tokenmill
 from tokenmill import open_dataset
 
 TEXTS = [*stories(2), 'a, "b"; c\td|e', "two\nlines\r\nor three", " 007 ", "NA", "😀 你好\x08\x00"]

@@ -16,9 +16,11 @@ from hypothesis import strategies as st
 
 from pipelines.read.inputs import find_sources
 from schemas.errors import InputError
-from tests.support.commands import pack, pack_arguments, spawn
+from tests.support import commands
+from tests.support.commands import pack_arguments, spawn
 from tests.support.files import documents_of, expected_ids, jsonl, put, stories
 from tests.support.readers import read
+from tests.support.without_beam import pack
 from tokenmill import open_dataset
 
 if sys.version_info >= (3, 14):
@@ -79,9 +81,8 @@ def test_same(tmp_path, name, task_size):
 def test_a_folder_of_all_those_packs_to_the_tokenizers_own_ids(tmp_path):
     for name, data in SAME.items():
         put(tmp_path / "in" / name, data)
-    assert pack(tmp_path / "in", tmp_path / "out", "--task-size", 1000).json["records"]["read"] == len(SAME) * len(
-        TEXTS
-    )
+    found = commands.pack(tmp_path / "in", tmp_path / "out", "--task-size", 1000).json
+    assert found["records"]["read"] == len(SAME) * len(TEXTS)
     assert documents_of(tmp_path / "out") == expected_ids(TEXTS) * len(SAME)
 
 

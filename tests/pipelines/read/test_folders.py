@@ -14,9 +14,9 @@ import tokenmill
 from formats import storage
 from pipelines.read.inputs import find_sources
 from schemas.errors import InputError
-from tests.support.commands import pack
 from tests.support.files import TOKENIZER, archive, arrow_of, documents_of, expected_ids, jsonl, parquet_of, put
 from tests.support.readers import WholeRecord, all_values
+from tests.support.without_beam import pack
 
 
 def save_to_disk(folder, *texts):

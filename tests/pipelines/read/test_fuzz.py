@@ -15,9 +15,9 @@ from pipelines.read.pieces import read_piece
 from pipelines.read.token_files import TokenSources, find_token_files
 from schemas.errors import TokenmillError
 from schemas.stages import DatasetRecipe
-from tests.support.commands import tokenmill
 from tests.support.files import ROOT, jsonl
 from tests.support.peer_files import DOCUMENTS, FORMS, megatron
+from tests.support.without_beam import tokenmill
 
 GOLDEN = ROOT / "tests/golden/dataset"
 RECIPE = {"command": "import", "task_size": 1, "shard_size": 1, "fields": ("input_ids",), "append_eos": True}

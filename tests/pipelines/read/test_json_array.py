@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import cut_records, read_piece
 from schemas.errors import InputError
-from tests.support.commands import pack, tokenmill
 from tests.support.files import TOKENIZER, documents_of, expected_ids, put, stories
 from tests.support.readers import TextField, WholeRecord, read, read_with_rejects, values_in
+from tests.support.without_beam import pack, tokenmill
 from tokenmill import open_dataset
 
 TEXTS = [*stories(3), 'a "], [" b\\', "😀 你好\r\n"]

@@ -12,9 +12,9 @@ import tokenmill
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import cut_records, read_piece
 from schemas.errors import InputError
-from tests.support.commands import pack
 from tests.support.files import TOKENIZER, documents_of, expected_ids, jsonl, put, stories
 from tests.support.readers import TextField, WholeRecord, all_values, read, read_with_rejects
+from tests.support.without_beam import pack
 
 TEXTS = [*stories(12), 'a "}, {" b\\', "😀 你好\r\n"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

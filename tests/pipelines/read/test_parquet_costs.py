@@ -11,8 +11,8 @@ from formats import storage
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import cut_records, read_piece
 from pipelines.read.records import lookup
-from tests.support.commands import pack, tokenmill
 from tests.support.files import documents_of, expected_ids, jsonl, put, stories
+from tests.support.without_beam import pack, tokenmill
 
 LONG = "The hare ran. " * 10_000
 

@@ -5,9 +5,10 @@ import gzip
 import pytest
 
 from pipelines.read.inputs import find_sources
-from tests.support.commands import pack, pack_arguments, tokenmill
+from tests.support.commands import pack_arguments
 from tests.support.files import TOKENIZER, documents_of, expected_ids, jsonl, put
 from tests.support.readers import read, values_in
+from tests.support.without_beam import pack, tokenmill
 from tokenmill import open_dataset
 
 TEXT = "# Otters\n\nThey hold hands. 你好\n"

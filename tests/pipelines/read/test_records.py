@@ -8,8 +8,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.support.commands import pack, tokenmill
+from tests.support import commands
 from tests.support.files import documents_of, expected_ids, jsonl, put, stories
+from tests.support.without_beam import pack, tokenmill
 from tokenmill import open_dataset
 
 BAD = {
@@ -73,7 +74,7 @@ def test_skip_leaves_out_those_records_alone_and_lists_them(tmp_path, compress):
 def test_parquet_nulls_and_bad_bytes_are_rejects_by_row(tmp_path):
     table = pyarrow.table({"text": [b"a", b"b", None, b"", b"\xff", b"c"]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=2)
-    pack(tmp_path / "a.parquet", tmp_path / "out", "--task-size", 1, "--workers", 1).refused("a.parquet, row ")
+    commands.pack(tmp_path / "a.parquet", tmp_path / "out", "--task-size", 1, "--workers", 1).refused("a.parquet, row ")
     found = pack(
         tmp_path / "a.parquet", tmp_path / "out", "--task-size", 1, "--on-error", "skip", "--max-rejected", 1
     ).json

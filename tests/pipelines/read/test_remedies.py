@@ -11,9 +11,9 @@ import pytest
 import tokenmill
 from pipelines.read.inputs import find_sources
 from schemas.errors import InputError, SettingsError
-from tests.support.commands import pack
 from tests.support.files import TOKENIZER, archive, arrow_of, documents_of, expected_ids, jsonl, parquet_of, put
 from tests.support.readers import all_values
+from tests.support.without_beam import pack
 
 TEXTS = ["café €5", "naïve"]
 TABLE = "id;text\r\n1;café €5\r\n2;naïve\r\n"

@@ -15,9 +15,9 @@ from formats import storage
 from formats.dataset import Snapshot
 from pipelines.encode.text import TextEncoder
 from schemas.errors import InputError
-from tests.support.commands import pack, tokenmill
 from tests.support.files import jsonl, put, stories
 from tests.support.jobs import begun
+from tests.support.without_beam import pack, tokenmill
 from tokenmill import open_dataset
 
 

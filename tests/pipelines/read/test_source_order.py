@@ -3,8 +3,8 @@
 import pytest
 
 from formats.dataset import Snapshot
-from tests.support.commands import pack
 from tests.support.files import put
+from tests.support.without_beam import pack
 
 TEXTS = ["The hare.", "The mill."]
 
