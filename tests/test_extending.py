@@ -55,6 +55,7 @@ def test_a_file_format_is_read_from_folders_compressed_files_and_archives(tmp_pa
     assert [why(out, f"a.vtt:{cue}").fate for cue in (3, 4)] == ["rejected", "dropped"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "told"),
     [(subtitles(b"a", b"\xff"), "talk.vtt, cue 2: it is not"), (b"\x89PNG\0", "Give JSON, WebVTT, CSV, Parquet")],

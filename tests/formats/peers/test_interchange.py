@@ -245,6 +245,7 @@ def test_megatron_deepspeeds_own_pairs(tmp_path):
         assert (tmp_path / theirs.name.replace("ag_news_prompt", "train")).read_bytes() == theirs.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @needs_peer_samples
 @pytest.mark.parametrize("name", ["lorem_ipsum.pbin", "lorem_ipsum_v0.2.0.pbin"])

@@ -53,7 +53,9 @@ def write_words(word):
         database.executescript(f"drop table if exists words; create table words as select '{word}' as word")
 
 
-@pytest.mark.parametrize("beam_options", [[], BEAMS_THREADS], ids=["pool", "beam"])
+@pytest.mark.parametrize(
+    "beam_options", [[], pytest.param(BEAMS_THREADS, marks=pytest.mark.slow)], ids=["pool", "beam"]
+)
 def test_no_edit_leaves_old_text_although_the_caller_has_the_old_code(beam_options):
     Path("mine.py").write_text("from helper import f")
     write_words("old")
@@ -68,7 +70,7 @@ def test_no_edit_leaves_old_text_although_the_caller_has_the_old_code(beam_optio
     assert tokenmill.check(source, **settings).example.before == "a new new new new"
 
 
-@pytest.mark.parametrize("dedup", [None, "exact"])
+@pytest.mark.parametrize("dedup", [None, pytest.param("exact", marks=pytest.mark.slow)])
 def test_a_job_names_the_version_that_keeps_old_text_and_its_remedy_deletes_that(dedup):
     Path("mine.py").write_text("from helper import f")
     source, results = put(Path("in.jsonl"), ["a"]), []
@@ -105,6 +107,7 @@ def two_files():
     return [put(Path(f"{name}.jsonl"), [name]) for name in "ab"]
 
 
+@pytest.mark.slow
 def test_a_kill_and_an_edit_leave_no_mixture_and_an_append_is_a_fresh_job():
     sources = two_files()
     Path("mine.py").write_text(WITH_EVENT.format(call=3, event="os.kill(os.getpid(), 9)"))
@@ -117,7 +120,7 @@ def test_a_kill_and_an_edit_leave_no_mixture_and_an_append_is_a_fresh_job():
     assert pack(sources, "out", *TWO_TASKS).json["id"] == pack(sources, "fresh", *TWO_TASKS).json["id"]
 
 
-@pytest.mark.parametrize("call", [2, 3])
+@pytest.mark.parametrize("call", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_an_edit_during_the_job_is_refused_and_the_same_command_then_works(call):
     sources = two_files()
     Path("mine.py").write_text(WITH_EVENT.format(call=call, event="pathlib.Path('list.txt').write_text(' new')"))
@@ -146,7 +149,7 @@ def test_an_exceptions_text_is_shown_and_never_stored(caplog, monkeypatch):
     assert "mine" not in sys.modules
 
 
-@pytest.mark.parametrize("command", ["pack", "check"])
+@pytest.mark.parametrize("command", [pytest.param("pack", marks=pytest.mark.slow), "check"])
 def test_prints_go_to_standard_error(tmp_path, command):
     Path("mine.py").write_text(
         "import ctypes, os\nprint('at import')\n"
@@ -161,6 +164,7 @@ def test_prints_go_to_standard_error(tmp_path, command):
     assert [words for words in ("at import", "in a call", "raw", "from C") if words not in result.err] == []
 
 
+@pytest.mark.slow
 def test_a_clusters_workers_keep_no_old_code_and_send_back_no_exceptions_text(tmp_path, dask_cluster):
     dask_cluster.client.run(lambda folder: sys.path.append(folder), str(tmp_path))
     Path("mine.py").write_text("from helper import f")

@@ -148,6 +148,7 @@ def test_map_sees_whole_records_after_where_and_in_turn(tmp_path, module, suffix
     assert str(tmp_path) not in sys.path
 
 
+@pytest.mark.slow
 def test_an_edited_function_is_run_again_even_in_one_process(tmp_path, module):
     source, flags = put(tmp_path / "in.jsonl", ["Ab"]), ("--map", "mine:f")
     module("def change(text):\n    return text.upper()\nf = lambda record: {'text': change(record['text'])}\n")
@@ -164,10 +165,12 @@ def test_an_edited_function_is_run_again_even_in_one_process(tmp_path, module):
     ("body", "told"),
     [
         ("1 / 0", "raised ZeroDivisionError in line 4 of mine.py"),
-        ("__import__('sys').exit(3)", "raised SystemExit in line 4"),
-        ("'text'", "returned text, not a dict or None"),
-        ("{'text': chr(0xD800)}", "not valid JSON"),
-        ("{'body': 'x'}", "after --map, it has no field 'text' (fields found: body"),
+        pytest.param("__import__('sys').exit(3)", "raised SystemExit in line 4", marks=pytest.mark.slow),
+        pytest.param("'text'", "returned text, not a dict or None", marks=pytest.mark.slow),
+        pytest.param("{'text': chr(0xD800)}", "not valid JSON", marks=pytest.mark.slow),
+        pytest.param(
+            "{'body': 'x'}", "after --map, it has no field 'text' (fields found: body", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_failure_names_the_record_and_can_be_skipped(tmp_path, module, body, told):
@@ -193,6 +196,7 @@ def test_what_is_no_function_is_refused(tmp_path, module, name, told):
     pack(STORIES, tmp_path / "out", "--map", name).refused(told)
 
 
+@pytest.mark.slow
 def test_worker_processes_find_the_module_and_nothing_imports_numba(tmp_path, module):
     module("import os\ndef f(record):\n    open(f'ran-in-{os.getpid()}', 'w').close()\n    return record\n")
     source = put(tmp_path / "in.jsonl", ["word " * 100_000] * 34)

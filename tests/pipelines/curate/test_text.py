@@ -51,6 +51,7 @@ def test_sentencepiece_spells_what_its_decoder_gives():
     assert spelled(tokenizer, stories(50)) == [tokenizer.decode(tokenizer.encode(text)) for text in stories(50)]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("repository", "is_lossless"),

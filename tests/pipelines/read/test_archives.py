@@ -204,7 +204,10 @@ def test_a_changed_archive_is_read_again(tmp_path):
         assert documents_of(tmp_path / "out") == expected_ids(text)
 
 
-@pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.jsonl.tar.gz"])
+@pytest.mark.parametrize(
+    "name",
+    ["a.zip", pytest.param("a.tar", marks=pytest.mark.slow), pytest.param("a.jsonl.tar.gz", marks=pytest.mark.slow)],
+)
 def test_archives_on_the_web_on_s3_and_on_the_hub(tmp_path, web, s3, hub_here, name):
     data = archive({"train.jsonl": ["a", "b"], "test.parquet": parquet_of(text=["c"])}, KINDS[name])
     put(web.folder / name, data)

@@ -152,6 +152,7 @@ def test_each_file_once_in_a_stable_order(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_an_ascii_locale_gives_the_same_dataset(tmp_path):
     put(tmp_path / "вход/данные.jsonl", TEXTS)
     put(tmp_path / "вход" / os.fsdecode(b"caf\xe9.jsonl"), TEXTS)
@@ -195,6 +196,7 @@ def test_nothing_to_pack_leaves_no_manifest(tmp_path):
     assert not (tmp_path / "out/manifest.json").exists()
 
 
+@pytest.mark.slow
 def test_ten_thousand_small_files_make_a_few_shards(tmp_path):
     line = jsonl([" ".join(stories(7))])
     for number in range(10_000):

@@ -92,6 +92,7 @@ def test_a_wrong_field_lists_those_found_and_a_dotted_path_reaches_a_nested_one(
     assert documents_of(tmp_path / "out") == expected_ids(stories(3))
 
 
+@pytest.mark.slow
 def test_huge_documents_are_packed_whole(tmp_path):
     (unit,), spaceless = expected_ids([" " + stories(1)[0]]), "otterheron" * 500_000
     repeats = 150_000_000 // len(stories(1)[0])
