@@ -45,7 +45,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _QUOTE_RULE = "in a cell that starts with a quote, each other quote is doubled, and one ends the cell"
 _ESCAPE = re.compile(r'\\(["\\])')
 _DOUBLED = re.compile(r'""(?<=\w"")')
-_UP_TO_QUOTE = re.compile(r'(?:[^"\\]++|\\.?)*+', re.DOTALL)
+_TO_CLOSING_QUOTE = re.compile(r'((?:[^"\\]++|\\.?)*+)"', re.DOTALL)
 
 
 class Delimited(FileFormat):
@@ -300,7 +300,7 @@ class _RowReader:
     def add(self, batch: RecordBatch, line: int, cells: list[str] | None) -> None:
         if cells is None:
             batch.rejects.append((line, f"its quotes are wrong ({_QUOTE_RULE})"))
-        elif self._is_blank(cells) or self._repeats_header(cells):
+        elif not any(cell.strip(" \t\x1a") for cell in cells) or self._repeats_header(cells):
             pass
         elif fault := self._fault(cells):
             batch.rejects.append((line, fault))
@@ -309,9 +309,6 @@ class _RowReader:
             for path in self._with_decimal_comma:
                 record[path] = DecimalCommaText(record[path])
             add_record(batch, line, record, self._parser, self._found)
-
-    def _is_blank(self, cells: list[str]) -> bool:
-        return not any(cell.strip(" \t\x1a") for cell in cells)
 
     def _repeats_header(self, cells: list[str]) -> bool:
         """Joined files repeat it. In a single column, it cannot be told from a text."""
@@ -360,13 +357,13 @@ class _BackslashRows:
         while True:
             if opening := self._opening.match(line, position):
                 position, parts = opening.end(), []
-                while (end := _end_of(_UP_TO_QUOTE, line, position)) == len(line):
+                while not (closing := _TO_CLOSING_QUOTE.match(line, position)):
                     parts.append(line[position:])
                     line, position = next(self._lines, ""), 0
                     if not line:
                         raise _csv_module().Error
-                cells.append(_ESCAPE.sub(r"\1", "".join([*parts, line[position:end]])))
-                position = end + 1
+                cells.append(_ESCAPE.sub(r"\1", "".join([*parts, closing[1]])))
+                position = closing.end()
             else:
                 cell = self._unquoted.match(line, position)
                 assert cell
@@ -377,12 +374,6 @@ class _BackslashRows:
                     raise _csv_module().Error
                 return cells
             position += 1
-
-
-def _end_of(pattern: re.Pattern[str], line: str, position: int) -> int:
-    match = pattern.match(line, position)
-    assert match
-    return match.end()
 
 
 def _choose_quoting(

@@ -29,7 +29,7 @@ _RECORDS_MAGIC = tuple(magic for known in FILE_FORMATS if known.rank is FileRank
 _CODEC_NAME = re.compile(rf"(^|/)[^./]+{CODEC_SUFFIX}$", re.IGNORECASE)
 _ENDING = re.compile(rf"\.[^./]+({CODEC_SUFFIX})?$", re.IGNORECASE)
 _HIDDEN = re.compile(r"(^|/)(\.|_(?![^/]*=[^/]*/))")  # A partition's field may start with an underscore.
-_NOTE = re.compile(r"(^|/)(readme|licen[cs]e|copying|notice|changelog)(\.(txt|md))?$", re.IGNORECASE)
+NOTE_NAME = re.compile(r"(^|/)(readme|licen[cs]e|copying|notice|changelog)(\.(txt|md))?$", re.IGNORECASE)
 _NOT_DATA = re.compile(
     rf"(^|/)({'|'.join(FOLDERS)})/[0-9a-f]{{32}}"  # The files of a Tokenmill dataset, such as the output's.
     r"|(^|/)(manifest|dataset_infos?|dataset_dict|state|metadata|croissant|tokenizer|tokenizer_config)\.json$"
@@ -108,10 +108,6 @@ def choose_files(
         ranks[number] = rank
     first = min([FileRank.TEXT if glob else FileRank.ARCHIVE, *filter(None, ranks)])
     return [rank if rank is first else None for rank in ranks]
-
-
-def is_note(name: str) -> bool:
-    return bool(_NOTE.search(name))
 
 
 def is_named_like_data(name: str) -> bool:

@@ -20,13 +20,13 @@ from pipelines.read.file_format import FileRank
 from pipelines.read.folders import (
     ARCHIVE_SUFFIXES,
     DOWNLOAD_RECORDS,
+    NOTE_NAME,
     FileRanker,
     check_downloaded,
     choose_files,
     how_to_read,
     is_archive,
     is_named_like_data,
-    is_note,
     rank_by,
     rank_of,
 )
@@ -301,7 +301,7 @@ def _list_members(archive: _Match) -> list[_RankedMember]:
                 url = f"{archive.file.url}/{listed.path}"
                 return head_of(file, Source(url=url, name=listed.path, size=listed.size, stamp=""))
 
-        rank = None if is_note(listed.path) else rank_by(listed.path, look)
+        rank = None if NOTE_NAME.search(listed.path) else rank_by(listed.path, look)
         if not DOWNLOAD_RECORDS.search(listed.path):
             members[listed.path] = _RankedMember(listed.path, listed.size, listed.member, rank)
     refuse_in_archive(archive.file.url, members)

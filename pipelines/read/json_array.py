@@ -17,7 +17,7 @@ from schemas.sources import Piece, Source
 from schemas.units import format_size
 
 WINDOW = 64 << 10  # Bytes that are scanned at a time.
-_SPACE = re.compile(r"[ \t\r\n\x1a]*")
+_NO_SPACE = re.compile(r"[^ \t\r\n\x1a]")
 # It only finds where a value ends. What is wrong inside a string or a number is then that one record's fault.
 _SCANNER = json.JSONDecoder(strict=False, parse_int=len)
 _LONGEST_WORD = len("-Infinity")
@@ -170,11 +170,10 @@ class JsonCursor:
     def is_at_end(self) -> bool:
         """Move to the next character that is no space, and tell whether there is none."""
         while True:
-            spaces = _SPACE.match(self._window, self._position)
-            assert spaces
-            self._position = spaces.end()
-            if self._position < len(self._window):
+            if found := _NO_SPACE.search(self._window, self._position):
+                self._position = found.start()
                 return False
+            self._position = len(self._window)
             if not self._read_more():
                 return True
 

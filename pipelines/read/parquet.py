@@ -187,14 +187,10 @@ def _parts_of(table: Any, group: int, columns: list[str], batch_bytes: int) -> I
     A footer cannot say how many rows that is. It gives the size of a group as encoded, where a text that is repeated
     counts once, and says nothing of how that size is spread over the rows.
     """
-    read = _by_average if _holds_tokens(table.schema_arrow, columns) else _by_steps
+    number_lists = sum(column.name in columns and is_number_list(column.type) for column in table.schema_arrow)
+    read = _by_average if number_lists > 1 else _by_steps  # Several are token ids and their masks.
     for rows in read(table, group, columns, batch_bytes):
         yield from halved(rows, batch_bytes)
-
-
-def _holds_tokens(schema: Any, columns: list[str]) -> bool:
-    """Tell whether these are ids beside their masks."""
-    return sum(column.name in columns and is_number_list(column.type) for column in schema) > 1
 
 
 def _by_average(table: Any, group: int, columns: list[str], batch_bytes: int) -> Iterator[Any]:

@@ -43,7 +43,10 @@ def format_of(source: Source) -> FileFormat:
 
 def format_by(head: Head) -> FileFormat:
     """Give the first format that recognises a file. Those with a magic are asked first, since a name can mislead."""
-    return next(file_format for file_format in _MAGIC_FIRST if file_format.recognises(head))
+    for file_format in _MAGIC_FIRST:
+        if file_format.recognises(head):
+            return file_format
+    raise AssertionError("Jsonl recognises any file")
 
 
 @contextlib.contextmanager
@@ -74,25 +77,20 @@ def _is_named_parquet(source: Source) -> bool:
 
 def is_seekable(source: Source) -> bool:
     """Tell whether a file can be read from any byte, as only plain JSONL can."""
-    if _is_named_parquet(source):
-        return False
-    head = fetch_plain_head(source)
+    head = None if _is_named_parquet(source) else fetch_plain_head(source)
     return head is not None and format_by(head).is_seekable(source, head)
 
 
 def cut_records(source: Source, task_size: int) -> list[Piece]:
     """Cut a file of records into pieces. One that fits a task is not even opened."""
-    whole = [Piece(source=source, size=source.size)]
-    if source.size <= task_size or source.member:
-        return whole
-    if _is_named_parquet(source):
-        with contextlib.suppress(WrongFormat):
-            return cut_by_row_groups(source, task_size)
-    head = fetch_plain_head(source)
-    if head is None:
-        return whole
-    with _listing_formats():
-        return format_by(head).cut(source, head, task_size)
+    if source.size > task_size and not source.member:
+        if _is_named_parquet(source):
+            with contextlib.suppress(WrongFormat):
+                return cut_by_row_groups(source, task_size)
+        if head := fetch_plain_head(source):
+            with _listing_formats():
+                return format_by(head).cut(source, head, task_size)
+    return [Piece(source=source, size=source.size)]
 
 
 def read_pieces(
