@@ -12,7 +12,6 @@ import pytest
 
 from formats.dataset import Snapshot
 from formats.peers import llmc
-from tests.support.commands import pack, tokenmill
 from tests.support.files import (
     PEER_SAMPLES,
     SENTENCEPIECE,
@@ -25,6 +24,7 @@ from tests.support.files import (
     stories,
 )
 from tests.support.peer_files import DOCUMENTS, FORMS, datatrove, megatron, modalities
+from tests.support.without_beam import pack, tokenmill
 from tokenmill import open_dataset
 
 STAND_IN = ("--vocab-size", 200, "--eos-id", 0)
@@ -245,6 +245,7 @@ def test_megatron_deepspeeds_own_pairs(tmp_path):
         assert (tmp_path / theirs.name.replace("ag_news_prompt", "train")).read_bytes() == theirs.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @needs_peer_samples
 @pytest.mark.parametrize("name", ["lorem_ipsum.pbin", "lorem_ipsum_v0.2.0.pbin"])

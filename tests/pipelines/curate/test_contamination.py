@@ -15,15 +15,14 @@ from formats.documents import Documents
 from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate import benchmark_items
 from pipelines.curate.batch import Batch, Verdicts
-from pipelines.curate.contamination import NO_TEXT, QuoteIndex
+from pipelines.curate.contamination import NO_TEXT, Phrases, QuoteIndex
 from pipelines.curate.decontaminate import Decontaminate
-from pipelines.curate.phrases import Phrases
 from pipelines.curate.text.texts import Texts
 from pipelines.curate.text.words import words_of
 from schemas.errors import InputError
-from tests.support.commands import pack
 from tests.support.curation import made_up, made_up_chinese, reasons_of, rewrapped, texts_of
 from tests.support.files import TOKENIZER, jsonl, put
+from tests.support.without_beam import pack
 
 LONG, MIDDLING, SHORT = made_up(1, 30), made_up(2, 9), made_up(3, 7)
 ITEMS = [{"id": number, "question": text, "answer": "yes"} for number, text in enumerate([LONG, MIDDLING, SHORT])]

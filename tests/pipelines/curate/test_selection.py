@@ -13,10 +13,11 @@ from formats.hashes import hash_json
 from pipelines.job.packing.plan import plan_tasks
 from pipelines.read.inputs import find_sources
 from schemas.stages import DatasetRecipe
-from tests.support.commands import pack, pack_arguments, spawn
-from tests.support.commands import tokenmill as command
+from tests.support.commands import pack_arguments, spawn
 from tests.support.curation import reasons_of, texts_of
 from tests.support.files import SENTENCEPIECE, STORIES, TOKENIZER, expected_ids, put, stories
+from tests.support.without_beam import pack
+from tests.support.without_beam import tokenmill as command
 
 RECORDS = [
     {"text": "one", "score": 3.5, "meta": {"lang": "en"}},
@@ -147,6 +148,7 @@ def test_map_sees_whole_records_after_where_and_in_turn(tmp_path, module, suffix
     assert str(tmp_path) not in sys.path
 
 
+@pytest.mark.slow
 def test_an_edited_function_is_run_again_even_in_one_process(tmp_path, module):
     source, flags = put(tmp_path / "in.jsonl", ["Ab"]), ("--map", "mine:f")
     module("def change(text):\n    return text.upper()\nf = lambda record: {'text': change(record['text'])}\n")
@@ -163,10 +165,12 @@ def test_an_edited_function_is_run_again_even_in_one_process(tmp_path, module):
     ("body", "told"),
     [
         ("1 / 0", "raised ZeroDivisionError in line 4 of mine.py"),
-        ("__import__('sys').exit(3)", "raised SystemExit in line 4"),
-        ("'text'", "returned text, not a dict or None"),
-        ("{'text': chr(0xD800)}", "not valid JSON"),
-        ("{'body': 'x'}", "after --map, it has no field 'text' (fields found: body"),
+        pytest.param("__import__('sys').exit(3)", "raised SystemExit in line 4", marks=pytest.mark.slow),
+        pytest.param("'text'", "returned text, not a dict or None", marks=pytest.mark.slow),
+        pytest.param("{'text': chr(0xD800)}", "not valid JSON", marks=pytest.mark.slow),
+        pytest.param(
+            "{'body': 'x'}", "after --map, it has no field 'text' (fields found: body", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_failure_names_the_record_and_can_be_skipped(tmp_path, module, body, told):
@@ -192,6 +196,7 @@ def test_what_is_no_function_is_refused(tmp_path, module, name, told):
     pack(STORIES, tmp_path / "out", "--map", name).refused(told)
 
 
+@pytest.mark.slow
 def test_worker_processes_find_the_module_and_nothing_imports_numba(tmp_path, module):
     module("import os\ndef f(record):\n    open(f'ran-in-{os.getpid()}', 'w').close()\n    return record\n")
     source = put(tmp_path / "in.jsonl", ["word " * 100_000] * 34)

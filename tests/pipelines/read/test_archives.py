@@ -13,11 +13,11 @@ import pytest
 import tokenmill
 from formats import storage
 from pipelines.job.packing.plan import group_pieces
-from pipelines.read import decompress
+from pipelines.read import archives
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import cut_records, read_pieces
 from schemas.errors import InputError
-from tests.support.commands import pack, pack_arguments, spawn
+from tests.support.commands import pack_arguments, spawn
 from tests.support.files import (
     TOKENIZER,
     archive,
@@ -30,6 +30,7 @@ from tests.support.files import (
     stories,
 )
 from tests.support.readers import TextField, all_values
+from tests.support.without_beam import pack
 from tokenmill import open_dataset
 
 KINDS = {"a.zip": "zip", "a.tar": "w", "a.jsonl.tar.gz": "w:gz", "a.tbz2": "w:bz2", "pages_data.xz": "w:xz"}
@@ -171,13 +172,13 @@ def test_memory_does_not_grow_with_a_member(tmp_path):
 def test_a_compressed_tar_is_one_task_and_is_decompressed_a_few_times_only(tmp_path, monkeypatch):
     texts = [f"{number} " + "word " * 4000 for number in range(600)]
     path = put(tmp_path / "a.tgz", archive({f"{n}.txt": text.encode() for n, text in enumerate(texts)}, "w:gz"))
-    counts, readinto = [], decompress.Decompressed.readinto
+    counts, readinto = [], archives.Decompressed.readinto
 
     def counting(self, buffer):
         counts.append(readinto(self, buffer))
         return counts[-1]
 
-    monkeypatch.setattr(decompress.Decompressed, "readinto", counting)
+    monkeypatch.setattr(archives.Decompressed, "readinto", counting)
     sources = find_sources([str(path)], []).sources
     (task,) = group_pieces((cut_records(source, 10**6) for source in sources), 10**6)
     assert [text for _, batch in read_pieces(task, TextField(), 1 << 20) for text in batch.values] == texts
@@ -203,7 +204,10 @@ def test_a_changed_archive_is_read_again(tmp_path):
         assert documents_of(tmp_path / "out") == expected_ids(text)
 
 
-@pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.jsonl.tar.gz"])
+@pytest.mark.parametrize(
+    "name",
+    ["a.zip", pytest.param("a.tar", marks=pytest.mark.slow), pytest.param("a.jsonl.tar.gz", marks=pytest.mark.slow)],
+)
 def test_archives_on_the_web_on_s3_and_on_the_hub(tmp_path, web, s3, hub_here, name):
     data = archive({"train.jsonl": ["a", "b"], "test.parquet": parquet_of(text=["c"])}, KINDS[name])
     put(web.folder / name, data)

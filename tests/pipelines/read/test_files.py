@@ -16,9 +16,11 @@ from hypothesis import strategies as st
 
 from pipelines.read.inputs import find_sources
 from schemas.errors import InputError
-from tests.support.commands import pack, pack_arguments, spawn
+from tests.support import commands
+from tests.support.commands import pack_arguments, spawn
 from tests.support.files import documents_of, expected_ids, jsonl, put, stories
 from tests.support.readers import read
+from tests.support.without_beam import pack
 from tokenmill import open_dataset
 
 if sys.version_info >= (3, 14):
@@ -79,9 +81,8 @@ def test_same(tmp_path, name, task_size):
 def test_a_folder_of_all_those_packs_to_the_tokenizers_own_ids(tmp_path):
     for name, data in SAME.items():
         put(tmp_path / "in" / name, data)
-    assert pack(tmp_path / "in", tmp_path / "out", "--task-size", 1000).json["records"]["read"] == len(SAME) * len(
-        TEXTS
-    )
+    found = commands.pack(tmp_path / "in", tmp_path / "out", "--task-size", 1000).json
+    assert found["records"]["read"] == len(SAME) * len(TEXTS)
     assert documents_of(tmp_path / "out") == expected_ids(TEXTS) * len(SAME)
 
 
@@ -151,6 +152,7 @@ def test_each_file_once_in_a_stable_order(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_an_ascii_locale_gives_the_same_dataset(tmp_path):
     put(tmp_path / "вход/данные.jsonl", TEXTS)
     put(tmp_path / "вход" / os.fsdecode(b"caf\xe9.jsonl"), TEXTS)
@@ -194,6 +196,7 @@ def test_nothing_to_pack_leaves_no_manifest(tmp_path):
     assert not (tmp_path / "out/manifest.json").exists()
 
 
+@pytest.mark.slow
 def test_ten_thousand_small_files_make_a_few_shards(tmp_path):
     line = jsonl([" ".join(stories(7))])
     for number in range(10_000):
