@@ -19,6 +19,7 @@ from typing import Any
 
 import msgspec
 
+from formats.imports import IMPORT_OUR_PACKAGES
 from schemas import errors
 
 RESULT = "result"
@@ -47,7 +48,7 @@ class Child:
         with child_requests, child_answers:
             descriptors = child_requests.fileno(), child_answers.fileno()
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code, *map(str, descriptors)],
+                [sys.executable, "-P", "-c", f"{IMPORT_OUR_PACKAGES}; {code}", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env={**env, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
