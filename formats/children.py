@@ -1,10 +1,11 @@
-"""Child processes that speak JSON over private pipes, and never outlive their parent: pool workers and ranks.
+"""Child processes that exchange JSON with their parent over private pipes and never outlive it, and a pool of them.
 
 A child is a fresh interpreter that imports one module of ours. It never runs the caller's `__main__` again, so a
 script needs no guard, and no thread's state is forked.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import queue
@@ -13,7 +14,9 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
@@ -23,14 +26,17 @@ from formats.imports import IMPORT_OUR_PACKAGES
 from schemas import errors
 
 RESULT = "result"
+_POLL_SECONDS = 0.5
+
+OnEvent = Callable[[str, Any], None]
 
 
 class ChildFailedError(Exception):
     """A child died, or met a fault that is no `TokenmillError`. `trace` is that fault's traceback."""
 
-    def __init__(self, what_happened: str, trace: str = "") -> None:
+    def __init__(self, what_happened: str, trace: str = "", status: int | None = None) -> None:
         super().__init__(what_happened)
-        self.trace = trace
+        self.trace, self.status = trace, status
 
 
 def _encoded(message: tuple[Any, ...]) -> bytes:
@@ -97,8 +103,8 @@ class Child:
     def _ended(self) -> ChildFailedError:
         status = self.process.wait()
         if status < 0:
-            return ChildFailedError(f"was ended by {signal.Signals(-status).name}")
-        return ChildFailedError(f"ended with status {status}")
+            return ChildFailedError(f"was ended by {signal.Signals(-status).name}", status=status)
+        return ChildFailedError(f"ended with status {status}", status=status)
 
 
 class Parent:
@@ -136,6 +142,16 @@ class Parent:
         except Exception:
             self.send("crash", traceback.format_exc())
 
+    def serve(self, handler: Callable[..., Any]) -> None:
+        """Answer a `ProcessPool` for good, with `handler(request, *arguments)`. Several threads may serve at once."""
+
+        def numbered(request: str, number: int, *arguments: Any) -> tuple[int, Any]:
+            return number, handler(request, *arguments)
+
+        while True:
+            request, arguments = self.receive()
+            self.answer(partial(numbered, request, *arguments))
+
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
@@ -145,3 +161,72 @@ class Parent:
     def _leave(self) -> None:
         self._clean_up()
         os._exit(1)
+
+
+class PoolWorker:
+    """A child that any thread may `call`. Its first error fails every request, later ones too."""
+
+    def __init__(self, child: Child, on_event: OnEvent) -> None:
+        self.child, self._on_event = child, on_event
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._pending: dict[int, Future[Any]] = {}
+        self._failure: BaseException | None = None
+        self.listener = threading.Thread(target=self._listen, daemon=True)
+        self.listener.start()
+
+    def call(self, request: str, *arguments: Any) -> Any:
+        answer: Future[Any] = Future()
+        with self._lock:
+            if self._failure:
+                raise self._failure
+            self._pending[number := next(self._numbers)] = answer
+            self.child.send(request, number, *arguments)
+        return answer.result()
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                if not Child.with_news([self.child], _POLL_SECONDS):
+                    continue
+                event, (value,) = self.child.receive()
+                if event == RESULT:
+                    number, result = value
+                    self._pending.pop(number).set_result(result)
+                else:
+                    self._on_event(event, value)
+        except BaseException as error:  # `on_event` may raise anything, to stop the work.
+            with self._lock:
+                self._failure = error
+                for answer in self._pending.values():
+                    answer.set_exception(error)
+
+
+class ProcessPool:
+    """Children that run `Parent.serve`. `on_event` gets whatever they send besides results."""
+
+    def __init__(self, children: Sequence[Child], on_event: OnEvent = lambda event, value: None) -> None:
+        self.workers = [PoolWorker(child, on_event) for child in children]
+
+    def dispatcher(self, requests_each: int = 1) -> Callable[..., Any]:
+        """Make a function that calls the next worker with fewer than `requests_each` requests under way."""
+        free: queue.SimpleQueue[PoolWorker] = queue.SimpleQueue()
+        for worker in self.workers * requests_each:
+            free.put(worker)
+
+        def call(request: str, *arguments: Any) -> Any:
+            worker = free.get()
+            try:
+                return worker.call(request, *arguments)
+            finally:
+                free.put(worker)
+
+        return call
+
+    def close(self, grace: float) -> None:
+        """End the children, whatever they are doing. Each has `grace` seconds to clean up."""
+        for worker in self.workers:
+            worker.child.hang_up()
+        for worker in self.workers:
+            worker.child.reap(grace)
+            worker.listener.join()
+            worker.child.close()

@@ -1,17 +1,25 @@
 """Look for a pattern in each shard of a split, on all cores."""
 
+import base64
 import contextlib
+import os
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
+import msgspec
+import numpy as np
+
 from formats import storage
+from formats.children import Child, ChildFailedError, Parent, ProcessPool
 from formats.dataset import Snapshot
 from formats.documents import Int64
 from formats.machine import available_cores
 from formats.search.pattern import Pattern
 from formats.search.searcher import Searcher
-from formats.search.workers import in_processes
 from formats.shard.reader import Shard
+from formats.tokenizer.spelling import Spelling
+from schemas.errors import TokenmillError
 
 # Threads start at once, and processes in a third of a second. But threads take turns at the checksums.
 _TOKENS_FOR_PROCESSES = 1 << 30
@@ -35,9 +43,40 @@ def scan(snapshot: Snapshot, split: str, pattern: Pattern, advance: Callable[[in
     with contextlib.ExitStack() as stack:
         search: Callable[[int], Int64] = searcher.search
         if is_local and workers > 1 and table.tokens.sum() >= _TOKENS_FOR_PROCESSES:
-            search = stack.enter_context(in_processes(snapshot, split, pattern, workers))
+            search = stack.enter_context(_in_processes(snapshot, split, pattern, workers))
         threads = stack.enter_context(storage.RequestThreads(max(workers, 1)))
         for number, (first, last) in enumerate(threads.map(search, range(len(table)))):
             advance(int(table.size[number]))
             if len(first):
                 yield ShardMatches(number, snapshot.open_shard(table, number), first, last)
+
+
+@contextlib.contextmanager
+def _in_processes(snapshot: Snapshot, split: str, pattern: Pattern, count: int) -> Iterator[Callable[[int], Int64]]:
+    """Give `Searcher.search` as a function that runs in one of `count` processes.
+
+    They get the few tokens that the pattern has, and so need no tokenizer.
+    """
+    code, env = f"from {__name__} import main; main()", {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+    pool = ProcessPool([Child(code, env, process_group=0) for _ in range(count)])
+    call = pool.dispatcher()
+    try:
+        spelling = pattern.own_spelling()
+        for worker in pool.workers:
+            worker.child.send("start", snapshot.url, split, pattern.query, spelling)
+        yield lambda number: np.frombuffer(base64.b64decode(call("search", number)), np.int64).reshape(2, -1)
+    except ChildFailedError as error:
+        raise TokenmillError(f"A worker of the search {error}. Run it again.\n{error.trace}".rstrip()) from None
+    finally:
+        pool.close(grace=0)
+
+
+def main() -> None:
+    parent = Parent(clean_up=lambda: None)
+    url, split, query, spelling = msgspec.convert(parent.receive()[1], tuple[str, str, bytes, Spelling])
+
+    @cache
+    def searcher() -> Searcher:
+        return Searcher(Snapshot.open(url), split, Pattern(query, spelling))
+
+    parent.serve(lambda request, number: searcher().search(number).tobytes())

@@ -15,9 +15,8 @@ from apache_beam.utils.shared import Shared
 from formats.dataset.layout import Layout
 from formats.machine import available_cores
 from formats.storage import urls
-from pipelines.execute.dask_workers import warn_of_deadlocks
 from pipelines.execute.pool import Pool
-from pipelines.execute.runners import RunnerChoice
+from pipelines.execute.runners import RunnerChoice, warn_of_deadlocks
 from pipelines.job.files import PlanSlice, read_job, read_plan
 from pipelines.job.stage import stages_of
 from pipelines.job.worker import Done, Worker, threads_for

@@ -1,27 +1,36 @@
-"""This machine's cores, behind the graph's task steps on the local runner.
+"""The local runner's workers: the pool that the graph hands its tasks to, and the process that does them.
 
-FnApiRunner's threads share the GIL, its processes each import Beam, and it deals work out only once,
+FnApiRunner's threads share the GIL, its processes each import Beam, and it divides the work only once,
 so one slow task leaves cores idle. Here each task goes to the next free process, which never imports Beam.
 """
 
-import queue
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import inspect
+import os
+import pkgutil
+import threading
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future, as_completed
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from formats import storage
-from pipelines.execute.child_worker import ChildWorker
-from pipelines.execute.process import Requests
+from formats.children import ChildFailedError, OnEvent, ProcessPool
+from formats.storage import urls
+from pipelines.execute.child_worker import ALLOCATOR
 from pipelines.job.files import PlanSlice
-from pipelines.job.stage import stages_of
-from pipelines.job.worker import Done, threads_for
+from pipelines.job.process import set_up_process, start_process
+from pipelines.job.stage import ANY_CORE, Core, stages_of
+from pipelines.job.worker import Done, Worker, threads_for
+from schemas.errors import TokenmillError
 from schemas.job import Job, Task
 from schemas.reporter import Progress, Reporter
 from schemas.stored import load
 
 _OVERLAPPING_TASKS = 3  # In one process: one has the core, one uploads, and one begins to read.
+_EXIT_SECONDS = 2.0
 
 
 class Pool:
@@ -31,19 +40,24 @@ class Pool:
         self._cores, self._reporter = cores, reporter
         self._progress: Progress | None = None
         self._closed = False
-        self._lanes = _OVERLAPPING_TASKS if overlaps else 1
-        self._children = [ChildWorker(self._lanes, self._on_event) for _ in range(processes)]
-        self._here = Requests(self._on_event)
-        self._threads = storage.RequestThreads(processes * self._lanes or cores)
+        self._tasks_each = _OVERLAPPING_TASKS if overlaps else 1
+        children = [start_process(__name__, ALLOCATOR | dict(os.environ)) for _ in range(processes)]
+        for child in children:
+            child.send("start", urls.known_credentials(), self._tasks_each)
+        self._processes = ProcessPool(children, self._on_event)
+        self._here = _Requests(self._on_event)
+        self._threads = storage.RequestThreads(processes * self._tasks_each or cores)
 
     def prepare(self, preparer: str, arguments: Sequence[Any]) -> Future[tuple[Job, list[PlanSlice]]]:
         """Prepare the job in one process. The others then load its tools while the launcher builds the graph."""
 
         def work() -> tuple[Job, list[PlanSlice]]:
-            first = self._children[0].call if self._children else self._call_here
-            job, slices = first("prepare", preparer, msgspec.to_builtins(arguments))
-            for child in self._children[1 : len(slices)]:
-                self._threads.submit(child.call, "warm", job)
+            workers = self._processes.workers
+            call = workers[0].call if workers else self._here.call
+            with _explaining_failure():
+                job, slices = call("prepare", preparer, msgspec.to_builtins(arguments))
+            for worker in workers[1 : len(slices)]:
+                self._threads.submit(worker.call, "load_tools", job)
             return msgspec.convert(job, Job), [PlanSlice(*bounds) for bounds in slices]
 
         return self._threads.submit(work)
@@ -54,47 +68,29 @@ class Pool:
         total = left = sum(task.size for task, _ in tasks)
         definition = stages_of(job)[stage]
         self._progress = Progress(self._reporter, definition.activity, total)
-        # A task that waits in a lane cannot move to a process that is idle, so each must be a small part of the work.
-        are_small = all(task.size * self._lanes * len(self._children) <= total for task, _ in tasks)
-        call = self._dealer(self._lanes if definition.takes_turns and are_small else 1)
+        processes = len(self._processes.workers)
+        # A task that waits in one process cannot move to an idle one, so each must be a small part of the work.
+        are_small = all(task.size * self._tasks_each * processes <= total for task, _ in tasks)
+        tasks_each = self._tasks_each if definition.takes_turns and are_small else 1
+        call = self._processes.dispatcher(tasks_each) if processes else self._here.call
         plain_job, indexes = msgspec.to_builtins(job), {}
         for task, line in tasks:
             # Only a task that could not be cut is worth more threads at the stage's tail.
             threads = threads_for(task, self._cores, left if task.oversized else total)
             indexes[self._threads.submit(call, "do_task", plain_job, stage, line.decode(), threads)] = task.index
             left -= task.size
-        for future in as_completed(indexes):
-            yield stage, indexes[future], future.result().encode()
+        with _explaining_failure():
+            for future in as_completed(indexes):
+                yield stage, indexes[future], future.result().encode()
 
     def close(self) -> None:
         """Stop all work at once. Unfinished files are removed."""
         self._closed = True
         self._threads.abandon()
-        for child in self._children:
-            child.hang_up()
-        for child in self._children:
-            child.close()
+        self._processes.close(_EXIT_SECONDS)
         self._threads.shutdown()
         self._here.close()
         del self._here  # Beam keeps the last pool that it was handed, which must not keep a tokenizer.
-
-    def _dealer(self, lanes: int) -> Callable[..., Any]:
-        """Make the function that hands a request to the next process with a free lane, and waits for the answer."""
-        free: queue.SimpleQueue[ChildWorker] = queue.SimpleQueue()
-        for child in self._children * lanes:
-            free.put(child)
-
-        def call(request: str, *arguments: Any) -> Any:
-            child = free.get()
-            try:
-                return child.call(request, *arguments)
-            finally:
-                free.put(child)
-
-        return call if self._children else self._call_here
-
-    def _call_here(self, request: str, *arguments: Any) -> Any:
-        return getattr(self._here, request)(*arguments)
 
     def _on_event(self, event: str, value: Any) -> None:
         if self._closed:
@@ -105,3 +101,74 @@ class Pool:
             self._reporter.note(value)
         elif self._progress:
             self._progress.advance(value)
+
+
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except ChildFailedError as error:
+        if error.trace:
+            raise RuntimeError(f"A worker failed:\n{error.trace}") from None
+        raise TokenmillError(
+            f"A worker process ended with status {error.status}, as one does when memory runs out. "
+            "Run the command again, with fewer --workers if so: finished tasks are kept."
+        ) from None
+
+
+class _Requests:
+    """What the pool can ask of a worker. Arguments and results are plain JSON values.
+
+    `emit` takes "warn" or "note" with a message, or "advance" with a number of bytes.
+    """
+
+    def __init__(self, emit: OnEvent, core: Core = ANY_CORE) -> None:
+        self._emit, self._core = emit, core
+        self._starting = threading.Lock()
+        self._worker: Worker | None = None
+
+    def call(self, request: str, *arguments: Any) -> Any:
+        return getattr(self, request)(*arguments)
+
+    def prepare(self, preparer: str, arguments: list[Any]) -> Any:
+        """Plan a job with the function at an import path, and store it. Return it and the slices of its first plan."""
+        plan_job = pkgutil.resolve_name(preparer)
+        parameters = inspect.signature(plan_job, eval_str=True).parameters.values()
+        typed = map(msgspec.convert, arguments, [parameter.annotation for parameter in parameters])
+        self._worker, slices = Worker.start(plan_job(*typed, partial(self._emit, "warn")))
+        return msgspec.to_builtins([self._worker.job, slices])
+
+    def load_tools(self, job: Any) -> None:
+        """Load the first stage's tools, ahead of its tasks."""
+        self._worker_for(job).tools(0)
+
+    def do_task(self, job: Any, stage: int, task: str, threads: int) -> str:
+        advance = partial(self._emit, "advance")
+        _, _, receipt = self._worker_for(job).do_task(stage, task.encode(), threads, advance, self._core)
+        return receipt.decode()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.unload()
+
+    def _worker_for(self, job: Any) -> Worker:
+        with self._starting:
+            if self._worker is None:
+                self._worker = Worker(msgspec.convert(job, Job))
+            return self._worker
+
+
+def main() -> None:
+    """Run a worker process, with a thread for each task that it may hold."""
+    parent = set_up_process()
+    _, (credentials, tasks_each) = parent.receive()
+    urls.remember(credentials)
+    requests = _Requests(parent.send, core=threading.Lock())
+
+    def serve() -> None:
+        with storage.attended(partial(parent.send, "note")):
+            parent.serve(requests.call)
+
+    for _ in range(tasks_each - 1):
+        threading.Thread(target=serve, daemon=True).start()
+    serve()

@@ -1,10 +1,14 @@
-"""Choose a Beam runner from the options after `--`, and name all that it lacks before anything is submitted."""
+"""Beam's runners: choose one from the options after `--`, and name all that it lacks before anything is submitted."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from formats.storage import urls
 from schemas.errors import SettingsError, require_extra
+from schemas.reporter import Reporter
+from schemas.units import plural
 
 _CLASSES = {
     "local": "FnApiRunner",  # DirectRunner would first try to download Prism.
@@ -13,6 +17,8 @@ _CLASSES = {
 }
 _NAMES = {alias.lower(): name for name, full in _CLASSES.items() for alias in (name, f"{name}runner", full)}
 _NEEDED = {"dask": ("dask_client_address",), "dataflow": ("project", "region", "temp_location", "sdk_container_image")}
+
+FIRST_SAFE_PYTHON = (3, 11, 12)
 
 
 @dataclass(frozen=True)
@@ -94,3 +100,26 @@ def _staging_location(output: str) -> str:
     """Name a folder for Dataflow's files, in the output's bucket: beside the dataset, or in it where it is the root."""
     is_bucket = "/" not in output.partition("://")[2]
     return urls.join(output, "dataflow-staging") if is_bucket else f"{output}-staging"
+
+
+def warn_of_deadlocks(client: Any, reporter: Reporter) -> None:
+    """Warn of Dask workers that may hang.
+
+    Dask's profiler calls `sys._current_frames` a hundred times a second. In older Pythons that can deadlock with a
+    thread that starts or ends (https://github.com/python/cpython/issues/106883), as one does for each remote request.
+    """
+    answers = client.run(_python_and_profiling, on_error="ignore").values()
+    at_risk = sum(is_profiling and tuple(python) < FIRST_SAFE_PYTHON for python, is_profiling in answers)
+    if at_risk:
+        safe = ".".join(map(str, FIRST_SAFE_PYTHON))
+        reporter.warn(
+            f"This job may hang: Dask's profiler can deadlock a Python before {safe}, and it is on in "
+            f"{plural(at_risk, 'such worker')}. Use a later Python, or start the workers with "
+            "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False. The same command then reuses the finished tasks."
+        )
+
+
+def _python_and_profiling() -> tuple[tuple[int, int, int], bool]:
+    import dask
+
+    return sys.version_info[:3], bool(dask.config.get("distributed.worker.profile.enabled"))

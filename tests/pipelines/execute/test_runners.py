@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from pipelines.execute import dask_workers
+from pipelines.execute import runners
 from pipelines.execute.runners import choose_runner
 from pipelines.job import worker
 from pipelines.job.files import PlanSlice
@@ -71,7 +71,7 @@ def test_a_job_warns_of_dask_workers_that_profile_on_an_old_python(tmp_path, das
         dask.config.set({"distributed.worker.profile.enabled": True})  # Too late to start the profiler itself.
 
     def warnings_if_safe_from(python):
-        monkeypatch.setattr(dask_workers, "FIRST_SAFE_PYTHON", python)
+        monkeypatch.setattr(runners, "FIRST_SAFE_PYTHON", python)
         return pack(source, tmp_path / "out", *dask_cluster.flags).ok.err
 
     source = put(tmp_path / "in.jsonl", ["a"])
