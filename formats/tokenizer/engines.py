@@ -1,8 +1,8 @@
-"""The libraries that turn text into ids, behind one interface.
+"""The interface of the libraries that turn text into ids, its implementation by `tokenizers`, and special tokens.
 
 Text that spells a special token is ordinary text. Asking `tokenizers` for that is not enough: a Unigram model
 holds `</s>` as a piece and matches it all the same. So the encoder knows each special token only by an alias
-that no text can guess. A chat template's own markers are replaced by their aliases, and get their ids.
+that no text can guess. Where a chat template writes a special token, `SpecialTokens` puts the alias in its place.
 """
 
 import itertools
@@ -18,9 +18,13 @@ import numpy as np
 from formats.documents import Ids
 
 _SECRET = secrets.token_hex(10)
-_FRAMED = "the 1 a"
+_SAMPLE_TEXT = "the 1 a"
 ALIAS_PATTERN = f"<q{_SECRET}x([0-9]+)>"
 _ALIAS = re.compile(ALIAS_PATTERN)
+
+# Digits pass through a template's filters unchanged. The first is unique, so no digit before it can start a match.
+_ESCAPE = "8" + "".join(secrets.choice("01234567") for _ in range(23))
+_AS_JSON = msgspec.json.Encoder(enc_hook=str)
 
 
 def alias(token_id: int) -> str:
@@ -51,7 +55,7 @@ class Engine(Protocol):
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """Give each text's ids, with nothing added."""
 
-    def encode_marked(self, text: str) -> Ids:
+    def encode_with_aliases(self, text: str) -> Ids:
         """Encode a text in which `alias(id)` stands for a special token."""
 
     def uncut_size(self, text: str) -> int:
@@ -59,7 +63,7 @@ class Engine(Protocol):
 
     def decode(self, ids: list[int]) -> str: ...
 
-    def frame(self) -> tuple[int | None, int | None]:
+    def bos_and_eos(self) -> tuple[int | None, int | None]:
         """Give the BOS and EOS that the tokenizer's file asks for."""
 
 
@@ -115,7 +119,7 @@ class HuggingFace:
         encodings = self._encoder.encode_batch(texts, add_special_tokens=False)
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]  # type: ignore[misc]
 
-    def encode_marked(self, text: str) -> Ids:
+    def encode_with_aliases(self, text: str) -> Ids:
         return self.encode([text])[0]
 
     def uncut_size(self, text: str) -> int:
@@ -125,11 +129,11 @@ class HuggingFace:
         text = self._encoder.decode(ids, skip_special_tokens=False)
         return _ALIAS.sub(lambda match: self.vocabulary[int(match[1])] or "", text)
 
-    def frame(self) -> tuple[int | None, int | None]:
-        bare, framed = self.encode([_FRAMED])[0].tolist(), self._encoder.encode(_FRAMED).ids
-        start = next((start for start in range(len(framed)) if framed[start : start + len(bare)] == bare), 0)
-        bos = framed[0] if start else None
-        eos = framed[-1] if start + len(bare) < len(framed) else None
+    def bos_and_eos(self) -> tuple[int | None, int | None]:
+        bare, whole = self.encode([_SAMPLE_TEXT])[0].tolist(), self._encoder.encode(_SAMPLE_TEXT).ids
+        start = next((start for start in range(len(whole)) if whole[start : start + len(bare)] == bare), 0)
+        bos = whole[0] if start else None
+        eos = whole[-1] if start + len(bare) < len(whole) else None
         return bos, eos
 
     @cached_property
@@ -173,3 +177,50 @@ def _renamed(model: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, An
             if not (left in names or right in names or left + right[skip:] in names)
         ]
     return changed
+
+
+class SpecialTokens:
+    """Finds the special tokens that a text spells, and encodes them as tokens or escapes them so that they stay text.
+
+    `ids` maps each spelling to its token. The unknown token is left out: text that spells it means the word.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.ids = {text: token for text, token in engine.specials.items() if len(text) > 1 and token != engine.unk_id}
+        self._aliases = {text: alias(token) for text, token in self.ids.items()}
+        longest_first = sorted(self.ids, key=len, reverse=True)
+        spellings = "|".join(map(re.escape, longest_first)) or "(?!)"
+        self.pattern = re.compile(f"({spellings})")
+        self._first_character = re.compile(f"(?={spellings}).", re.DOTALL)
+        in_json = (re.escape(_AS_JSON.encode(text)[1:-1]) for text in longest_first)
+        self._in_json = re.compile(b"|".join(in_json) or b"(?!)")
+
+    def first_in(self, value: Any) -> str | None:
+        """Give the first special token that a text spells, or that any text in a JSON value does."""
+        if isinstance(value, str):
+            match = self.pattern.search(value)
+            return match[0] if match else None
+        found = self._in_json.search(_AS_JSON.encode(value))
+        return msgspec.json.decode(b'"' + found[0] + b'"', type=str) if found else None
+
+    def escaped(self, value: Any) -> Any:
+        """Break each spelling in a JSON value with a string that `encode` takes out again."""
+        if isinstance(value, str):
+            return self._first_character.sub(lambda match: match[0] + _ESCAPE, value)
+        # `map` takes no frame of its own, as a comprehension would at each level.
+        if isinstance(value, dict):
+            return dict(zip(map(self.escaped, value), map(self.escaped, value.values()), strict=True))
+        if isinstance(value, list | tuple):
+            return type(value)(map(self.escaped, value))
+        return value
+
+    def encode(self, text: str) -> Ids:
+        """Encode a text, reading each spelling that is not escaped as its token."""
+        return self.encode_split(self.pattern.split(text))
+
+    def encode_split(self, pieces: list[str]) -> Ids:
+        """Encode a text that `pattern` has split: every second piece is a spelling."""
+        aliased = pieces.copy()
+        aliased[1::2] = map(self._aliases.__getitem__, pieces[1::2])
+        return self._engine.encode_with_aliases("".join(aliased).replace(_ESCAPE, ""))

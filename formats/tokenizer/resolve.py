@@ -1,4 +1,4 @@
-"""From what `--tokenizer` names to a `Tokenizer` with its BOS, EOS and chat template settled."""
+"""Load what `--tokenizer` names, and choose its BOS, EOS and chat template."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +9,8 @@ from formats.storage import urls
 from formats.storage.model_files import ModelFiles
 from formats.tokenizer.chat import CHATML, CHATML_FLAGS, CHATML_MARKERS, PLAIN_CHATML
 from formats.tokenizer.engines import Engine
-from formats.tokenizer.ranked.named import convert_named, is_encoding_name
-from formats.tokenizer.ranked.ranks_file import convert_file, is_ranks_file
-from formats.tokenizer.sentence_piece.folder import FolderReading, read_folder
+from formats.tokenizer.sentence_piece.folder import FolderConfig, read_folder
+from formats.tokenizer.tiktoken import convert_file, convert_named, is_encoding_name, is_ranks_file
 from formats.tokenizer.tokenizer import PROBES, TOOL_TEMPLATE_FILE, Tokenizer, make_engine
 from schemas.errors import TokenizerError, TokenmillError
 from schemas.manifest import TokenizerFile
@@ -49,7 +48,7 @@ def resolve_tokenizer(
 ) -> Tokenizer:
     """Load a tokenizer. `bos` and `eos` are a token, "none", or None to leave the choice to its files.
 
-    It is for chats unless it `needs_eos`, since a chat's template ends it.
+    Pass `needs_eos=False` for chats, whose template writes the end of each document.
     """
     folder = ModelFiles(spec, "tokenizer") if isinstance(spec, str) else spec
     is_named_encoding = isinstance(spec, str) and is_encoding_name(spec)
@@ -66,25 +65,27 @@ def resolve_tokenizer(
         raise TokenizerError("--add-token cannot be empty. Give the token's text, such as '<|im_start|>'.")
     engine = _usable_engine(folder, files, (), lowercase)
 
-    reading = FolderReading()
+    folder_config = FolderConfig()
     if name in MAIN_FILES and not is_json:
-        reading = read_folder(folder, data, for_chat=not needs_eos, warn=warn)
-    if reading.additions:
-        files["additions.json"] = dump(reading.additions)
+        folder_config = read_folder(folder, data, for_chat=not needs_eos, warn=warn)
+    if folder_config.additions:
+        files["additions.json"] = dump(folder_config.additions)
         engine = _usable_engine(folder, files, (), lowercase)
-    added = tuple(token for token in dict.fromkeys([*reading.appended, *add_tokens]) if token not in engine.specials)
+    added = tuple(
+        token for token in dict.fromkeys([*folder_config.appended, *add_tokens]) if token not in engine.specials
+    )
     if added:
         engine = _usable_engine(folder, files, added, lowercase)
 
     configured = {key: text for key, value in config.items() if key.endswith("_token") and (text := _token_text(value))}
-    named = configured | reading.named
+    named = configured | folder_config.named
     eos_id = _default_eos(engine, named, folder, name, added) if eos is None else _chosen(engine, "--eos", eos)
     if eos_id is None and eos is None and needs_eos:
         raise TokenizerError(
             f"{folder} does not say which token ends a document. {_listing(engine)} Choose one with --eos TOKEN, "
             "add one with --add-token TOKEN --eos TOKEN, or do without: --eos none."
         )
-    bos_id = _default_bos(engine, reading) if bos is None else _chosen(engine, "--bos", bos)
+    bos_id = _default_bos(engine, folder_config) if bos is None else _chosen(engine, "--bos", bos)
 
     variables = {key: named[key] for key in configured}
     if template := _template(chat_template, folder, name, config, engine):
@@ -93,7 +94,7 @@ def resolve_tokenizer(
         tool_template = _tool_template(folder, name, config) if chat_template is None else None
         if tool_template:
             files["tool_use.jinja"] = tool_template.encode()
-        variables |= _missing_variables(template + (tool_template or ""), reading, bos_id, eos_id)
+        variables |= _missing_variables(template + (tool_template or ""), folder_config, bos_id, eos_id)
     if folder.assumed_absent:
         warn(
             f"HF_HUB_OFFLINE is set, and the cache does not say whether {folder} has "
@@ -117,7 +118,7 @@ def _usable_engine(
     try:
         engine = make_engine(files, added, lowercase)
         engine.encode(PROBES)
-        engine.frame()
+        engine.bos_and_eos()
     except TokenmillError:
         raise
     except Exception as error:  # Both libraries raise bare Exceptions.
@@ -160,10 +161,10 @@ def _chosen(engine: Engine, flag: str, token: str) -> int | None:
     return engine.vocabulary.index(token)
 
 
-def _default_bos(engine: Engine, reading: FolderReading) -> int | None:
-    if reading.bos_token is not None and reading.bos_token in engine.vocabulary:
-        return engine.vocabulary.index(reading.bos_token)
-    return engine.frame()[0]
+def _default_bos(engine: Engine, folder_config: FolderConfig) -> int | None:
+    if folder_config.bos_token is not None and folder_config.bos_token in engine.vocabulary:
+        return engine.vocabulary.index(folder_config.bos_token)
+    return engine.bos_and_eos()[0]
 
 
 def _default_eos(
@@ -171,8 +172,8 @@ def _default_eos(
 ) -> int | None:
     if "eos_token" in named and named["eos_token"] in engine.vocabulary:
         return engine.vocabulary.index(named["eos_token"])
-    if (framing := engine.frame()[1]) is not None:
-        return framing
+    if (own_eos := engine.bos_and_eos()[1]) is not None:
+        return own_eos
     declared = folder.json("config.json").get("eos_token_id") if name in MAIN_FILES else None
     if isinstance(declared, int) and declared in engine.specials.values():
         return declared
@@ -182,10 +183,12 @@ def _default_eos(
     return candidates[0] if len(candidates) == 1 else None
 
 
-def _missing_variables(template: str, reading: FolderReading, bos_id: int | None, eos_id: int | None) -> dict[str, str]:
+def _missing_variables(
+    template: str, folder_config: FolderConfig, bos_id: int | None, eos_id: int | None
+) -> dict[str, str]:
     """Pick the tokens that a template uses and does not get as BOS and EOS. No other may enter the fingerprint."""
     given = {"bos_token": bos_id, "eos_token": eos_id}
-    return {key: text for key, text in reading.named.items() if key in template and given.get(key) is None}
+    return {key: text for key, text in folder_config.named.items() if key in template and given.get(key) is None}
 
 
 def _template(asked: str | None, folder: ModelFiles, name: str, config: dict[str, Any], engine: Engine) -> str | None:

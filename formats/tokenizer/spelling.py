@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from formats.tokenizer.engines import HuggingFace
-from formats.tokenizer.ranked.convert import BYTE_LETTERS
 from formats.tokenizer.sentence_piece.model import SPACE
+from formats.tokenizer.tiktoken import BYTE_LETTERS
 from formats.tokenizer.tokenizer import Tokenizer
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")

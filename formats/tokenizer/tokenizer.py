@@ -13,8 +13,8 @@ from formats.documents import Ids
 from formats.hashes import hash_bytes, hash_json, read_checked
 from formats.storage import urls
 from formats.tokenizer.engines import Engine, HuggingFace
-from formats.tokenizer.sentence_piece.additions import Additions
 from formats.tokenizer.sentence_piece.engine import SentencePiece
+from formats.tokenizer.sentence_piece.model import Additions
 from schemas.errors import TokenizerError
 from schemas.manifest import TokenizerFile, TokenizerInfo
 

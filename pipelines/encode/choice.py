@@ -1,12 +1,11 @@
-"""From `pack`'s settings to its recipe, its tokenizer and its encoder, by the table of kinds."""
+"""Choose the recipe, the tokenizer and the encoder from `pack`'s settings."""
 
 from collections.abc import Callable, Iterable
 
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.engines import HuggingFace, is_fast_api
 from formats.tokenizer.resolve import resolve_tokenizer
-from pipelines.encode.accelerator import Accelerator, try_accelerator
-from pipelines.encode.accelerator.translation import splits_digits_first
+from pipelines.encode.accelerator import Accelerator, splits_digits_first, try_accelerator
 from pipelines.encode.chat import ChatEncoder
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.pairs import PairEncoder

@@ -1,4 +1,4 @@
-"""What turns records into documents, and what the encoders of text share."""
+"""The interface of the encoders, which turn records into documents, and the base class of those that tokenize."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -8,7 +8,7 @@ import numpy as np
 
 from formats.documents import Documents, Ids
 from formats.tokenizer import Tokenizer
-from formats.tokenizer.markers import Markers
+from formats.tokenizer.engines import SpecialTokens
 from pipelines.read.records import BadRecord, RecordBatch, RecordParser, describe, lookup
 from schemas.pack import PackConfig
 from schemas.stages import DatasetRecipe
@@ -28,7 +28,7 @@ class OversizeRecord(Exception):  # noqa: N818
 
 
 class Encoder(RecordParser, Protocol):
-    """One whose work is mostly Python's does not gain from threads, which would only contend for the GIL."""
+    """`gains_from_threads` is false where the work is mostly in Python, so threads would only contend for the GIL."""
 
     gains_from_threads: bool
 
@@ -60,7 +60,7 @@ class TokenizingEncoder(Encoder):
         self._dtype = np.dtype(f"<u{tokenizer.info.token_width}")
         self._parses_special_tokens = recipe.parse_special_tokens
         if self._parses_special_tokens:
-            self._tokenize = lambda texts: list(map(self._markers.encode, texts))
+            self._tokenize = lambda texts: list(map(self._special_tokens.encode, texts))
 
     @staticmethod
     def recipe_settings(config: PackConfig) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class TokenizingEncoder(Encoder):
 
     def spelled_in(self, text: str) -> str | None:
         """Name a special token that a text spells, and that will stay text."""
-        return None if self._parses_special_tokens else self._markers.first_in(text)
+        return None if self._parses_special_tokens else self._special_tokens.first_in(text)
 
     def identity(self, batch: RecordBatch, documents: Documents) -> list[bytes]:
         return ["\0".join(self.texts(value)).encode() for value in batch.values]
@@ -92,20 +92,20 @@ class TokenizingEncoder(Encoder):
                 )
 
     @cached_property
-    def _markers(self) -> Markers:
-        return Markers(self._engine)
+    def _special_tokens(self) -> SpecialTokens:
+        return SpecialTokens(self._engine)
 
-    def _unframed(self, runs: list[Ids], bos: int | None, eos: int | None) -> list[Ids]:
+    def _without_bos_and_eos(self, runs: list[Ids], bos: int | None, eos: int | None) -> list[Ids]:
         """Take off the BOS and EOS that a text spells itself, so that a document has each once."""
         if not self._parses_special_tokens:
             return runs
         without_bos = [run[1:] if len(run) and run[0] == bos else run for run in runs]
         return [run[:-1] if len(run) and run[-1] == eos else run for run in without_bos]
 
-    def _count_unknown(self, batch: RecordBatch, documents: Documents, frame: Sequence[int | None]) -> None:
-        """Count the unknown tokens, apart from those that `frame` put around each document."""
+    def _count_unknown(self, batch: RecordBatch, documents: Documents, bos_and_eos: Sequence[int | None]) -> None:
+        """Count the unknown tokens, apart from a BOS or EOS that is the unknown token."""
         if (unknown := self._info.unk_id) is not None:
-            added = frame.count(unknown) * len(documents)
+            added = bos_and_eos.count(unknown) * len(documents)
             batch.tally.unknown_tokens = int(np.count_nonzero(documents.tokens == unknown)) - added
 
 

@@ -1,4 +1,4 @@
-"""Words for what encoding noticed: content that a template dropped, and special tokens that stayed text."""
+"""Messages about what encoding noticed: content that a template dropped, and special tokens that stayed text."""
 
 from collections.abc import Iterator, Mapping
 

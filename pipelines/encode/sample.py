@@ -83,9 +83,9 @@ def draw_sample(
     spread = _spread(sources, count, window)
     seekable = _seekable(sources, sorted({spot.source for spot in spread if spot.start}))
     weights: Counter[_Spot] = Counter()
-    stand_ins = _stand_ins(sources, {spot.source for spot in spread})
+    substitutes = _substitutes(sources, {spot.source for spot in spread})
     for spot, weight in sorted(spread.items()):
-        weights[spot if spot.source in seekable else _Spot(stand_ins.get(spot.source, spot.source), 0)] += weight
+        weights[spot if spot.source in seekable else _Spot(substitutes.get(spot.source, spot.source), 0)] += weight
 
     def look(spot: _Spot) -> tuple[Piece, RecordBatch]:
         source = sources[spot.source]
@@ -150,18 +150,18 @@ def _spread(sources: Sequence[Source], count: int, window: int) -> Counter[_Spot
     return spots
 
 
-def _stand_ins(sources: Sequence[Source], numbers: set[int]) -> dict[int, int]:
+def _substitutes(sources: Sequence[Source], numbers: set[int]) -> dict[int, int]:
     """For each of these sources that lies deep in a compressed tar, choose one near the tar's start."""
     near: defaultdict[str, list[int]] = defaultdict(list)
-    stand_ins = {}
+    substitutes = {}
     for number, source in enumerate(sources):
         if source.member and source.member.is_sequential:
             first = near[source.member.archive]
             if not first or source.member.offset < _NEAR_START:
                 first.append(number)
             elif number in numbers:
-                stand_ins[number] = first[number % len(first)]
-    return stand_ins
+                substitutes[number] = first[number % len(first)]
+    return substitutes
 
 
 def _seekable(sources: Sequence[Source], numbers: list[int]) -> set[int]:

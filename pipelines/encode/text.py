@@ -24,11 +24,11 @@ class TextEncoder(TokenizingEncoder):
         return [value]
 
     def encode(self, batch: RecordBatch) -> Documents:
-        frame = self._info.bos_id, self._info.eos_id
-        ids = self._unframed(self._tokenize(batch.values), *frame)
+        bos_and_eos = self._info.bos_id, self._info.eos_id
+        ids = self._without_bos_and_eos(self._tokenize(batch.values), *bos_and_eos)
         if not all(map(len, ids)):  # A tokenizer can make nothing of a text, as of spaces.
             batch.keep(list(map(len, ids)))
             ids = [run for run in ids if len(run)]
-        documents = Documents.of(ids, self._dtype, *frame)
-        self._count_unknown(batch, documents, frame)
+        documents = Documents.of(ids, self._dtype, *bos_and_eos)
+        self._count_unknown(batch, documents, bos_and_eos)
         return documents

@@ -96,12 +96,12 @@ def _turn(entry: Any, roles: Roles) -> Turn:
         message["content"] = content
     if len(message) == 2 and type(content) is str:
         return Turn(message)
-    _settle_calls(message)
-    _settle_content(message)
+    _normalize_calls(message)
+    _normalize_content(message)
     return Turn(message, _is_learned(message))
 
 
-def _settle_calls(message: Message) -> None:
+def _normalize_calls(message: Message) -> None:
     calls = parsed(message.get("tool_calls") or message.pop("function_call", None))
     if not calls:
         message.pop("tool_calls", None)
@@ -114,22 +114,22 @@ def _call(call: Any) -> Any:
     return {key: value for key, value in call.items() if value is not None} if isinstance(call, dict) else call
 
 
-def _settle_content(message: Message) -> None:
+def _normalize_content(message: Message) -> None:
     content = message.get("content")
     if isinstance(content, str):
         return
     if message["role"] in RESULT_ROLES:
         if isinstance(content, list) and content and all(_part_text(part) is not None for part in content):
-            _settle_parts(message, content)
+            _normalize_parts(message, content)
     elif message["role"] == _CALL_ROLE and content:
         return
     elif isinstance(content, list):
-        _settle_parts(message, content)
+        _normalize_parts(message, content)
     elif content is not None or not any(key in message for key in ("tool_calls", *REASONING_KEYS)):
         raise BadRecord("lacks a role and a content (or from and value) that are text")
 
 
-def _settle_parts(message: Message, parts: list[Any]) -> None:
+def _normalize_parts(message: Message, parts: list[Any]) -> None:
     """Keep the parts that are text, and move reasoning and calls to their own keys."""
     texts, thoughts, calls = [], [], []
     for part in parts:

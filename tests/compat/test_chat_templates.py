@@ -15,11 +15,11 @@ from transformers.utils import chat_template_utils
 
 from formats.documents import Documents
 from formats.tokenizer.chat import ChatError, ChatTemplate
-from formats.tokenizer.chat.sandbox import TEMPLATE_DATE
+from formats.tokenizer.chat.render import TEMPLATE_DATE
 from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate.signatures import EXACT_SIZE, signatures_of
 from pipelines.curate.text.reading import Reading, TextReader
-from pipelines.encode.conversations import ConversationReader
+from pipelines.encode.chat import ConversationReader
 from schemas.stages import DatasetRecipe
 from tests.support.chats import TOOLS, answer, call, question, result, system
 from tests.support.curation import made_up

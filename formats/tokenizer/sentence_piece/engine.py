@@ -2,22 +2,152 @@
 
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from formats.documents import Ids
 from formats.tokenizer.engines import ALIAS_PATTERN, alias
-from formats.tokenizer.sentence_piece.additions import AddedToken, Additions
-from formats.tokenizer.sentence_piece.model import SPACE, without_dummy_prefix
-from formats.tokenizer.sentence_piece.parts import PartEncoder
+from formats.tokenizer.sentence_piece.model import (
+    SPACE,
+    AddedToken,
+    Additions,
+    PieceModel,
+    PieceType,
+    without_dummy_prefix,
+)
 
 _WORD = re.compile(r"\w")
 _SPACES = re.compile(r"[^\S\x1c-\x1f]*")  # Unicode's white space, to which Python adds four separators.
 _WHITE_SPACE = "".join(filter(_SPACES.fullmatch, map(chr, range(0x3001))))
 _NO_RULES = AddedToken(content="")
+
+# In characters.
+WHOLE_UP_TO = 1 << 20
+PART = 1 << 17
+_SEARCHED = 1 << 8  # How far to look for a cut after each part.
+
+_CANDIDATE = re.compile(r"(?=(\S\s?\S))")
+
+
+class _Cut(NamedTuple):
+    """Encoded alone, `text[start:stop]` has `head` ids before the cut and `tail` ids after it."""
+
+    start: int
+    stop: int
+    head: int
+    tail: int
+
+
+class PartEncoder:
+    """Encodes a long text in parts, with the ids of the whole, for which the library needs 40 times the text's memory.
+
+    BPE merges two neighbours only into a piece of the vocabulary. So where two characters stand side by side in no
+    piece, nothing on one side affects the other. The text can be cut there, if no rule of the normalizer spans the
+    place or changes its characters. Both parts include those characters, so that the dummy prefix, the trimming of
+    spaces and the fusing of unknown tokens all happen in that overlap, whose ids are then dropped.
+
+    A Unigram model's text cannot be cut. It adds up scores in float32 from the start, and the rounding decides ties.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        import sentencepiece
+
+        self._data = data
+        self.processor = sentencepiece.SentencePieceProcessor(model_proto=data)
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        if max(map(len, texts), default=0) <= WHOLE_UP_TO:
+            return self._encode_whole(texts)
+        return [self._encode_parts(text) for text in texts]
+
+    def longest_part(self, text: str) -> int:
+        """Count the most bytes of the text that the library is given at once."""
+        return max(len(text[left.start : right.stop].encode()) for left, right in self._parts(text))
+
+    def _encode_whole(self, texts: Sequence[str]) -> list[Ids]:
+        return list(self.processor.encode_as_numpy(list(texts), num_threads=1)) if texts else []
+
+    def _encode_parts(self, text: str) -> Ids:
+        runs = []
+        for left, right in self._parts(text):
+            (ids,) = self._encode_whole([text[left.start : right.stop]])
+            runs.append(ids[left.head : len(ids) - right.tail])
+        return np.concatenate(runs)
+
+    def _parts(self, text: str) -> Iterator[tuple[_Cut, _Cut]]:
+        """Yield the cuts at each part's two ends."""
+        left = _Cut(0, 0, 0, 0)
+        if len(text) > WHOLE_UP_TO and self._can_cut:
+            for start in range(PART, len(text), PART):
+                if right := self._find_cut(text, max(start, left.stop)):
+                    yield left, right
+                    left = right
+        yield left, _Cut(len(text), len(text), 0, 0)
+
+    def _find_cut(self, text: str, start: int) -> _Cut | None:
+        for match in _CANDIDATE.finditer(text, start, start + _SEARCHED):
+            first, stop = match.span(1)
+            if not self._rule_pairs.isdisjoint(_pairs([text[first - 1 : stop + 1]])):
+                continue
+            if counts := self._count_ids(match[1]):
+                return _Cut(first, stop, *counts)
+        return None
+
+    def _count_ids(self, characters: str) -> tuple[int, int] | None:
+        """Count the ids on each side of a cut between these characters, or return None where none can be made."""
+        normalized = self.processor.normalize(characters)
+        core = normalized.strip(f"{SPACE} ")
+        if (len(core), core[:1], core[-1:]) != (len(characters), characters[0], characters[-1]):
+            return None
+        start = normalized.index(core)
+        places = range(start + 1, start + len(core))
+        cut = next((place for place in places if normalized[place - 1 : place + 1] not in self._piece_pairs), None)
+        if cut is None:
+            return None
+        ids = self.processor.encode(characters)
+        if self.processor.unk_id() in ids:
+            return None
+        ends = np.cumsum([self._size(token_id) for token_id in ids]).tolist()
+        head = ends.index(len(normalized[:cut].encode())) + 1
+        return head, len(ids) - head
+
+    def _size(self, token_id: int) -> int:
+        piece = self._model.pieces[token_id]
+        return 1 if piece.type is PieceType.BYTE else len(piece.text.encode())
+
+    @cached_property
+    def _model(self) -> PieceModel:
+        return PieceModel(self._data)
+
+    @cached_property
+    def _can_cut(self) -> bool:
+        # The library splits an unused piece again by a table that it keeps for the whole text.
+        return self._model.is_bpe and all(piece.type is not PieceType.UNUSED for piece in self._model.pieces)
+
+    @cached_property
+    def _piece_pairs(self) -> frozenset[str]:
+        return _pairs(piece.text for piece in self._model.pieces if piece.type is not PieceType.BYTE)
+
+    @cached_property
+    def _rule_pairs(self) -> frozenset[str]:
+        """The neighbours in all that the normalizer takes in one step: its rules, and the user-defined pieces."""
+        kept = _pairs(piece.text for piece in self._model.pieces if piece.type is PieceType.USER_DEFINED)
+        return kept | _charsmap_pairs(self._data) if self._model.charsmap else kept
+
+
+def _charsmap_pairs(data: bytes) -> frozenset[str]:
+    """Find the neighbours in a normalizer's rules. NFKC has 225,000 rules, and listing them takes 100 MB."""
+    import sentencepiece
+
+    return _pairs(source for source, _ in sentencepiece.SentencePieceNormalizer(model_proto=data).Decompile())
+
+
+def _pairs(texts: Iterable[str]) -> frozenset[str]:
+    return frozenset(text[index : index + 2] for text in texts for index in range(len(text) - 1))
 
 
 class SentencePiece:
@@ -43,7 +173,7 @@ class SentencePiece:
         ordinary = {token.content: token_id for token_id, token in self._rules.items() if not token.special}
         spellings = list(map(re.escape, sorted(ordinary, key=len, reverse=True)))
         self._in_text = re.compile("|".join(spellings) or "(?!)")
-        self._in_marked_text = re.compile("|".join([ALIAS_PATTERN, *spellings]))
+        self._in_aliased_text = re.compile("|".join([ALIAS_PATTERN, *spellings]))
         self._ids = ordinary | {alias(token_id): token_id for token_id in special_ids}
         self._is_plain = not ordinary and additions.dummy_prefix in ("each", "none")
 
@@ -52,8 +182,8 @@ class SentencePiece:
             return self._encoder.encode(list(map(self._cased, texts)))
         return [self._encode_around(text, self._in_text) for text in texts]
 
-    def encode_marked(self, text: str) -> Ids:
-        return self._encode_around(text, self._in_marked_text)
+    def encode_with_aliases(self, text: str) -> Ids:
+        return self._encode_around(text, self._in_aliased_text)
 
     def uncut_size(self, text: str) -> int:
         stretches = (part for _, part in self._split(text, self._in_text) if isinstance(part, str))
@@ -76,7 +206,7 @@ class SentencePiece:
             text += self._model.decode(run)
         return text
 
-    def frame(self) -> tuple[int | None, int | None]:
+    def bos_and_eos(self) -> tuple[int | None, int | None]:
         return None, self._model.eos_id() if self._model.eos_id() >= 0 else None
 
     def _cased(self, text: str) -> str:

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from formats.storage.model_files import ModelFiles
-from formats.tokenizer.sentence_piece.additions import AddedToken, Additions, is_spelled
-from formats.tokenizer.sentence_piece.model import PieceModel, PieceType
+from formats.tokenizer.sentence_piece.model import AddedToken, Additions, PieceModel, PieceType, is_spelled
 from schemas.errors import TokenizerError
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -55,7 +54,7 @@ _SentinelCount = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
 
 
 @dataclass(frozen=True)
-class FolderReading:
+class FolderConfig:
     """`named` maps keys such as `eos_token` to tokens.
 
     Where `additions` is None, the model and the special tokens that are `appended` to it say all.
@@ -67,7 +66,7 @@ class FolderReading:
     additions: Additions | None = None
 
 
-def read_folder(folder: ModelFiles, data: bytes, for_chat: bool, warn: Callable[[str], None]) -> FolderReading:
+def read_folder(folder: ModelFiles, data: bytes, for_chat: bool, warn: Callable[[str], None]) -> FolderConfig:
     """Read a model's configs, unless the user has named the model's file and not its folder.
 
     What bears only on the text around special tokens is left out unless it is `for_chat`.
@@ -76,19 +75,19 @@ def read_folder(folder: ModelFiles, data: bytes, for_chat: bool, warn: Callable[
     if folder.file:
         if config.get("add_bos_token") or config.get("added_tokens_decoder") or folder.locate("added_tokens.json"):
             warn(f"{folder} is read without the added tokens and the BOS of its configs. For those, give its folder.")
-        return FolderReading()
+        return FolderConfig()
     if "added_tokens_decoder" not in config:
         config |= folder.json("special_tokens_map.json")
     kind = _class_name(folder, config)
     if not (config or kind or folder.locate("added_tokens.json")):
-        return FolderReading()
+        return FolderConfig()
     if kind not in (*_CLASSES, *_PLAIN_CLASSES):
         warn(
             f"{folder} is for {kind}Tokenizer, which may add tokens and rules that its files do not state. "
             "For exactly its ids, give its tokenizer.json, which `save_pretrained` of transformers writes."
         )
     model = PieceModel(data)
-    config = (_CLASSES.get(kind) or _own_frame(model)) | config
+    config = (_CLASSES.get(kind) or _own_bos_and_eos(model)) | config
     try:
         named = _named_tokens(config)
         tokens = _numbered(model, kind, config, named, _declared_tokens(folder, config))
@@ -103,9 +102,9 @@ def read_folder(folder: ModelFiles, data: bytes, for_chat: bool, warn: Callable[
     adds_bos = config.get("add_bos_token") and kind != "T5"  # That class ignores the key.
     bos_token = texts.get("bos_token") if adds_bos else None
     if _changes_text(additions, model) or (for_chat and _changes_chats(additions)):
-        return FolderReading(texts, bos_token, additions=additions)
+        return FolderConfig(texts, bos_token, additions=additions)
     appended = tuple(token.content for token_id, token in tokens.items() if token_id >= len(model.pieces))
-    return FolderReading(texts, bos_token, appended)
+    return FolderConfig(texts, bos_token, appended)
 
 
 def _class_name(folder: ModelFiles, config: Mapping[str, Any]) -> str:
@@ -124,7 +123,7 @@ def _class_name(folder: ModelFiles, config: Mapping[str, Any]) -> str:
     return "T5" if name == "MT5" else name
 
 
-def _own_frame(model: PieceModel) -> dict[str, Any]:
+def _own_bos_and_eos(model: PieceModel) -> dict[str, Any]:
     controls = {piece.text for piece in model.pieces if piece.type is PieceType.CONTROL}
     frame = {"bos_token": model.bos_piece, "eos_token": model.eos_piece}
     return {key: text for key, text in frame.items() if text in controls}

@@ -1,13 +1,17 @@
-"""Read and change a `.model` file, which is a protobuf message.
+"""Read and change a `.model` file, and `additions.json`, which records what a folder's configs change about it.
 
-Fields go by their numbers in sentencepiece_model.proto: its generated module needs a newer protobuf than Beam allows.
+A `.model` is a protobuf message. Its fields are read by their numbers in sentencepiece_model.proto, because the
+generated module needs a newer protobuf than Beam allows. docs/format.md specifies `additions.json`.
 """
 
 import struct
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from schemas.manifest import TokenId
+from schemas.stored import Frozen
 
 SPACE = "\u2581"
 
@@ -17,6 +21,10 @@ _MODEL_TYPE, _BYTE_FALLBACK, _BOS_PIECE, _EOS_PIECE = 3, 35, 46, 47  # Of the tr
 _CHARSMAP, _DUMMY_PREFIX, _SQUEEZES_SPACES = 2, 3, 4  # Of the normalizer.
 _BPE = 2
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
+
+# Added tokens cut a text into stretches. These get the model's dummy prefix: each one, each one that does not start
+# with a space, the first one unless it starts with a space, or none.
+DummyPrefix = Literal["each", "unspaced", "first", "none"]
 
 
 class PieceType(IntEnum):
@@ -131,3 +139,58 @@ def _write_number(number: int, value: int) -> bytes:
 
 def _write_sized(number: int, value: bytes) -> bytes:
     return _write_varint(number << 3 | _SIZED) + _write_varint(len(value)) + value
+
+
+class AddedToken(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """A token that is found in the raw text, or a special one, which only a chat template can write.
+
+    `lstrip` and `rstrip` take in the white space on one side. A `single_word` is not found inside a word.
+    """
+
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+    def __post_init__(self) -> None:
+        self.content.encode()  # JSON can spell a lone surrogate, which is no text.
+
+    @property
+    def has_rules(self) -> bool:
+        return self.lstrip or self.rstrip or self.single_word
+
+
+class Additions(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """`tokens` are in the order of their ids. Those beyond the model's follow it with no gap.
+
+    `keeps_spaces` switches off the model's removal of extra spaces.
+    """
+
+    tokens: dict[TokenId, AddedToken] = {}
+    dummy_prefix: DummyPrefix = "each"
+    keeps_spaces: bool = False
+
+    def applied_to(self, data: bytes) -> bytes:
+        """Change a model so that its pieces have the tokens' names, and no text gives a special one."""
+        if self.tokens:
+            data = self._with_tokens(PieceModel(data))
+        if self.dummy_prefix == "none":
+            data = without_dummy_prefix(data)
+        return without_squeezing(data) if self.keeps_spaces else data
+
+    def _with_tokens(self, model: PieceModel) -> bytes:
+        changed = {}
+        for token_id, token in self.tokens.items():
+            if token_id >= len(model.pieces):
+                continue
+            piece = model.pieces[token_id]._replace(text=token.content)
+            if token.special and is_spelled(piece.text, piece.type):
+                piece = piece._replace(type=PieceType.CONTROL)
+            changed[token_id] = piece
+        return model.with_pieces(changed)
+
+
+def is_spelled(text: str, piece_type: PieceType) -> bool:
+    """Tell whether text gives this piece, and could do without it. A single character could not."""
+    return piece_type in (PieceType.NORMAL, PieceType.USER_DEFINED) and len(text) > 1

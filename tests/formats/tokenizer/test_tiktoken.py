@@ -10,8 +10,8 @@ import pytest
 import tiktoken
 from tiktoken_ext import openai_public
 
-from formats.tokenizer.ranked.ranks_file import PATTERNS, PUBLISHED
 from formats.tokenizer.resolve import resolve_tokenizer
+from formats.tokenizer.tiktoken import PATTERNS, PUBLISHED
 from schemas.errors import TokenizerError
 from tests.support.commands import pack, pack_arguments, spawn
 from tests.support.files import TOKENIZER, documents_of, put, stories

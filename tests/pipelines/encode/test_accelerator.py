@@ -9,12 +9,9 @@ import pytest
 
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.engines import is_fast_api
-from formats.tokenizer.ranked.convert import BYTE_LETTERS, for_oniguruma
-from formats.tokenizer.ranked.ranks_file import PATTERNS
 from formats.tokenizer.resolve import resolve_tokenizer
-from pipelines.encode.accelerator import Accelerator, load_accelerator, try_accelerator
-from pipelines.encode.accelerator.giga import Gigatoken
-from pipelines.encode.accelerator.translation import translate
+from formats.tokenizer.tiktoken import BYTE_LETTERS, PATTERNS, for_oniguruma
+from pipelines.encode.accelerator import Accelerator, Gigatoken, load_accelerator, translate, try_accelerator
 from pipelines.encode.choice import choose_accelerator
 from schemas.pack import PackConfig
 from tests.support.files import SENTENCEPIECE, TOKENIZER, put, stories

@@ -249,7 +249,7 @@ def test_a_rerun_redoes_an_older_encoding_says_why_and_keeps_the_old_version(tmp
     source, flags = put(tmp_path / "a.jsonl", [TOOL_CHAT]), flags_for(tmp_path, FULL)
     with monkeypatch.context() as older:
         older.setattr(ChatEncoder, "version", 1)
-        older.setattr("pipelines.encode.conversations._TOOL_FIELDS", ())
+        older.setattr("pipelines.encode.chat._TOOL_FIELDS", ())
         old = pack(source, tmp_path / "out", *flags).json["id"]
     rerun = pack(source, tmp_path / "out", *flags)
     assert rerun.json["tasks"] == {"run": 1, "reused": 0}

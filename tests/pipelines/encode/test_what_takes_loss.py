@@ -8,8 +8,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from pipelines.encode.chat import ConversationReader
 from pipelines.encode.choice import choose_recipe
-from pipelines.encode.conversations import ConversationReader
 from pipelines.read.records import BadRecord
 from schemas.pack import PackConfig
 from tests.support.chats import FULL, answer, flags_for, packed, question, spelled, system

@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 
 from formats.tokenizer.resolve import resolve_tokenizer
-from formats.tokenizer.sentence_piece import parts
+from formats.tokenizer.sentence_piece import engine
 from tests.support.commands import pack
 from tests.support.files import CHATML_FLAGS, ROOT, SENTENCEPIECE, put, stories
 from tests.support.sentence_pieces import LIKE_LLAMA, LIKE_T5, trained_model
@@ -55,12 +55,12 @@ def test_the_ids_are_the_librarys_wherever_the_text_is_cut(tmp_path, monkeypatch
     library = sentencepiece.SentencePieceProcessor(model_proto=model)
     tokenizer = resolve_tokenizer(str(put(tmp_path / "own.model", model)))
     words = [*stories(1)[0].split(), *" " * 30, *AWKWARD]
-    monkeypatch.setattr(parts, "WHOLE_UP_TO", 0)
+    monkeypatch.setattr(engine, "WHOLE_UP_TO", 0)
     for _ in range(60):
-        monkeypatch.setattr(parts, "PART", rng.randint(1, 9))
+        monkeypatch.setattr(engine, "PART", rng.randint(1, 9))
         text = "".join(rng.choices(words, k=100))
         assert tokenizer.encode(text).tolist() == library.encode(text), text
-    assert parts.PartEncoder(model).longest_part(text * 5) < len(text), "it was not cut"
+    assert engine.PartEncoder(model).longest_part(text * 5) < len(text), "it was not cut"
 
 
 @pytest.mark.parametrize("kind", ["text", "pairs", "chat"])
