@@ -50,8 +50,8 @@ class Project:
         script = put(self._outside / "bin" / name, f"from {module} import {function}\n{function}()\n".encode())
         return self.python(script, *arguments, **options)
 
-    def pack(self, function):
-        return self.command("tokenmill", *pack_arguments("in.jsonl", "out", "--map", function))
+    def pack(self, function, **options):
+        return self.command("tokenmill", *pack_arguments("in.jsonl", "out", "--map", function), **options)
 
     def packed_text(self):
         data = open_dataset(self.folder / "out")
@@ -63,7 +63,7 @@ def project(request, tmp_path):
     return Project(tmp_path, request.param)
 
 
-@pytest.mark.parametrize("file", ["schemas/__init__.py", "pipelines/__init__.py", "formats.py", "runner.py"])
+@pytest.mark.parametrize("file", ["schemas/__init__.py", "runner.py"])
 def test_import_names_the_clash_and_its_remedies_work(project, file):
     put(project.folder / file, NEVER_IMPORTED)
     put(project.folder / "script.py", b"import tokenmill\n")

@@ -88,6 +88,16 @@ def test_ranks_in_any_order_give_tiktokens_ids(tmp_path, seed):
     assert differing(tokenizer, ranks, r"\S+|\s+", samples) == []
 
 
+def test_an_encodings_name_gives_tiktokens_ids_and_special_token(monkeypatch):
+    ranks, pattern = ranks_of(TOKENIZER), PATTERNS["cl100k_base"]
+    specials = {"<|endoftext|>": len(ranks)}
+    encoding = tiktoken.Encoding("cl100k_base", pat_str=pattern, mergeable_ranks=ranks, special_tokens=specials)
+    monkeypatch.setattr(tiktoken, "get_encoding", {"cl100k_base": encoding}.get)
+    tokenizer = resolve_tokenizer("cl100k_base")
+    assert (differing(tokenizer, ranks, pattern, texts(100)), tokenizer.info.eos_id) == ([], len(ranks))
+
+
+@pytest.mark.slow
 @pytest.mark.hub
 def test_gpt2s_ranks_pack_as_a_file_and_by_name_and_decode_without_either(hub, tmp_path):
     ranks, samples = ranks_of(hub("openai-community/gpt2")), texts(300)

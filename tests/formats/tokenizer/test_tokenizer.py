@@ -146,7 +146,7 @@ def test_an_exported_tokenizer_keeps_ids_and_lower_casing(tmp_path, path):
     [
         ("openai-community/gpt2", None, 50256),
         ("google-t5/t5-small", None, 1),
-        ("FacebookAI/xlm-roberta-base", 0, 2),
+        pytest.param("FacebookAI/xlm-roberta-base", 0, 2, marks=pytest.mark.slow),
         ("sentence-transformers/all-MiniLM-L6-v2", 101, 102),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", None, 2),
     ],

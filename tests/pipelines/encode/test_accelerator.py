@@ -3,7 +3,9 @@
 import json
 import random
 import unicodedata
+from functools import cache
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -11,10 +13,11 @@ from formats.tokenizer import Tokenizer
 from formats.tokenizer.engines import is_fast_api
 from formats.tokenizer.resolve import resolve_tokenizer
 from formats.tokenizer.tiktoken import BYTE_LETTERS, PATTERNS, for_oniguruma
+from formats.tokenizer.tokenizer import make_engine
 from pipelines.encode.accelerator import Accelerator, Gigatoken, load_accelerator, translate, try_accelerator
 from pipelines.encode.choice import choose_accelerator
 from schemas.pack import PackConfig
-from tests.support.files import SENTENCEPIECE, TOKENIZER, put, stories
+from tests.support.files import SENTENCEPIECE, TOKENIZER, stories
 
 LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
 LLAMA3 += r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -72,20 +75,35 @@ FRAGMENTS = [
 EVERY_CHARACTER = [chr(point) for point in [*range(0xD800), *range(0xE000, 0x20100), *range(0x32300, 0x33500)]]
 
 
-def shaped(tmp_path, changes, think=None):
-    """A tokenizer in which any two bytes merge, in a seeded order, so that a cut in another place gives other ids."""
+@cache
+def merging_any_two_bytes():
+    """A model in which any two bytes merge, in a seeded order, so that a cut in another place gives other ids."""
     used = sorted({*"".join(FRAGMENTS).encode(), *b"1tA", *range(0x80, 0xF5)})
     merges = [[BYTE_LETTERS[left], BYTE_LETTERS[right]] for left in used for right in used]
     random.Random(0).shuffle(merges)
     vocab = {token: number for number, token in enumerate([*BYTE_LETTERS, *map("".join, merges), "unmerged"])}
+    return {"type": "BPE", "vocab": vocab, "merges": merges}
+
+
+def shaped(changes, think=None):
+    """A tokenizer with that model and these changes to its JSON. `think` changes its one ordinary added token."""
+    return _shaped(json.dumps([changes, think or {}]))
+
+
+@cache
+def _shaped(arguments):
+    changes, think = json.loads(arguments)
     spec = json.loads(TOKENIZER.read_text()) | changes
-    spec["model"] = {"type": "BPE", "vocab": vocab, "merges": merges} | changes.get("model", {})
-    end = spec["added_tokens"][0] | {"id": len(vocab), "content": "<|endoftext|>", "normalized": False}
-    spec["added_tokens"] = [end, end | {"id": len(vocab) + 1, "content": "<think>", "special": False} | (think or {})]
+    spec["model"] = merging_any_two_bytes() | changes.get("model", {})
+    size = len(spec["model"]["vocab"])
+    end = spec["added_tokens"][0] | {"id": size, "content": "<|endoftext|>", "normalized": False}
+    spec["added_tokens"] = [end, end | {"id": size + 1, "content": "<think>", "special": False} | think]
     spec["post_processor"] = None
-    return resolve_tokenizer(str(put(tmp_path / "own.json", json.dumps(spec).encode())), add_tokens=["<new>"])
+    files = {"tokenizer.json": msgspec.json.encode(spec)}
+    return Tokenizer.create(files, make_engine(files, ["<new>"], False), added_tokens=("<new>",), eos_id=size)
 
 
+@cache
 def mixed_texts(count):
     rng = random.Random(0)
     return ["".join(rng.choices(FRAGMENTS, k=rng.randint(1, 12))) for _ in range(count)]
@@ -105,16 +123,18 @@ def handed_back(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_each_shape_gets_the_references_ids_on_mixed_scripts_marks_and_spelled_tokens(shape, tmp_path, handed_back):
-    tokenizer, texts = shaped(tmp_path, SHAPES[shape]), mixed_texts(5000)
+def test_each_shape_gets_the_references_ids_on_mixed_scripts_marks_and_spelled_tokens(shape, handed_back):
+    tokenizer, texts = shaped(SHAPES[shape]), mixed_texts(5000)
     assert differing(try_accelerator(tokenizer, stories(5)), tokenizer, texts) == []
     assert len(handed_back) < 0.6 * len(texts)
 
 
+@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("shape", ["llama3", "qwen2", "smollm2", "o200k", "deepseek"])
-def test_every_character_gets_the_references_ids_and_few_are_left_to_it(shape, tmp_path, handed_back):
-    tokenizer = shaped(tmp_path, SHAPES[shape])
-    texts = [f"{letter}Z's9{letter}  {letter}{letter}'t\u0301{letter}\u0323-{letter}" for letter in EVERY_CHARACTER]
+def test_every_character_gets_the_references_ids_and_few_are_left_to_it(shape, stride, handed_back):
+    tokenizer = shaped(SHAPES[shape])
+    letters = EVERY_CHARACTER[::stride]
+    texts = [f"{letter}Z's9{letter}  {letter}{letter}'t\u0301{letter}\u0323-{letter}" for letter in letters]
     assert differing(Accelerator(tokenizer), tokenizer, texts) == []
     # Digits of other scripts are left where digits are split first, and new marks under NFC.
     known = [text[0] for text in handed_back if unicodedata.category(text[0])[0] not in "CNM"]
@@ -122,15 +142,15 @@ def test_every_character_gets_the_references_ids_and_few_are_left_to_it(shape, t
 
 
 @pytest.mark.parametrize("shape", ["gpt2", "llama3", "qwen2", "smollm2", "o200k"])
-def test_emoji_newer_letters_and_text_that_is_not_in_nfc_stay_with_gigatoken(shape, tmp_path, handed_back):
+def test_emoji_newer_letters_and_text_that_is_not_in_nfc_stay_with_gigatoken(shape, handed_back):
     texts = ["ok 😀🥰🫠🩷 🇺🇦", "₹5 ₿", "ẞ ߒߞߏ ⵜⴰⵎⴰⵣⵉⵖⵜ ᱥᱟᱱᱛᱟᱲᱤ ൽ", "Vie\u0323\u0302t \u095b \u1112\u1161\u11ab"]
-    tokenizer = shaped(tmp_path, SHAPES[shape])
+    tokenizer = shaped(SHAPES[shape])
     assert differing(Accelerator(tokenizer), tokenizer, texts) == []
     assert handed_back == []
 
 
-def test_gigatoken_alone_would_get_disputed_characters_wrong(tmp_path):
-    tokenizer = shaped(tmp_path, SHAPES["qwen2"])
+def test_gigatoken_alone_would_get_some_characters_wrong():
+    tokenizer = shaped(SHAPES["qwen2"])
     alone = Gigatoken(translate(tokenizer.files["tokenizer.json"], ["<new>"]).json)
     texts = ["a\u088f's", "a\u0c5c's"]  # Letters of Unicode 17.
     assert differing(alone, tokenizer, texts) == texts
@@ -139,7 +159,12 @@ def test_gigatoken_alone_would_get_disputed_characters_wrong(tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"]
+    "name",
+    [
+        "openai-community/gpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.slow),
+    ],
 )
 def test_published_tokenizers_get_the_references_ids(name, hub):
     """SmolLM2 has no token for some control bytes. SmolLM3 has Llama 3's vocabulary and pattern."""
@@ -161,19 +186,19 @@ def test_published_tokenizers_get_the_references_ids(name, hub):
         {"pre_tokenizer": BYTE_LEVEL | {"use_regex": False}},
     ],
 )
-def test_any_other_shape_is_refused_whatever_the_sample(changes, tmp_path, monkeypatch):
-    tokenizer = shaped(tmp_path, changes)
+def test_any_other_shape_is_refused_whatever_the_sample(changes, monkeypatch):
+    tokenizer = shaped(changes)
     monkeypatch.setattr(Tokenizer, "is_encoded_by", lambda self, encode: bool(encode(["a"])))
     assert load_accelerator(tokenizer) is None
-    assert load_accelerator(shaped(tmp_path, SHAPES["gpt2"]))
+    assert load_accelerator(shaped(SHAPES["gpt2"]))
 
 
 @pytest.mark.parametrize(
     ("shape", "size", "beats_1_0"), [("qwen2", 10**9, True), ("qwen2", 10**6, False), ("smollm2", 10**9, False)]
 )
-def test_pack_chooses_it_where_it_beats_the_installed_library(shape, size, beats_1_0, tmp_path):
+def test_pack_chooses_it_where_it_beats_the_installed_library(shape, size, beats_1_0):
     config = PackConfig(inputs=("in.jsonl",), output="out", tokenizer="any")
-    chosen = choose_accelerator(config, shaped(tmp_path, SHAPES[shape]), stories(5), size)
+    chosen = choose_accelerator(config, shaped(SHAPES[shape]), stories(5), size)
     assert bool(chosen) == (beats_1_0 or not is_fast_api())
 
 
@@ -187,19 +212,17 @@ def test_pack_chooses_it_where_it_beats_the_installed_library(shape, size, beats
         {"type": "Sequence", "pretokenizers": None},
     ],
 )
-def test_a_pre_tokenizer_that_omits_a_setting_is_left_to_the_library(pre_tokenizer, tmp_path):
+def test_a_pre_tokenizer_that_omits_a_setting_is_left_to_the_library(pre_tokenizer):
     config = PackConfig(inputs=("in.jsonl",), output="out", tokenizer="any")
-    tokenizer = shaped(tmp_path, {"pre_tokenizer": pre_tokenizer})
+    tokenizer = shaped({"pre_tokenizer": pre_tokenizer})
     assert choose_accelerator(config, tokenizer, stories(5), 10**9) is None
 
 
-def test_it_is_not_used_where_it_cannot_load_or_differs(tmp_path, monkeypatch):
+def test_it_is_not_used_where_it_cannot_load_or_differs(monkeypatch):
     assert try_accelerator(resolve_tokenizer(str(SENTENCEPIECE)), stories(5)) is None
     assert try_accelerator(resolve_tokenizer(str(TOKENIZER), lowercase=True), stories(5)) is None
-    assert try_accelerator(shaped(tmp_path, SHAPES["qwen2"], think={"normalized": True}), []) is None
-    assert (
-        try_accelerator(shaped(tmp_path, SHAPES["gpt2"], think={"single_word": True, "content": "think"}), []) is None
-    )
+    assert try_accelerator(shaped(SHAPES["qwen2"], think={"normalized": True}), []) is None
+    assert try_accelerator(shaped(SHAPES["gpt2"], think={"single_word": True, "content": "think"}), []) is None
     honest = Accelerator.encode
     monkeypatch.setattr(
         Accelerator, "encode", lambda self, texts: honest(self, [text.replace("otter", "heron") for text in texts])

@@ -18,6 +18,7 @@ from tests.support.chats import (
     TOOLS,
     answer,
     call,
+    encoded,
     flags_for,
     packed,
     question,
@@ -62,7 +63,7 @@ def test_each_layout_of_a_tool_conversation_gives_the_same(tmp_path):
 
 def test_a_part_with_text_needs_no_type_and_an_image_is_refused(tmp_path):
     parts = [{"text": "a", "type": None}, {"text": "b", "language": "en"}]
-    (text,) = packed(tmp_path, [{"messages": [question("q"), answer(parts)]}], template=BARE)
+    (text,) = encoded([{"messages": [question("q"), answer(parts)]}], template=BARE)
     assert text.endswith("assistant:«ab<|im_end|>»")
     source = put(tmp_path / "b.jsonl", [{"messages": [question([{"type": "image", "text": ""}]), answer("a")]}])
     pack(source, tmp_path / "image", *flags_for(tmp_path, BARE)).refused("line 1", "a part of type 'image'")
@@ -71,12 +72,12 @@ def test_a_part_with_text_needs_no_type_and_an_image_is_refused(tmp_path):
 def test_parquet_gives_what_the_same_records_give_as_jsonl(tmp_path):
     records, file = [TOOL_CHAT, with_arguments({"days": 2}), {"messages": TWO_ANSWERS, "tools": None}], io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
-    assert packed(tmp_path / "parquet", file.getvalue(), name="a.parquet") == packed(tmp_path, records)
+    assert packed(tmp_path / "parquet", file.getvalue(), name="a.parquet") == encoded(records)
 
 
-def test_a_template_that_wants_arguments_as_text_gets_them_encoded_once(tmp_path):
+def test_a_template_that_wants_arguments_as_text_gets_them_encoded_once():
     template = FULL.replace("{{ c.function.arguments | tojson }}", "{{ '' + c.function.arguments }}")
-    assert packed(tmp_path, [TOOL_CHAT, with_arguments('{"city": "Oslo"}')], template=template) == [TOOL_TEXT] * 2
+    assert encoded([TOOL_CHAT, with_arguments('{"city": "Oslo"}')], template=template) == [TOOL_TEXT] * 2
 
 
 def test_alpaca_and_prompts_with_completions_are_chats(tmp_path):
@@ -103,35 +104,30 @@ def test_alpaca_and_prompts_with_completions_are_chats(tmp_path):
     ],
     ids=["reasoning", "not what the prompt supplies", "tags decide"],
 )
-def test_where_loss_starts_and_ends(tmp_path, template, expected):
-    (text,) = packed(
-        tmp_path,
-        [{"messages": [question("q"), answer("a", thinking="why")]}],
-        "--on-dropped-content",
-        "warn",
-        template=template,
-    )
+def test_where_loss_starts_and_ends(template, expected):
+    (text,) = encoded([{"messages": [question("q"), answer("a", thinking="why")]}], template, dropped=["text"])
     assert text.endswith(expected)
     assert text.count("«") == 1
 
 
 @pytest.mark.parametrize(
-    ("flags", "weight", "learned"),
+    ("train_on", "weight", "learned"),
     [
-        ((), 1, "user:q| <>assistant:«a|» <>user:r| <>assistant:«b|» "),
-        ((), 0, "user:q| <>assistant:a| <>user:r| <>assistant:«b|» "),
-        (("--train-on", "last"), 1, "user:q| <>assistant:a| <>user:r| <>assistant:«b|» "),
-        (("--train-on", "all"), 1, "user:q| <>assistant:a| <>user:r| <>assistant:b| »"),
+        (None, 1, "user:q| <>assistant:«a|» <>user:r| <>assistant:«b|» "),
+        (None, 0, "user:q| <>assistant:a| <>user:r| <>assistant:«b|» "),
+        ("last", 1, "user:q| <>assistant:a| <>user:r| <>assistant:«b|» "),
+        ("all", 1, "user:q| <>assistant:a| <>user:r| <>assistant:b| »"),
     ],
 )
-def test_weights_and_train_on(tmp_path, flags, weight, learned):
+def test_weights_and_train_on(tmp_path, train_on, weight, learned):
     messages = [question("q"), answer("a", weight=weight), *TWO_ANSWERS[2:]]
-    (text,) = packed(tmp_path, [{"messages": messages}], *flags)
+    records = [{"messages": messages}]
+    (text,) = packed(tmp_path, records, "--train-on", train_on) if train_on else encoded(records)
     assert text.replace("<|im_end|>", "|").replace("<|im_start|>", "<>").partition("<>")[2] == learned
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_conversation_has_loss_on_its_answers_alone(tmp_path, seed):
+def test_any_conversation_has_loss_on_its_answers_alone(seed):
     rng, records, expected = random.Random(seed), [], []
     words = ["otter", "assistant:", "user:", "7", "\n", " ", "<think>", "{{ x }}", "the same"]
     for _ in range(40):
@@ -141,7 +137,7 @@ def test_any_conversation_has_loss_on_its_answers_alone(tmp_path, seed):
         expected.append(
             "".join(f"<|im_start|>user:{q}<|im_end|><|im_start|>assistant:«{a}<|im_end|>»" for q, a in exchanges)
         )
-    assert packed(tmp_path, records, template=BARE) == expected
+    assert encoded(records, BARE) == expected
 
 
 def test_a_records_variables_win_over_the_flag(tmp_path):
@@ -188,7 +184,7 @@ def test_chatml_writes_tools_calls_and_reasoning(tmp_path):
     assert first == f"<|im_start|>system\n{tools}{asked}«{oslo}{end}"
     calls = f"{oslo}\n{oslo.replace('Oslo', '京都')}"
     assert second == f"<|im_start|>system\ns\n\n{tools}{asked}«<think>\nwhy\n</think>\n\nLet me see.\n{calls}{end}"
-    assert [plain] == packed(tmp_path / "plain", records[2:], template=PLAIN_CHATML)
+    assert [plain] == encoded(records[2:], PLAIN_CHATML)
 
 
 def test_a_dataset_of_the_earlier_chatml_can_be_packed_again(tmp_path, monkeypatch):

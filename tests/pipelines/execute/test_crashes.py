@@ -13,6 +13,8 @@ from tests.support.files import STORIES, put
 from tests.support.forks import fork
 from tokenmill import open_dataset
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ("--task-size", "200kB", "--workers", 2, "--engine", "reference")
 TASKS = 1 + 82
 

@@ -89,13 +89,16 @@ def test_an_upload_that_fails_stops_its_task_and_leaves_nothing(s3, s3_server, t
     assert not list(tmp_path.glob(".partial-*"))
 
 
+@pytest.mark.slow
 def test_a_users_function_stays_on_the_main_thread_of_a_worker(s3, tmp_path, monkeypatch, in_processes):
     source = "import threading\ndef check(record):\n    assert threading.current_thread() is threading.main_thread()\n"
     put(tmp_path / "on_main.py", f"{source}    return record\n".encode())
     monkeypatch.syspath_prepend(tmp_path)
-    assert pack(STORIES, f"{s3}/out", *FLAGS, "--map", "on_main:check").json["documents"] == 1000
+    source = put(tmp_path / "in.jsonl", stories(400))
+    assert pack(source, f"{s3}/out", *FLAGS, "--map", "on_main:check").json["documents"] == 400
 
 
+@pytest.mark.slow
 def test_a_bad_record_in_one_of_a_workers_tasks_stops_the_job_with_its_place(s3, in_processes):
     storage.write(f"{s3}/in.jsonl", jsonl(stories(500)) + b"{broken\n" + jsonl(stories(500)))
     pack(f"{s3}/in.jsonl", f"{s3}/out", *FLAGS).refused("in.jsonl, line 501", "not valid JSON")

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,6 +38,7 @@ def test_every_bundle_replayed(local, tmp_path, workers, monkeypatch):
     assert list(Counter(runs).values()) == [2] * local["tasks"]["run"]
 
 
+@pytest.mark.slow
 def test_the_portable_runner_whose_path_dataflow_takes(local, tmp_path):
     beam = ("--", "--runner=PortableRunner", "--job_endpoint=embed", "--environment_type=LOOPBACK")
     assert fork("tokenmill", *pack_arguments(STORIES, tmp_path / "out", *FLAGS, *beam)).finish().json == local
@@ -46,6 +48,7 @@ def test_the_portable_runner_whose_path_dataflow_takes(local, tmp_path):
     assert failed.err.splitlines()[-1].startswith(f"error: {broken}, line 2: it is not valid JSON")
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path, dask_cluster):
     def count_receipts(dask_worker):
         from pipelines.job import worker
@@ -64,6 +67,7 @@ def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path, dask
     assert count_words(tmp_path, ["a b", "b"], beam[1:]).counts == {"a": 1, "b": 2}
 
 
+@pytest.mark.slow
 def test_a_job_warns_of_dask_workers_that_profile_on_an_old_python(tmp_path, dask_cluster, monkeypatch):
     def claim_to_profile():
         import dask
@@ -81,6 +85,14 @@ def test_a_job_warns_of_dask_workers_that_profile_on_an_old_python(tmp_path, das
     assert "may hang" not in warnings_if_safe_from(sys.version_info[:3])
 
 
+def test_only_dask_workers_that_profile_on_an_old_python_are_counted():
+    answers = {"old": ((3, 11, 7), True), "not profiling": ((3, 11, 7), False), "new": ((3, 11, 12), True)}
+    client, warnings = SimpleNamespace(run=lambda function, on_error: answers), []
+    runners.warn_of_deadlocks(client, SimpleNamespace(warn=warnings.append))
+    assert ["it is on in 1 such worker." in warning for warning in warnings] == [True]
+
+
+@pytest.mark.slow
 def test_the_dask_graph_grows_with_the_tasks_and_no_faster(tmp_path, monkeypatch):
     """The job has three stages, so it gathers twice. Its graph is counted as the runner submits it."""
     import dask

@@ -63,16 +63,20 @@ def test_the_ids_are_the_librarys_wherever_the_text_is_cut(tmp_path, monkeypatch
     assert engine.PartEncoder(model).longest_part(text * 5) < len(text), "it was not cut"
 
 
+@pytest.mark.parametrize("size", ["170.0 kB", pytest.param("17.0 MB", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["text", "pairs", "chat"])
-def test_a_unigram_model_stops_at_a_text_over_the_limit_and_says_how_to_raise_it(tmp_path, kind):
+def test_a_unigram_model_stops_at_a_text_over_the_limit_and_says_how_to_raise_it(tmp_path, monkeypatch, kind, size):
     def record(text):
         chat = [{"role": "assistant", "content": text}]
         return {"text": {"text": text}, "pairs": {"inputs": "a", "targets": text}, "chat": {"messages": chat}}[kind]
 
-    path = put(tmp_path / "a.jsonl", [record("otter"), record("the otter " * 1_700_000)])
+    repeats, flags = 1_700_000, ("--kind", kind, *CHATML_FLAGS, "--on-error", "skip")
+    if size == "170.0 kB":
+        monkeypatch.setattr("pipelines.encode.encoder._LEAST_UNCUT_LIMIT", 0)
+        repeats, flags = 17_000, (*flags, "--max-record-size", "2MB")
+    path = put(tmp_path / "a.jsonl", [record("otter"), record("the otter " * repeats)])
     model = put(tmp_path / "own.model", trained_model(**LIKE_T5))
-    flags = ("--kind", kind, *CHATML_FLAGS, "--on-error", "skip")
-    result = pack(path, tmp_path / "out", *flags, tokenizer=model).refused("a.jsonl, line 2", "17.0 MB", "shorter")
+    result = pack(path, tmp_path / "out", *flags, tokenizer=model).refused("a.jsonl, line 2", size, "shorter")
     if kind == "text":
         enough = result.err.rpartition("--max-record-size to ")[2].strip(".\n")
         assert pack(path, tmp_path / "out", *flags, "--max-record-size", enough, tokenizer=model).json["documents"] == 2
