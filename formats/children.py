@@ -22,11 +22,15 @@ from typing import Any
 
 import msgspec
 
-from formats.imports import IMPORT_OUR_PACKAGES
 from schemas import errors
 
 RESULT = "result"
 _POLL_SECONDS = 0.5
+_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+# A child runs this first, so that a user's own `schemas` or `pipelines` on its path cannot hide ours.
+_IMPORT_OUR_PACKAGES = (
+    f"import sys; sys.path.insert(0, {_ROOT!a}); import schemas, formats, pipelines, runner; del sys.path[0]"
+)
 
 OnEvent = Callable[[str, Any], None]
 
@@ -54,7 +58,7 @@ class Child:
         with child_requests, child_answers:
             descriptors = child_requests.fileno(), child_answers.fileno()
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"{IMPORT_OUR_PACKAGES}; {code}", *map(str, descriptors)],
+                [sys.executable, "-P", "-c", f"{_IMPORT_OUR_PACKAGES}; {code}", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env={**env, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

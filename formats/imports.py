@@ -16,9 +16,6 @@ from pathlib import Path
 _PACKAGES = ("schemas", "formats", "pipelines", "runner")
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
-# The first statements of a child process. They find this copy of our packages, whatever else is on its path.
-IMPORT_OUR_PACKAGES = f"import sys; sys.path.insert(0, {_ROOT!a}); import {', '.join(_PACKAGES)}; del sys.path[0]"
-
 
 @contextlib.contextmanager
 def importing_from(folder: str) -> Iterator[None]:
