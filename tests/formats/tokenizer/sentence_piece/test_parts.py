@@ -43,7 +43,7 @@ def test_a_large_document_takes_under_ten_times_its_size():
     "options",
     [
         LIKE_LLAMA,
-        NORMALIZING,
+        pytest.param(NORMALIZING, marks=pytest.mark.slow),  # It lists the 225,000 rules of NFKC.
         PLAIN | {"add_dummy_prefix": False},
         PLAIN | {"treat_whitespace_as_suffix": True},
         PLAIN | {"split_by_whitespace": False},
