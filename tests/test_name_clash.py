@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 
-from tests.support.commands import Result, pack_arguments
+from tests.support.commands import Result, pack, pack_arguments
 from tests.support.files import ROOT, put
 from tokenmill import open_dataset
 
@@ -110,5 +110,35 @@ def test_the_command_maps_with_a_module_that_lies_beside_clashing_ones(tmp_path)
     for file in ("schemas/__init__.py", "formats/documents.py", "pipelines/__init__.py", "runner.py"):
         put(project.folder / file, NEVER_IMPORTED)
     put(project.folder / "mine.py", b"import tokenmill\n" + SHOUT)
-    assert project.pack("mine:fix").ok
+    assert project.pack("mine:fix", path=["."]).ok
     assert project.packed_text() == "AN OTTER"
+    assert project.command("runner", "--help", path=["."]).ok
+
+
+def test_a_function_may_live_in_and_import_the_users_own_packages_and_its_edits_count(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    put(tmp_path / "pipelines/__init__.py", b'"""Ours."""\n')
+    put(tmp_path / "pipelines/clean.py", b"from schemas.words import WORD\nfix = lambda record: {'text': WORD}\n")
+    source = put(tmp_path / "in.jsonl", ["a"])
+    for word in ("otter", "heron"):  # Python takes a .pyc for current if the source has the same size and second.
+        os.utime(put(tmp_path / "schemas/words.py", f"WORD = {word!r}".encode()), (1e9, 1e9))
+        assert pack(source, tmp_path / word, "--map", "pipelines.clean:fix").ok
+        data = open_dataset(tmp_path / word)
+        assert data.decode(data[0][:-1]) == word
+
+
+@pytest.mark.parametrize(
+    ("file", "function"),
+    [
+        ("pipelines/read.py", "pipelines.read:fix"),
+        ("schemas/__init__.py", "mine:fix"),
+        pytest.param("runner.py", "runner:fix", marks=pytest.mark.slow),
+    ],
+)
+def test_a_function_that_ours_would_hide_is_refused_with_the_path_to_rename(tmp_path, monkeypatch, file, function):
+    monkeypatch.chdir(tmp_path)
+    put(tmp_path / file, SHOUT)
+    put(tmp_path / "mine.py", b"from schemas import fix\n")
+    result = pack(put(tmp_path / "in.jsonl", ["a"]), tmp_path / "out", "--map", function)
+    result.refused(f"hides {tmp_path / file.partition('/')[0]}. Rename that")

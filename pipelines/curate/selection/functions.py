@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from formats.hashes import hash_bytes
-from formats.imports import is_installed
+from formats.imports import explain_clash, is_installed
 from pipelines.read.records import BadRecord, describe
 from schemas.errors import SettingsError
 from schemas.quotes import quote
@@ -33,9 +33,9 @@ class UserFunction:
             source = self._source_of(module_name)
             self._call: Callable[[Any], Any] = operator.attrgetter(attribute)(importlib.import_module(module_name))
         except BaseException as error:
+            remedy = "Install its module on each worker, or run from the folder that has it."
             raise SettingsError(
-                f"--map {name} cannot be imported: {self._told(error)}. Install its module on each worker, "
-                "or run from the folder that has it."
+                f"--map {name} cannot be imported: {self._told(error)}. {explain_clash(module_name, error) or remedy}"
             ) from None
         if not callable(self._call):
             raise SettingsError(f"--map {name} is {describe(self._call)}. Name a function that takes a record.")

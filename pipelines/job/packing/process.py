@@ -20,7 +20,7 @@ import msgspec
 
 from formats import storage
 from formats.children import RESULT, Child, ChildFailedError
-from formats.imports import is_installed
+from formats.imports import allow_imports_from, is_installed, is_ours
 from formats.storage import urls
 from formats.storage.waiting import Wait
 from formats.text import visible
@@ -32,7 +32,6 @@ Send = Callable[[Any], None]
 
 # With a fixed seed, a set of texts has the same order in each process. And a process ends without flushing.
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
-_OUR_PACKAGES = ("schemas", "formats", "pipelines")
 _EXIT_SECONDS, _POLL_SECONDS = 2.0, 0.5
 
 
@@ -102,7 +101,7 @@ def _end(child: Child) -> None:
 
 def main() -> None:
     parent = set_up_process()
-    sys.path.append(os.getcwd())
+    allow_imports_from(os.getcwd())
     _distrust_bytecode()
 
     def work(name: str, arguments: list[Any]) -> Any:
@@ -125,7 +124,7 @@ def _distrust_bytecode() -> None:
     from_bytecode = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        if name.partition(".")[0] in _OUR_PACKAGES or (is_installed(loader.path) and not _was_edited(loader.path)):
+        if is_ours(loader.path) or (is_installed(loader.path) and not _was_edited(loader.path)):
             return from_bytecode(loader, name)
         return loader.source_to_code(loader.get_data(loader.path), loader.path)
 
