@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.measure import GPT2, HERE, Bench, Command, Finding, hub_file, ours, peer, run
 from benchmarks.packing import files_of, pack, tenth
-from pipelines.execute.child_worker import ALLOCATOR
+from pipelines.execute.pool import ALLOCATOR
 
 _STRIDE = 20  # datatrove takes over ten minutes to filter all the prose.
 _ITEMS, _ITEM_WORDS = 10_000, 40

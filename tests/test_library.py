@@ -19,7 +19,7 @@ import typer
 import pipelines.cli.commands
 import runner.cli.commands
 import tokenmill
-from pipelines.execute import beam_logs
+from pipelines.execute.runners import capturing_beam_logs
 from tests.support import commands
 from tests.support.commands import metrics
 from tests.support.files import ROOT, STORIES, TOKENIZER, put
@@ -172,7 +172,7 @@ def test_in_a_notebook_beams_interactive_environment_stays_off(corpus, tmp_path,
 def test_while_beam_runs_the_callers_log_records_go_where_they_would(monkeypatch, capsys):
     monkeypatch.setattr(logging.root, "handlers", [])
     beams = logging.LogRecord("root", logging.ERROR, "/lib/apache_beam/a.py", 1, "from Beam", (), None)
-    with beam_logs.contained((heard := []).append), beam_logs.contained(None):
+    with capturing_beam_logs((heard := []).append), capturing_beam_logs(None):
         logging.getLogger("caller").warning("from the caller")
         logging.root.handle(beams)
     assert (capsys.readouterr().err, heard, logging.root.handlers) == ("from the caller\n", ["from Beam"], [])

@@ -1,21 +1,25 @@
-"""Match bytes against tokens without spelling those.
+"""Match a text against tokens without decoding them.
 
 A *fit* is a token together with an offset into the query at which it agrees with the query, hanging over either end or
 not. Every match has a fit that covers any one byte of the query. So one pass looks for the few tokens that can cover
 the rarest byte, the *anchor*, and only their neighbours are looked at.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from formats.documents import Ids, Int64, Mask, offsets_of, spread
-from formats.tokenizer.spelling import Spelling
+from formats.tokenizer import Tokenizer
+from formats.tokenizer.spelling import Spelling, spelling_of
+from schemas.errors import SettingsError, TokenizerError
 
 _CHUNK = 1 << 19  # Tokens.
 # Nanoseconds, for a token: to compare it with one id, to look it up in a table, and to follow it up as a candidate.
 _COMPARING, _LOOKING_UP, _FOLLOWING = 0.1, 1.4, 50.0
+
+MOST_BYTES = 10_000
 
 
 class AnchorByte(NamedTuple):
@@ -185,3 +189,43 @@ def _places_of(anchor: AnchorByte, tokens: Ids) -> Int64:
         else:
             anchor.is_token.take(chunk, out=flags, mode="clip")
     return np.flatnonzero(is_candidate)
+
+
+def pattern_for(text: str, tokenizer: Tokenizer, dataset: str, warn: Callable[[str], None]) -> Pattern:
+    """Make the pattern of the bytes that a tokenizer's tokens spell for a user's text.
+
+    Searching for the text's own ids would miss most matches, since its edges merge with their neighbours. Its ids only
+    show what the tokenizer makes of it, such as lower case or one space for several.
+    """
+    _check(text)
+    if not tokenizer.files:
+        raise TokenizerError(f"{dataset} has no tokenizer, so it has no text. Import it again with --tokenizer.")
+    spelling, core = spelling_of(tokenizer), text.strip()
+    ids = tokenizer.encode(core).tolist()
+    if tokenizer.info.unk_id in ids:
+        warn(f"The tokenizer of {dataset} has no token for a part of TEXT, so the tokens may have lost it.")
+        return Pattern(text.encode(), spelling)
+    before, after = (text.partition(core)[::2]) if core else (text, "")
+    query = _spaces(before, tokenizer, spelling) + spelling.of(ids).strip(b" ") + _spaces(after, tokenizer, spelling)
+    if not query:
+        raise SettingsError(f"The tokenizer of {dataset} keeps nothing of TEXT. Give other words.")
+    return Pattern(query, spelling)
+
+
+def _check(text: str) -> None:
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise SettingsError("TEXT is not UTF-8, as the datasets' text is. Check the terminal's encoding.") from None
+    if size == 0:
+        raise SettingsError("TEXT is empty. Give the text to look for.")
+    if size > MOST_BYTES:
+        raise SettingsError(f"TEXT has {size:,} bytes, and the most is {MOST_BYTES:,}. Look for a part of it.")
+
+
+def _spaces(spaces: str, tokenizer: Tokenizer, spelling: Spelling) -> bytes:
+    """Spell white space as it is between two words. At a text's ends, many tokenizers drop it or add their own."""
+    if not spaces:
+        return b""
+    framed = spelling.of(tokenizer.encode(f"a{spaces}a")).strip(b" ")
+    return framed[1:-1] if framed[:1] == framed[-1:] == b"a" else spaces.encode()

@@ -6,9 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from pipelines.execute import beam_logs
 from pipelines.execute.pool import Pool
-from pipelines.execute.runners import RunnerChoice
+from pipelines.execute.runners import RunnerChoice, capturing_beam_logs
 from pipelines.execute.watch import watching
 from pipelines.job.files import collect
 from schemas.errors import TokenmillError
@@ -48,7 +47,7 @@ def launch(
     # Dataflow tells why a worker failed only through Beam's log.
     on_beam_warning = reporter.note if runner.name == "dataflow" else None
     pool = Pool(request.cores, processes, reporter, request.overlaps)
-    with contextlib.closing(pool), beam_logs.contained(on_beam_warning):
+    with contextlib.closing(pool), capturing_beam_logs(on_beam_warning):
         preparing = pool.prepare(request.preparer, request.arguments)
         if not processes:
             preparing.result()

@@ -19,7 +19,6 @@ import msgspec
 from formats import storage
 from formats.children import ChildFailedError, OnEvent, ProcessPool
 from formats.storage import urls
-from pipelines.execute.child_worker import ALLOCATOR
 from pipelines.job.files import PlanSlice
 from pipelines.job.process import set_up_process, start_process
 from pipelines.job.stage import ANY_CORE, Core, stages_of
@@ -29,6 +28,8 @@ from schemas.job import Job, Task
 from schemas.reporter import Progress, Reporter
 from schemas.stored import load
 
+# glibc then reuses freed buffers. Fresh ones cost a page fault for each 4 kB, a fifth of the CPU time.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _OVERLAPPING_TASKS = 3  # In one process: one has the core, one uploads, and one begins to read.
 _EXIT_SECONDS = 2.0
 

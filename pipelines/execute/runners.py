@@ -1,7 +1,9 @@
-"""Beam's runners: choose one from the options after `--`, and name all that it lacks before anything is submitted."""
+"""Beam's runners: choose one from the options after `--`, check what it needs, and handle its warnings and logs."""
 
+import contextlib
+import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,3 +125,40 @@ def _python_and_profiling() -> tuple[tuple[int, int, int], bool]:
     import dask
 
     return sys.version_info[:3], bool(dask.config.get("distributed.worker.profile.enabled"))
+
+
+class _BeamLogHandler(logging.Handler):
+    def __init__(self, on_beam_warning: Callable[[str], None] | None) -> None:
+        super().__init__(logging.WARNING)
+        self._on_beam_warning = on_beam_warning
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if "apache_beam" in record.pathname:  # Beam also logs to the root logger, so the name does not tell.
+            if self._on_beam_warning:
+                self._on_beam_warning(record.getMessage())
+        elif logging.lastResort and self._is_only_handler(record):
+            logging.lastResort.handle(record)
+
+    def _is_only_handler(self, record: logging.LogRecord) -> bool:
+        """Tell whether the record has no handler but those of this class, of which this is the first."""
+        handlers: list[logging.Handler] = []
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        while logger:
+            handlers += logger.handlers
+            logger = logger.parent
+        return handlers[:1] == [self] and all(isinstance(handler, _BeamLogHandler) for handler in handlers)
+
+
+@contextlib.contextmanager
+def capturing_beam_logs(on_beam_warning: Callable[[str], None] | None) -> Iterator[None]:
+    """Send Beam's warnings to a function, or nowhere. Other loggers behave as they do outside the block.
+
+    Beam calls `logging.basicConfig`, which does nothing while the root logger has a handler, and it logs the traceback
+    of each error that it also raises. Handlers that the caller has set up get Beam's records as they get any library's.
+    """
+    handler = _BeamLogHandler(on_beam_warning)
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)

@@ -291,7 +291,7 @@ def dask_cluster():
 
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with (
-        dask.config.set({"distributed.worker.profile.enabled": False}),  # See pipelines/execute/dask_workers.py.
+        dask.config.set({"distributed.worker.profile.enabled": False}),  # See warn_of_deadlocks.
         LocalCluster(scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **options) as cluster,
         Client(cluster) as client,
     ):

@@ -16,6 +16,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from formats.tokenizer.chat.adapter import MessageAdapter, repaired
 from formats.tokenizer.chat.conversation import (
     REASONING_KEYS,
     ChatError,
@@ -26,7 +27,6 @@ from formats.tokenizer.chat.conversation import (
     is_parts,
     with_function,
 )
-from formats.tokenizer.chat.dialect import MessageAdapter, repaired
 from schemas.errors import TokenizerError
 
 TEMPLATE_DATE = datetime.datetime(2025, 1, 1)

@@ -12,8 +12,8 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
+from formats.tokenizer.chat.adapter import probe_call
 from formats.tokenizer.chat.conversation import RESULT_ROLES, SYSTEM_ROLES, Message, as_text
-from formats.tokenizer.chat.dialect import probe_call
 from formats.tokenizer.chat.render import Renderer, Rendering, shared_start
 from formats.tokenizer.engines import Engine
 

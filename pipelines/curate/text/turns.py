@@ -13,7 +13,7 @@ import numpy as np
 from formats.documents import Documents, Int64, Mask
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.chat import ChatError, ChatTemplate, Message
-from formats.tokenizer.chat.dialect import probe_call
+from formats.tokenizer.chat.adapter import probe_call
 from pipelines.curate.compiled import helper, kernel
 from pipelines.curate.text.characters import Bytes
 from pipelines.curate.text.texts import SPECIAL_PATTERN, Speller, Texts

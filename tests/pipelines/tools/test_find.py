@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import tokenmill as library
-from formats.search import query
+from formats.search.pattern import MOST_BYTES
 from tests.support.commands import pack, tokenmill
 from tests.support.files import SENTENCEPIECE, TOKENIZER, flip, numbered, put, stories, write_dataset
 from tokenmill import open_dataset
@@ -35,7 +35,7 @@ def check_random_parts(folder, tokenizer, texts):
 
 @pytest.mark.parametrize(("tokenizer", "odd"), [(TOKENIZER, ODD), (SENTENCEPIECE, [])])
 def test_any_part_of_a_text_is_found_wherever_it_is(tmp_path, tokenizer, odd, monkeypatch):
-    monkeypatch.setattr("formats.search.searcher._TOKENS_AT_ONCE", 300)
+    monkeypatch.setattr("formats.search.shards._TOKENS_AT_ONCE", 300)
     check_random_parts(tmp_path, tokenizer, stories(90) + odd)
 
 
@@ -97,7 +97,7 @@ def test_what_cannot_be_searched_is_refused(story_data, tmp_path):
     tokenmill("find", story_data, "").refused("TEXT is empty")
     tokenmill("find", story_data, "caf\udce9").refused("not UTF-8")
     tokenmill("find", story_data, "a", "--limit", -1).refused("--limit")
-    tokenmill("find", story_data, "a" * (query.MOST_BYTES + 1)).refused("10,000")
+    tokenmill("find", story_data, "a" * (MOST_BYTES + 1)).refused("10,000")
     tokenmill("find", write_dataset(tmp_path / "bare", numbered([[5]])), "a").refused("has no tokenizer")
     assert pack(put(tmp_path / "a.jsonl", stories(5)), tmp_path / "data").ok
     (shard,) = tmp_path.glob("data/shards/*")
