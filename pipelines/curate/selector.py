@@ -12,7 +12,7 @@ import msgspec
 import xxhash
 
 from formats.hashes import hash_bytes
-from formats.imports import is_installed
+from formats.imports import explain_clash, is_installed
 from pipelines.curate.comparison import Comparison
 from pipelines.read.pieces import common_fields
 from pipelines.read.records import BadRecord, Dropped, MissingField, RecordParser, describe, field_paths
@@ -41,9 +41,9 @@ class UserFunction:
             source = self._source_of(module_name)
             self._call: Callable[[Any], Any] = operator.attrgetter(attribute)(importlib.import_module(module_name))
         except BaseException as error:
+            remedy = "Install its module on each worker, or run from the folder that has it."
             raise SettingsError(
-                f"--map {name} cannot be imported: {self._told(error)}. Install its module on each worker, "
-                "or run from the folder that has it."
+                f"--map {name} cannot be imported: {self._told(error)}. {explain_clash(module_name, error) or remedy}"
             ) from None
         if not callable(self._call):
             raise SettingsError(f"--map {name} is {describe(self._call)}. Name a function that takes a record.")

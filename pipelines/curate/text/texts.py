@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from formats.documents import Documents, Ids, Int64, Mask, offsets_of
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.chat import ChatError, ChatTemplate, Message
-from formats.tokenizer.chat.dialect import probe_call
+from formats.tokenizer.chat.adapter import probe_call
 from formats.tokenizer.spelling import spelling_of
 from pipelines.curate.compiled import copy_16, helper, kernel, signed
 from pipelines.curate.text.characters import Bytes

@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 
 from formats.tokenizer.resolve import resolve_tokenizer
-from formats.tokenizer.sentence_piece import parts
+from formats.tokenizer.sentence_piece import engine
 from tests.support.commands import pack
 from tests.support.files import CHATML_FLAGS, ROOT, SENTENCEPIECE, put, stories
 from tests.support.sentence_pieces import LIKE_LLAMA, LIKE_T5, trained_model
@@ -43,7 +43,7 @@ def test_a_large_document_takes_under_ten_times_its_size():
     "options",
     [
         LIKE_LLAMA,
-        NORMALIZING,
+        pytest.param(NORMALIZING, marks=pytest.mark.slow),  # It lists the 225,000 rules of NFKC.
         PLAIN | {"add_dummy_prefix": False},
         PLAIN | {"treat_whitespace_as_suffix": True},
         PLAIN | {"split_by_whitespace": False},
@@ -55,24 +55,28 @@ def test_the_ids_are_the_librarys_wherever_the_text_is_cut(tmp_path, monkeypatch
     library = sentencepiece.SentencePieceProcessor(model_proto=model)
     tokenizer = resolve_tokenizer(str(put(tmp_path / "own.model", model)))
     words = [*stories(1)[0].split(), *" " * 30, *AWKWARD]
-    monkeypatch.setattr(parts, "WHOLE_UP_TO", 0)
+    monkeypatch.setattr(engine, "WHOLE_UP_TO", 0)
     for _ in range(60):
-        monkeypatch.setattr(parts, "PART", rng.randint(1, 9))
+        monkeypatch.setattr(engine, "PART", rng.randint(1, 9))
         text = "".join(rng.choices(words, k=100))
         assert tokenizer.encode(text).tolist() == library.encode(text), text
-    assert parts.PartEncoder(model).longest_part(text * 5) < len(text), "it was not cut"
+    assert engine.PartEncoder(model).longest_part(text * 5) < len(text), "it was not cut"
 
 
+@pytest.mark.parametrize("size", ["170.0 kB", pytest.param("17.0 MB", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["text", "pairs", "chat"])
-def test_a_unigram_model_stops_at_a_text_over_the_limit_and_says_how_to_raise_it(tmp_path, kind):
+def test_a_unigram_model_stops_at_a_text_over_the_limit_and_says_how_to_raise_it(tmp_path, monkeypatch, kind, size):
     def record(text):
         chat = [{"role": "assistant", "content": text}]
         return {"text": {"text": text}, "pairs": {"inputs": "a", "targets": text}, "chat": {"messages": chat}}[kind]
 
-    path = put(tmp_path / "a.jsonl", [record("otter"), record("the otter " * 1_700_000)])
+    repeats, flags = 1_700_000, ("--kind", kind, *CHATML_FLAGS, "--on-error", "skip")
+    if size == "170.0 kB":
+        monkeypatch.setattr("pipelines.encode.encoder._LEAST_UNCUT_LIMIT", 0)
+        repeats, flags = 17_000, (*flags, "--max-record-size", "2MB")
+    path = put(tmp_path / "a.jsonl", [record("otter"), record("the otter " * repeats)])
     model = put(tmp_path / "own.model", trained_model(**LIKE_T5))
-    flags = ("--kind", kind, *CHATML_FLAGS, "--on-error", "skip")
-    result = pack(path, tmp_path / "out", *flags, tokenizer=model).refused("a.jsonl, line 2", "17.0 MB", "shorter")
+    result = pack(path, tmp_path / "out", *flags, tokenizer=model).refused("a.jsonl, line 2", size, "shorter")
     if kind == "text":
         enough = result.err.rpartition("--max-record-size to ")[2].strip(".\n")
         assert pack(path, tmp_path / "out", *flags, "--max-record-size", enough, tokenizer=model).json["documents"] == 2
