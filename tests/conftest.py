@@ -10,7 +10,6 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="test-key-id",
     AWS_SECRET_ACCESS_KEY="test-secret-value",
     AWS_DEFAULT_REGION="us-east-1",
-    AWS_MAX_ATTEMPTS="1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
     STORAGE_EMULATOR_HOST="http://127.0.0.1:9",

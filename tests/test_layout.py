@@ -15,7 +15,7 @@ from tests.support.files import ROOT
 PACKAGES = ("schemas", "formats", "pipelines", "runner")
 MODULES = {path: ast.parse(path.read_text()) for package in PACKAGES for path in (ROOT / package).rglob("*.py")}
 # What runs only in a process that is ours alone.
-OWNS_ITS_PROCESS = ("/cli/", "/console/", "/process.py", "/children.py", "/stop_request.py")
+OWNS_ITS_PROCESS = ("/cli/", "/console/", "/process.py", "/children.py")
 PROCESS_WIDE = {"print", "sys.exit", "os._exit", "signal.signal", "logging.disable", "logging.basicConfig", "os.chdir"}
 PROCESS_WIDE |= {"os.environ.update", "os.environ.setdefault", "warnings.catch_warnings", "torch.manual_seed"}
 

@@ -9,8 +9,7 @@ import shlex
 import sys
 from typing import Any
 
-from formats.console.progress import ConsoleReporter
-from formats.console.terminal import note
+from formats.console.terminal import ConsoleReporter, note
 from pipelines.curate.curators import PackConfig
 from pipelines.submit import run_job
 from schemas.errors import TokenmillError

@@ -1,16 +1,22 @@
-"""Show users' text on a terminal as text: escapes and markup in it are displayed, never obeyed."""
+"""Print results, warnings and progress. Escapes and markup in a user's text are displayed, never obeyed."""
 
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TextIO
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Self, TextIO
 
 from formats.storage.faults import explain
 from formats.text import bracketed, one_line, visible
+from schemas.reporter import Reporter
 from schemas.results import Passage
+from schemas.units import format_duration, format_size
 
 _STYLES = {"heading": "1", "target": "32", "prefix": "36", "plain": "2"}
+Bar = Callable[[float, str], None]  # Takes how much is done, and a status.
+
+_BAR_INTERVAL, _PLAIN_INTERVAL = 0.1, 5.0  # Seconds.
 
 
 def has_colour() -> bool:
@@ -80,3 +86,66 @@ def drop_unwritten(stream: TextIO | None) -> None:
         stream.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class ConsoleReporter(Reporter):
+    """Shows progress on a bar, or as lines where standard error is no terminal. Its `with` block removes the bar."""
+
+    def __init__(self) -> None:
+        self.bar: Bar | None = None
+        self._bars = contextlib.ExitStack()
+        self._activity = ""
+        self._started = self._shown = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bars.close()
+
+    def warn(self, message: str) -> None:
+        note(f"warning: {message}")
+
+    def note(self, message: str) -> None:
+        note(message)
+
+    def progress(self, activity: str, done: int, total: int) -> None:
+        self.begin(activity, total)
+        now = time.monotonic()
+        interval = _BAR_INTERVAL if self.bar else _PLAIN_INTERVAL
+        if not done or now - self._shown < interval:
+            return
+        self._shown = now
+        rate = done / (now - self._started)
+        time_left = format_duration((total - done) / rate)
+        status = f"{format_size(done)} of {format_size(total)}, {rate / 1e6:,.1f} MB/s, {time_left} left"
+        if self.bar:
+            self.bar(done, status)
+        else:
+            note(f"{activity} {status}")
+
+    def begin(self, activity: str, total: int) -> None:
+        """Put an activity's bar in the place of the last one, unless it is there already."""
+        if activity == self._activity:
+            return
+        self._bars.close()
+        self._activity = activity
+        self._started = self._shown = time.monotonic()
+        if sys.stderr.isatty():
+            self.bar = self._bars.enter_context(_live_bar(activity, total))
+
+
+@contextlib.contextmanager
+def _live_bar(label: str, total: float) -> Iterator[Bar]:
+    from rich import console, progress
+
+    columns = (
+        progress.TextColumn(label, markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[status]}", markup=False),
+    )
+    screen = console.Console(stderr=True, markup=False, highlight=False)
+    with progress.Progress(*columns, console=screen, redirect_stdout=False, transient=True) as bar:
+        task = bar.add_task("", total=total, status="")
+        yield lambda done, status: bar.update(task, completed=done, status=status)

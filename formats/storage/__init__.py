@@ -15,8 +15,7 @@ from typing import IO, TypeVar
 from formats.storage import disk, hub, object_store, urls, web
 from formats.storage.disk import PARTIAL_PREFIX, discard_staged, staging, write_ahead
 from formats.storage.faults import attempt, explain, or_nothing_past_the_end, reporting
-from formats.storage.remote_file import will_read
-from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo, Store, glob_pattern
+from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo, Store, glob_pattern, will_read
 from formats.storage.urls import is_local
 from formats.storage.waiting import RequestThreads, attended
 from schemas.errors import ChangedError, NotFoundError

@@ -1,17 +1,22 @@
-"""What the stores have in common: the functions that each provides, a file's description, and listing by a glob.
+"""What the stores have in common: their functions, listing by a glob, and a seekable file over a remote object.
 
 The stores are the modules `disk`, `object_store`, `web` and `hub`.
 """
 
+import io
 import math
 import re
 from collections.abc import Callable
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
+
+from formats.storage.faults import attempt, or_nothing_past_the_end
+from schemas.errors import StorageError
 
 UNKNOWN_STAMP = "unknown-"
 UNKNOWN_TIME = math.inf  # Later than any, so that such a file is never taken for old.
 READ_AHEAD = 8 << 20
 _MOST_SUBFOLDERS = 64  # Each costs a request, where a recursive listing costs one for a thousand files.
+_LEAST_BEYOND = 1 << 20
 
 
 class FileInfo(NamedTuple):
@@ -82,3 +87,84 @@ def walk_by_levels(
     for subfolder in subfolders:
         files += walk_by_levels(subfolder, rest, list_level, list_all)
     return files
+
+
+class RemoteFile(io.RawIOBase):
+    """A seekable file that resumes after a dropped connection.
+
+    A store implements `fetch`, and also `is_connected` and `disconnect` if it keeps a connection between reads.
+    `position` is where the store is read. It follows a seek only at the next read.
+    """
+
+    def __init__(self, url: str, size: int) -> None:
+        self.url, self.size, self.position = url, size, 0
+        self._sought = 0
+        self.wanted_until = 0  # See `will_read`.
+
+    def fetch(self, count: int) -> bytes:
+        """Try once to get `count` bytes from `position`."""
+        raise NotImplementedError
+
+    def is_connected(self) -> bool:
+        return False
+
+    def disconnect(self) -> None:
+        """Drop the connection, which is no longer at `position`."""
+
+    def as_stream(self, buffered: bool) -> IO[bytes]:
+        return io.BufferedReader(self, READ_AHEAD if buffered else 1)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._sought = (0, self._sought, self.size)[whence] + offset
+        return self._sought
+
+    def readinto(self, buffer: Any) -> int:
+        count = self.span(self._sought, len(buffer))
+        if count <= 0:
+            return 0
+        self._apply_seek()
+        buffer[:count] = self._take(count)
+        self._sought = self.position
+        return count
+
+    def span(self, start: int, most: int) -> int:
+        """Count the bytes of a read at `start`. Reads end where the reader is expected to stop, then start small."""
+        past = start - self.wanted_until
+        if self.wanted_until:
+            most = min(most, -past if past < 0 else max(past, _LEAST_BEYOND))
+        return min(most, self.size - start)
+
+    def _apply_seek(self) -> None:
+        """Move to where a seek asked. Reading across a short gap costs less than a new request."""
+        gap = self._sought - self.position
+        if 0 < gap <= READ_AHEAD and self.is_connected():
+            self._take(gap)
+        elif gap:
+            self.disconnect()
+            self.position = self._sought
+
+    def _take(self, count: int) -> bytes:
+        data = attempt("read", self.url, lambda: or_nothing_past_the_end(lambda: self.fetch(count)))
+        if len(data) != count:
+            raise StorageError(
+                f"{self.url} is shorter than the {self.size:,} bytes expected: it was cut or has changed. "
+                "Check it, then run the command again."
+            )
+        self.position += count
+        return data
+
+    def close(self) -> None:
+        self.disconnect()
+        super().close()
+
+
+def will_read(file: IO[bytes], stop: int) -> None:
+    """Advise that a file from `reader` will be read in order up to about `stop`, so that a store can fetch ahead."""
+    if isinstance(raw := getattr(file, "raw", None), RemoteFile):
+        raw.wanted_until = min(stop, raw.size)

@@ -42,6 +42,13 @@ def deadline_for(size: int) -> float:
     return timeout() * (2 + size / 1e6)
 
 
+def http_timeout() -> Any:
+    """Limit aiohttp's silences, and not a transfer's whole time."""
+    import aiohttp
+
+    return aiohttp.ClientTimeout(total=None, sock_connect=timeout(), sock_read=timeout())
+
+
 @dataclass
 class _Notes:
     """Passes on at most one note for each interval, however many threads are waiting."""

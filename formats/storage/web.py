@@ -11,9 +11,8 @@ from urllib.parse import quote
 import xxhash
 
 from formats.storage import urls
-from formats.storage.clients import http_timeout
-from formats.storage.remote_file import RemoteFile
-from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo
+from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo, RemoteFile
+from formats.storage.waiting import http_timeout
 from schemas.errors import StorageError
 
 # From a location to the address to request, and the headers to send with it.

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from formats.console.interrupts import ending_quietly
+from formats.console import ending_quietly
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -25,7 +25,7 @@ from formats.console.command import (
     show_result,
     with_flags,
 )
-from formats.console.progress import ConsoleReporter
+from formats.console.terminal import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line
 from pipelines.cli import display

@@ -65,7 +65,7 @@ class CurateConfig(_CurateFlags, frozen=True, kw_only=True):
     overwrite: pack.OverwriteFlag = False
 
     def __post_init__(self) -> None:
-        if not any(curator.reasons for curator in chosen_curators(self, "curate")):
+        if getattr(self, "sample", None) is None and not chosen_curators(self, "curate"):
             dropping = [curator for curator in CURATORS if curator.reasons and "curate" in curator.commands]
             flags = [next(iter(settings_of(curator.Flags).values())).flag for curator in dropping]
             raise SettingsError(f"No setting says what to drop. Give one of {', '.join(flags)}.")

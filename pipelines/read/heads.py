@@ -12,7 +12,7 @@ from schemas.errors import InputError
 from schemas.sources import ReadingOptions, Source
 
 CODEC_SUFFIX = r"\.(gz|gzip|zst|zstd|bz2|xz)"
-TABLE_SUFFIXES, TEXT_SUFFIXES = (".csv", ".tsv"), (".txt", ".md")  # Only for the task keys of packing/plan.py.
+
 
 _SUFFIX = re.compile(rf"(\.[^./?]+)({CODEC_SUFFIX})?(\?[^.]*=[^.]*)?$")  # A URL's name may end in its query.
 _CODECS_BY_BOM = {

@@ -9,7 +9,7 @@ import typer
 
 from formats.console import terminal
 from formats.console.command import AsJson, Keywords, SearchText, application, run_application, show_result, with_flags
-from formats.console.progress import ConsoleReporter
+from formats.console.terminal import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line, visible
 from runner import api

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from formats.console import terminal
-from formats.console.progress import ConsoleReporter
+from formats.console.terminal import ConsoleReporter
 from formats.storage import urls
 from formats.text import one_line, visible
 from schemas import run_results

@@ -9,7 +9,7 @@ import xxhash
 
 from formats import storage
 from formats.hashes import hash_bytes, hash_json
-from pipelines.read.heads import TABLE_SUFFIXES, TEXT_SUFFIXES, suffix_of
+from pipelines.read.heads import suffix_of
 from pipelines.read.pieces import cut_records
 from schemas.sources import DEFAULT_READING, Piece, Source
 from schemas.stages import DatasetRecipe, EncodeTask
@@ -19,7 +19,7 @@ _SMALL_SHARE = 16  # A file below this fraction of a task shares one with its ne
 _MOST_FILES = 4096  # A group has about this many files at most, since each costs a request.
 _CHAT_PIECES, _LEAST_CHAT_PIECE = 32, 4_000_000
 # Earlier releases misread some files of these kinds, so their receipts for them must not match.
-_CORRECTED_SUFFIXES, _READERS_VERSION = (*TABLE_SUFFIXES, *TEXT_SUFFIXES, ".json"), 2
+_CORRECTED_SUFFIXES, _READERS_VERSION = (".csv", ".tsv", ".txt", ".md", ".json"), 2
 
 Cutter = Callable[[Source, int], list[Piece]]
 

@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from formats import storage
-from formats.storage.clients import filesystem
+from formats.storage.object_store import filesystem
 from pipelines.read.inputs import find_sources
 from schemas.errors import ChangedError, StorageError
 from tests.support.commands import pack, tokenmill

@@ -15,7 +15,7 @@ import pytest
 import tokenmill
 from formats import storage
 from formats.storage import faults, waiting
-from formats.storage.clients import filesystem
+from formats.storage.object_store import filesystem
 from schemas.errors import StorageError
 from tests.support.commands import pack, pack_arguments, wait_for
 from tests.support.files import TOKENIZER, jsonl, put, stories

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from formats import storage
-from formats.storage import object_store, remote_file
+from formats.storage import object_store, store
 from pipelines.execute import launch
 from pipelines.job.stage import TaskContext
 from tests.support.commands import pack, tokenmill, wait_for
@@ -25,9 +25,9 @@ def in_processes(monkeypatch):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module in (object_store, remote_file):
+    for module in (object_store, store):
         monkeypatch.setattr(module, "READ_AHEAD", 1000)
-    monkeypatch.setattr(remote_file, "_LEAST_BEYOND", 100)
+    monkeypatch.setattr(store, "_LEAST_BEYOND", 100)
 
 
 def ranges_asked(server, name):

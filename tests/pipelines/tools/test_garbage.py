@@ -7,6 +7,7 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
+from formats.hashes import with_checksum
 from pipelines import api
 from pipelines.curate.curators import CurateConfig, PackConfig
 from pipelines.job.files import collect, read_plan
@@ -117,8 +118,9 @@ def test_gc_spares_a_new_copy_of_a_retired_versions_shard(corpus, tmp_path):
 def test_gc_stops_at_a_job_of_a_later_release(corpus, tmp_path):
     begun(corpus, tmp_path / "out")
     (job,) = tmp_path.glob("out/jobs/*.json")
-    job.write_text(json.dumps(json.loads(job.read_text()) | {"version": 99}))
-    tokenmill("gc", tmp_path / "out").refused("version 99", "reads 1, 2", "Upgrade")
+    later = {key: value for key, value in json.loads(job.read_text()).items() if key != "checksum"} | {"version": 99}
+    job.write_text(json.dumps(with_checksum(later)))
+    tokenmill("gc", tmp_path / "out").refused("version 99", "reads 3", "Upgrade")
 
 
 def test_on_a_terminal_gc_asks_and_then_removes_only_what_it_showed(corpus, tmp_path, monkeypatch):

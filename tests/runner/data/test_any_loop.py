@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from formats import storage
 from formats.documents import Documents
-from formats.storage.clients import filesystem
+from formats.storage.object_store import filesystem
 from schemas.errors import SettingsError
 from tests.support.commands import pack
 from tests.support.files import ROOT, numbered, put, random_lengths, stories, write_dataset

@@ -105,15 +105,15 @@ def test_the_portable_runner_gives_the_same_id(mixed, tmp_path):
 
 def test_dask_gives_the_same_id_on_s3_and_spreads_the_later_stages(mixed, s3, dask_cluster):
     def count_rewrites(dask_worker):
-        from pipelines.job import worker
+        from pipelines.job import files
 
-        dask_worker.rewrites, write_receipt = 0, worker.write_receipt
+        dask_worker.rewrites, write = 0, files.write_document
 
-        def counting(layout, receipt):
+        def counting(url, receipt):
             dask_worker.rewrites += hasattr(receipt, "lost_unknown")
-            write_receipt(layout, receipt)
+            write(url, receipt)
 
-        worker.write_receipt = counting
+        files.write_document = counting
 
     assert pack(mixed.source, f"{s3}/packed", *mixed.pack_flags).ok
     client, beam = dask_cluster.client, dask_cluster.flags
