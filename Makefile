@@ -15,6 +15,8 @@ IMAGE ?= $(REGISTRY)/tokenmill-pack:$(TAG)
 # Dataflow's workers are x86-64, whatever machine builds the image.
 IMAGE_PLATFORM ?= linux/amd64
 FUZZ_SECONDS ?= 180
+# Tests start hundreds of processes, each of which would otherwise compile the source again.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 quote = '$(subst ','\'',$(1))'
 option = $(if $($(2)),$(call quote,--$(1)=$($(2))))
@@ -32,7 +34,7 @@ NEEDS_dask = DASK_ADDRESS
 NEEDS_dataflow = PROJECT REGION
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo pack test test-gpu test-compat test-peers test-install test-kills test-faults fuzz lint \
+.PHONY: help install demo pack test test-slow test-gpu test-compat test-peers test-install test-kills test-faults fuzz lint \
 	lint-workflows bench bench-gpu images dataflow-template dataflow-launch schemas sample constraints
 
 help: ## List the targets
@@ -54,8 +56,11 @@ pack: install ## Pack INPUT into OUTPUT with TOKENIZER on RUNNER (local, dask, d
 	set -f; $(BIN)/tokenmill pack $(INPUT) --output $(call quote,$(OUTPUT)) --tokenizer $(call quote,$(TOKENIZER)) $(FLAGS) \
 		-- $(or $(BEAM_$(RUNNER)),$(if $(filter-out local,$(RUNNER)),--runner=$(RUNNER))) $(BEAM_OPTIONS)
 
-test: install ## Run the tests. Those that need a GPU or the Hub skip without
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+test: install ## Run the quick tests. Those that need a GPU or the Hub skip without
+	$(PYTEST) -m 'not slow'
+
+test-slow: install ## Run the tests that take seconds each: clusters, ranks, kills and timeouts
+	$(PYTEST) -m slow
 
 test-gpu: install ## Hold the CUDA path against the float32 reference; fails without a GPU
 	$(BIN)/pytest -q -m gpu --require-gpu

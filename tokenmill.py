@@ -11,7 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from formats.dataset import Dataset, open_dataset
-    from pipelines.api import check, curate, drops, export, find, gc, import_, inspect, pack, show, verify, why
+    from pipelines.api import (
+        annotate,
+        check,
+        curate,
+        drops,
+        export,
+        find,
+        gc,
+        import_,
+        inspect,
+        pack,
+        query,
+        show,
+        verify,
+        why,
+    )
     from runner.api import batch, compare, evaluate, export_model, find_steps, sample, train
     from runner.data.batch import Batch
     from runner.data.loader import Loader
@@ -24,6 +39,7 @@ __all__ = [
     "Loader",
     "Reporter",
     "TokenmillError",
+    "annotate",
     "batch",
     "check",
     "compare",
@@ -39,6 +55,7 @@ __all__ = [
     "inspect",
     "open_dataset",
     "pack",
+    "query",
     "sample",
     "show",
     "train",
@@ -50,6 +67,7 @@ _PACKAGES = ("schemas", "formats", "pipelines", "runner")
 _NAMES_BY_MODULE = {
     "formats.dataset": ("Dataset", "open_dataset"),
     "pipelines.api": (
+        "annotate",
         "check",
         "curate",
         "drops",
@@ -59,6 +77,7 @@ _NAMES_BY_MODULE = {
         "import_",
         "inspect",
         "pack",
+        "query",
         "show",
         "verify",
         "why",

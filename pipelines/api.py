@@ -5,16 +5,16 @@ Each imports what it needs when it is called, so that none waits for another's l
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from formats.dataset import Snapshot, open_dataset
 from formats.dataset.manifest import parse_location
 from formats.keywords import Location, Locations, configure, notes_waits, takes_settings
-from pipelines.curate.curators import CurateConfig, PackConfig
+from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
 from pipelines.tools import inspection
-from schemas.errors import DamagedError, SettingsError
+from schemas.errors import DamagedError, SettingsError, require_extra
 from schemas.pack import WRITING_SETTINGS, ImportConfig
 from schemas.reporter import Progress, Reporter, WarningKeeper
 from schemas.results import (
@@ -31,6 +31,9 @@ from schemas.results import (
     WhyResult,
 )
 from schemas.units import plural
+
+if TYPE_CHECKING:
+    from pipelines.tools.query import QueryResult
 
 
 @notes_waits
@@ -64,6 +67,23 @@ def curate(
 
 
 @notes_waits
+@takes_settings(AnnotateConfig)
+def annotate(
+    url: Location | None = None, *, beam_options: Sequence[str] = (), reporter: Reporter | None = None, **settings: Any
+) -> PackResult:
+    """Add columns to a dataset. Its shards and its id stay. The keywords are the flags of `tokenmill annotate`."""
+    return _committed(configure(AnnotateConfig, {"url": url, **settings}), beam_options, reporter)
+
+
+def query(url: Location, sql: str) -> "QueryResult":
+    """Run DuckDB's SQL on the tables `documents` and `drops`. The result lists dicts, and has an Arrow `table`."""
+    require_extra("curate", "`tokenmill query`", "duckdb", "pyarrow")
+    from pipelines.tools.query import query
+
+    return query(Snapshot.open(url), sql)
+
+
+@notes_waits
 @takes_settings(PackConfig, omit=(*WRITING_SETTINGS, "output"))
 def check(inputs: Locations = None, *, reporter: Reporter | None = None, **settings: Any) -> CheckResult:
     """Find, from a sample, what a pack would make of the inputs. The keywords are the flags of `tokenmill check`."""
@@ -74,7 +94,7 @@ def check(inputs: Locations = None, *, reporter: Reporter | None = None, **setti
 
 
 def inspect(url: Location, *, details: bool = True) -> InspectResult:
-    """Give a dataset's counts and tokenizer. Without `details`, its sources and rejects are not read."""
+    """Give a dataset's counts, columns and tokenizer. Without `details`, its sources and rejects are not read."""
     return inspection.inspect(Snapshot.open(url), details)
 
 
@@ -126,13 +146,18 @@ def export(
     output: Location,
     overwrite: bool = False,
     drop_masks: bool = False,
+    allow_lossy: bool = False,
     reporter: Reporter | None = None,
 ) -> ExportResult:
-    """Write a dataset in another tool's format: megatron, modalities, datatrove, llmc or parquet."""
+    """Write a dataset as megatron, modalities, datatrove, llmc, parquet or jsonl, or to publish as tokenmill."""
+    from formats.dataset.publish import publish
     from formats.peers.export import export
 
     keeper = WarningKeeper(reporter)
-    files = export(Snapshot.open(url), to, os.fspath(output), overwrite, drop_masks, keeper)
+    if to == "tokenmill":
+        files = publish(Snapshot.open(url), os.fspath(output), overwrite, keeper)
+    else:
+        files = export(Snapshot.open(url), to, os.fspath(output), overwrite, drop_masks, allow_lossy, keeper)
     return ExportResult(files=files, warnings=keeper.warnings)
 
 
@@ -172,7 +197,9 @@ def gc(
 
 
 def _committed(
-    config: PackConfig | ImportConfig | CurateConfig, beam_options: Sequence[str], reporter: Reporter | None
+    config: PackConfig | ImportConfig | CurateConfig | AnnotateConfig,
+    beam_options: Sequence[str],
+    reporter: Reporter | None,
 ) -> PackResult:
     from pipelines.submit import run_job
 

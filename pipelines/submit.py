@@ -1,31 +1,34 @@
-"""Run the job of `pack`, `import` or `curate`, from its config to its result."""
+"""Run the job of `pack`, `import`, `curate` or `annotate`, from its config to its result."""
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from formats.dataset import Snapshot
 from formats.dataset.manifest import check_not_a_version, parse_location
+from formats.dataset.verify import forget_damaged_columns
 from formats.machine import available_cores
 from formats.storage import urls
-from pipelines.curate.curators import CurateConfig, PackConfig, most_dropped_warning
+from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig, chosen_curators, most_dropped_warning
 from pipelines.encode.findings import finding_warnings
 from pipelines.execute.launch import JobRequest, launch
 from pipelines.execute.runners import choose_runner
-from pipelines.job.prepare import prepare_curate, prepare_import, prepare_pack
+from pipelines.job.prepare import prepare_annotate, prepare_curate, prepare_import, prepare_pack
 from pipelines.read.inputs import find_sources
 from pipelines.read.token_files import find_token_files
 from pipelines.tools import inspection
 from schemas.errors import SettingsError, require_extra
-from schemas.pack import ImportConfig
+from schemas.manifest import Manifest
+from schemas.pack import ImportConfig, JobConfig
 from schemas.reporter import Reporter, WarningKeeper
 from schemas.results import PackResult, Submission, TaskCounts
 from schemas.stages import CommitReceipt
 
-AnyJobConfig = PackConfig | ImportConfig | CurateConfig
+AnyJobConfig = PackConfig | ImportConfig | CurateConfig | AnnotateConfig
 
-_COMMANDS = {PackConfig: "pack", ImportConfig: "import", CurateConfig: "curate"}
+_COMMANDS = {PackConfig: "pack", ImportConfig: "import", CurateConfig: "curate", AnnotateConfig: "annotate"}
 
 
 class _FoundWork(NamedTuple):
@@ -44,24 +47,35 @@ def run_job(
     """Run a job, or only submit it where `wait` or a Beam option says so."""
     keeper = WarningKeeper(reporter)
     require_extra("pack", f"`tokenmill {_COMMANDS[type(config)]}`", "apache_beam", "isal")
-    if urls.is_http(output := urls.normalize(config.output)):
-        raise SettingsError(f"--output {output} is read-only, as all HTTP is. Give a local path, s3:// or gs://.")
+    given_output = re.sub("#[0-9a-f]{32}$", "", config.url) if isinstance(config, AnnotateConfig) else config.output
+    if urls.is_http(output := urls.normalize(given_output)):
+        name = output if isinstance(config, AnnotateConfig) else f"--output {output}"
+        raise SettingsError(f"{name} is read-only, as all HTTP is. Give a local path, s3:// or gs://.")
     check_not_a_version(output)
     if isinstance(beam_options, str):
         raise SettingsError(f"beam_options cannot be one string. Give a list, as in {beam_options.split()}.")
-    read_by_workers = [config.url] if isinstance(config, CurateConfig) else [*config.inputs, *config.val]
+    read_by_workers = [*config.inputs, *config.val] if isinstance(config, JobConfig) else [config.url]
     for url in getattr(config, "against", ()):
         parse_location(url)  # So that the pool, once it starts, is told of any credentials in it.
         read_by_workers.append(url)
-    runner = choose_runner(beam_options, config.output, read_by_workers, wait)
-    work = _find_dataset(config) if isinstance(config, CurateConfig) else _find_files(config, keeper)
+    runner = choose_runner(beam_options, given_output, read_by_workers, wait)
+    if isinstance(config, AnnotateConfig) and config.forget_damaged:
+        forget_damaged_columns(Snapshot.open(config.url), keeper.warn)
+        if not chosen_curators(config, "annotate"):
+            return _result(Snapshot.open(config.url), None, [], keeper)
+    work = _find_files(config, keeper) if isinstance(config, JobConfig) else _find_dataset(config)
 
     job, receipt = launch(work.request, runner, keeper, importing_beam)
     if not isinstance(receipt, CommitReceipt):
         return Submission(job=job.name, url=job.output)
 
     snapshot = Snapshot.open(f"{job.output}#{receipt.id}")
-    manifest = snapshot.manifest
+    if not isinstance(config, AnnotateConfig):
+        _warn_of_outcome(snapshot.manifest, work, keeper)
+    return _result(snapshot, receipt, work.passed_over, keeper)
+
+
+def _warn_of_outcome(manifest: Manifest, work: _FoundWork, keeper: Reporter) -> None:
     for warning in finding_warnings(manifest.provenance.findings):
         keeper.warn(warning)
     if warning_of_loss := most_dropped_warning(manifest.records.dropped_by, manifest.records.read, "were dropped"):
@@ -72,13 +86,19 @@ def run_job(
             if manifest.records.dropped
             else "No document went to validation, so there is no such split. Raise --val-fraction, or check --val."
         )
+
+
+def _result(
+    snapshot: Snapshot, receipt: CommitReceipt | None, passed_over: list[str], keeper: WarningKeeper
+) -> PackResult:
+    signatures = receipt.signatures if receipt else None
     return PackResult(
         **inspection.summary_fields(snapshot),
-        tasks=TaskCounts(run=receipt.run, reused=receipt.reused),
-        signatures=receipt.signatures and TaskCounts(run=receipt.signatures[0], reused=receipt.signatures[1]),
-        passed_over=len(work.passed_over),
-        passed_over_files=work.passed_over,
-        input_bytes=receipt.input_bytes,
+        tasks=TaskCounts(run=receipt.run, reused=receipt.reused) if receipt else TaskCounts(run=0, reused=0),
+        signatures=signatures and TaskCounts(run=signatures[0], reused=signatures[1]),
+        passed_over=len(passed_over),
+        passed_over_files=passed_over,
+        input_bytes=receipt.input_bytes if receipt else 0,
         warnings=keeper.warnings,
     )
 
@@ -102,10 +122,10 @@ def _find_files(config: PackConfig | ImportConfig, reporter: Reporter) -> _Found
     return _FoundWork(request, inputs.passed_over, bool(config.val or config.val_fraction))
 
 
-def _find_dataset(config: CurateConfig) -> _FoundWork:
+def _find_dataset(config: CurateConfig | AnnotateConfig) -> _FoundWork:
     dataset = Snapshot.open(config.url)
     request = JobRequest(
-        preparer=prepare_curate,
+        preparer=prepare_curate if isinstance(config, CurateConfig) else prepare_annotate,
         arguments=(config, dataset.url),
         input_bytes=sum(split.bytes for split in dataset.manifest.splits.values()),
         cores=config.workers or available_cores(),

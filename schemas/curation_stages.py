@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from schemas.job import Job, Receipt, Task
-from schemas.manifest import DropList, Hash, Kind, Manifest, SplitName, TokenizerInfo
+from schemas.manifest import ColumnFiles, ColumnOrigin, DropList, Hash, Kind, Manifest, SplitName, TokenizerInfo
 from schemas.stages import ShardEntry
 from schemas.stored import Frozen
 
@@ -28,12 +28,22 @@ class PlannedCurator(Frozen, frozen=True, kw_only=True):
     options: dict[str, Any]
     data: Hash | None
     reads_text: bool
+    reads_columns: bool
+    on_records: bool
+    is_private: bool
+    origin: ColumnOrigin
 
 
 class CurationSettings(Frozen, frozen=True, kw_only=True):
-    """What a job that curates has under `curation` in its settings."""
+    """What a job with curators has under `curation` in its settings.
+
+    One that can drop documents `rewrites` the shards, and any other only adds columns. `measures` are the filters
+    whose measures all its documents are to have.
+    """
 
     curators: list[PlannedCurator]
+    rewrites: bool
+    measures: tuple[str, ...]
     tokenizer: TokenizerInfo
     overwrite: bool
 
@@ -47,6 +57,11 @@ class CurationSettings(Frozen, frozen=True, kw_only=True):
         return {key: value for curator in self.curators for key, value in curator.settings.items()}
 
     @property
+    def is_private(self) -> bool:
+        """Whether the job may remove text for privacy or consent, and so stores no dropped text at all."""
+        return any(curator.is_private for curator in self.curators)
+
+    @property
     def dedup(self) -> Dedup | None:
         return self.recipe.get("dedup")
 
@@ -57,7 +72,7 @@ class CurationSettings(Frozen, frozen=True, kw_only=True):
 
     def applied_to(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Give the manifest's `settings` once a dataset is curated. Its shards are cut anew, so no task size counts."""
-        curated = {key: value for key, value in settings.items() if key != "task_size"}
+        curated = {key: value for key, value in settings.items() if key != "task_size" or not self.rewrites}
         if self.recipe:
             curated["curation"] = [*settings.get("curation", []), self.recipe]
         return curated
@@ -80,6 +95,16 @@ class ShardPlace(Frozen, frozen=True, kw_only=True):
     tokens: int
 
 
+class ShardRows(Frozen, frozen=True, kw_only=True):
+    """What gives a shard's documents their columns: its place in its split, the table of `sources`, and its `files`."""
+
+    split: SplitName
+    first_document: int
+    first_line: int
+    sources: Hash
+    files: ColumnFiles
+
+
 class ScanTask(Task, frozen=True, kw_only=True):
     """A shard of a `split`, or with None one of a dataset of `--against`, which has a `tokenizer` of its own."""
 
@@ -87,10 +112,11 @@ class ScanTask(Task, frozen=True, kw_only=True):
     split: SplitName | None
     tokenizer: TokenizerInfo
     kind: Kind = "text"
+    rows: ShardRows | None = None  # Only where a curator reads columns.
 
 
 class ScanReceipt(Receipt, frozen=True, kw_only=True):
-    """The lines of a shard's first and last document.
+    """The lines of a shard's first and last document, the `columns` that the curators added, and what they counted.
 
     Its signatures are in the job's output, unless they were found beside the shard, in another dataset's folder.
     """
@@ -99,6 +125,8 @@ class ScanReceipt(Receipt, frozen=True, kw_only=True):
     last_line: int
     has_signatures_beside: bool = False
     has_signed: bool = False
+    columns: ColumnFiles = ()
+    curator_counts: dict[str, int] = {}
 
 
 class ScannedShard(Frozen, frozen=True, kw_only=True):
@@ -166,24 +194,29 @@ class DecideReceipt(Receipt, frozen=True, kw_only=True):
 
 
 class RewriteInput(Frozen, frozen=True, kw_only=True):
-    """A shard to read, and its `number` among those about which the task of the key `decided` has decided."""
+    """A shard to read, and its `number` among those about which the task of the key `decided` has decided.
+
+    Its `columns` are beside it, and those that the scan `added` are in the job's output.
+    """
 
     scanned: ScannedShard
     number: int
     decided: Hash | None
+    columns: ColumnFiles
+    added: ColumnFiles
 
 
 class RewriteTask(Task, frozen=True, kw_only=True):
     """The lines from `edges[0]` to `edges[-1]`. The edges part them by source, from the one numbered `first_source`.
 
-    `earlier_drops` are the lists, in the dataset at `root`, that may have such lines.
+    `earlier_drops` are the lists, in the dataset at `root`, that may have such lines, each with its columns.
     """
 
     edges: tuple[int, ...]
     first_source: int
     inputs: tuple[RewriteInput, ...]
     root: str
-    earlier_drops: tuple[DropList, ...]
+    earlier_drops: tuple[tuple[DropList, ColumnFiles], ...]
     shard_size: int
 
 
@@ -197,6 +230,7 @@ class RewriteReceipt(Receipt, frozen=True, kw_only=True):
     documents: tuple[int, ...]
     tokens: tuple[int, ...]
     drops: Hash | None
+    drop_columns: ColumnFiles
     dropped_by: dict[str, int]
     dropped_tokens: dict[str, int]
     lost_unknown: int

@@ -19,6 +19,8 @@ TrainOn = Literal["assistant", "last", "all"]
 # What a chat template can leave out of a conversation.
 DroppedKind = Literal["tools", "calls", "results", "reasoning", "system", "text"]
 FindingKind = Literal[DroppedKind, "spelled"]
+# A field comes from the raw records and a measure from the tokens. An annotation cannot be made again from either.
+ColumnOrigin = Literal["field", "measure", "annotation"]
 
 
 class TokenizerInfo(Frozen, frozen=True, kw_only=True):
@@ -77,11 +79,31 @@ class Finding(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     token: str | None = None
 
 
+class ColumnGroup(Frozen, frozen=True, kw_only=True):
+    """Columns that share their files. `table` lists those, and `schema` is Arrow's for the `types`, in base64."""
+
+    origin: ColumnOrigin
+    types: dict[str, str]
+    schema: str
+    table: Hash
+
+
+class ColumnFile(Frozen, frozen=True, kw_only=True):
+    """Some columns of a shard or a list of drops, and the `schema` to read them as. With no `hash`, all are null."""
+
+    origin: ColumnOrigin
+    hash: Hash | None
+    schema: str
+
+
+ColumnFiles = tuple[ColumnFile, ...]
+
+
 class Provenance(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """How this version came about. It is no part of the id, and so has a `checksum` of its own.
 
     `commits` maps each Hub dataset among the inputs to the commit that was read. `encoding` is the version of the
-    rules that made documents of the records.
+    rules that made documents of the records. `kept_fields` and `measures` are the flags that an append goes on with.
     """
 
     sequence: Count
@@ -90,6 +112,9 @@ class Provenance(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     commits: dict[str, str] = {}
     encoding: int = 1
     findings: dict[FindingKind, Finding] = {}
+    columns: tuple[ColumnGroup, ...] = ()
+    kept_fields: tuple[str, ...] = ()
+    measures: tuple[str, ...] = ()
     checksum: Hash | None = None
 
 
@@ -114,6 +139,11 @@ class Manifest(Frozen, frozen=True, kw_only=True):
     @property
     def dropped_tokens(self) -> dict[str, int]:
         return {} if self.drops is UNSET else self.drops.tokens
+
+    def column_names(self, *origins: ColumnOrigin) -> list[str]:
+        """List the stored columns: all, or those of some origins."""
+        groups = [group for group in self.provenance.columns if not origins or group.origin in origins]
+        return [name for group in groups for name in group.types]
 
 
 class Counterpart(Frozen, frozen=True, kw_only=True, omit_defaults=True):

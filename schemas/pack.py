@@ -130,6 +130,10 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
         tuple[str, ...],
         about("Your package.module:function, from a record to a record or to None. Repeatable.", flag="--map"),
     ] = ()
+    keep_fields: Annotated[
+        tuple[str, ...],
+        about("Keep this field as a column, or with '*' all but the text. Repeatable.", flag="--keep-field"),
+    ] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()

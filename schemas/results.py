@@ -8,7 +8,7 @@ from schemas.manifest import Finding, FindingKind, Kind, Records, TokenizerInfo
 from schemas.stages import Reject
 from schemas.stored import Frozen
 
-_ONLY_IF_CURATED = ("dropped_by", "dropped_tokens", "signatures")
+_ONLY_IF_PRESENT = ("dropped_by", "dropped_tokens", "signatures", "columns", "distributions")
 
 
 class Result(Frozen, frozen=True, kw_only=True):
@@ -18,7 +18,7 @@ class Result(Frozen, frozen=True, kw_only=True):
 
     def as_dict(self) -> dict[str, Any]:
         """Give what `--json` prints."""
-        hidden = {*self._BEYOND_JSON, *(key for key in _ONLY_IF_CURATED if not getattr(self, key, None))}
+        hidden = {*self._BEYOND_JSON, *(key for key in _ONLY_IF_PRESENT if not getattr(self, key, None))}
         return {key: value for key, value in msgspec.to_builtins(self).items() if key not in hidden}
 
 
@@ -33,6 +33,7 @@ class DatasetSummary(Result, frozen=True, kw_only=True):
     """One version of the dataset at `url`. `rejects` is the path, below `url`, of the list of rejected records.
 
     `dropped_by` counts the dropped records by reason, and `dropped_tokens` the tokens of those that had any.
+    `columns` has the type of each stored column.
     """
 
     _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("url",)
@@ -54,6 +55,7 @@ class DatasetSummary(Result, frozen=True, kw_only=True):
     findings: dict[FindingKind, Finding] = {}
     tokenizer: TokenizerInfo
     settings: dict[str, Any]
+    columns: dict[str, str] = {}
     rejects: str | None
     url: str
 
@@ -92,15 +94,37 @@ class SourceCounts(Frozen, frozen=True, kw_only=True):
     tokens: int
 
 
+class Distribution(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """A column's values in so many `documents`, which in a large dataset are a sample.
+
+    `quantiles` are the least value, the quartiles and the greatest. `commonest` counts by value, or by a list's item.
+    """
+
+    documents: int
+    nulls: int
+    quantiles: list[Any] = []
+    distinct: int | None = None
+    commonest: dict[str, int] = {}
+
+
 class InspectResult(DatasetSummary, frozen=True, kw_only=True):
     """`sources` are the largest, and `other_sources` counts the rest. `lengths` is a manifest's, over all splits."""
 
-    _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("url", "sources", "other_sources", "lengths", "first_rejects")
+    _BEYOND_JSON: ClassVar[tuple[str, ...]] = (
+        "url",
+        "sources",
+        "other_sources",
+        "lengths",
+        "first_rejects",
+        "warnings",
+    )
 
     sources: list[SourceCounts]
     other_sources: int
     lengths: list[int]
     first_rejects: list[Reject]
+    distributions: dict[str, Distribution] = {}
+    warnings: list[str] = []
 
 
 class Projection(Frozen, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ import msgspec
 
 from schemas.conditions import Condition
 from schemas.job import Job, Receipt, Task
-from schemas.manifest import FindingKind, Hash, Kind, SplitName, TokenizerInfo, TrainOn
+from schemas.manifest import ColumnFiles, FindingKind, Hash, Kind, SplitName, TokenizerInfo, TrainOn
 from schemas.sources import Piece
 from schemas.stored import Frozen
 
@@ -51,6 +51,7 @@ class PackSettings(Frozen, frozen=True, kw_only=True):
     accelerate: bool
     encoding: int = 1
     stops_at_dropped: bool = False
+    kept_fields: tuple[str, ...] = ()
     spares_cache: bool = False  # Shards leave the page cache as soon as they are on the disk.
 
     @classmethod
@@ -81,6 +82,7 @@ class ShardEntry(Frozen, frozen=True, kw_only=True):
     documents: int
     tokens: int
     lengths: tuple[int, ...]
+    columns: ColumnFiles = ()
 
 
 class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -121,8 +123,8 @@ class TaskFinding(Frozen, frozen=True, kw_only=True):
 class EncodeReceipt(Receipt, frozen=True, kw_only=True):
     """A task's shards, a tally for each of its pieces, and the hashes of its lists of `rejects` and `drops`.
 
-    `absent_fields` are those of `--where` that none of its records has, and `idle_conditions` the numbers of the
-    conditions that none fails.
+    `absent_fields` are those of `--where` and `--keep-field` that none of its records has, and `idle_conditions` the
+    numbers of the conditions that none fails. `curator_counts` are for the curators to review.
     """
 
     shards: tuple[ShardEntry, ...]
@@ -130,7 +132,9 @@ class EncodeReceipt(Receipt, frozen=True, kw_only=True):
     rejects: Hash | None = None
     findings: dict[FindingKind, TaskFinding] = {}
     drops: Hash | None = None
+    drop_columns: ColumnFiles = ()
     dropped_by: dict[str, int] = {}
+    curator_counts: dict[str, int] = {}
     absent_fields: tuple[str, ...] = ()
     idle_conditions: tuple[int, ...] = ()
 

@@ -80,6 +80,17 @@ def main() -> None:
     write_lines("stories.jsonl", [{"text": text} for text in texts])
     copies = [texts[0], textwrap.fill(texts[2].upper(), 40), f"{texts[3]} Share this story!"]
     write_lines("syndicated.jsonl", [{"text": text} for text in copies])
+    hosts = ("acme.example", "www.acme.example", "notacme.example", "tales.example", "library.example")
+    pages = [
+        {
+            "text": text,
+            "url": f"https://{hosts[number % 5]}/{number}",
+            "license": ("cc-by", "cc0", None)[number % 3],
+            "score": number * 7 % 50 / 10,
+        }
+        for number, text in enumerate(texts[:60])
+    ]
+    write_lines("pages.jsonl", pages)
     write_lines("pairs.jsonl", [{"inputs": question, "targets": " " + answer} for question, answer in asked])
     turns = (
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}] for question, answer in asked

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.commands import pack_arguments, spawn
 from tests.support.files import ROOT, archive, documents_of, expected_ids, put
-from tokenmill import open_dataset, why
+from tokenmill import open_dataset, query, why
 
 
 def extended_source(folder, heading):
@@ -63,3 +63,15 @@ def test_a_file_format_is_read_from_folders_compressed_files_and_archives(tmp_pa
 )
 def test_messages_know_the_file_format(tmp_path, with_webvtt, data, told):
     with_webvtt(*pack_arguments(put(tmp_path / "talk.vtt", data), tmp_path / "out")).refused(told)
+
+
+@pytest.mark.slow
+def test_a_curator_has_its_flag_its_reason_and_its_column(tmp_path):
+    source = extended_source(tmp_path / "source", "A curator")
+    records, out = put(tmp_path / "a.jsonl", ["Quiet words", "LOUD WORDS", "ΔΥΝΑΤΑ", "静か"]), tmp_path / "out"
+    result = spawn("tokenmill", *pack_arguments(records, out, "--max-capitals", 0.5), cwd=source).json
+    assert (result["dropped_by"], result["settings"]["curation"]) == ({"capitals": 2}, [{"max_capitals": 0.5}])
+    assert documents_of(out) == expected_ids(["Quiet words", "静か"])
+    rows = query(out, "SELECT reason, capitals FROM records ORDER BY line")
+    assert [tuple(row.values()) for row in rows] == [(None, 1 / 11), ("capitals", 0.9), ("capitals", 1), (None, 0)]
+    assert "--max-capitals" in spawn("tokenmill", "curate", "--help", cwd=source).ok.out

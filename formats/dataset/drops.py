@@ -6,13 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 import msgspec
+import numpy as np
 import xxhash
 
 from formats import storage
 from formats.dataset import tables
+from formats.dataset.columns import Columns, ColumnWriter, rows_of, write_columns
 from formats.dataset.layout import Layout
+from formats.documents import Int64
 from formats.hashes import damaged_file, read_checked
-from schemas.manifest import DropList, StoredDrop
+from schemas.manifest import ColumnFiles, DropList, StoredDrop
 
 _DECODER = msgspec.json.Decoder(StoredDrop)
 
@@ -25,6 +28,7 @@ class DropWriter(contextlib.ExitStack):
         self._layout, self._digest = layout, xxhash.xxh3_128()
         self._file: IO[bytes] | None = None
         self.counts, self.tokens = Counter[str](), Counter[str]()  # By reason.
+        self._columns, self._lines = ColumnWriter(), list[Int64]()
 
     def add(self, drops: Sequence[StoredDrop]) -> None:
         if not drops:
@@ -38,6 +42,15 @@ class DropWriter(contextlib.ExitStack):
         for drop in drops:
             self.counts[drop.reason] += 1
             self.tokens[drop.reason] += drop.tokens
+
+    def add_columns(self, columns: Columns, lines: Int64) -> None:
+        """Give the columns of the drops at these lines. Each drop must get its row, in any order."""
+        self._columns.add(columns, len(lines))
+        self._lines.append(lines)
+
+    def finish_columns(self) -> ColumnFiles:
+        columns = self._columns.take()
+        return write_columns(self._layout, columns and rows_of(columns, np.argsort(np.concatenate(self._lines))))
 
     def finish(self) -> str | None:
         """Publish the list and return its hash, or None where nothing was dropped."""

@@ -4,7 +4,20 @@ from formats import storage
 from formats.hashes import hash_bytes
 from formats.storage import urls
 
-FOLDERS = ("manifests", "tables", "shards", "tokenizers", "receipts", "rejects", "drops", "signatures", "jobs")
+FOLDERS = (
+    "manifests",
+    "tables",
+    "shards",
+    "tokenizers",
+    "receipts",
+    "rejects",
+    "drops",
+    "columns",
+    "signatures",
+    "jobs",
+)
+# The pattern of the paths that Tokenmill writes below a dataset's folder, apart from `manifest.json`.
+OWN_FILE = rf"({'|'.join(FOLDERS)})/[0-9a-f]{{32}}(\.\w+|/[\w.]+)?"
 # The suffix for each kind of deduplication. A new definition of a signature takes a new one, so that no two are mixed.
 SIGNATURE_KINDS = {"exact": "exact", "near": "near2"}
 
@@ -22,10 +35,14 @@ def drops_path(name: str) -> str:
     return f"drops/{name}"
 
 
+def columns_path(name: str) -> str:
+    return f"columns/{name}.parquet"
+
+
 def hash_in(path: str) -> str | None:
     """Give the hash of a file's bytes, where its path is named by it."""
     folder, _, name = path.partition("/")
-    return name[:32] if folder in ("drops", "tables", "rejects") else None
+    return name[:32] if folder in ("drops", "tables", "rejects", "columns") else None
 
 
 def signatures_path(shard: str, kind: str) -> str:

@@ -49,12 +49,29 @@ def with_id(manifest: Manifest) -> Manifest:
 
 def write_manifest(layout: Layout, manifest: Manifest) -> None:
     """Commit a version: write its lasting copy, then the pointer to the current version."""
+    data = _encoded(manifest)
+    storage.write(layout.manifest(manifest.id), data)
+    storage.write(layout.manifest(), data)
+
+
+def update_manifest(layout: Layout, before: Manifest, after: Manifest) -> None:
+    """Give a version other columns, unless someone else has meanwhile. An earlier version stays an earlier one."""
+    current = read_manifest(layout)
+    is_current = current is not None and current.id == before.id
+    found = current if is_current else read_manifest(layout, before.id)
+    if found is None or found.provenance.columns not in (before.provenance.columns, after.provenance.columns):
+        raise DatasetError(
+            f"Another command changed {layout.root} meanwhile, so nothing was added. Run this one again."
+        )
+    for version in (after.id, None) if is_current else (after.id,):
+        storage.write(layout.manifest(version), _encoded(after))
+
+
+def _encoded(manifest: Manifest) -> bytes:
     document = msgspec.to_builtins(manifest)
     document["provenance"].pop("checksum", None)
     document["provenance"] = with_checksum(document["provenance"])
-    data = msgspec.json.format(msgspec.json.encode(document)) + b"\n"
-    storage.write(layout.manifest(manifest.id), data)
-    storage.write(layout.manifest(), data)
+    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
 
 def read_manifest(layout: Layout, version: str | None = None) -> Manifest | None:

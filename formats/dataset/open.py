@@ -3,24 +3,27 @@
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from itertools import islice, repeat
 from typing import Any, NamedTuple, SupportsIndex, TypeVar
 
 import numpy as np
 from msgspec import UNSET
 
+from formats.dataset.columns import LOST_COLUMNS, DocumentColumns, decode_file_table, document_schema
 from formats.dataset.drops import decode_drop_table
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import RESTORE_VERSION, explain_absence, parse_location, read_manifest
 from formats.dataset.tables import ShardTable, SourceTable
 from formats.documents import Documents, Ids, Int64, offsets_of
-from formats.hashes import damaged_file, read_checked
+from formats.hashes import REPACK, damaged_file, read_checked
 from formats.shard.header import damaged
 from formats.shard.reader import Shard
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
-from schemas.errors import DamagedError, DatasetError, MissingVersionError, NotFoundError
-from schemas.manifest import DropList, Manifest, TokenizerInfo
+from schemas.curation_stages import ShardRows
+from schemas.errors import DamagedError, DatasetError, MissingVersionError, NotFoundError, SettingsError, require_extra
+from schemas.manifest import ColumnFile, ColumnFiles, ColumnGroup, DropList, Manifest, TokenizerInfo
 
 T = TypeVar("T")
 
@@ -73,6 +76,46 @@ class Snapshot:
     def drop_lists(self) -> list[DropList]:
         return [] if self.manifest.drops is UNSET else self.table(self.manifest.drops.table, decode_drop_table)
 
+    @cached_property
+    def column_files(self) -> dict[str | None, list[ColumnFiles]]:
+        """The files of each shard's columns, by split, and under None those of each list of drops."""
+        groups = self.manifest.provenance.columns
+        by_group = [
+            [ColumnFile(origin=group.origin, hash=name, schema=group.schema) for name in self.files_of(group)]
+            for group in groups
+        ]
+        parts = zip(*by_group, strict=True) if groups else repeat(())
+        return {name: list(islice(parts, count)) for name, count in self.part_counts.items()}
+
+    @property
+    def part_counts(self) -> dict[str | None, int]:
+        """Count each split's shards, and under None the lists of drops, in the order in which a group lists them."""
+        shards = [(name, split.shards) for name, split in sorted(self.manifest.splits.items())]
+        return dict([*shards, (None, len(self.drop_lists))])
+
+    def files_of(self, group: ColumnGroup) -> list[str | None]:
+        hashes = read_table(self.layout, group.table, decode_file_table, LOST_COLUMNS)
+        if len(hashes) != sum(self.part_counts.values()):
+            raise damaged_file(self.layout.table(group.table), "it lists the files of other shards", LOST_COLUMNS)
+        return hashes
+
+    def shard_rows(self, split: str) -> Iterator[ShardRows]:
+        table = self.shards(split)
+        places = zip(
+            offsets_of(table.documents).tolist(), table.first_line.tolist(), self.column_files[split], strict=False
+        )
+        for document, line, files in places:
+            yield ShardRows(
+                split=split, first_document=document, first_line=line, sources=self.manifest.sources, files=files
+            )
+
+    def columns(self, split: str) -> Iterator[DocumentColumns]:
+        """Yield the columns of each shard of a split."""
+        table = self.shards(split)
+        for index, place in enumerate(self.shard_rows(split)):
+            shard = partial(self.open_shard, table, index)
+            yield DocumentColumns(self.layout, place, table.documents.item(index), shard, lambda: self.sources)
+
     def table(self, name: str, decode: Callable[[bytes], T]) -> T:
         return read_table(self.layout, name, decode)
 
@@ -116,12 +159,12 @@ class Snapshot:
             yield shard, start, stop
 
 
-def read_table(layout: Layout, name: str, decode: Callable[[bytes], T]) -> T:
+def read_table(layout: Layout, name: str, decode: Callable[[bytes], T], remedy: str = REPACK) -> T:
     url = layout.table(name)
     try:
-        return decode(read_checked(url, name))
+        return decode(read_checked(url, name, remedy))
     except ValueError as error:
-        raise damaged_file(url, str(error)) from None
+        raise damaged_file(url, str(error), remedy) from None
 
 
 def open_named_shard(
@@ -217,6 +260,19 @@ class Dataset:
         """Give a document's line among those of all the sources, from 0. It rises with the index."""
         number, local = self._locate(index)
         return int(self._lines(number, np.array([local]))[0])
+
+    def columns(self, *names: str) -> Any:
+        """Give the named columns, or all, as a `pyarrow.Table` whose row `i` is of document `i`."""
+        require_extra("pack", "Reading columns", "pyarrow")
+        import pyarrow as pa
+
+        known = document_schema(self._snapshot.manifest).names
+        if unknown := [name for name in names if name not in known]:
+            raise SettingsError(
+                f"{self._snapshot.layout.root} has no column {unknown[0]!r}. It has: {', '.join(known)}."
+            )
+        by_shard = self._snapshot.columns(self.split)
+        return pa.concat_tables(pa.table({name: columns[name] for name in names or known}) for columns in by_shard)
 
     def batches(self, tokens: int = 1 << 22) -> Iterator[Documents]:
         """Yield the documents in order, about `tokens` at a time, as flat `tokens` with their `lengths` and flags."""

@@ -1,5 +1,6 @@
 """A version's shards and sources, in columns, so that a million rows open without a loop."""
 
+import os
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -102,6 +103,12 @@ class SourceTable:
         names = table.names("name")
         lines, documents, tokens = (table.numbers(name, len(names)) for name in ("lines", "documents", "tokens"))
         return cls(names, offsets_of(lines), documents, tokens)
+
+    def named(self, file: str) -> list[str]:
+        """Find the sources that FILE can mean: by its name, or by a longer or a shorter path that ends alike."""
+        path = os.path.normpath(file)
+        within = [name for name in self.name if name == file or f"/{path}".endswith(f"/{name}")]
+        return [max(within, key=len)] if within else [name for name in self.name if name.endswith(f"/{path}")]
 
     def place(self, lines: Int64) -> tuple[Int64, Int64]:
         """Give, for lines among those of all the sources, each one's source and its line there, from 1."""

@@ -31,6 +31,8 @@ class Export:
     kind: Kind
     documents: int
     masked: bool
+    # For the formats that hold them: each batch's origins and stored columns, as Arrow arrays by name.
+    columns: Iterable[dict[str, Any]] = ()
 
 
 def fault(url: str, what: str) -> InputError:

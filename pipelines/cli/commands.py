@@ -29,14 +29,15 @@ from formats.console.terminal import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line
 from pipelines.cli import display
-from pipelines.curate.curators import CurateConfig, PackConfig
+from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
+from schemas.errors import require_extra
 from schemas.pack import WRITING_SETTINGS, ImportConfig
 from schemas.results import Submission
 from schemas.units import plural
 
 app = application("Turn raw text into a checksummed token dataset, and look after it.")
 
-_LISTED = 20
+_LISTED, _SHOWN_ROWS = 20, 1000
 _CLOUD_CLIENTS = ("google.cloud", "google.api_core", "google.auth", "apitools", "boto3", "pymongo", "bson", "pandas")
 
 Url = Annotated[
@@ -55,6 +56,8 @@ class Target(StrEnum):
     datatrove = "datatrove"
     llmc = "llmc"
     parquet = "parquet"
+    jsonl = "jsonl"
+    tokenmill = "tokenmill"
 
 
 @app.command()
@@ -85,6 +88,40 @@ def curate(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> 
     Options after `--` go to Beam.
     """
     _run_job(configure(CurateConfig, flags), context.obj, as_json)
+
+
+@app.command()
+@with_flags(AnnotateConfig)
+def annotate(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
+    """Add columns to a dataset. No shard is rewritten, and the id stays.
+
+    Options after `--` go to Beam.
+    """
+    _run_job(configure(AnnotateConfig, flags), context.obj, as_json)
+
+
+@app.command()
+def query(
+    url: Url,
+    sql: Annotated[str, typer.Argument(metavar="SQL", help="A SELECT on `documents`, `drops`, or both as `records`.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each row.")] = False,
+) -> None:
+    """Run SQL, in DuckDB's dialect, on a dataset's columns."""
+    require_extra("curate", "`tokenmill query`", "duckdb", "pyarrow")
+    from formats.dataset import Snapshot
+    from formats.dataset.column_types import json_line
+    from pipelines.tools.query import rows_in, run_query
+
+    with contextlib.closing(run_query(Snapshot.open(url), sql)) as batches:
+        names = next(batches).schema.names
+        if as_json:
+            for batch in filter(len, batches):
+                terminal.show(display.safe_json(b"".join(map(json_line, rows_in(batch))).decode().rstrip("\n")))
+            return
+        rows = list(islice((row for batch in batches for row in rows_in(batch)), _SHOWN_ROWS + 1))
+    terminal.show(display.queried(names, rows[:_SHOWN_ROWS]))
+    if len(rows) > _SHOWN_ROWS:
+        terminal.note(f"These are the first {_SHOWN_ROWS:,} rows. --json prints them all.")
 
 
 @app.command()
@@ -140,20 +177,25 @@ def find(
 
 @app.command()
 def inspect(url: Url, as_json: AsJson = False) -> None:
-    """Show a dataset's counts, drops, sources, lengths and tokenizer."""
+    """Show a dataset's counts, drops, sources, lengths, columns and tokenizer."""
     from pipelines import api
 
     result = api.inspect(url, details=not as_json)
     show_result(result, as_json, display.inspected)
+    for warning in result.warnings:
+        terminal.note(f"warning: {warning}")
 
 
 @app.command()
-def verify(url: Url) -> None:
+def verify(url: Url, as_json: AsJson = False) -> None:
     """Read every byte of a dataset and check it."""
     from pipelines import api
 
     with ConsoleReporter() as reporter:
         result = api.verify(url, reporter=reporter)
+    if as_json:
+        print_json(result)
+        return
     terminal.log(f"OK: {plural(result.shards, 'shard')}, {result.tokens:,} tokens, id {result.id}", sys.stdout)
 
 
@@ -163,11 +205,15 @@ def show(
     doc: Annotated[int, typer.Option(metavar="N", help="The document's number, from 0.")] = 0,
     split: Annotated[str, typer.Option(help="train or val.")] = "train",
     ids: Annotated[bool, typer.Option("--ids", help="Print the ids in place of the text.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Decode a document, and name its source file and line."""
     from pipelines import api
 
     result = api.show(url, doc=doc, split=split, ids=ids)
+    if as_json:
+        print_json(result)
+        return
     heading = f"{split} document {doc}: {one_line(result.file)}, line {result.line}, {len(result.ids):,} tokens"
     terminal.log(heading, sys.stderr if ids else sys.stdout)
     terminal.show(display.document(result))
@@ -190,16 +236,25 @@ def export(
     output: Annotated[str, typer.Option(metavar="DIR", help="The folder or URL for the files.")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export there.")] = False,
     drop_masks: Annotated[bool, typer.Option("--drop-masks", help="Write the tokens without their loss mask.")] = False,
+    allow_lossy: Annotated[
+        bool, typer.Option("--allow-lossy", help="Write text although the tokenizer changed it.")
+    ] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Write a dataset in another tool's format."""
+    """Write a dataset in another tool's format, as text, or as a copy to publish."""
     from pipelines import api
 
     with ConsoleReporter() as reporter:
         result = api.export(
-            url, to=to.value, output=output, overwrite=overwrite, drop_masks=drop_masks, reporter=reporter
+            url,
+            to=to.value,
+            output=output,
+            overwrite=overwrite,
+            drop_masks=drop_masks,
+            allow_lossy=allow_lossy,
+            reporter=reporter,
         )
-    for file in result.files:
-        terminal.show(one_line(file))
+    show_result(result, as_json, lambda result: "\n".join(map(one_line, result.files)))
 
 
 @app.command("gc")
@@ -213,6 +268,7 @@ def collect_garbage(
     ] = 24.0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be removed.")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask first, as it does on a terminal.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Remove the files that no kept version names."""
     from pipelines import api
@@ -220,19 +276,22 @@ def collect_garbage(
     asks = not (yes or dry_run) and sys.stdin.isatty()
     with ConsoleReporter() as reporter:
         result = api.gc(url, keep=keep, grace=grace, dry_run=dry_run or asks, reporter=reporter)
-    if dry_run or asks:
+    if dry_run and not as_json:
         terminal.show(display.garbage(result))
-    else:
-        terminal.log(display.garbage(result), sys.stdout)
-    if dry_run or not result.files:
-        return
-    if asks:
+    elif asks or not as_json:
+        terminal.log(display.garbage(result), sys.stderr if as_json else sys.stdout)
+    if asks and result.files:
         typer.confirm("Remove them?", abort=True, err=True)
         result = api.gc(url, keep=keep, grace=grace, only=result.files)  # A job may have started meanwhile.
-    terminal.log(f"Removed {plural(len(result.files), 'file')}.", sys.stdout)
+    if as_json:
+        print_json(result)
+    elif result.files and not dry_run:
+        terminal.log(f"Removed {plural(len(result.files), 'file')}.", sys.stdout)
 
 
-def _run_job(config: PackConfig | ImportConfig | CurateConfig, invocation: _Invocation, as_json: bool) -> None:
+def _run_job(
+    config: PackConfig | ImportConfig | CurateConfig | AnnotateConfig, invocation: _Invocation, as_json: bool
+) -> None:
     from pipelines.submit import run_job
 
     importing_beam = _without_cloud_clients if invocation.has_the_process else contextlib.nullcontext
@@ -253,7 +312,7 @@ def main(arguments: list[str] | None = None) -> None:
         _tune_process()
     arguments = sys.argv[1:] if arguments is None else arguments
     beam_options: list[str] = []
-    if arguments[:1] in (["pack"], ["import"], ["curate"]) and "--" in arguments:
+    if arguments[:1] in (["pack"], ["import"], ["curate"], ["annotate"]) and "--" in arguments:
         separator = arguments.index("--")
         arguments, beam_options = arguments[:separator], arguments[separator + 1 :]
     run_application(app, "tokenmill", arguments, _Invocation(beam_options, has_the_process))

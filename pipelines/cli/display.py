@@ -1,6 +1,9 @@
 """The results of the `tokenmill` command as text."""
 
+import json
+import re
 import shlex
+from typing import Any
 
 from formats.console import terminal
 from formats.console.terminal import table
@@ -10,6 +13,7 @@ from schemas.manifest import TokenizerInfo
 from schemas.results import (
     CheckResult,
     DatasetSummary,
+    Distribution,
     Drop,
     FindResult,
     GcResult,
@@ -76,6 +80,7 @@ def inspected(result: InspectResult) -> str:
         "Splits": table([("split", "documents", "tokens", "shards"), *splits], right=(1, 2, 3)),
         "Sources": _sources(result),
         "Document lengths, in tokens": _histogram(result.lengths),
+        **({"Columns": _columns(result)} if result.distributions else {}),
         "Tokenizer": _tokenizer(result.tokenizer),
     }
     if result.rejects:
@@ -103,6 +108,16 @@ def found(result: FindResult) -> str:
     return "\n".join([*lines, summary])
 
 
+def queried(names: list[str], rows: list[dict[str, Any]]) -> str:
+    numbers = [place for place, name in enumerate(names) if any(type(row[name]) in (int, float) for row in rows)]
+    return table([names, *([_value(value) for value in row.values()] for row in rows)], right=numbers)
+
+
+def safe_json(lines: str) -> str:
+    """Escape all but ASCII, as the other commands' JSON does, so that no terminal or encoding changes it."""
+    return lines if lines.isascii() else re.sub(r"[^\0-~]+", lambda match: json.dumps(match[0])[1:-1], lines)
+
+
 def garbage(result: GcResult) -> str:
     lines = [f"{format_size(size):>10}  {one_line(url)}" for url, size in result.files.items()]
     lines.append(
@@ -125,6 +140,8 @@ def _overview(summary: DatasetSummary) -> TableRows:
         ("tokens", f"{summary.tokens:,} ({by_split})"),
         ("shards", f"{summary.shards:,}, {format_size(summary.bytes)}"),
     ]
+    if summary.columns:
+        rows.append(("columns", some(list(summary.columns), 8)))
     if summary.unknown_tokens:
         share = summary.unknown_tokens / summary.tokens
         rows.append(("unknown", f"{plural(summary.unknown_tokens, 'token')} ({share:.3%})"))
@@ -153,6 +170,36 @@ def _sources(result: InspectResult) -> str:
         entries.append((f"{result.other_sources:,} more", other_documents, other_tokens))
     rows = [(name, f"{count:,}", f"{tokens:,}", f"{tokens / result.tokens:.1%}") for name, count, tokens in entries]
     return table([("source", "documents", "tokens", "share"), *rows], right=(1, 2, 3))
+
+
+def _columns(result: InspectResult) -> str:
+    rows = [("column", "type", "null", "least, quartiles and greatest, or the commonest values")]
+    for name, found in result.distributions.items():
+        rows.append(
+            (
+                name,
+                result.columns.get(name, "").partition("<")[0],
+                f"{found.nulls / found.documents:.1%}",
+                _values(found),
+            )
+        )
+    sampled = min(found.documents for found in result.distributions.values())
+    return table(rows) + f"\n  These are of {sampled:,} sampled documents. `query` reads all." * (
+        sampled < result.documents
+    )
+
+
+def _values(found: Distribution) -> str:
+    if found.distinct is None:
+        return "  ".join(map(_value, found.quantiles))
+    repeated = [f"{value[:40]} {count / found.documents:.1%}" for value, count in found.commonest.items() if count > 1]
+    return ", ".join([*repeated, f"{found.distinct:,} distinct"])
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}" if abs(value) < 1e5 else f"{value:.1f}"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _histogram(counts: list[int]) -> str:

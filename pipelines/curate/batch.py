@@ -1,17 +1,20 @@
 """A run of documents as the curators see it, and their verdicts in the form in which one stage tells another."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
+from formats.dataset.columns import Column, Columns
 from formats.documents import Documents, Int64, Mask
 from formats.tokenizer import Tokenizer
-from schemas.manifest import Counterpart
+from pipelines.curate.fields import column_of
+from schemas.manifest import ColumnOrigin, Counterpart
 from schemas.stored import dump, load
 
 if TYPE_CHECKING:
@@ -59,6 +62,10 @@ class Verdicts(NamedTuple):
     def encode(self) -> bytes:
         return dump([self.reasons, self.counterparts]) + b"\n" + self.rows.tobytes()
 
+    def of_reason(self, reason: str) -> "Verdicts":
+        code = self.reasons.index(reason) if reason in self.reasons else -1
+        return self._replace(rows=self.rows[self.rows["reason"] == code])
+
     def between(self, start: int, stop: int) -> NDArray[Any]:
         first, last = (bisect_left(self.rows["document"], edge) for edge in (start, stop))
         return self.rows[first:last]
@@ -80,12 +87,17 @@ class Batch:
         text_reader: Callable[[], "TextReader"],
         is_training: bool = True,
         first: int = 0,
+        columns: Callable[[str], Any] | None = None,
     ) -> None:
-        """`first` is the first document's number in its shard."""
+        """`first` is the first document's number in its shard, and `columns` gives the shard's by name."""
         self.lengths, self.is_training = lengths, is_training
         self._read, self._text_reader, self._first = read, text_reader, first
         self._is_kept = np.ones(len(lengths), bool)
+        self._columns = columns
         self.verdicts: list[Verdicts] = []
+        self.added: Columns = {}
+        self.origin: ColumnOrigin = "measure"  # That of the columns which are added next.
+        self.counts = Counter[str]()  # For `Curator.review`, which gets the sums.
 
     @classmethod
     def of(cls, documents: Documents, tokenizer: Tokenizer) -> "Batch":
@@ -108,19 +120,42 @@ class Batch:
         """Each document's text, without its special tokens."""
         return [str(text, "utf-8", "replace") for text in self._encoded_texts()]
 
+    def column(self, name: str, *keys: str) -> Any:
+        """Give a column as an Arrow array, or with `keys` a field within it. The curator's plan `reads_columns`."""
+        from formats.dataset.column_types import nested
+
+        if name in self.added:
+            values = self.added[name].values
+        else:
+            assert self._columns, "its plan must say that the curator reads columns"
+            values = self._columns(name).slice(self._first, len(self.lengths))
+        return reduce(nested, keys, values)
+
+    def add_column(self, name: str, values: Any) -> None:
+        """Store a value for each document, from a list or an Arrow array."""
+        assert len(values) == len(self.lengths)
+        self.added[name] = column_of(values, self.origin) if isinstance(values, list) else Column(values, self.origin)
+
+    def place(self, document: int) -> str:
+        return f"{self.column('file')[document]}, line {self.column('line')[document]}"
+
     def in_sample(self, share: float, seed: int) -> Mask:
         """Choose a share of the documents by a hash of their text."""
         limit = int(share * 2**64)
         return np.array([xxhash.xxh3_64_intdigest(text, seed) < limit for text in self._encoded_texts()], bool)
 
     def drop(
-        self, which: ArrayLike, reason: str, measures: ArrayLike = np.nan, counterparts: Sequence[Counterpart] = ()
+        self,
+        which: Sequence[int] | NDArray[Any],
+        reason: str,
+        measures: ArrayLike = np.nan,
+        counterparts: Sequence[Counterpart] = (),
     ) -> None:
         """Drop documents, given by their numbers or by a flag for each. One that has a reason already keeps it.
 
         `why` shows the `measures` and `counterparts`, which have an entry for each document that is given.
         """
-        numbers = np.arange(len(self.lengths))[np.asarray(which)]
+        numbers = np.arange(len(self.lengths))[which]
         verdicts = Verdicts.on(self._first + numbers, reason)
         verdicts.rows["measure"] = measures
         if counterparts:

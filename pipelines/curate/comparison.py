@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipelines.read.columns import DecimalCommaText, NarrowFloat
+from pipelines.read.columns import Cell, DecimalCommaText, NarrowFloat
 from pipelines.read.records import BadRecord, describe
 from schemas.conditions import Condition, Operand, operands_of, values_of
 from schemas.errors import quote
@@ -61,6 +61,8 @@ class Comparison:
         self._has_null = None in values_of(condition)
         self._has_text = any(operand.kind == "text" for operand in self._operands)
         self._shortcuts = self._shortcuts_by_type()
+        if str in self._shortcuts:
+            self._shortcuts[Cell] = self._shortcuts[str]
 
     def holds(self, found: Any) -> bool:
         """Tell whether a value meets the condition. Raises `BadRecord` where that cannot be told."""

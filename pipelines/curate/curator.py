@@ -3,38 +3,53 @@
 `--help` imports every curator's module, so those import numpy and other large libraries within their functions.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import msgspec
 
-from schemas.errors import TokenizerError
+from schemas.errors import SettingsError, TokenizerError
+from schemas.manifest import ColumnOrigin
 from schemas.settings import Config
 
 if TYPE_CHECKING:
+    from formats.dataset import Snapshot
     from formats.tokenizer import Tokenizer
     from pipelines.curate.batch import Batch
 
 
 class Context(NamedTuple):
-    """What a curator can know before its job starts. `history` has the settings of the dataset's earlier curations."""
+    """What a curator can know before its job starts. `pack` has no `dataset` yet.
 
+    `measured` names the measures that each document has: in the dataset's columns, or from an earlier curator.
+    `share` is that of the documents which `annotate --sample` is to measure.
+    """
+
+    command: str
     tokenizer: "Tokenizer"
-    history: list[dict[str, Any]]
+    dataset: "Snapshot | None"
     warn: Callable[[str], None]
+    measured: frozenset[str] = frozenset()
+    share: float | None = None
 
 
 class Plan(NamedTuple):
     """All that decides a curator's result. Tasks are reused only while it stays the same.
 
     `settings` go into the manifest, and so into the id. `options` and `data`, such as a model or a list, go only to
-    the workers.
+    the workers. A curator `on_records` gets `drops_record` before tokenizing, in place of `apply`. `measures` names
+    the columns that it adds for later curators, and `origin` says what they are, if not what the command implies.
     """
 
     settings: Mapping[str, Any]
     options: Mapping[str, Any] = {}
     data: bytes = b""
     reads_text: bool = True
+    reads_columns: bool = False
+    on_records: bool = False
+    measures: tuple[str, ...] = ()
+    origin: ColumnOrigin | None = None
 
 
 class Curator:
@@ -44,6 +59,8 @@ class Curator:
     Flags: ClassVar[type[Config]]
     commands: ClassVar[tuple[str, ...]] = ("pack", "curate")
     reasons: ClassVar[tuple[str, ...]] = ()  # Those for which it can drop a document.
+    is_private: ClassVar[bool] = False  # It may drop for privacy or consent, so its job stores no dropped text.
+    fields: tuple[str, ...] = ()  # Those that `drops_record` reads.
 
     def __init__(self, settings: Mapping[str, Any], data: bytes = b"") -> None:
         """`settings` has the plan's settings and its options."""
@@ -56,10 +73,27 @@ class Curator:
     @classmethod
     def plan(cls, flags: Any, context: Context) -> Plan:
         """Read the files that the flags name, and refuse what cannot work. It runs once, before any task."""
-        return Plan(msgspec.to_builtins(flags))
+        values = msgspec.to_builtins(flags)
+        return Plan(values) if cls.reasons else Plan({}, values)
 
     def apply(self, batch: "Batch") -> None:
         raise NotImplementedError
+
+    def drops_record(self, record: Mapping[str, Any], counts: Counter[str]) -> str | None:
+        """Give the reason for which a raw record goes, if it does."""
+        raise NotImplementedError
+
+    @classmethod
+    def review(cls, settings: Mapping[str, Any], counts: Counter[str]) -> list[str]:
+        """Look at what the job's tasks counted, before it commits. Give warnings, or raise an error to stop it."""
+        return []
+
+
+def without_column(flag: str, name: str, known: list[str]) -> SettingsError:
+    return SettingsError(
+        f"{flag} needs the column {name!r}, and the dataset has only: {', '.join(known)}. A field becomes a column "
+        "with `pack --keep-field`, and a measure with `annotate --measure`."
+    )
 
 
 def without_text(subject: str) -> TokenizerError:

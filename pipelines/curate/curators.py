@@ -1,32 +1,43 @@
 """The list of curators, and what follows from it: the commands' flags, a job's plan and the reasons for a drop."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
 from formats.hashes import hash_bytes
-from pipelines.curate.curator import Context, Curator, without_text
+from pipelines.curate.curator import Context, Curator, Plan, without_text
 from pipelines.curate.decontaminate import Decontaminate
 from pipelines.curate.dedup import Duplicates
-from pipelines.curate.filters import Filters
+from pipelines.curate.domains import BlockDomains
+from pipelines.curate.filters import Filters, Measure
+from pipelines.curate.join import Join
 from pipelines.curate.length import Length
 from pipelines.curate.sample import Sample
+from pipelines.curate.sql import Select
+from pipelines.curate.where import Where
 from schemas import pack
 from schemas.curation_stages import PlannedCurator
 from schemas.errors import SettingsError, require_extra
-from schemas.settings import Config, about, settings_of
+from schemas.settings import Config, Share, about, settings_of
 from schemas.units import some
 
 # In the order in which a document meets them, with the cheap ones first. The first that drops it gives the reason.
 CURATORS: list[type[Curator]] = [
+    Join,
+    BlockDomains,
+    Where,
+    Select,
     Sample,
     Length,
+    Measure,
     Filters,
     Decontaminate,
     Duplicates,
 ]
-REASONS = ("where", "map", *(reason for curator in CURATORS for reason in curator.reasons))
+REASONS = [reason for curator in CURATORS for reason in curator.reasons]
+REASONS.insert(REASONS.index("where") + 1, "map")
 
 
 def _with_flags(base: type[Config], command: str) -> Any:
@@ -43,9 +54,11 @@ def _with_flags(base: type[Config], command: str) -> Any:
 if TYPE_CHECKING:
     _PackFlags = pack.PackConfig
     _CurateFlags = Config
+    _AnnotateFlags = Config
 else:
     _PackFlags = _with_flags(pack.PackConfig, "pack")
     _CurateFlags = _with_flags(Config, "curate")
+    _AnnotateFlags = _with_flags(Config, "annotate")
 
 
 class PackConfig(_PackFlags, frozen=True, kw_only=True):
@@ -71,6 +84,22 @@ class CurateConfig(_CurateFlags, frozen=True, kw_only=True):
             raise SettingsError(f"No setting says what to drop. Give one of {', '.join(flags)}.")
 
 
+class AnnotateConfig(_AnnotateFlags, frozen=True, kw_only=True):
+    """Settings of `tokenmill annotate`."""
+
+    url: Annotated[str, about("The dataset. URL#ID names an earlier version.", positional="URL")]
+    sample: Annotated[Share | None, about("Measure only this share of the documents, and leave the rest null.")] = None
+    forget_damaged: Annotated[bool, about("Give up the column files that are missing or damaged.")] = False
+    workers: pack.WorkersFlag = None
+
+    def __post_init__(self) -> None:
+        chosen = chosen_curators(self, "annotate")
+        if not (chosen or self.forget_damaged):
+            raise SettingsError("No setting says what to add. Give --measure or --join.")
+        if self.sample == 0 or (self.sample and chosen.keys() <= {Join}):
+            raise SettingsError("--sample is the share that --measure measures. Give both, and a share such as 0.1.")
+
+
 def chosen_curators(config: Config, command: str) -> dict[type[Curator], Config]:
     """Give the curators that a command's config switches on, each with its checked flags."""
     chosen = {}
@@ -82,35 +111,48 @@ def chosen_curators(config: Config, command: str) -> dict[type[Curator], Config]
     return chosen
 
 
-def plan_curators(
-    chosen: Mapping[type[Curator], Config], context: Context
-) -> tuple[list[PlannedCurator], dict[str, bytes]]:
-    """Plan the curators of a job. Also give their data, by its hash."""
-    planned, stored = [], {}
-    for curator, flags in chosen.items():
-        plan = curator.plan(flags, context)
+class Curation:
+    """A job's curators in their order, as they are planned. `data` has their data, by its hash."""
+
+    def __init__(self, context: Context, chosen: Mapping[type[Curator], Config]) -> None:
+        self.planned: list[PlannedCurator] = []
+        self.data: dict[str, bytes] = {}
+        self.context = context
+        for curator, flags in chosen.items():
+            self.add(curator, curator.plan(flags, self.context), len(self.planned))
+
+    def add(self, curator: type[Curator], plan: Plan, place: int) -> None:
         if plan.reads_text:
             require_extra("curate", "Curation", "numba")
-            if not context.tokenizer.files:
+            if not self.context.tokenizer.files:
                 raise without_text("The dataset")
         name = hash_bytes(plan.data) if plan.data else None
         if name:
-            stored[name] = plan.data
-        planned.append(msgspec.convert(plan._asdict() | {"name": curator.__name__, "data": name}, PlannedCurator))
-    return planned, stored
+            self.data[name] = plan.data
+        origin = plan.origin or ("annotation" if self.context.command == "annotate" else "measure")
+        fields = {"name": curator.__name__, "data": name, "origin": origin, "is_private": curator.is_private}
+        self.planned.insert(place, msgspec.convert(plan._asdict() | fields, PlannedCurator))
+        self.context = self.context._replace(measured=self.context.measured | {*plan.measures})
 
 
-def load_curators(planned: Sequence[PlannedCurator], stored: Mapping[str, bytes]) -> list[Curator]:
-    """Make those of the planned curators that judge a batch on its own."""
-    by_name = {curator.__name__: curator for curator in CURATORS}
-    return [
-        by_name[plan.name](plan.settings | plan.options, stored[plan.data] if plan.data else b"")
-        for plan in batch_curators(planned)
-    ]
+def _class_of(plan: PlannedCurator) -> type[Curator]:
+    return next(curator for curator in CURATORS if curator.__name__ == plan.name)
 
 
-def batch_curators(planned: Sequence[PlannedCurator]) -> list[PlannedCurator]:
-    return [plan for plan in planned if plan.name != Duplicates.__name__]
+def load_curators(planned: Sequence[PlannedCurator], data: Callable[[str], bytes]) -> list[Curator]:
+    return [_class_of(plan)(plan.settings | plan.options, data(plan.data) if plan.data else b"") for plan in planned]
+
+
+def on_records(planned: Sequence[PlannedCurator]) -> list[PlannedCurator]:
+    return [plan for plan in planned if plan.on_records]
+
+
+def on_batches(planned: Sequence[PlannedCurator]) -> list[PlannedCurator]:
+    return [plan for plan in planned if not plan.on_records and _class_of(plan) is not Duplicates]
+
+
+def review(planned: Sequence[PlannedCurator], counts: Counter[str]) -> list[str]:
+    return [warning for plan in planned for warning in _class_of(plan).review(plan.settings | plan.options, counts)]
 
 
 def in_order_of_reasons(counts: Mapping[str, int]) -> dict[str, int]:

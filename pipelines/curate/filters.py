@@ -1,7 +1,8 @@
-"""`--filter`: drop the documents that fail quality rules."""
+"""`--filter` and `--measure`: the measures of the quality rules as columns, and the documents that fail a rule."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pipelines.curate.curator import Context, Curator, Plan
@@ -11,6 +12,9 @@ from schemas.settings import Config, about
 
 if TYPE_CHECKING:
     from pipelines.curate.batch import Batch
+
+_COUNTS = ("gopher_words", "gopher_stop_words")
+_ANNOTATION_SEED = 2**32  # None that `--sample` of `curate` reaches, so the two choose apart.
 
 
 class Filters(Curator):
@@ -29,21 +33,86 @@ class Filters(Curator):
 
     reasons = tuple(rule.name for rule in RULES)
 
-    def __init__(self, settings: Mapping[str, Any], data: bytes = b"") -> None:
-        from pipelines.curate.quality.rules import QualityFilters
+    @classmethod
+    def plan(cls, flags: Flags, context: Context) -> Plan:
+        thresholds = thresholds_of(flags.filters, flags.filter_options)
+        missing = sorted(set(_column_names(thresholds).values()) - context.measured)
+        if missing:
+            _warn_of_lost_lines(context)
+        return Plan(
+            {"thresholds": thresholds}, {"missing": missing}, reads_text=bool(missing), reads_columns=not missing
+        )
 
-        self._filters = QualityFilters(settings["thresholds"])
+    def apply(self, batch: "Batch") -> None:
+        import numpy as np
+
+        thresholds, left = self.settings["thresholds"], batch.left
+        names = _column_names(thresholds)
+        if self.settings["missing"]:
+            by_rule = _measure(batch, left, thresholds, self.settings["missing"])
+        else:
+            by_rule = {number: np.asarray(batch.column(name), float)[left] for number, name in names.items()}
+        for number, measures in by_rule.items():
+            if (threshold := thresholds[RULES[number].name]) is not None:
+                fails = measures < threshold if RULES[number].is_floor else measures > threshold
+                if fails.any():
+                    batch.drop(left[fails], RULES[number].name, measures[fails])
+
+
+class Measure(Curator):
+    class Flags(Config, frozen=True, kw_only=True):
+        measures: Annotated[
+            tuple[FilterName, ...],
+            about("Store what this filter measures as columns, and drop nothing. Repeatable.", flag="--measure"),
+        ] = ()
+
+    commands = ("pack", "annotate")
 
     @classmethod
     def plan(cls, flags: Flags, context: Context) -> Plan:
         _warn_of_lost_lines(context)
-        return Plan({"thresholds": thresholds_of(flags.filters, flags.filter_options)})
+        usual = thresholds_of(flags.measures, ())
+        unlimited = {name: value if name == SHORT_LINE.name else None for name, value in usual.items()}
+        names = tuple(dict.fromkeys(_column_names(unlimited).values()))
+        if context.share is None:
+            return Plan({}, {"thresholds": unlimited, "names": names}, measures=names, origin="measure")
+        missing = [name for name in names if name not in context.measured]  # A sample must not replace the whole.
+        return Plan({}, {"thresholds": unlimited, "names": missing, "share": context.share})
 
     def apply(self, batch: "Batch") -> None:
         left = batch.left
-        failed, measures = self._filters.judge(batch.reading.texts.chosen(left))
-        for number in sorted(set(failed[failed >= 0].tolist())):
-            batch.drop(left[failed == number], RULES[number].name, measures[failed == number, number])
+        if share := self.settings.get("share"):
+            left = left[batch.in_sample(share, _ANNOTATION_SEED)[left]]
+        _measure(batch, left, self.settings["thresholds"], self.settings["names"])
+
+
+def _column_names(thresholds: Thresholds) -> dict[int, str]:
+    """Name the measure of each rule of some filters, by the rule's number: `gopher:min-words` has `gopher_words`."""
+    names = {
+        number: re.sub(":(min|max)-|-", "_", rule.name) for number, rule in enumerate(RULES) if rule.name in thresholds
+    }
+    length = thresholds.get(SHORT_LINE.name, SHORT_LINE.threshold)
+    own_length = (
+        {} if length == SHORT_LINE.threshold else {"fineweb_short_lines": f"fineweb_short_lines_{int(length or 0)}"}
+    )
+    return {number: own_length.get(name, name) for number, name in names.items()}
+
+
+def _measure(batch: "Batch", documents: Any, thresholds: Thresholds, stored: Sequence[str]) -> dict[int, Any]:
+    """Measure some documents, and add the `stored` columns. Once a text fails a rule, later measures may be null."""
+    import numpy as np
+    import pyarrow as pa
+
+    from pipelines.curate.quality.rules import QualityFilters
+
+    _, measures = QualityFilters(thresholds).judge(batch.reading.texts.chosen(documents))
+    names = _column_names(thresholds)
+    for name, number in {name: number for number, name in names.items() if name in stored}.items():
+        values = np.full(len(batch.lengths), np.nan)
+        values[documents] = measures[:, number]
+        column = pa.array(values, mask=np.isnan(values))
+        batch.add_column(name, column.cast(pa.int64()) if name in _COUNTS else column)
+    return {number: measures[:, number] for number in names}
 
 
 def _warn_of_lost_lines(context: Context) -> None:

@@ -29,7 +29,8 @@ class Sample(Curator):
     @classmethod
     def plan(cls, flags: Flags, context: Context) -> Plan:
         # Seed 0 is that of --val-fraction. With a seed that chose these documents, a sample would keep them all.
-        seed = 1 + sum("sample" in curation for curation in context.history)
+        earlier = context.dataset.manifest.settings.get("curation", []) if context.dataset else []
+        seed = 1 + sum("sample" in curation for curation in earlier)
         return Plan({"sample": flags.sample}, {"seed": seed})
 
     def apply(self, batch: "Batch") -> None:

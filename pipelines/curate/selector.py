@@ -1,12 +1,13 @@
-"""What happens to a record before it is tokenized: `--where`, then the user's functions of `--map`."""
+"""What happens to a record before it is tokenized: curators on records, `--where`, `--map` and `--keep-field`."""
 
 import importlib
 import importlib.util
 import operator
 import os
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
@@ -14,16 +15,23 @@ import xxhash
 from formats.hashes import hash_bytes
 from formats.imports import explain_clash, is_installed
 from pipelines.curate.comparison import Comparison
+from pipelines.curate.curator import Curator
+from pipelines.curate.fields import ABSENT, field_in, kept_fields
 from pipelines.read.pieces import common_fields
-from pipelines.read.records import BadRecord, Dropped, MissingField, RecordParser, describe, field_paths
+from pipelines.read.records import BadRecord, Dropped, MissingField, RecordParser, WithFields, describe, field_paths
 from schemas.conditions import Condition
 from schemas.errors import SettingsError, quote, without_quotes
 from schemas.sources import Source
 from schemas.stages import DatasetRecipe, MapFunction
 
 _BY_WHERE, _BY_MAP = Dropped("where"), Dropped("map")
-_ABSENT = object()
 _encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+class _Test(NamedTuple):
+    number: int
+    field: str
+    holds: Callable[[Any], bool]
 
 
 class UserFunction:
@@ -63,7 +71,7 @@ class UserFunction:
         try:
             result = self._call(record)
         except BaseException as error:  # Ctrl-C does not reach this process.
-            raise BadRecord(f"--map {self._name} raised {self._told(error)}") from None
+            raise BadRecord(f"--map {self._name} raised {self._told(error)}") from error
         if result is None:
             return None
         if not isinstance(result, dict):
@@ -102,52 +110,75 @@ class UserFunction:
 class Selector(RecordParser):
     """So far, no record has had the `absent_fields`, and none has failed the `idle_conditions`, which are numbers.
 
-    `mapped` hashes what has become of each record that reached the functions.
+    `mapped` hashes what has become of each record that reached the functions, and `counts` are the curators'.
     """
 
-    def __init__(self, inner: RecordParser, conditions: Sequence[Condition], functions: Sequence[UserFunction]) -> None:
-        self._inner, self._functions = inner, functions
-        self._tests = [(number, each.field, Comparison(each).holds) for number, each in enumerate(conditions)]
+    def __init__(
+        self,
+        inner: RecordParser,
+        conditions: Sequence[Condition],
+        functions: Sequence[UserFunction],
+        kept: tuple[str, ...] = (),
+        curators: Sequence[Curator] = (),
+    ) -> None:
+        self._inner, self._functions, self._curators = inner, functions, curators
+        self._tests = [_Test(number, each.field, Comparison(each).holds) for number, each in enumerate(conditions)]
+        self.paths, self.kept_paths = inner.paths, kept
         self.compared_paths = tuple(condition.field for condition in conditions)
-        self.paths, self.further_paths = inner.paths, None if functions else self.compared_paths
-        self.absent_fields, self.idle_conditions = set(self.compared_paths), set(range(len(conditions)))
-        self.mapped = xxhash.xxh3_128()
+        read = (*self.compared_paths, *kept, *(path for curator in curators for path in curator.fields))
+        self.further_paths = None if functions or "*" in kept else read
+        self.absent_fields, self.idle_conditions = {*self.compared_paths, *kept} - {"*"}, set(range(len(conditions)))
+        self.mapped, self.counts = xxhash.xxh3_128(), Counter[str]()
 
     @classmethod
-    def of(cls, inner: RecordParser, recipe: DatasetRecipe) -> "Selector":
-        return cls(inner, recipe.where, [UserFunction.as_planned(planned) for planned in recipe.maps])
+    def of(
+        cls, inner: RecordParser, recipe: DatasetRecipe, kept: tuple[str, ...] = (), curators: Sequence[Curator] = ()
+    ) -> "Selector":
+        return cls(inner, recipe.where, [UserFunction.as_planned(planned) for planned in recipe.maps], kept, curators)
 
     @property
     def parser(self) -> RecordParser:
         """Itself, or where it has nothing to do the inner parser."""
-        return self if self._tests or self._functions else self._inner
+        return self._inner if self.further_paths == () else self
 
     def parse(self, record: Mapping[str, Any]) -> Any:
-        if not self._meets_all(record):
-            return _BY_WHERE
+        if self.absent_fields:
+            self._note_fields(record)
         if not self._functions:
-            return self._inner.parse(record)
+            return self._with_fields(self._dropped(record, self._tests) or self._inner.parse(record), record)
+        # A condition on a field that the record lacks waits for the functions, which may make it.
+        waiting = [test for test in self._tests if field_in(record, test.field) is ABSENT]
+        if dropped := self._dropped(record, [test for test in self._tests if test not in waiting]):
+            return dropped  # With no fields, since they may hold what the functions are to remove.
         try:
-            value = self._parse_mapped(record)
+            value = self._parse_mapped(record, waiting)
         except BadRecord as error:
             self.mapped.update(b"!" + ascii(without_quotes(str(error))).encode())
             raise
         self.mapped.update(_as_bytes(value))
         return value
 
-    def _meets_all(self, record: Mapping[str, Any]) -> bool:
+    def _note_fields(self, record: Mapping[str, Any]) -> None:
+        self.absent_fields = {path for path in self.absent_fields if field_in(record, path) is ABSENT}
+
+    def _with_fields(self, value: Any, record: Mapping[str, Any]) -> Any:
+        if not self.kept_paths or value is None:
+            return value
+        return WithFields(value, kept_fields(record, self.kept_paths, self.paths))
+
+    def _dropped(self, record: Mapping[str, Any], tests: Sequence[_Test]) -> Dropped | None:
+        for curator in self._curators:
+            if reason := curator.drops_record(record, self.counts):
+                return Dropped(reason)
+        return None if self._meets_all(record, tests) else _BY_WHERE
+
+    def _meets_all(self, record: Mapping[str, Any], tests: Sequence[_Test]) -> bool:
         """A record that fails one condition goes, even if another has no answer. So their order decides nothing."""
         meets_all, undecided = True, None
-        for number, field, holds in self._tests:
-            value = record.get(field, _ABSENT)
-            if value is _ABSENT:
-                value = _nested(record, field.split("."))
-            if value is _ABSENT:
-                value = None
-            elif self.absent_fields:
-                self.absent_fields.discard(field)
+        for number, field, holds in tests:
+            value = field_in(record, field)
             try:
-                if (meets_all or number in self.idle_conditions) and not holds(value):
+                if (meets_all or number in self.idle_conditions) and not holds(None if value is ABSENT else value):
                     meets_all = False
                     self.idle_conditions.discard(number)
             except BadRecord as error:
@@ -156,42 +187,43 @@ class Selector(RecordParser):
             raise BadRecord(undecided)
         return meets_all
 
-    def _parse_mapped(self, record: Mapping[str, Any]) -> Any:
+    def _parse_mapped(self, record: Mapping[str, Any], waiting: Sequence[_Test]) -> Any:
         for function in self._functions:
-            if (mapped := function(record)) is None:
+            try:
+                mapped = function(record)
+            except BadRecord as error:
+                if _reads_one_of(error.__cause__, waiting) and not self._meets_all(record, waiting):
+                    return _BY_WHERE
+                raise
+            if mapped is None:
                 return _BY_MAP
             record = mapped
+        self._note_fields(record)
         try:
-            return self._inner.parse(record)
+            return self._with_fields(self._dropped(record, waiting) or self._inner.parse(record), record)
         except MissingField as error:
             named = {key: value for key, value in record.items() if isinstance(key, str)}
             raise BadRecord(f"after --map, {error.reason(field_paths(named, depth=1))}") from None
 
 
+def _reads_one_of(error: BaseException | None, tests: Sequence[_Test]) -> bool:
+    """Tell whether a function failed for lack of a tested field. It then needs that field, and does not make it."""
+    keys = [key for test in tests for key in (test.field, *test.field.split("."))]
+    return isinstance(error, KeyError) and any(argument in keys for argument in error.args)
+
+
 def _as_bytes(value: Any) -> bytes:
     try:
         return _encode(value)
-    except UnicodeEncodeError:  # A chat may have JSON within a text, and that a lone surrogate.
+    except (UnicodeEncodeError, TypeError):  # A key may be no text. A chat's JSON may have a lone surrogate.
         return ascii(value).encode()
 
 
-def _nested(value: Any, keys: list[str]) -> Any:
-    """Follow a dotted path. Through a list of objects, it gives the list of their values."""
-    for depth, key in enumerate(keys):
-        if isinstance(value, dict):
-            value = value.get(key, _ABSENT)
-        elif isinstance(value, list):
-            found = [inner for item in value if (inner := _nested(item, keys[depth:])) is not _ABSENT]
-            return found if found or not value else _ABSENT
-        else:
-            return _ABSENT
-    return value
-
-
-def absence_message(fields: set[str], among: str, sources: Sequence[Source], paths: tuple[str, ...]) -> str:
-    """Say that a field of `--where` is in no record `among` some, and which fields are there."""
-    found = ", ".join(common_fields(sources, paths)) or "none"
-    return f"--where tests the field {min(fields)!r}, which no record {among} has. The fields found: {found}."
+def absence_message(fields: set[str], among: str, sources: Sequence[Source], recipe: DatasetRecipe) -> str:
+    """Say that a field of `--where` or `--keep-field` is in no record `among` some, and which fields are there."""
+    found, field = ", ".join(common_fields(sources, recipe.fields)) or "none", min(fields)
+    use = "--where tests" if any(condition.field == field for condition in recipe.where) else "--keep-field names"
+    return f"{use} the field {field!r}, which no record {among} has. The fields found: {found}."
 
 
 def idle_warnings(conditions: Sequence[Condition], idle: Iterable[int], among: str) -> list[str]:

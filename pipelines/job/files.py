@@ -13,7 +13,7 @@ import xxhash
 
 from formats import storage
 from formats.dataset.layout import Layout, work_path
-from formats.hashes import damaged_file, passes_checksum, with_checksum
+from formats.hashes import damaged_file, passes_checksum, read_checked, with_checksum
 from formats.peers.arrays import even_edges
 from pipelines.job.stage import stages_of
 from schemas.errors import DatasetError, NotFoundError
@@ -119,6 +119,15 @@ def has_its_files(layout: Layout, receipt: Receipt) -> bool:
         if found is None or size not in (None, found.size):
             return False
     return True
+
+
+def data_path(name: str) -> str:
+    """Name a file that is stored with a job for its workers, by its hash."""
+    return work_path(name, "data")
+
+
+def read_data(job: Job, name: str) -> bytes:
+    return read_checked(Layout(job.output).url(data_path(name)), name, RERUN)
 
 
 def write_parts(layout: Layout, key: str, count: int, parts: Iterable[bytes]) -> dict[str, int | None]:

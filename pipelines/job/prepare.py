@@ -1,39 +1,41 @@
 """The stages of each command's job, and all that comes before the first: the tokenizer, a sample and the plan."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
 from formats.dataset import Snapshot
 from formats.dataset.layout import Layout
-from formats.hashes import hash_bytes, hash_json
+from formats.hashes import hash_json
 from formats.peers import read_documents
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate.curator import Context
-from pipelines.curate.curators import CurateConfig, PackConfig, chosen_curators, plan_curators
+from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig, on_records
+from pipelines.curate.fields import check_kept
 from pipelines.curate.selector import Selector, UserFunction, absence_message
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.fidelity import loss_warning
 from pipelines.encode.sample import draw_sample
-from pipelines.job.curating.commit import COMMIT_CURATED
+from pipelines.job.curating.commit import COMMIT_COLUMNS, COMMIT_CURATED
 from pipelines.job.curating.deduplicate import DECIDE, GROUP_KEYS, MATCH_KEYS
-from pipelines.job.curating.opening import OPEN, data_path, open_task
+from pipelines.job.curating.opening import OPEN, open_task
 from pipelines.job.curating.rewrite import REWRITE
 from pipelines.job.curating.scan import SCAN
+from pipelines.job.draft import JobDraft
 from pipelines.job.packing.commit import COMMIT, tokenizing_stages
 from pipelines.job.packing.plan import cut_chats, plan_tasks
 from pipelines.job.packing.process import MapProcesses
-from pipelines.job.packing.replacing import as_known, check_replaces, known_sources
-from pipelines.job.stage import PlannedJob, Stages, new_job
+from pipelines.job.packing.replacing import as_known, known_sources
+from pipelines.job.stage import PlannedJob, Stages
 from pipelines.read.pieces import cut_records
 from pipelines.read.token_files import TokenSources
 from schemas.curation_stages import CurationSettings
-from schemas.job import Job, Task
+from schemas.job import Job
 from schemas.manifest import Manifest
 from schemas.pack import ImportConfig, JobConfig
 from schemas.sources import Piece, Source
@@ -43,7 +45,7 @@ from schemas.stages import DatasetRecipe, MapFunction, PackSettings
 # dataset is worth keeping there for the run that follows, and so are shards that curation reads at once.
 _SPARE_CACHE_FROM = 1_000_000_000
 # It goes up when a correction changes what `--where` or `--map` makes of a record, so that no earlier task is reused.
-_SELECTION_VERSION = 2
+_SELECTION_VERSION = 3
 
 Warn = Callable[[str], None]
 
@@ -53,32 +55,25 @@ def stages(job: Job) -> Stages:
     tokenizing = tokenizing_stages(job) if "recipe" in job.settings else []
     if "curation" not in job.settings:
         return [*tokenizing, COMMIT]
-    deduplicating: Stages = [GROUP_KEYS, MATCH_KEYS, DECIDE] if CurationSettings.of(job).dedup else []
+    settings = CurationSettings.of(job)
+    if not settings.rewrites:
+        return [*tokenizing, OPEN, SCAN, COMMIT_COLUMNS]
+    deduplicating: Stages = [GROUP_KEYS, MATCH_KEYS, DECIDE] if settings.dedup else []
     return [*tokenizing, OPEN, SCAN, *deduplicating, REWRITE, COMMIT_CURATED]
-
-
-class _Curation(NamedTuple):
-    """A job's curators, and the content of the files that they need, by path."""
-
-    settings: CurationSettings
-    contents: dict[str, bytes]
-
-
-def _plan_curation(config: PackConfig | CurateConfig, command: str, context: Context) -> _Curation:
-    curators, stored = plan_curators(chosen_curators(config, command), context)
-    settings = CurationSettings(curators=curators, tokenizer=context.tokenizer.info, overwrite=config.overwrite)
-    return _Curation(settings, {data_path(name): data for name, data in stored.items()})
 
 
 def prepare_curate(config: CurateConfig, url: str, warn: Warn) -> PlannedJob:
     """`url` names the very version to curate."""
     dataset, layout = Snapshot.open(url), Layout(urls.normalize(config.output))
-    manifest = dataset.manifest
-    curation = _plan_curation(config, "curate", Context(dataset.tokenizer, manifest.settings.get("curation", []), warn))
-    settings = curation.settings.applied_to(manifest.settings)
-    check_replaces(layout, settings, manifest.tokenizer, known_sources(dataset), config.overwrite)
-    tasks, width = [open_task(dataset.layout.root, manifest)], sum(split.shards for split in manifest.splits.values())
-    return _planned_job(layout, dataset.tokenizer, tasks, None, curation, width)
+    draft = JobDraft(layout, config, Context("curate", dataset.tokenizer, dataset, warn))
+    draft.replace_current(dataset.manifest.settings, list(known_sources(dataset)))
+    return draft.finish(stages, [open_task(dataset.layout.root, dataset.manifest)])
+
+
+def prepare_annotate(config: AnnotateConfig, url: str, warn: Warn) -> PlannedJob:
+    dataset, share = Snapshot.open(url), None if config.sample == 1 else config.sample
+    draft = JobDraft(dataset.layout, config, Context("annotate", dataset.tokenizer, dataset, warn, share=share))
+    return draft.finish(stages, [open_task(dataset.layout.root, dataset.manifest)])
 
 
 def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> PlannedJob:
@@ -92,13 +87,14 @@ def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> Plann
 
 
 def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes: MapProcesses | None) -> PlannedJob:
-    tokenizer, curation = choose_tokenizer(config, warn), None
-    if config.where or config.maps or chosen_curators(config, "pack"):
-        curation = _plan_curation(config, "pack", Context(tokenizer, [], warn))
+    layout, tokenizer = Layout(urls.normalize(config.output)), choose_tokenizer(config, warn)
+    draft = JobDraft(layout, config, Context("pack", tokenizer, None, warn))
     recipe = choose_recipe(config, processes.call(_identities, config.maps) if processes else ())
-    layout, encoder = Layout(urls.normalize(config.output)), make_encoder(recipe, tokenizer)
-    final = curation.settings.applied_to(msgspec.to_builtins(recipe)) if curation else msgspec.to_builtins(recipe)
-    current = check_replaces(layout, final, tokenizer.info, as_known(sources), config.overwrite)
+    encoder = make_encoder(recipe, tokenizer)
+    check_kept(config.keep_fields, encoder.paths, warn)
+    current = draft.replace_current(msgspec.to_builtins(recipe), list(as_known(sources)))
+    earlier_fields = current.provenance.kept_fields if current and not config.overwrite else ()
+    kept = tuple(dict.fromkeys((*earlier_fields, *config.keep_fields)))
     if current and _has_older_encoding(current, recipe, encoder.version):
         warn(
             f"{layout.root} was packed with version {current.provenance.encoding} of the {recipe.kind} encoding, and "
@@ -115,8 +111,10 @@ def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes:
     accelerator = choose_accelerator(config, tokenizer, texts, size)
     cut = cut_chats if encoder.uses_template else cut_records
     tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint, cut, encoder.version)
-    if recipe.where or recipe.maps:
-        tasks = [msgspec.structs.replace(task, key=hash_json([task.key, _SELECTION_VERSION])) for task in tasks]
+    record_curators = on_records(draft.curation.planned)
+    if recipe.where or recipe.maps or kept or record_curators:
+        selection = hash_json([_SELECTION_VERSION, kept, msgspec.to_builtins(record_curators)])
+        tasks = [msgspec.structs.replace(task, key=hash_json([task.key, selection])) for task in tasks]
     settings = _pack_settings(
         config,
         recipe,
@@ -124,21 +122,22 @@ def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes:
         accelerate=accelerator is not None,
         encoding=encoder.version,
         stops_at_dropped=config.on_dropped_content == "fail",
-        spares_cache=size >= _SPARE_CACHE_FROM and not curation,
+        kept_fields=kept,
+        spares_cache=size >= _SPARE_CACHE_FROM and not draft.is_curating,
     )
     if accelerator and not processes:
         encoder = make_encoder(recipe, tokenizer, accelerator)
-    return _planned_job(layout, tokenizer, tasks, settings, curation, len(tasks))._replace(tools=encoder)
+    return draft.finish(stages, tasks, settings)._replace(tools=encoder)
 
 
 def _checked_sample(
     config: PackConfig, recipe: DatasetRecipe, sources: list[Source], encoder: TokenizingEncoder, warn: Warn
 ) -> list[str]:
     """Look for mistakes in a sample, and give its texts."""
-    selector = Selector.of(encoder, recipe)
+    selector = Selector.of(encoder, recipe, config.keep_fields)
     sample = draw_sample(sources, encoder, selector.parser, config.max_record_size, thorough=False)
     if selector.absent_fields and sample.read:  # Only the whole job can show that no record has it.
-        warn(absence_message(selector.absent_fields, "in a sample", sources, encoder.paths))
+        warn(absence_message(selector.absent_fields, "in a sample", sources, recipe))
     if config.on_error == "skip" and config.max_rejected < 0.5:
         sample.refuse_if_all_bad()
     if recipe.kind == "text" and (warning := sample.spelled_warning(encoder)):  # The other kinds count in each record.
@@ -165,12 +164,12 @@ def prepare_import(config: ImportConfig, sources: list[Source], warn: Warn) -> P
     found = TokenSources(sources, tokenizer.info)
     shared = {name: getattr(config, name) for name in ("task_size", "shard_size", "val_fraction", "append_eos")}
     recipe = DatasetRecipe(command="import", kind=found.kind(), fields=(config.ids_field,), **shared)
-    layout = Layout(urls.normalize(config.output))
-    check_replaces(layout, msgspec.to_builtins(recipe), tokenizer.info, as_known(found.sources), config.overwrite)
+    draft = JobDraft(Layout(urls.normalize(config.output)), config, Context("import", tokenizer, None, warn))
+    draft.replace_current(msgspec.to_builtins(recipe), list(as_known(found.sources)))
     tasks = plan_tasks(found.sources, recipe, tokenizer.info.fingerprint, found.cut)
     if not config.append_eos:
         _warn_if_open_ended(tasks[0].pieces[0], tokenizer.info.eos_id, config.max_record_size, warn)
-    return _planned_job(layout, tokenizer, tasks, _pack_settings(config, recipe, tokenizer, accelerate=False), None, 1)
+    return draft.finish(stages, tasks, _pack_settings(config, recipe, tokenizer, accelerate=False))
 
 
 def _pack_settings(config: JobConfig, recipe: DatasetRecipe, tokenizer: Tokenizer, **others: Any) -> PackSettings:
@@ -178,23 +177,6 @@ def _pack_settings(config: JobConfig, recipe: DatasetRecipe, tokenizer: Tokenize
     return PackSettings(
         recipe=recipe, tokenizer=tokenizer.info, skip_errors=config.on_error == "skip", **limits, **others
     )
-
-
-def _planned_job(
-    layout: Layout,
-    tokenizer: Tokenizer,
-    tasks: Sequence[Task],
-    packing: PackSettings | None,
-    curation: _Curation | None,
-    width: int,
-) -> PlannedJob:
-    settings, contents = msgspec.to_builtins(packing or {}), tokenizer.stored_files()
-    plan = hash_bytes("".join(task.key for task in tasks).encode())
-    if curation:
-        settings["curation"] = msgspec.to_builtins(curation.settings)
-        contents, plan = contents | curation.contents, hash_json([plan, curation.settings.recipe])
-    job = new_job(stages, output=layout.root, plan=plan, files=tuple(contents), width=width, settings=settings)
-    return PlannedJob(job, tasks, contents)
 
 
 def _import_tokenizer(config: ImportConfig, warn: Warn) -> Tokenizer:

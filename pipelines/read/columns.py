@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +16,7 @@ _Restorer = Callable[[Any], Any]
 
 
 class NarrowFloat(float):
-    """A number that `--where` compares, and that was stored with less precision than Python's."""
+    """A number that is compared or kept, and that was stored with less precision than Python's."""
 
     stored_type: ClassVar[type[np.floating[Any]]]
 
@@ -36,8 +36,12 @@ class _Float32(NarrowFloat):
     stored_type = np.float32
 
 
-class DecimalCommaText(str):
-    """A cell that `--where` compares, from a table with semicolons. Where those are usual, 1.234 is a whole number."""
+class Cell(str):
+    """A kept field from a table or a folder's name, where a number is text like any other."""
+
+
+class DecimalCommaText(Cell):
+    """A cell that is compared or kept, from a table with semicolons. Where those are usual, 1.234 is a whole number."""
 
 
 class _NanoDatetime(datetime.datetime):
@@ -50,9 +54,22 @@ class _NanoTime(datetime.time):
     nanosecond = 0
 
 
+def kept_keys(parser: RecordParser, keys: Iterable[str]) -> set[str]:
+    """Choose, among a record's keys, those that become columns."""
+    kept = getattr(parser, "kept_paths", ())
+    return set(keys if "*" in kept else top_keys(kept)).intersection(keys).difference(parser.paths)
+
+
 def compared_keys(parser: RecordParser) -> list[str]:
     """List the keys of a record that `--where` looks into."""
     return top_keys(getattr(parser, "compared_paths", parser.further_paths or ()))
+
+
+def compared_values(column: Any) -> list[Any]:
+    """Convert a stored column for `--where`, as the same field of a Parquet file would be."""
+    restore = _restorer(column.type, "", (), is_compared=True)
+    values = column.to_pylist()
+    return [value and restore(value) for value in values] if restore else list(values)
 
 
 def column_paths(schema: Any) -> list[str]:
@@ -105,7 +122,7 @@ def parse_rows(rows: Any, first: int, parser: RecordParser, found: list[str]) ->
     batch = RecordBatch(size=rows.nbytes)
     batch.tally.lines = rows.num_rows
     records: list[dict[str, Any]] = [{} for _ in range(rows.num_rows)]
-    undecodable, compared = set(), compared_keys(parser)
+    undecodable, compared = set(), {*compared_keys(parser), *kept_keys(parser, rows.schema.names)}
     for name, column in zip(rows.schema.names, rows.columns, strict=True):
         values = _values(column)
         if UnicodeDecodeError in map(type, values):

@@ -19,7 +19,7 @@ from functools import cache
 from typing import IO, Any, NamedTuple
 
 from pipelines.read.archives import open_source
-from pipelines.read.columns import DecimalCommaText, compared_keys
+from pipelines.read.columns import Cell, DecimalCommaText, compared_keys, kept_keys
 from pipelines.read.file_format import FileFormat, FileRank
 from pipelines.read.heads import Head, check_text, content_of, head_of, suffix_of
 from pipelines.read.jsonl import is_json
@@ -295,7 +295,10 @@ class _RowReader:
         self._parser, self._names, self._found = parser, header.names, _listed(header)
         self._columns = header.columns(paths_to_read(parser, filter(None, header.names)), url)
         self._fits, self._width = header.fits, header.width
-        self._with_decimal_comma = self._columns.keys() & compared_keys(parser) if header.separator == ";" else ()
+        self._typed, self._cell_type = kept_keys(parser, self._columns), Cell
+        if header.separator == ";":
+            self._typed |= self._columns.keys() & compared_keys(parser)
+            self._cell_type = DecimalCommaText
 
     def add(self, batch: RecordBatch, line: int, cells: list[str] | None) -> None:
         if cells is None:
@@ -306,8 +309,8 @@ class _RowReader:
             batch.rejects.append((line, fault))
         else:
             record = {path: cells[number] for path, number in self._columns.items()}
-            for path in self._with_decimal_comma:
-                record[path] = DecimalCommaText(record[path])
+            for path in self._typed:
+                record[path] = self._cell_type(record[path])
             add_record(batch, line, record, self._parser, self._found)
 
     def _repeats_header(self, cells: list[str]) -> bool:

@@ -70,13 +70,15 @@ class WrongFormat(Exception):  # noqa: N818
 
 
 class RecordParser(Protocol):
-    """`parse` gives a record's value, None for an empty one, or a `Dropped`.
+    """`parse` gives a record's value, None for an empty one, or a `Dropped`. Either may come `WithFields`.
 
     `paths` are the fields of the value. `further_paths` are to be read as well, and None means all that a record has.
+    `kept_paths` are those of them that become columns, and may be "*".
     """
 
     paths: tuple[str, ...]
     further_paths: tuple[str, ...] | None = ()
+    kept_paths: tuple[str, ...] = ()
 
     def parse(self, record: Mapping[str, Any]) -> Any: ...
 
@@ -85,6 +87,13 @@ class Dropped(NamedTuple):
     """What a parser gives for a record that its user does not want."""
 
     reason: str
+
+
+class WithFields(NamedTuple):
+    """A record's value or its `Dropped`, with the fields that become its columns."""
+
+    value: Any
+    fields: dict[str, Any]
 
 
 def paths_to_read(parser: RecordParser, everything: Iterable[str]) -> tuple[str, ...]:
@@ -105,7 +114,7 @@ class Notice(NamedTuple):
 class RecordBatch:
     """`lines[i]` is the line of `values[i]`, from 0 at the start of its piece.
 
-    `size` is the bytes in memory and `stored` the bytes of the file that the batch took.
+    `fields` are by line. `size` is the bytes in memory and `stored` the bytes of the file that the batch took.
     A token file's batch comes with its `documents` and no values.
     """
 
@@ -113,6 +122,7 @@ class RecordBatch:
     lines: list[int] = field(default_factory=list)
     rejects: list[tuple[int, str]] = field(default_factory=list)
     drops: list[tuple[int, str]] = field(default_factory=list)
+    fields: dict[int, dict[str, Any]] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     size: int = 0
@@ -125,6 +135,9 @@ class RecordBatch:
         elif type(value) is Dropped:
             self.drops.append((line, value.reason))
             self.tally.dropped += 1
+        elif type(value) is WithFields:
+            self.fields[line] = value.fields
+            self.add(line, value.value)
         else:
             self.values.append(value)
             self.lines.append(line)
@@ -159,6 +172,7 @@ def joined(batches: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
         whole.values += batch.values
         whole.lines += batch.lines
         whole.rejects += batch.rejects
+        whole.fields |= batch.fields
         whole.size += batch.size
         whole.stored += batch.stored
         batch.values = []  # Its reader still holds the batch, and must not keep a large record alive.

@@ -16,6 +16,7 @@ from urllib.parse import unquote
 
 from formats import storage
 from formats.storage import FileInfo, urls
+from pipelines.read.columns import Cell, kept_keys
 from pipelines.read.records import RecordParser, paths_to_read
 from schemas.errors import InputError, StorageError
 from schemas.sources import PartitionFields, Source
@@ -65,8 +66,16 @@ class _PartitionParser(RecordParser):
     """A record's own field of the same name comes first."""
 
     def __init__(self, inner: RecordParser, fields: dict[str, str | None]) -> None:
-        self._inner, self._fields = inner, fields
-        self.paths, self.further_paths = inner.paths, inner.further_paths
+        kept = kept_keys(inner, fields)
+        self._inner, self._fields = (
+            inner,
+            {name: value and Cell(value) if name in kept else value for name, value in fields.items()},
+        )
+        self.paths, self.further_paths, self.kept_paths = (
+            inner.paths,
+            inner.further_paths,
+            getattr(inner, "kept_paths", ()),
+        )
         self.compared_paths = getattr(inner, "compared_paths", inner.further_paths or ())
 
     def parse(self, record: Mapping[str, Any]) -> Any:

@@ -15,13 +15,17 @@ from formats.tokenizer import Tokenizer
 from pipelines.curate.batch import Batch, Verdicts
 from pipelines.curate.curator import Context, Curator
 from pipelines.curate.curators import (
+    Curation,
     PackConfig,
     chosen_curators,
     in_order_of_reasons,
     load_curators,
     most_dropped_warning,
-    plan_curators,
+    on_batches,
+    on_records,
+    review,
 )
+from pipelines.curate.fields import check_kept
 from pipelines.curate.selector import Selector, UserFunction, absence_message, idle_warnings
 from pipelines.encode import fidelity
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
@@ -75,16 +79,21 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     for message in inputs.warnings:
         reporter.warn(message)
     tokenizer = choose_tokenizer(config, reporter.warn)
-    curators = load_curators(*plan_curators(chosen_curators(config, "pack"), Context(tokenizer, [], reporter.warn)))
+    curation = Curation(Context("pack", tokenizer, None, reporter.warn), chosen_curators(config, "pack"))
+    curators = load_curators(on_batches(curation.planned), curation.data.__getitem__)
     recipe = choose_recipe(config, (UserFunction(name).identity for name in config.maps))
     encoder = make_encoder(recipe, tokenizer)
-    selector = Selector.of(encoder, recipe)
+    check_kept(config.keep_fields, encoder.paths, reporter.warn)
+    on_each_record = load_curators(on_records(curation.planned), curation.data.__getitem__)
+    selector = Selector.of(encoder, recipe, config.keep_fields, on_each_record)
     sample = draw_sample(inputs.sources, encoder, selector.parser, config.max_record_size, thorough=True)
     if selector.absent_fields and sample.read:
-        raise InputError(absence_message(selector.absent_fields, "in the sample", inputs.sources, encoder.paths))
+        raise InputError(absence_message(selector.absent_fields, "in the sample", inputs.sources, recipe))
     _check_rejects(sample, reporter)
     for message in idle_warnings(recipe.where, selector.idle_conditions, "in the sample"):
         reporter.warn(message)
+    for message in review(on_records(curation.planned), selector.counts):
+        reporter.warn(f"In the sample: {message}")
     found = fidelity.measure(tokenizer, sample.texts)
     if warning := fidelity.loss_warning(tokenizer, sample.texts, found):
         reporter.warn(warning)

@@ -1,7 +1,6 @@
 """`tokenmill drops` and `why`: what became of the records."""
 
 import contextlib
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import Any
@@ -73,13 +72,10 @@ def _told(drop: StoredDrop) -> dict[str, Any]:
 
 
 def _place_named(snapshot: Snapshot, record: str) -> tuple[str, int]:
-    """Find the source that FILE means: by its name, or else by a longer or a shorter path that ends alike."""
     file, _, number = record.rpartition(":")
     if not (file and number.isdecimal() and len(number) < 20):
         raise SettingsError(f"The record cannot be {record!r}. Write FILE:LINE, as in part-0.jsonl:12.")
-    names, path = snapshot.sources.name, os.path.normpath(file)
-    within = [name for name in names if name == file or f"/{path}".endswith(f"/{name}")]
-    matches = [max(within, key=len)] if within else [name for name in names if name.endswith(f"/{path}")]
+    names, matches = snapshot.sources.name, snapshot.sources.named(file)
     if len(matches) != 1:
         cause = "Several sources end in" if matches else f"{snapshot.layout.root} has no source named"
         raise SettingsError(f"{cause} {file!r}. Give one of: {some(matches or names)}.")

@@ -11,7 +11,7 @@ from msgspec import UNSET
 
 from formats import storage
 from formats.dataset import Snapshot
-from formats.dataset.layout import FOLDERS, SIGNATURE_KINDS, Layout, signatures_path
+from formats.dataset.layout import OWN_FILE, SIGNATURE_KINDS, Layout, columns_path, signatures_path
 from formats.dataset.manifest import explain_absence, read_manifest
 from formats.storage import FileInfo
 from formats.tokenizer.tokenizer import stored_paths
@@ -22,9 +22,7 @@ from schemas.manifest import Manifest
 from schemas.results import GcResult
 from schemas.stored import load
 
-_WRITTEN_BY_TOKENMILL = re.compile(
-    rf"(({'|'.join(FOLDERS)})/[0-9a-f]{{32}}(\.\w+|/[\w.]+)?|(.*/)?{re.escape(storage.PARTIAL_PREFIX)}\w+)"
-)
+_WRITTEN_BY_TOKENMILL = re.compile(rf"{OWN_FILE}|(.*/)?{re.escape(storage.PARTIAL_PREFIX)}\w+")
 _WRITE_SECONDS = 600  # A partial file that is younger may still be written to.
 
 
@@ -154,6 +152,9 @@ def _named_by(layout: Layout, manifest: Manifest) -> Iterator[str]:
         for name in map(table.name, range(len(table))):
             yield layout.shard(name)
             yield from (layout.url(signatures_path(name, kind)) for kind in SIGNATURE_KINDS)
+    for group in manifest.provenance.columns:
+        yield layout.table(group.table)
+        yield from (layout.url(columns_path(name)) for name in snapshot.files_of(group) if name)
     if manifest.drops is not UNSET:
         yield layout.table(manifest.drops.table)
         yield from (layout.drops(listed.hash) for listed in snapshot.drop_lists)

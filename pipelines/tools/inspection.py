@@ -1,5 +1,6 @@
 """`tokenmill inspect`, `show` and `find`: a dataset's counts, its single documents, and the places of a text."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
@@ -11,14 +12,16 @@ from formats.dataset import Dataset, Snapshot
 from formats.documents import offsets_of
 from formats.search import ShardMatches, pattern_for, scan
 from formats.text import passages
-from schemas.errors import DatasetError, SettingsError
+from schemas.errors import DamagedError, DatasetError, SettingsError, require_extra
 from schemas.reporter import Progress, WarningKeeper
-from schemas.results import FindResult, InspectResult, ShowResult, SourceCounts, SplitCounts, TextMatch
+from schemas.results import Distribution, FindResult, InspectResult, ShowResult, SourceCounts, SplitCounts, TextMatch
 from schemas.stages import Reject
 from schemas.stored import load
 
 _MOST_SOURCES = 20
 _MOST_REJECTS = 5
+_SAMPLED_SHARDS, _SAMPLED_ROWS = 16, 200_000
+_COMMONEST, _VALUE_LENGTH = 5, 80
 
 
 def summary_fields(snapshot: Snapshot) -> dict[str, Any]:
@@ -41,6 +44,7 @@ def summary_fields(snapshot: Snapshot) -> dict[str, Any]:
         "findings": manifest.provenance.findings,
         "tokenizer": manifest.tokenizer,
         "settings": manifest.settings,
+        "columns": {name: found for group in manifest.provenance.columns for name, found in group.types.items()},
         "rejects": manifest.rejects and f"rejects/{manifest.rejects}",
         "url": snapshot.layout.root,
     }
@@ -49,12 +53,18 @@ def summary_fields(snapshot: Snapshot) -> dict[str, Any]:
 def inspect(snapshot: Snapshot, details: bool) -> InspectResult:
     by_split = (split.lengths for split in snapshot.manifest.splits.values())
     sources = _largest_sources(snapshot) if details else []
+    try:
+        distributions, warnings = _distributions(snapshot) if snapshot.manifest.provenance.columns else {}, []
+    except DamagedError as error:
+        distributions, warnings = {}, [str(error)]
     return InspectResult(
         **summary_fields(snapshot),
         lengths=list(map(sum, zip_longest(*by_split, fillvalue=0))),
         sources=sources,
         other_sources=len(snapshot.sources.name) - len(sources) if details else 0,
         first_rejects=_first_rejects(snapshot) if details else [],
+        distributions=distributions,
+        warnings=warnings,
     )
 
 
@@ -68,6 +78,48 @@ def show(data: Dataset, number: int, only_ids: bool) -> ShowResult:
         if document.targets is not None:
             parts = passages(data.decode, document.tokens, document.targets, document.prefix)
     return ShowResult(file=origin.file, line=origin.line, ids=document.tokens.tolist(), text=text, passages=parts)
+
+
+def _distributions(snapshot: Snapshot) -> dict[str, Distribution]:
+    """Describe the stored columns, from rows that are spread evenly over some of the shards."""
+    require_extra("pack", "Reading columns", "pyarrow")
+    import pyarrow as pa
+
+    from formats.dataset.column_types import flattened
+
+    shards = [columns for split in snapshot.manifest.splits for columns in snapshot.columns(split)]
+    shards = shards[:: -(-len(shards) // _SAMPLED_SHARDS)]
+    stride, names = -(-sum(columns.rows for columns in shards) // _SAMPLED_ROWS), snapshot.manifest.column_names()
+    samples = []
+    while shards:  # Each is freed once it is sampled.
+        columns = shards.pop()
+        rows = np.random.default_rng(0).permutation(columns.rows)[::stride]
+        samples.append(pa.table({name: columns[name].take(rows) for name in names}))
+    sample = pa.concat_tables(samples)
+    return {path: _distribution(values) for name in names for path, values in flattened(name, sample[name])}
+
+
+def _distribution(values: Any) -> Distribution:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    from formats.dataset.column_types import converted, python_values
+
+    counts = {"documents": len(values), "nulls": values.null_count}
+    values = (pc.list_flatten(values, recursive=True) if pa.types.is_list(values.type) else values).drop_null()
+    if pa.types.is_floating(values.type):
+        values = values.filter(pc.is_finite(values))
+    if not len(values):
+        return Distribution(**counts)
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_temporal)
+    if any(is_kind(values.type) for is_kind in kinds):
+        places = pc.sort_indices(values).take(np.linspace(0, len(values) - 1, 5).round().astype(int))
+        return Distribution(**counts, quantiles=python_values(values.take(places)))
+    found = pc.value_counts(converted(values, pa.string()))
+    commonest = Counter[str]()
+    for entry in found.sort("descending", by="counts")[:_COMMONEST].to_pylist():
+        commonest[entry["values"][:_VALUE_LENGTH]] += entry["counts"]
+    return Distribution(**counts, distinct=len(found), commonest=dict(commonest))
 
 
 def _largest_sources(snapshot: Snapshot) -> list[SourceCounts]:

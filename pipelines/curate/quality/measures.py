@@ -201,6 +201,7 @@ def _cover_of_ngrams(words: Spans, word_hashes: Hashes, size: int, ceilings: Mea
         if n > _LONGEST_TOP:
             out[n - 2] = _cover_of_repeats(places, firsts[:count], uses, before, n) / size
         if out[n - 2] > ceilings[n - 2]:
+            out[n - 1 :] = np.nan
             return
 
 

@@ -37,16 +37,16 @@ _PART_SIZE = 8_000_000  # Bytes. Measuring takes up to 50 times a text's size, s
 
 class QualityFilters:
     def __init__(self, thresholds: Thresholds) -> None:
-        self._is_on = np.array([thresholds.get(rule.name) is not None for rule in RULES])
+        self._is_on = np.array([rule.name in thresholds for rule in RULES])
         self._floors, self._ceilings = np.full(len(RULES), -math.inf), np.full(len(RULES), math.inf)
-        for number in np.flatnonzero(self._is_on):
-            limits = self._floors if RULES[number].is_floor else self._ceilings
-            limits[number] = thresholds[RULES[number].name]
+        for number, rule in enumerate(RULES):
+            if thresholds.get(rule.name) is not None:
+                (self._floors if rule.is_floor else self._ceilings)[number] = thresholds[rule.name]
         self._short_line = float(thresholds.get(SHORT_LINE.name) or 0)
         self._stop_words = stop_word_hashes()
 
     def judge(self, texts: Texts) -> tuple[Int64, Measures]:
-        """Give each text's first failed rule, or `PASSED`, and its measures, which hold up to that rule."""
+        """Give each text's first failed rule, or `PASSED`, and its measures. Those after that rule may be NaN."""
         is_long = texts.stops - texts.starts > _PART_SIZE
         failed, measures = self._judge(texts._replace(stops=np.where(is_long, texts.starts, texts.stops)), True)
         for number in np.flatnonzero(is_long):

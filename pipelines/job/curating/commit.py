@@ -1,4 +1,4 @@
-"""The last stage of a job that curates: account for every record, then write the tables and the manifest."""
+"""The last stage of a job with curators: account for every record, then write the tables and the manifest."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -7,23 +7,25 @@ import msgspec
 import numpy as np
 
 from formats.dataset import Snapshot
+from formats.dataset.columns import with_groups, with_provenance, write_groups
 from formats.dataset.layout import Layout
-from formats.dataset.manifest import with_id
+from formats.dataset.manifest import update_manifest, with_id
 from formats.hashes import check_file
 from formats.tokenizer import Tokenizer
+from pipelines.curate.curators import review
 from pipelines.job.curating.opening import inherited_files, opened_dataset
 from pipelines.job.curating.rewrite import REWRITE
-from pipelines.job.curating.scan import SCAN
+from pipelines.job.curating.scan import SCAN, added_columns
 from pipelines.job.packing import commit
-from pipelines.job.packing.commit import nothing_left, write_drop_table, write_sources, write_split
+from pipelines.job.packing.commit import nothing_left, write_column_groups, write_drop_table, write_sources, write_split
 from pipelines.job.packing.counts import PlacedShard, records_of
 from pipelines.job.packing.replacing import check_replaces, known_sources
-from pipelines.job.packing.shards import adds_up, check_shards
-from pipelines.job.stage import FinishedStage, TaskContext
+from pipelines.job.packing.shards import adds_up, check_lists, check_shards
+from pipelines.job.stage import Earlier, FinishedStage, TaskContext
 from schemas.curation_stages import CurationSettings, RewriteReceipt, RewriteTask
 from schemas.errors import DatasetError
 from schemas.job import Job
-from schemas.manifest import DropList, Manifest
+from schemas.manifest import ColumnFiles, DropList, Manifest
 from schemas.stages import CommitReceipt, Tally
 
 
@@ -34,6 +36,7 @@ class _Totals:
         self.shards: dict[str, list[PlacedShard]] = defaultdict(list)
         self.tallies = [Tally(lines=lines) for lines in np.diff(dataset.sources.first_line).tolist()]
         self.drop_lists: list[DropList] = []
+        self.drop_columns: list[ColumnFiles] = []
         self.dropped_tokens, dropped_by = Counter[str](), Counter[str]()
         for task, receipt in zip(written.tasks, written.receipts, strict=True):
             start, stop = task.edges[0], task.edges[-1]
@@ -43,6 +46,7 @@ class _Totals:
                 self.tallies[source].add(Tally(documents=counts[0], tokens=counts[1]))
             if receipt.drops:
                 self.drop_lists.append(DropList(hash=receipt.drops, first_line=start, lines=stop - start))
+                self.drop_columns.append(receipt.drop_columns)
             dropped_by.update(receipt.dropped_by)
             self.dropped_tokens.update(receipt.dropped_tokens)
         self.lost_unknown = sum(receipt.lost_unknown for receipt in written.receipts)
@@ -54,12 +58,13 @@ def _run(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
     job, settings, layout = context.job, CurationSettings.of(context.job), Layout(context.job.output)
     dataset = opened_dataset(task.earlier)
     totals = _Totals(dataset, task.earlier[REWRITE])
+    warnings = _reviewed(job, task.earlier) + _takedown_warnings(layout, dataset, totals)
     _check(layout, dataset.manifest, totals)
     curated = settings.applied_to(dataset.manifest.settings)
     # Once more, since another job may have committed while this one ran.
     current = check_replaces(layout, curated, settings.tokenizer, known_sources(dataset), settings.overwrite)
     manifest = msgspec.structs.replace(_write_tables(job, dataset, totals), settings=curated)
-    receipt = commit.publish_version(job, task, current, with_id(manifest))
+    receipt = commit.publish_version(job, task, current, with_id(manifest), warnings)
     if settings.dedup is None:
         return receipt
     scans = task.earlier[SCAN].receipts
@@ -67,7 +72,44 @@ def _run(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
     return msgspec.structs.replace(receipt, signatures=(computed, len(scans) - computed))
 
 
+def _commit_columns(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
+    """Commit a version whose shards stay as they are, with the columns that the scan has added."""
+    job, settings, layout = context.job, CurationSettings.of(context.job), Layout(context.job.output)
+    dataset, added = opened_dataset(task.earlier), added_columns(job, task.earlier)
+    warnings = _reviewed(job, task.earlier)
+    parts = [*(files for split in sorted(added) for files in added[split]), *[()] * len(dataset.drop_lists)]
+    manifest = with_provenance(with_groups(dataset.manifest, write_groups(layout, parts)), measures=settings.measures)
+    if "recipe" not in job.settings:
+        update_manifest(layout, dataset.manifest, manifest)
+        return commit.commit_receipt(job, task, manifest, warnings)
+    current = check_replaces(layout, manifest.settings, settings.tokenizer, known_sources(dataset), settings.overwrite)
+    return commit.publish_version(job, task, current, manifest, warnings)
+
+
 COMMIT_CURATED = replace(commit.COMMIT, run=_run)
+COMMIT_COLUMNS = replace(commit.COMMIT, run=_commit_columns)
+
+
+def _reviewed(job: Job, earlier: Earlier) -> list[str]:
+    """Check the files that the tasks have named by their hash, and let the curators review what they counted."""
+    counts = Counter[str]()
+    for stage in earlier.finished.values():
+        for receipt in stage.receipts:
+            counts.update(getattr(receipt, "curator_counts", {}))
+    for receipt in earlier[REWRITE].receipts if REWRITE in earlier else earlier[SCAN].receipts:
+        check_lists(Layout(job.output), receipt)
+    return review(CurationSettings.of(job).curators, counts)
+
+
+def _takedown_warnings(layout: Layout, source: Snapshot, totals: _Totals) -> list[str]:
+    """Say how to retire the dataset from which pages were blocked. A pack never stored them."""
+    before = source.manifest.records.dropped_by.get("blocked", 0)
+    if source.layout.root == layout.root or totals.records.dropped_by.get("blocked", 0) == before:
+        return []
+    return [
+        f"{source.layout.root} still has the blocked pages. To retire it, move its training runs to {layout.root}, "
+        "then delete that whole folder, with any exports of it and the copies in the runs' caches."
+    ]
 
 
 def _check(layout: Layout, before: Manifest, totals: _Totals) -> None:
@@ -97,7 +139,13 @@ def _write_tables(job: Job, dataset: Snapshot, totals: _Totals) -> Manifest:
         unknown_tokens=_unknown_tokens(before, totals),
         sources=write_sources(layout, dataset.sources.name, totals.tallies),
         drops=write_drop_table(layout, totals.drop_lists, totals.dropped_tokens),
-        provenance=msgspec.structs.replace(before.provenance, sequence=1, plan=job.plan),
+        provenance=msgspec.structs.replace(
+            before.provenance,
+            sequence=1,
+            plan=job.plan,
+            columns=write_column_groups(layout, totals.shards, totals.drop_columns),
+            measures=CurationSettings.of(job).measures,
+        ),
     )
 
 

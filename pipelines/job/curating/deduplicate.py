@@ -201,7 +201,7 @@ class _Decider:
         self._datasets = np.array([scanned.dataset for scanned in task.shards])
         self._is_training = np.array([scanned.split == "train" for scanned in task.shards])
         places = [(name, "<i8") for name in ("shard", "document", "line")]
-        self._member_type = np.dtype([*places, ("signature", "<u2", (ROW_SIZES[self._kind],))])
+        self._member_type = np.dtype([*places, ("is_blocked", "?"), ("signature", "<u2", (ROW_SIZES[self._kind],))])
         self._kept_earlier, self._shared_keys = (
             _BlockQueues(scratch, self._member_type),
             _BlockQueues(scratch, SHARED_KEY),
@@ -226,7 +226,7 @@ class _Decider:
         kept_earlier = self._kept_earlier.take(block)
         _, distinct = np.unique(kept_earlier[["shard", "document"]], return_index=True)
         members = np.concatenate([kept_earlier[distinct], *map(self._members_of, slices)])
-        must_stay = ~self._is_training[members["shard"]]
+        must_stay = ~self._is_training[members["shard"]] | members["is_blocked"]
         must_stay[: len(distinct)] = True
         twins = find_twins(members["signature"].copy(), must_stay)
         self._copy_to_later_blocks(block, members, twins)
@@ -235,13 +235,16 @@ class _Decider:
         return [self._verdicts_on(going[shards == part.number], members, twins) for part in slices]
 
     def _members_of(self, part: ShardSlice) -> Members:
-        """Read the documents of a slice that the scan has left."""
+        """Read the documents of a slice that the scan has left, and those that it blocked: their copies go too."""
         scanned = part.scanned
         signatures, lines = SignatureFile(scanned.signatures, scanned.shard, self._kind).read(part.start, part.stop)
-        left = np.flatnonzero(Verdicts.decode(read_part(self._layout, scanned.scan)).keeps(part.start, part.stop))
+        verdicts = Verdicts.decode(read_part(self._layout, scanned.scan))
+        is_blocked = ~verdicts.of_reason("blocked").keeps(part.start, part.stop)
+        left = np.flatnonzero(verdicts.keeps(part.start, part.stop) | is_blocked)
         members = np.empty(len(left), self._member_type)
         members["shard"], members["document"] = part.number, part.start + left
         members["line"], members["signature"] = scanned.first_line + lines[left], signatures[left]
+        members["is_blocked"] = is_blocked[left]
         return members
 
     def _copy_to_later_blocks(self, block: int, members: Members, twins: "Twins") -> None:

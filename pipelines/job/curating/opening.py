@@ -7,7 +7,7 @@ from msgspec import UNSET
 
 from formats import storage
 from formats.dataset import Snapshot
-from formats.dataset.layout import Layout, work_path
+from formats.dataset.layout import Layout
 from formats.dataset.open import open_named_shard
 from formats.hashes import check_file, hash_json
 from formats.shard.reader import Shard
@@ -45,6 +45,7 @@ def _run(task: OpenTask, context: TaskContext) -> Receipt:
     if source.root == layout.root:  # The receipt names the tables that later stages read, so that gc spares them.
         tables = [manifest.sources, *(split.table for split in manifest.splits.values())]
         tables += [] if manifest.drops is UNSET else [manifest.drops.table]
+        tables += [group.table for group in manifest.provenance.columns]
         paths += [f"tables/{name}" for name in tables]
     else:
         for path, name in inherited_files(manifest).items():
@@ -67,8 +68,3 @@ def places_of(snapshot: Snapshot, split: str) -> Iterator[tuple[ShardPlace, int]
 
 def open_shard(place: ShardPlace, tokenizer: TokenizerInfo) -> Shard:
     return open_named_shard(Layout(place.root), place.hash, (place.size, place.documents, place.tokens), tokenizer)
-
-
-def data_path(name: str) -> str:
-    """Name the file in which a job keeps a curator's data."""
-    return work_path(name, "data")

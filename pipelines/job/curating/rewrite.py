@@ -19,8 +19,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from formats.dataset import Snapshot
+from formats.dataset.columns import ColumnReader, Columns, rows_of, without_prose
 from formats.dataset.drops import DropWriter, read_drops
-from formats.dataset.layout import Layout, drops_path, shard_path
+from formats.dataset.layout import Layout
 from formats.documents import Documents, Int64
 from formats.hashes import hash_json
 from formats.peers.arrays import even_edges
@@ -31,11 +32,11 @@ from pipelines.job.curating.scan import scanned_shards
 from pipelines.job.curating.signature_files import SignatureFile, SignatureWriter, SignedRun, taker_of
 from pipelines.job.files import read_part
 from pipelines.job.packing.plan import group_pieces
-from pipelines.job.packing.shards import ShardSeries, is_intact
+from pipelines.job.packing.shards import ShardSeries, files_of, is_intact
 from pipelines.job.stage import Earlier, Stage, TaskContext
 from schemas.curation_stages import CurationSettings, Dedup, RewriteInput, RewriteReceipt, RewriteTask
 from schemas.job import Job
-from schemas.manifest import Counterpart, DropList, StoredDrop
+from schemas.manifest import ColumnFiles, Counterpart, DropList, StoredDrop
 from schemas.sources import Piece, Source
 
 T = TypeVar("T")
@@ -67,19 +68,24 @@ def plan_rewrite(job: Job, earlier: Earlier) -> Iterator[RewriteTask]:
     dataset = opened_dataset(earlier)
     shard_size = dataset.manifest.settings["shard_size"]
     inputs_by_split, decisions = _inputs(job, earlier)
-    earlier_drops = _LineIndex[DropList]()
-    for listed in dataset.drop_lists:
-        earlier_drops.add(listed, listed.first_line, listed.first_line + listed.lines - 1)
+    earlier_drops, is_private = _LineIndex[tuple[DropList, ColumnFiles]](), CurationSettings.of(job).is_private
+    for listed, files in zip(dataset.drop_lists, dataset.column_files[None], strict=True):
+        earlier_drops.add((listed, files), listed.first_line, listed.first_line + listed.lines - 1)
     for index, (first_source, edges, size) in enumerate(_ranges(dataset, max(shard_size // 2, _LEAST_RANGE))):
         start, stop = edges[0], edges[-1]
         inputs = [found for split in inputs_by_split for found in split.touching(start, stop)]
         lists = earlier_drops.touching(start, stop)
         # No line in the key counts from the first source, so that a new file before these leaves it as it is.
         read = [(found.scanned.scan, found.scanned.first_line - start, decisions[found.number]) for found in inputs]
-        carried = [(listed.hash, listed.first_line - start) for listed in lists]
+        carried = [(listed.hash, listed.first_line - start) for listed, _ in lists]
+        columns = msgspec.to_builtins(
+            [[found.columns, found.added] for found in inputs] + [files for _, files in lists]
+        )
         yield RewriteTask(
             index=index,
-            key=hash_json(["rewrite", shard_size, [edge - start for edge in edges], read, carried]),
+            key=hash_json(
+                ["rewrite", shard_size, [edge - start for edge in edges], read, carried, columns, is_private]
+            ),
             size=size,
             edges=tuple(edges),
             first_source=first_source,
@@ -99,9 +105,16 @@ def _inputs(job: Job, earlier: Earlier) -> tuple[list[_LineIndex[RewriteInput]],
         (receipt,) = earlier[DECIDE].receipts
         decided, decisions = receipt.key, receipt.decisions
     by_split: dict[str, _LineIndex[RewriteInput]] = defaultdict(_LineIndex)
+    columns = {split: iter(files) for split, files in opened_dataset(earlier).column_files.items()}
     for number, (scanned, scan) in enumerate(shards):
         if scanned.split is not None:
-            found = RewriteInput(scanned=scanned, number=number, decided=decided)
+            found = RewriteInput(
+                scanned=scanned,
+                number=number,
+                decided=decided,
+                columns=next(columns[scanned.split]),
+                added=scan.columns,
+            )
             by_split[scanned.split].add(
                 found, scanned.first_line + scan.first_line, scanned.first_line + scan.last_line
             )
@@ -127,15 +140,28 @@ def _ranges(dataset: Snapshot, range_size: int) -> Iterator[tuple[int, list[int]
         number, previous = number + len(group) - 1, group[-1].source
 
 
-def earlier_drops(task: RewriteTask) -> Iterator[StoredDrop]:
-    start, stop = task.edges[0], task.edges[-1]
-    for listed in task.earlier_drops:
-        for line, drop in read_drops(Layout(task.root), listed):
+def _earlier_drops(task: RewriteTask, writer: DropWriter, is_private: bool) -> Iterator[StoredDrop]:
+    """Carry over the dataset's drops. Any of them may be a page that is now taken down, or a copy of one."""
+    layout, start, stop = Layout(task.root), task.edges[0], task.edges[-1]
+    for listed, files in task.earlier_drops:
+        lines = []
+        for line, drop in read_drops(layout, listed):
+            lines.append(line - start)
             if start <= line < stop:
-                yield msgspec.structs.replace(drop, line=line - start)
+                yield msgspec.structs.replace(drop, line=line - start, opening=[] if is_private else drop.opening)
+        rows = np.arange(*np.searchsorted(lines, [0, stop - start]))
+        writer.add_columns(
+            _of_drops(ColumnReader(layout, files, len(lines)).stored(), rows, is_private), np.array(lines)[rows]
+        )
 
 
-def drops_among(verdicts: Verdicts, start: int, documents: Documents, lines: Int64) -> Iterator[StoredDrop]:
+def _of_drops(columns: Columns, rows: Int64, is_private: bool) -> Columns:
+    return without_prose(rows_of(columns, rows)) if is_private else rows_of(columns, rows)
+
+
+def _drops_among(
+    verdicts: Verdicts, start: int, documents: Documents, lines: Int64, is_private: bool
+) -> Iterator[StoredDrop]:
     """Record the drops among some documents, of which the first has the number `start`."""
     rows = verdicts.between(start, start + len(documents))
     numbers = rows["document"] - start
@@ -144,7 +170,7 @@ def drops_among(verdicts: Verdicts, start: int, documents: Documents, lines: Int
         reason, other = verdicts.reasons[code], None
         if counterpart != NO_COUNTERPART:
             other = msgspec.structs.replace(verdicts.counterparts[counterpart], line=its_line)
-        shown = min(length, _OPENING_TOKENS) if _needs_opening(reason, other) else 0
+        shown = min(length, _OPENING_TOKENS) if _needs_opening(reason, other) and not is_private else 0
         yield StoredDrop(
             line=line,
             reason=reason,
@@ -175,17 +201,21 @@ class _SplitCopy(contextlib.ExitStack):
         self.lost_unknown = 0
         self._copied: list[tuple[RewriteInput, int, NDArray[np.bool_]]] = []  # With each run's start, and what stays.
 
-    def copy(self) -> Iterator[StoredDrop]:
-        """Write the shards, and meanwhile yield the drops in order."""
+    def copy(self, drops: DropWriter) -> Iterator[StoredDrop]:
+        """Write the shards, and meanwhile yield the drops in order. Their columns go straight to the writer."""
         for found in self._inputs:
             shard, verdicts = open_shard(found.scanned.shard, self._settings.tokenizer), self._verdicts(found)
             lines = shard.lines(0, len(shard)) + self._shift(found)
             first, last = np.searchsorted(lines, [0, self._edges[-1]]).tolist()
+            columns = ColumnReader(Layout(found.scanned.shard.root), found.columns, len(shard)).stored()
+            columns |= ColumnReader(self._layout, found.added, len(shard)).stored()
+            is_private, going = self._settings.is_private, verdicts.between(first, last)["document"].copy()
+            drops.add_columns(_of_drops(columns, going, is_private), lines[going])
             for start, stop in shard.runs(first, last, _RUN_TOKENS, _RUN_DOCUMENTS):
                 documents, stays = shard.documents(start, stop), verdicts.keeps(start, stop)
-                self._add(documents, stays, lines[start:stop])
+                self._add(documents, stays, lines[start:stop], rows_of(columns, start + np.flatnonzero(stays)))
                 self._copied.append((found, start, stays))
-                yield from drops_among(verdicts, start, documents, lines[start:stop])
+                yield from _drops_among(verdicts, start, documents, lines[start:stop], is_private)
         self.series.finish()
 
     def copy_signatures(self, kind: Dedup) -> dict[str, int | None]:
@@ -199,9 +229,9 @@ class _SplitCopy(contextlib.ExitStack):
                 files |= writer.finish()
         return files
 
-    def _add(self, documents: Documents, stays: NDArray[np.bool_], lines: Int64) -> None:
+    def _add(self, documents: Documents, stays: NDArray[np.bool_], lines: Int64, columns: Columns) -> None:
         kept = documents.select(stays)
-        self.series.add(kept, lines[stays])
+        self.series.add(kept, lines[stays], columns)
         sources = np.searchsorted(self._edges, lines[stays], "right") - 1
         np.add.at(self.documents, sources, 1)
         np.add.at(self.tokens, sources, kept.lengths)
@@ -227,22 +257,24 @@ class _SplitCopy(contextlib.ExitStack):
 
 
 def _run(task: RewriteTask, context: TaskContext) -> RewriteReceipt:
-    layout, kind = Layout(context.job.output), CurationSettings.of(context.job).dedup
+    layout, settings = Layout(context.job.output), CurationSettings.of(context.job)
     with contextlib.ExitStack() as stack:
         splits = sorted({str(found.scanned.split) for found in task.inputs})
         copies = [stack.enter_context(_SplitCopy(task, split, context)) for split in splits]
         writer = stack.enter_context(DropWriter(layout))
-        drops = heapq.merge(earlier_drops(task), *(copy.copy() for copy in copies), key=attrgetter("line"))
+        drops = heapq.merge(
+            _earlier_drops(task, writer, settings.is_private),
+            *(copy.copy(writer) for copy in copies),
+            key=attrgetter("line"),
+        )
         while some_drops := list(islice(drops, _RUN_DOCUMENTS)):
             writer.add(some_drops)
-        drop_list = writer.finish()
+        drop_list, drop_columns = writer.finish(), writer.finish_columns()
     shards = tuple(entry for copy in copies for entry in copy.series.entries)
-    files: dict[str, int | None] = {shard_path(entry.hash): entry.size for entry in shards}
-    if drop_list:
-        files[drops_path(drop_list)] = None
-    if kind:
+    files = files_of(shards, drop_list, drop_columns)
+    if settings.dedup:
         for copy in copies:
-            files |= copy.copy_signatures(kind)
+            files |= copy.copy_signatures(settings.dedup)
     context.advance(task.size)
     nothing = np.zeros(len(task.edges) - 1, np.int64)
     return RewriteReceipt(
@@ -253,6 +285,7 @@ def _run(task: RewriteTask, context: TaskContext) -> RewriteReceipt:
         documents=tuple(sum((copy.documents for copy in copies), nothing).tolist()),
         tokens=tuple(sum((copy.tokens for copy in copies), nothing).tolist()),
         drops=drop_list,
+        drop_columns=drop_columns,
         dropped_by=dict(writer.counts),
         dropped_tokens=dict(+writer.tokens),
         lost_unknown=sum(copy.lost_unknown for copy in copies),

@@ -1,8 +1,10 @@
 """The stage that reads each shard once: it applies the curators, and computes the signatures for deduplication."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, lru_cache, partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,21 +12,27 @@ import numpy as np
 
 from formats import storage
 from formats.dataset import Snapshot
+from formats.dataset.columns import ColumnWriter, DocumentColumns, paths_of, write_columns
 from formats.dataset.layout import Layout, signatures_path
-from formats.hashes import hash_json, read_checked
+from formats.dataset.open import read_table
+from formats.dataset.tables import SourceTable
+from formats.hashes import hash_json
 from formats.shard.reader import Shard
 from formats.tokenizer import Tokenizer
 from pipelines.curate.batch import Batch, Verdicts, text_reader_for
-from pipelines.curate.curators import batch_curators, load_curators
-from pipelines.job.curating.opening import data_path, open_shard, opened_dataset, places_of
+from pipelines.curate.curators import load_curators, on_batches
+from pipelines.job.curating.opening import open_shard, opened_dataset, places_of
 from pipelines.job.curating.signature_files import SignatureFile, SignatureWriter
-from pipelines.job.files import RERUN, write_parts
+from pipelines.job.files import read_data, write_parts
+from pipelines.job.packing.shards import is_intact
 from pipelines.job.stage import Earlier, Stage, TaskContext
 from schemas.curation_stages import CurationSettings, ScannedShard, ScanReceipt, ScanTask
 from schemas.job import Job
+from schemas.manifest import ColumnFiles
 
 _VERSION = 3  # It goes up when a correction changes a verdict, so that no earlier one is reused.
-_RUN_TOKENS, _RUN_DOCUMENTS = 1 << 20, 8192
+# The most tokens and documents in a batch: where its tokens are read, and where only its columns are.
+_TOKEN_RUNS, _COLUMN_RUNS = (1 << 20, 8192), (1 << 62, 1 << 17)
 
 
 class _Placed(NamedTuple):
@@ -56,17 +64,28 @@ def scanned_shards(job: Job, earlier: Earlier) -> list[tuple[ScannedShard, ScanR
     return sorted(listed, key=lambda entry: (entry[0].split == "train", entry[0].dataset))
 
 
+def added_columns(job: Job, earlier: Earlier) -> dict[str, list[ColumnFiles]]:
+    """Give the columns that the curators added to each shard, by split."""
+    by_split: dict[str, list[ColumnFiles]] = {}
+    for scanned, receipt in scanned_shards(job, earlier):
+        if scanned.split:
+            by_split.setdefault(scanned.split, []).append(receipt.columns)
+    return by_split
+
+
 def _placed(job: Job, earlier: Earlier) -> Iterator[_Placed]:
     settings = CurationSettings.of(job)
-    own_rules = [msgspec.to_builtins(batch_curators(settings.curators)), settings.dedup]
+    own_rules = [msgspec.to_builtins(on_batches(settings.curators)), settings.dedup, settings.rewrites]
+    reads_columns = any(curator.reads_columns for curator in settings.curators)
     for dataset, snapshot in enumerate(datasets_of(job, earlier)):
         manifest = snapshot.manifest
         about: dict[str, Any] = {"tokenizer": manifest.tokenizer, "kind": manifest.kind}
         for name in manifest.splits:
             split, rules = (None, [settings.dedup, manifest.id]) if dataset else (name, own_rules)
-            for shard, first_line in places_of(snapshot, name):
-                key = hash_json(["scan", _VERSION, shard.hash, split, rules, manifest.kind])
-                task = ScanTask(index=0, key=key, size=shard.size, shard=shard, split=split, **about)
+            all_rows = snapshot.shard_rows(name) if split and reads_columns else repeat(None)
+            for (shard, first_line), rows in zip(places_of(snapshot, name), all_rows, strict=False):
+                key = hash_json(["scan", _VERSION, shard.hash, split, rules, manifest.kind, msgspec.to_builtins(rows)])
+                task = ScanTask(index=0, key=key, size=shard.size, shard=shard, split=split, rows=rows, **about)
                 yield _Placed(task, dataset, first_line)
 
 
@@ -79,16 +98,28 @@ class _Scanner:
     """What a process's tasks share: the job's curators, and a reader of text for each tokenizer."""
 
     def __init__(self, job: Job) -> None:
-        layout, planned = Layout(job.output), CurationSettings.of(job).curators
-        names = [plan.data for plan in planned if plan.data]
-        stored = {name: read_checked(layout.url(data_path(name)), name, RERUN) for name in names}
-        self.curators = load_curators(planned, stored)
+        settings = CurationSettings.of(job)
+        self._planned = on_batches(settings.curators)
+        self._curators = load_curators(self._planned, partial(read_data, job))
+        self._runs = _TOKEN_RUNS if settings.dedup or any(plan.reads_text for plan in self._planned) else _COLUMN_RUNS
         self._text_readers: dict[str, Any] = {}
+        self._sources = lru_cache(1)(lambda root, name: read_table(Layout(root), name, SourceTable.decode))
 
     def batches(self, task: ScanTask, shard: Shard) -> Iterator[tuple[Batch, int, int]]:
-        for start, stop in shard.runs(0, len(shard), _RUN_TOKENS, _RUN_DOCUMENTS):
+        columns, text_reader = None, partial(self._text_reader, task)
+        if task.rows:
+            sources = partial(self._sources, task.shard.root, task.rows.sources)
+            columns = cache(
+                DocumentColumns(Layout(task.shard.root), task.rows, len(shard), lambda: shard, sources).__getitem__
+            )
+        for start, stop in shard.runs(0, len(shard), *self._runs):
             lengths, read = np.diff(shard.offsets[start : stop + 1]), partial(shard.documents, start, stop)
-            yield Batch(lengths, read, partial(self._text_reader, task), task.split == "train", start), start, stop
+            yield Batch(lengths, read, text_reader, task.split == "train", start, columns), start, stop
+
+    def apply(self, batch: Batch) -> None:
+        for plan, curator in zip(self._planned, self._curators, strict=True):
+            batch.origin = plan.origin
+            curator.apply(batch)
 
     def _text_reader(self, task: ScanTask) -> Any:
         fingerprint = task.tokenizer.fingerprint
@@ -98,26 +129,32 @@ class _Scanner:
 
 
 def _run(task: ScanTask, context: TaskContext) -> ScanReceipt:
-    layout, dedup = Layout(context.job.output), CurationSettings.of(context.job).dedup
+    layout, settings = Layout(context.job.output), CurationSettings.of(context.job)
+    dedup = settings.dedup
     scanner: _Scanner = context.tools
     shard = open_shard(task.shard, task.tokenizer)
     stored = _stored_signatures(task, layout, dedup) if dedup else None
-    verdicts: list[Verdicts] = []
+    verdicts, columns, counts = list[Verdicts](), ColumnWriter(), Counter[str]()
     with contextlib.ExitStack() as stack:
         signatures = (
             stack.enter_context(SignatureWriter(layout, task.shard.hash, dedup)) if dedup and not stored else None
         )
         for batch, start, stop in scanner.batches(task, shard):
-            for curator in scanner.curators if task.split else ():
-                curator.apply(batch)
+            if task.split:
+                scanner.apply(batch)
             verdicts += batch.verdicts
+            columns.add(batch.added, stop - start)
+            counts.update(batch.counts)
             if signatures:
                 signatures.add_documents(batch.reading, task.kind, shard.lines(start, stop))
             context.advance(task.size * stop // len(shard) - task.size * start // len(shard))
         files = signatures.finish() if signatures else {}
     if stored and stored.root == layout.root:
         files[stored.path] = stored.size
-    files |= write_parts(layout, task.key, 1, [Verdicts.joined(verdicts).encode()])
+    added = write_columns(layout, columns.take())
+    files |= dict.fromkeys(paths_of(added))
+    if settings.rewrites:
+        files |= write_parts(layout, task.key, 1, [Verdicts.joined(verdicts).encode()])
     return ScanReceipt(
         key=task.key,
         job=context.job.name,
@@ -126,6 +163,8 @@ def _run(task: ScanTask, context: TaskContext) -> ScanReceipt:
         last_line=shard.line(len(shard) - 1),
         has_signatures_beside=stored is not None and stored.root != layout.root,
         has_signed=signatures is not None,
+        columns=added,
+        curator_counts=dict(counts),
     )
 
 
@@ -136,7 +175,9 @@ def _stored_signatures(task: ScanTask, layout: Layout, dedup: str) -> SignatureF
 
 
 def _accepts(job: Job, task: ScanTask, receipt: ScanReceipt) -> bool:
-    """Refuse a receipt whose signatures were in another dataset's folder, and are gone."""
+    """Refuse a receipt whose columns are damaged, or whose signatures were in another dataset's folder and are gone."""
+    if not is_intact(Layout(job.output), receipt, (), task.tokenizer):
+        return False
     kind = CurationSettings.of(job).dedup
     if kind is None or not receipt.has_signatures_beside:
         return True

@@ -3,6 +3,7 @@
 Until that last write, readers see the earlier version.
 """
 
+import shlex
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -11,6 +12,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from formats.dataset import tables
+from formats.dataset.columns import with_provenance, write_groups
 from formats.dataset.drops import encode_drop_table
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import latest_copy, with_id, write_manifest
@@ -21,12 +23,12 @@ from pipelines.encode.findings import finding_warnings
 from pipelines.job.packing.counts import PlacedShard, Totals, read_rejects, write_rejects
 from pipelines.job.packing.encode import CONVERT, TOKENIZE
 from pipelines.job.packing.mapping import MAP, TOKENIZE_MAPPED
-from pipelines.job.packing.replacing import as_known, check_replaces, location_hash
+from pipelines.job.packing.replacing import as_known, check_replaces, is_rerun, location_hash
 from pipelines.job.packing.shards import adds_up, check_lists, check_shards
 from pipelines.job.stage import Earlier, Stage, TaskContext, stages_of
 from schemas.errors import DatasetError, InputError
 from schemas.job import Job, Receipt, Task
-from schemas.manifest import DropList, DropsInfo, Manifest, Provenance, Records, Split
+from schemas.manifest import ColumnFiles, ColumnGroup, DropList, DropsInfo, Manifest, Provenance, Records, Split
 from schemas.sources import HUB_URL, Source
 from schemas.stages import CommitReceipt, EncodeReceipt, PackSettings, Tally
 
@@ -53,11 +55,27 @@ COMMIT = Stage(
 )
 
 
-def publish_version(job: Job, task: CommitTask, current: Manifest | None, manifest: Manifest) -> CommitReceipt:
-    """Make a manifest the current version, and count the job's tasks."""
+def publish_version(
+    job: Job, task: CommitTask, current: Manifest | None, manifest: Manifest, warnings: Sequence[str] = ()
+) -> CommitReceipt:
+    """Make a manifest the current version."""
     layout = Layout(job.output)
     previous = current or latest_copy(layout)
+    if current and is_rerun(current, manifest.settings):
+        # The job has carried over those that there were when it started.
+        added_since = (
+            {*current.column_names("annotation")} - {*manifest.column_names()} - {*job.settings.get("carried", ())}
+        )
+        if added_since or {*current.provenance.measures} - {*manifest.provenance.measures}:
+            raise DatasetError(
+                f"Columns were added to {layout.root} while this job ran, so nothing was committed. "
+                "Run the command again, which keeps them and reuses the finished tasks."
+            )
     write_manifest(layout, _after(previous, manifest))
+    return commit_receipt(job, task, manifest, [*warnings, *_old_text_warnings(layout, previous, manifest)])
+
+
+def commit_receipt(job: Job, task: CommitTask, manifest: Manifest, warnings: Sequence[str]) -> CommitReceipt:
     receipts = [receipt for stage in task.earlier.finished.values() for receipt in stage.receipts]
     run = sum(receipt.job == job.name for receipt in receipts)
     input_bytes = sum(first.size for first in task.earlier[stages_of(job)[0]].tasks)
@@ -68,7 +86,7 @@ def publish_version(job: Job, task: CommitTask, current: Manifest | None, manife
         run=run,
         reused=len(receipts) - run,
         input_bytes=input_bytes,
-        warnings=(*_idle_warnings(job, receipts), *_old_text_warnings(previous, manifest)),
+        warnings=(*_idle_warnings(job, receipts), *warnings),
     )
 
 
@@ -77,13 +95,18 @@ def _idle_warnings(job: Job, receipts: Sequence[Receipt]) -> list[str]:
     return idle_warnings(PackSettings.of(job).recipe.where, set.intersection(*idle), "of the inputs") if idle else []
 
 
-def _old_text_warnings(previous: Manifest | None, manifest: Manifest) -> list[str]:
-    """Say that a redaction does not reach earlier versions. They stay, since a training run may be reading one."""
-    if previous is None or previous.id == manifest.id or not manifest.settings.get("maps"):
+def _old_text_warnings(layout: Layout, previous: Manifest | None, manifest: Manifest) -> list[str]:
+    """Say that a removal does not reach earlier versions. They stay, since a training run may be reading one."""
+    flag = (
+        "--block-domains" if "blocked" in manifest.records.dropped_by else "--map" * bool(manifest.settings.get("maps"))
+    )
+    if previous is None or previous.id == manifest.id or not flag:
+        return []
+    if is_rerun(previous, manifest.settings) and previous.records.read < manifest.records.read:  # An append.
         return []
     return [
-        f"The earlier version {previous.id} is still in the folder, with any text that --map now removes. "
-        "Once no training run needs it, delete it with `tokenmill gc OUTPUT --keep 1`."
+        f"The earlier version {previous.id} is still in the folder, with any text that {flag} now removes. "
+        f"Once no training run needs it, delete it with `tokenmill gc {shlex.quote(layout.root)} --keep 1`."
     ]
 
 
@@ -91,9 +114,7 @@ def _after(current: Manifest | None, manifest: Manifest) -> Manifest:
     """Number a version as the one after the current, or as the current itself where nothing changed."""
     if current is None:
         return manifest
-    sequence = current.provenance.sequence + (current.id != manifest.id)
-    provenance = msgspec.structs.replace(manifest.provenance, sequence=sequence)
-    return msgspec.structs.replace(manifest, provenance=provenance)
+    return with_provenance(manifest, sequence=current.provenance.sequence + (current.id != manifest.id))
 
 
 def tokenizing_stages(job: Job) -> list[Stage[Any, Any]]:
@@ -113,7 +134,7 @@ def checked_totals(job: Job, earlier: Earlier) -> Totals:
     _check_files(layout, totals, written.receipts, settings)
     absent = set.intersection(*(set(receipt.absent_fields) for receipt in written.receipts))
     if absent and totals.records.read:
-        message = absence_message(absent, "of the inputs", totals.sources, settings.recipe.fields)
+        message = absence_message(absent, "of the inputs", totals.sources, settings.recipe)
         raise InputError(f"{message} Nothing was committed. Name one of them.")
     _check_counts(layout, totals, settings.max_rejected)
     Tokenizer.load(layout.root, settings.tokenizer)  # Reading its files checks them.
@@ -183,6 +204,8 @@ def write_tables(job: Job, totals: Totals) -> Manifest:
             commits=_commits(totals.sources),
             encoding=settings.encoding,
             findings=dict(sorted(totals.findings.items())),
+            columns=write_column_groups(layout, totals.shards, totals.drop_columns),
+            kept_fields=settings.kept_fields,
         ),
     )
     return with_id(manifest)
@@ -211,6 +234,12 @@ def write_split(layout: Layout, placed: list[PlacedShard]) -> Split:
         lengths=tuple(map(sum, zip_longest(*(shard.lengths for shard in shards), fillvalue=0))),
         table=layout.put_table(tables.encode({"hash": hashes, **counts, "first_line": first_lines})),
     )
+
+
+def write_column_groups(
+    layout: Layout, shards: Mapping[str, list[PlacedShard]], of_drops: Sequence[ColumnFiles]
+) -> tuple[ColumnGroup, ...]:
+    return write_groups(layout, [*(shard.columns for split in sorted(shards) for shard, _ in shards[split]), *of_drops])
 
 
 def write_drop_table(layout: Layout, lists: Sequence[DropList], tokens: Mapping[str, int]) -> DropsInfo | UnsetType:

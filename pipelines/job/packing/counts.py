@@ -19,7 +19,7 @@ from pipelines.encode.findings import dropped_reason
 from pipelines.read.pieces import place
 from pipelines.read.records import Notice, RecordBatch, with_advice
 from schemas.errors import InputError, without_quotes
-from schemas.manifest import DropList, Finding, FindingKind, Records
+from schemas.manifest import ColumnFiles, DropList, Finding, FindingKind, Records
 from schemas.sources import Piece, Source
 from schemas.stages import EncodeReceipt, EncodeTask, Reject, ShardEntry, Tally, TaskFinding
 from schemas.stored import dump, load
@@ -47,6 +47,7 @@ class PieceCounts:
         if first := self._first_lines[piece]:
             batch.lines = [first + line for line in batch.lines]
             batch.rejects = [(first + line, reason) for line, reason in batch.rejects]
+            batch.fields = {first + line: fields for line, fields in batch.fields.items()}
             if batch.drops:
                 batch.drops = [(first + line, reason) for line, reason in batch.drops]
         return batch
@@ -181,6 +182,7 @@ class Totals:
     with_rejects: list[TaskWithRejects] = field(default_factory=list)
     findings: dict[FindingKind, Finding] = field(default_factory=dict)
     drop_lists: list[DropList] = field(default_factory=list)
+    drop_columns: list[ColumnFiles] = field(default_factory=list)
     dropped_by: Counter[str] = field(default_factory=Counter)
     total: Tally = field(default_factory=Tally)
 
@@ -191,6 +193,7 @@ class Totals:
         if receipt.drops:
             lines = sum(tally.lines for tally in receipt.tallies)
             self.drop_lists.append(DropList(hash=receipt.drops, first_line=self.total.lines, lines=lines))
+            self.drop_columns.append(receipt.drop_columns)
             self.dropped_by.update(receipt.dropped_by)
         rejected_before, first_lines = self.total.rejected, []
         for piece, tally in zip(task.pieces, receipt.tallies, strict=True):

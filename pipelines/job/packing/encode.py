@@ -5,30 +5,38 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
+from formats.dataset.columns import Columns, without_prose
 from formats.dataset.drops import DropWriter
-from formats.dataset.layout import Layout, drops_path, rejects_path, shard_path
+from formats.dataset.layout import Layout, rejects_path
 from formats.documents import Documents, Mask
 from formats.tokenizer import Tokenizer
+from pipelines.curate.curator import Curator
+from pipelines.curate.curators import load_curators, on_records
+from pipelines.curate.fields import columns_of
 from pipelines.curate.selector import Selector
 from pipelines.encode.accelerator import load_accelerator
 from pipelines.encode.choice import make_encoder
 from pipelines.encode.encoder import Encoder, OversizeRecord
 from pipelines.encode.pretokenized import TokenEncoder
+from pipelines.job.files import read_data
 from pipelines.job.packing.counts import FindingLog, PieceCounts, RejectLog
-from pipelines.job.packing.shards import ShardSeries, is_intact
+from pipelines.job.packing.shards import ShardSeries, files_of, is_intact
 from pipelines.job.stage import Stage, TaskContext
 from pipelines.read.pieces import check_unchanged, place, read_pieces
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, joined
+from schemas.curation_stages import CurationSettings
 from schemas.errors import InputError
 from schemas.job import Job
 from schemas.manifest import StoredDrop
 from schemas.stages import EncodeReceipt, EncodeTask, PackSettings
+from schemas.stored import dump, load
 
 
 class _Encoded(NamedTuple):
@@ -38,7 +46,23 @@ class _Encoded(NamedTuple):
 
 
 def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
-    return encode_task(task, context, Selector.of(context.tools, PackSettings.of(context.job).recipe))
+    return encode_task(task, context, selector_for(context.job, context.tools))
+
+
+def selector_for(job: Job, encoder: Encoder) -> Selector:
+    settings = PackSettings.of(job)
+    curators = _record_curators(dump(job)) if "curation" in job.settings else []
+    return Selector.of(encoder, settings.recipe, settings.kept_fields, curators)
+
+
+@lru_cache(maxsize=1)
+def _record_curators(encoded_job: bytes) -> list[Curator]:
+    job = load(encoded_job, Job)
+    return load_curators(on_records(CurationSettings.of(job).curators), partial(read_data, job))
+
+
+def _columns_at(batch: RecordBatch, lines: Iterable[int]) -> Columns:
+    return columns_of([batch.fields.get(line, {}) for line in lines], "field") if batch.fields else {}
 
 
 def encode_task(task: EncodeTask, context: TaskContext, selector: Selector) -> EncodeReceipt:
@@ -62,21 +86,19 @@ def encode_task(task: EncodeTask, context: TaskContext, selector: Selector) -> E
             counts.enter_encoded(batch, documents, lines)
             for series, chosen in ((train, ~is_val), (val, is_val)):
                 if chosen.any():
-                    series.add(documents.select(chosen), lines[chosen])
+                    series.add(documents.select(chosen), lines[chosen], _columns_at(batch, lines[chosen]))
             context.advance(min(batch.stored, unreported))
             unreported = max(unreported - batch.stored, 0)
             del batch, documents  # A large record's tokens are freed before the next is read.
         check_unchanged([piece.source for piece in task.pieces])
         train.finish()
         val.finish()
-        drop_list = drops.finish()
+        drop_list, drop_columns = drops.finish(), drops.finish_columns()
     context.advance(unreported)
     shards, tallies = (*train.entries, *val.entries), counts.finish()
-    files: dict[str, int | None] = {shard_path(shard.hash): shard.size for shard in shards}
+    files = files_of(shards, drop_list, drop_columns)
     if any(tally.rejected for tally in tallies):
         files[rejects_path(task.key)] = None
-    if drop_list:
-        files[drops_path(drop_list)] = None
     return EncodeReceipt(
         key=task.key,
         job=context.job.name,
@@ -86,6 +108,8 @@ def encode_task(task: EncodeTask, context: TaskContext, selector: Selector) -> E
         rejects=rejects.hash,
         findings=findings.finish(),
         drops=drop_list,
+        drop_columns=drop_columns,
+        curator_counts=dict(selector.counts),
         dropped_by=dict(drops.counts),
         absent_fields=tuple(sorted(selector.absent_fields)),
         idle_conditions=tuple(sorted(selector.idle_conditions)),
@@ -110,6 +134,8 @@ def _batches(
         batch = counts.enter_read(piece, batch)
         if batch.drops:
             drops.add([StoredDrop(line=line, reason=reason) for line, reason in batch.drops])
+            lines = [line for line, _ in batch.drops]
+            drops.add_columns(without_prose(_columns_at(batch, lines)), np.array(lines))
         return batch
 
     with contextlib.closing(read_pieces(task.pieces, parser, settings.max_record_size)) as numbered:

@@ -15,11 +15,10 @@ import msgspec
 
 from formats.dataset.layout import Layout
 from formats.hashes import hash_json
-from pipelines.curate.selector import Selector
 from pipelines.encode.encoder import Encoder
 from pipelines.job.files import has_its_files, read_receipt
 from pipelines.job.packing.counts import stopping_error
-from pipelines.job.packing.encode import TOKENIZE, encode_task
+from pipelines.job.packing.encode import TOKENIZE, encode_task, selector_for
 from pipelines.job.packing.process import MapProcesses, Send
 from pipelines.job.stage import Earlier, Stage, TaskContext
 from pipelines.read.pieces import check_unchanged, read_pieces
@@ -46,7 +45,7 @@ def _encoder(job: bytes) -> Encoder:
 
 def _map(task: EncodeTask, job: Job, threads: int, advance: Send) -> MapReceipt:
     settings, unreported = PackSettings.of(job), task.size
-    selector = Selector.of(_encoder(dump(job)), settings.recipe)
+    selector = selector_for(job, _encoder(dump(job)))
     with contextlib.closing(read_pieces(task.pieces, selector, settings.max_record_size)) as batches:
         for piece, batch in batches:
             if batch.rejects and not settings.skip_errors:
@@ -72,7 +71,7 @@ def _encode(task: MappedTask, job: Job, threads: int, advance: Send) -> EncodeRe
         mapped = _map(task, job, threads, advance).mapped
     else:
         encoder = _encoder(dump(job))
-        selector = Selector.of(encoder, PackSettings.of(job).recipe)
+        selector = selector_for(job, encoder)
         receipt = encode_task(task, TaskContext(job, encoder, threads, advance), selector)
         mapped = selector.mapped.hexdigest()
     if mapped != task.mapped:

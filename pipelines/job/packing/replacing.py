@@ -76,6 +76,11 @@ def check_replaces(
     return current
 
 
+def is_rerun(current: Manifest, settings: Mapping[str, Any]) -> bool:
+    """Tell whether a job that commits these settings resumes or extends a version, and so is to keep its columns."""
+    return bool(current.settings == msgspec.json.decode(msgspec.json.encode(settings)))
+
+
 def location_hash(source: Source) -> bytes:
     return xxhash.xxh3_128_digest(os.fsencode(f"{source.split}:{source.url}"))
 

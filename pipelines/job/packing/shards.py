@@ -3,19 +3,22 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from operator import methodcaller
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from formats import storage
-from formats.dataset.layout import Layout, hash_in, rejects_path
+from formats.dataset.columns import Columns, ColumnWriter, changed, paths_of, write_columns
+from formats.dataset.layout import Layout, drops_path, hash_in, rejects_path, shard_path
 from formats.documents import Documents, Int64
 from formats.hashes import check_file
 from formats.shard.header import HEADER_SIZE, Header, damaged
 from formats.shard.writer import ShardWriter
 from schemas.errors import DamagedError, DatasetError, NotFoundError
 from schemas.job import Receipt
-from schemas.manifest import TokenizerInfo
+from schemas.manifest import ColumnFiles, TokenizerInfo
 from schemas.stages import EncodeReceipt, ShardEntry, Tally
 
 _WRITE_AHEAD = 4 << 20
@@ -38,8 +41,9 @@ class ShardSeries:
         self._upload: Future[None] | None = None
         self._writer: ShardWriter | None = None
         self._handed_over = 0
+        self._columns = ColumnWriter()
 
-    def add(self, documents: Documents, lines: Int64) -> None:
+    def add(self, documents: Documents, lines: Int64, columns: Columns) -> None:
         start = 0
         while start < len(documents):
             room = self._capacity - (self._writer.tokens if self._writer else 0)
@@ -50,6 +54,7 @@ class ShardSeries:
             stop = max(stop, start + 1)  # A document that is larger than a shard gets one to itself.
             writer = self._writer or self._begin()
             writer.add(documents.slice(start, stop), lines[start:stop])
+            self._columns.add(changed(columns, methodcaller("slice", start, stop - start)), stop - start)
             self._write_ahead()
             start = stop
 
@@ -70,7 +75,7 @@ class ShardSeries:
         assert self._writer
         entry, self._writer = self._writer.finish(self._split), None
         self._file.close()
-        self.entries.append(entry)
+        self.entries.append(msgspec.structs.replace(entry, columns=write_columns(self._layout, self._columns.take())))
         url = self._layout.shard(entry.hash)
         if storage.is_local(url):
             storage.publish(self._path, url)
@@ -125,6 +130,13 @@ def check_shards(layout: Layout, shards: Iterable[ShardEntry], tokenizer: Tokeni
 
     for _ in storage.in_parallel(check, dict.fromkeys(shards), layout.root):
         pass
+
+
+def files_of(shards: Sequence[ShardEntry], drops: str | None, drop_columns: ColumnFiles) -> dict[str, int | None]:
+    """List a task's shards and its drops, with their columns, as a receipt does."""
+    columns = [*drop_columns, *(file for shard in shards for file in shard.columns)]
+    others = [*([drops_path(drops)] if drops else []), *paths_of(columns)]
+    return {shard_path(shard.hash): shard.size for shard in shards} | dict.fromkeys(others)
 
 
 def is_intact(layout: Layout, receipt: Receipt, shards: Iterable[ShardEntry], tokenizer: TokenizerInfo) -> bool:

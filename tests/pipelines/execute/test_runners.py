@@ -8,7 +8,7 @@ import pytest
 
 from pipelines.execute import runners
 from pipelines.execute.runners import choose_runner
-from pipelines.job import worker
+from pipelines.job import files, worker
 from pipelines.job.files import PlanSlice
 from tests.support.commands import pack, pack_arguments
 from tests.support.files import STORIES, jsonl, put
@@ -26,14 +26,14 @@ def local(tmp_path_factory):
 @pytest.mark.parametrize("workers", [(), ("--direct_num_workers=2", "--direct_running_mode=multi_threading")])
 def test_every_bundle_replayed(local, tmp_path, workers, monkeypatch):
     """A replay finds no receipt, as when it overlaps the first try, so every task really runs twice."""
-    runs, write_receipt = [], worker.write_receipt
+    runs, write = [], files.write_document
 
-    def count_and_write(layout, receipt):
-        runs.append(receipt.key)
-        write_receipt(layout, receipt)
+    def count_and_write(url, document):
+        runs.extend([url] * ("/receipts/" in url))
+        write(url, document)
 
     monkeypatch.setattr(worker, "read_receipt", lambda *arguments: None)
-    monkeypatch.setattr(worker, "write_receipt", count_and_write)
+    monkeypatch.setattr(files, "write_document", count_and_write)
     assert pack(STORIES, tmp_path, *FLAGS, "--", "--direct_runner_bundle_repeat=1", *workers).json == local
     assert list(Counter(runs).values()) == [2] * local["tasks"]["run"]
 
@@ -51,15 +51,15 @@ def test_the_portable_runner_whose_path_dataflow_takes(local, tmp_path):
 @pytest.mark.slow
 def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path, dask_cluster):
     def count_receipts(dask_worker):
-        from pipelines.job import worker
+        from pipelines.job import files
 
-        dask_worker.receipts, write_receipt = [], worker.write_receipt
-        worker.write_receipt = lambda *arguments: dask_worker.receipts.append(write_receipt(*arguments))
+        dask_worker.receipts, write = [], files.write_document
+        files.write_document = lambda url, document: dask_worker.receipts.append(write(url, document) or url)
 
     client, beam = dask_cluster.client, dask_cluster.flags
     client.run(count_receipts)
     assert pack(STORIES, f"{s3}/out", *FLAGS, *beam).json == local
-    tasks_by_worker = client.run(lambda dask_worker: len(dask_worker.receipts)).values()
+    tasks_by_worker = client.run(lambda dask_worker: sum("/receipts/" in url for url in dask_worker.receipts)).values()
     assert 0 < min(tasks_by_worker) < sum(tasks_by_worker) == local["tasks"]["run"]
     assert dask_cluster.cluster.scheduler.n_tasks <= 2 * local["tasks"]["run"] + 10
     broken = put(tmp_path / "broken.jsonl", jsonl(["a"]) + b"{oops\n")

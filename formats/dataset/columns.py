@@ -1,0 +1,278 @@
+"""A dataset's columns: Parquet files with a row for each document of a shard, or for each drop of a list.
+
+pyarrow is imported only once there is a column to read or write, so a plain pack and the runner never load it.
+"""
+
+import base64
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache, reduce
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from formats import storage
+from formats.dataset import tables
+from formats.dataset.layout import Layout, columns_path
+from formats.documents import Int64
+from formats.hashes import damaged_file, hash_bytes, read_checked
+from formats.shard.reader import Shard
+from schemas.curation_stages import ShardRows
+from schemas.manifest import ColumnFile, ColumnFiles, ColumnGroup, ColumnOrigin, Manifest
+
+BUILT_IN = ("split", "document", "file", "line", "tokens")
+# No stored column has one of these names, in any letter case.
+RESERVED = (*BUILT_IN, "reason", "twin_file", "twin_line", "text")
+LOST_COLUMNS = (
+    "The tokens are not affected. Restore it from a copy, run again the command that made the columns, or give up what "
+    "it held with `tokenmill annotate URL --forget-damaged`."
+)
+_NO_FILE = bytes(16)
+
+
+class Column(NamedTuple):
+    """`values` is an Arrow array. A table's cells are text, and are read as the `type` that all of them spell."""
+
+    values: Any
+    origin: ColumnOrigin
+    type: Any = None
+
+
+Columns = dict[str, Column]
+
+
+def changed(columns: Columns, change: Callable[[Any], Any]) -> Columns:
+    return {name: column._replace(values=change(column.values)) for name, column in columns.items()}
+
+
+def rows_of(columns: Columns, rows: Int64) -> Columns:
+    return changed(columns, lambda values: values.take(rows))
+
+
+def without_prose(columns: Columns) -> Columns:
+    """Keep only numbers and labels, of records whose text must be stored nowhere."""
+    if not columns:
+        return columns
+    from formats.dataset import column_types
+
+    return changed(columns, column_types.without_prose)
+
+
+class ColumnWriter:
+    """Collects the rows of one shard or one list of drops. A column that some of them lack is null there."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[Columns, int]] = []
+
+    def add(self, columns: Columns, rows: int) -> None:
+        if rows:
+            self._parts.append((columns, rows))
+
+    def take(self) -> Columns:
+        """Join the rows so far, and start anew."""
+        parts, self._parts = self._parts, []
+        names = dict.fromkeys(name for columns, _ in parts for name in columns)
+        return {name: _joined([(columns.get(name), rows) for columns, rows in parts]) for name in names}
+
+
+def _joined(parts: Sequence[tuple[Column | None, int]]) -> Column:
+    import pyarrow as pa
+
+    from formats.dataset.column_types import common_type, converted
+
+    present = [column for column, _ in parts if column]
+    stored = reduce(common_type, (column.values.type for column in present))
+    arrays = [converted(column.values if column else pa.nulls(rows), stored) for column, rows in parts]
+    chunks = [chunk for array in arrays for chunk in getattr(array, "chunks", [array])]
+    read_as = reduce(common_type, (column.type or column.values.type for column in present))
+    return Column(pa.chunked_array(chunks, stored), present[-1].origin, read_as)
+
+
+def write_columns(layout: Layout, columns: Columns) -> ColumnFiles:
+    """Write a file for each origin."""
+    origins = sorted({column.origin for column in columns.values()})
+    return tuple(
+        _write_file(layout, origin, {name: column for name, column in columns.items() if column.origin == origin})
+        for origin in origins
+    )
+
+
+def _write_file(layout: Layout, origin: ColumnOrigin, columns: Columns) -> ColumnFile:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    sink = pa.BufferOutputStream()
+    table = pa.table({name: column.values for name, column in columns.items()})
+    pyarrow.parquet.write_table(table, sink, compression="zstd", write_statistics=False)
+    data = sink.getvalue().to_pybytes()
+    storage.write(layout.url(columns_path(name := hash_bytes(data))), data)
+    types = {name: column.type or column.values.type for name, column in columns.items()}
+    return ColumnFile(origin=origin, hash=name, schema=_encode_schema(types))
+
+
+def _encode_schema(types: Mapping[str, Any]) -> str:
+    import pyarrow as pa
+
+    return base64.b64encode(pa.schema(types).serialize()).decode()
+
+
+@lru_cache(64)
+def _types_in(schema: str) -> dict[str, Any]:
+    import pyarrow as pa
+
+    return {field.name: field.type for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema)))}
+
+
+def paths_of(files: Iterable[ColumnFile]) -> list[str]:
+    return [columns_path(file.hash) for file in files if file.hash]
+
+
+def write_groups(layout: Layout, parts: Sequence[ColumnFiles]) -> tuple[ColumnGroup, ...]:
+    """List the files of a version's shards and then of its lists of drops, in a table for each origin."""
+    groups = []
+    for origin in sorted({file.origin for files in parts for file in files}):
+        from formats.dataset.column_types import common_type
+
+        listed = [next((file for file in files if file.origin == origin), None) for files in parts]
+        types: dict[str, Any] = {}
+        for schema in dict.fromkeys(file.schema for file in listed if file):
+            types |= {name: common_type(types.get(name, found), found) for name, found in _types_in(schema).items()}
+        groups.append(_group(origin, types, write_file_table(layout, [file.hash if file else None for file in listed])))
+    return tuple(groups)
+
+
+def write_file_table(layout: Layout, hashes: Iterable[str | None]) -> str:
+    return layout.put_table(
+        tables.encode({"hash": b"".join(bytes.fromhex(name) if name else _NO_FILE for name in hashes)})
+    )
+
+
+def decode_file_table(data: bytes) -> list[str | None]:
+    return [None if name == _NO_FILE else name.hex() for name in map(bytes, tables.Table(data).hashes("hash"))]
+
+
+def _group(origin: ColumnOrigin, types: Mapping[str, Any], table: str) -> ColumnGroup:
+    names = {name: str(value_type) for name, value_type in types.items()}
+    return ColumnGroup(origin=origin, types=names, schema=_encode_schema(types), table=table)
+
+
+def with_groups(manifest: Manifest, added: Sequence[ColumnGroup]) -> Manifest:
+    """Add columns to a version. They take the place of any that have the same names."""
+    names, groups = {name for group in added for name in group.types}, []
+    for group in manifest.provenance.columns:
+        if left := {name: found for name, found in _types_in(group.schema).items() if name not in names}:
+            groups.append(_group(group.origin, left, group.table))
+    return with_provenance(manifest, columns=(*groups, *added))
+
+
+def with_provenance(manifest: Manifest, **changes: Any) -> Manifest:
+    return msgspec.structs.replace(manifest, provenance=msgspec.structs.replace(manifest.provenance, **changes))
+
+
+def stored_types(manifest: Manifest) -> dict[str, Any]:
+    return {name: found for group in manifest.provenance.columns for name, found in _types_in(group.schema).items()}
+
+
+def document_schema(manifest: Manifest) -> Any:
+    import pyarrow as pa
+
+    built_in = {name: pa.string() if name in ("split", "file") else pa.int64() for name in BUILT_IN}
+    return pa.schema(built_in | stored_types(manifest))
+
+
+def column_path(schema: Any, field: str) -> list[str] | None:
+    """Find the column that has a field, and the keys that lead to the field within it."""
+    parts = field.split(".")
+    for count in range(len(parts), 0, -1):
+        if (name := ".".join(parts[:count])) in schema.names:
+            found = schema.field(name).type
+            for key in parts[count:]:
+                while hasattr(found, "value_type"):
+                    found = found.value_type
+                if key not in getattr(found, "names", ()):
+                    return None
+                found = found.field(key).type
+            return [name, *parts[count:]]
+    return None
+
+
+class ColumnReader:
+    """Gives the columns of one shard or one list of drops. A file is fetched and checked when it is first needed."""
+
+    def __init__(self, layout: Layout, files: ColumnFiles, rows: int) -> None:
+        self.layout, self.rows = layout, rows
+        self._files = {name: file for file in files for name in _types_in(file.schema)}
+        self._opened: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        import pyarrow as pa
+
+        from formats.dataset.column_types import converted
+
+        file = self._files[name]
+        parquet, wanted = file.hash and self._open(file.hash), _types_in(file.schema)[name]
+        if not parquet or name not in parquet.schema_arrow.names:
+            return pa.nulls(self.rows, wanted)
+        return converted(parquet.read([name], use_threads=False)[name], wanted)
+
+    def stored(self) -> Columns:
+        return {name: Column(self[name], file.origin) for name, file in self._files.items()}
+
+    def _open(self, name: str) -> Any:
+        import pyarrow as pa
+        import pyarrow.parquet
+
+        if name not in self._opened:
+            url = self.layout.url(columns_path(name))
+            parquet = pyarrow.parquet.ParquetFile(pa.BufferReader(read_checked(url, name, LOST_COLUMNS)))
+            if parquet.metadata.num_rows != self.rows:
+                raise damaged_file(url, f"it does not have {self.rows:,} rows", LOST_COLUMNS)
+            self._opened[name] = parquet
+        return self._opened[name]
+
+
+class DocumentColumns(ColumnReader):
+    """A shard's stored columns, and the `BUILT_IN` ones, which follow from its index."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        place: ShardRows,
+        rows: int,
+        shard: Callable[[], Shard],
+        sources: Callable[[], tables.SourceTable],
+    ) -> None:
+        super().__init__(layout, place.files, rows)
+        self._place, self._open_shard, self._sources = place, shard, sources
+
+    def __getitem__(self, name: str) -> Any:
+        import pyarrow as pa
+
+        match name:
+            case "split":
+                return pa.repeat(self._place.split, self.rows)
+            case "document":
+                return pa.array(np.arange(self.rows) + self._place.first_document)
+            case "tokens":
+                return pa.array(np.diff(self._shard.offsets))
+            case "file":
+                return file_names(self._sources(), self._origins[0])
+            case "line":
+                return pa.array(self._origins[1])
+        return super().__getitem__(name)
+
+    @cached_property
+    def _shard(self) -> Shard:
+        return self._open_shard()
+
+    @cached_property
+    def _origins(self) -> tuple[Int64, Int64]:
+        return self._sources().place(self._place.first_line + self._shard.lines(0, self.rows))
+
+
+def file_names(sources: tables.SourceTable, numbers: Int64) -> Any:
+    """Give the names of sources whose numbers do not fall, as an Arrow array."""
+    import pyarrow as pa
+
+    first, last = int(numbers[0]), int(numbers[-1])
+    return pa.array(sources.name[first : last + 1], pa.string()).take(numbers - first)

@@ -1,0 +1,128 @@
+"""`curate --select`: keep the documents that meet a condition in SQL. `query` shares the connection to DuckDB."""
+
+import contextlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pipelines.curate.curator import Context, Curator, Plan
+from schemas.errors import SettingsError, require_extra
+from schemas.settings import Config, about
+
+if TYPE_CHECKING:
+    from pipelines.curate.batch import Batch
+
+
+_QUOTED = r""""[^"]*"|'[^']*'|--.*"""  # Or a comment, which may have a stray quote.
+_CLOCKS = ("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp")
+
+
+class Select(Curator):
+    class Flags(Config, frozen=True, kw_only=True):
+        select: Annotated[str | None, about("Keep the documents whose columns meet this condition in SQL.")] = None
+
+    commands = ("curate",)
+    reasons = ("select",)
+    is_private = True
+
+    def __init__(self, settings: Mapping[str, Any], data: bytes = b"") -> None:
+        super().__init__(settings)
+        self._connection = connect()
+
+    @classmethod
+    def plan(cls, flags: Flags, context: Context) -> Plan:
+        from formats.dataset.columns import document_schema
+
+        assert context.dataset
+        schema, written = document_schema(context.dataset.manifest), flags.select or ""
+        condition = with_quoted_names(written, schema.names)
+        names = [name for name in schema.names if name.lower().replace('"', '""') in condition.lower()] or ["tokens"]
+        with connect() as connection, explained("--select", schema.names):
+            _check_condition(connection, condition, schema.empty_table().select(names))
+        return Plan({"select": written}, {"condition": condition, "names": names}, reads_text=False, reads_columns=True)
+
+    def apply(self, batch: "Batch") -> None:
+        import duckdb
+        import pyarrow as pa
+
+        left, names = batch.left, self.settings["names"]
+        rows = pa.table({name: batch.column(name) for name in names}).take(left)
+        with self._connection.cursor() as cursor, explained("--select", names):
+            relation = (
+                cursor.from_arrow(rows).set_alias("documents").select(duckdb.SQLExpression(self.settings["condition"]))
+            )
+            is_met = relation.to_arrow_table()[0].fill_null(False).to_numpy()
+        batch.counts["select"] += int((~is_met).sum())
+        batch.drop(left[~is_met], "select")
+
+    @classmethod
+    def review(cls, settings: Mapping[str, Any], counts: Counter[str]) -> list[str]:
+        return [] if counts["select"] else ["--select dropped nothing: every document meets it."]
+
+
+def _check_condition(connection: Any, condition: str, no_rows: Any) -> None:
+    """Refuse what is not true or false of each document alone, and the same each time. A task sees only some rows."""
+    import duckdb
+
+    expression = duckdb.SQLExpression(condition)
+    (tree,) = connection.execute("SELECT json_serialize_sql(?)", [f"SELECT {expression}"]).fetchone()
+    nodes = list(_nodes(json.loads(tree)))
+    functions = (
+        "SELECT function_name FROM duckdb_functions() WHERE function_type = 'aggregate' OR stability != 'CONSISTENT'"
+    )
+    refused = {name for (name,) in connection.execute(functions).fetchall()} | {*_CLOCKS}
+    used = {
+        name.lower() for node in nodes for name in [node.get("function_name", ""), *node.get("column_names", [])[-1:]]
+    }
+    used -= {name.lower() for name in no_rows.column_names}
+    if used & refused or any(node.get("class") in ("SUBQUERY", "WINDOW", "STAR") for node in nodes) or "unnest" in used:
+        raise SettingsError(
+            "--select must depend on a document's own columns alone: no subquery, window, aggregate, clock or random "
+            "number. Find such a value with `tokenmill query` and write it into the condition, or use --sample."
+        )
+    found = connection.from_arrow(no_rows).set_alias("documents").select(expression).types[0]
+    if str(found) != "BOOLEAN":
+        raise SettingsError(f"--select gives a {found}, not true or false. Write a condition, as in 'score >= 3'.")
+
+
+def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict):
+        yield tree
+    for child in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        yield from _nodes(child)
+
+
+def connect(spill_folder: str = "") -> Any:
+    """Open a database in memory that can reach no file, network or Python variable, and loads no extension."""
+    require_extra("curate", "SQL", "duckdb", "pyarrow")
+    import duckdb
+
+    switched_off = ("autoinstall_known_extensions", "autoload_known_extensions", "python_enable_replacements")
+    connection = duckdb.connect(config={**dict.fromkeys(switched_off, False), "temp_directory": spill_folder})
+    connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+    connection.execute("SET enable_external_access = false; SET lock_configuration = true")
+    return connection
+
+
+def with_quoted_names(sql: str, names: Iterable[str]) -> str:
+    """Quote the columns that are named like `meta.lang`, which SQL would take for a key of `meta`."""
+    dotted = [re.escape(name) for name in sorted(names, key=len, reverse=True) if re.fullmatch(r"\w+(\.\w+)+", name)]
+    if not dotted:
+        return sql
+    return re.sub(rf"{_QUOTED}|\b({'|'.join(dotted)})\b", lambda match: f'"{match[1]}"' if match[1] else match[0], sql)
+
+
+@contextlib.contextmanager
+def explained(subject: str, names: Sequence[str]) -> Iterator[None]:
+    import duckdb
+
+    try:
+        yield
+    except duckdb.Error as error:
+        message = re.sub(r"\n\tCandidate functions:(\n\t.*)*", "", str(error)).strip()
+        hint = f"\nThe columns are: {', '.join(names)}." if isinstance(error, duckdb.BinderException) else ""
+        if isinstance(error, duckdb.PermissionException):
+            hint = "\nIt can read only the dataset's tables. To save a result, redirect the output of --json."
+        raise SettingsError(f"{subject} failed: {message}{hint}") from None

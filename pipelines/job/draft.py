@@ -1,0 +1,111 @@
+"""Put a job together: its curators, the columns that it carries over from the version it replaces, and its files."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from formats.dataset import Dataset, Snapshot
+from formats.dataset.layout import Layout
+from formats.hashes import hash_bytes, hash_json
+from pipelines.curate.curator import Context
+from pipelines.curate.curators import Curation, chosen_curators
+from pipelines.curate.filters import Measure
+from pipelines.curate.join import Join, plan_join
+from pipelines.job.files import data_path
+from pipelines.job.packing.replacing import KnownSource, check_replaces, is_rerun, known_sources
+from pipelines.job.stage import PlannedJob, Stages, new_job
+from schemas.curation_stages import CurationSettings
+from schemas.errors import SettingsError
+from schemas.job import Job, Task
+from schemas.manifest import Manifest
+from schemas.settings import Config
+from schemas.stages import PackSettings
+from schemas.units import some
+
+
+class JobDraft:
+    def __init__(self, layout: Layout, config: Config, context: Context) -> None:
+        self._layout, self._overwrite = layout, getattr(config, "overwrite", False)
+        self._source = source = context.dataset.manifest if context.dataset else None
+        chosen = chosen_curators(config, context.command)
+        self.curation = Curation(
+            context._replace(measured=frozenset(source.column_names("measure") if source else ())), chosen
+        )
+        self._rewrites = any(curator.reasons for curator in chosen) or bool(
+            getattr(config, "where", ()) or getattr(config, "maps", ())
+        )
+        self._measures = {
+            *(source.provenance.measures if source else ()),
+            *(() if context.share else getattr(config, "measures", ())),
+        }
+        self._carried: list[str] = []
+
+    @property
+    def is_curating(self) -> bool:
+        return self._rewrites or bool(self.curation.planned)
+
+    def replace_current(self, settings: dict[str, Any], sources: Sequence[KnownSource]) -> Manifest | None:
+        """Refuse to replace another dataset. Return the current version, whose added columns a rerun keeps."""
+        final, tokenizer = self._settings().applied_to(settings), self.curation.context.tokenizer.info
+        current = check_replaces(self._layout, final, tokenizer, sources, self._overwrite)
+        if current and is_rerun(current, final):
+            if missing := sorted({*current.provenance.measures} - self._measures):
+                flags = msgspec.convert({"measures": missing}, Measure.Flags)
+                self.curation.add(Measure, Measure.plan(flags, self.curation.context), 0)
+                self._measures.update(missing)
+            self._carry_annotations(Snapshot(self._layout, current), sources)
+        return current
+
+    def finish(
+        self, stages: Callable[[Job], Stages], tasks: Sequence[Task], packing: PackSettings | None = None
+    ) -> PlannedJob:
+        """`tasks` are those of the first stage."""
+        settings: dict[str, Any] = msgspec.to_builtins(packing or {})
+        plan = hash_bytes("".join(task.key for task in tasks).encode())
+        if self.is_curating:
+            settings["curation"], plan = (
+                msgspec.to_builtins(self._settings()),
+                hash_json([plan, self._settings().recipe]),
+            )
+        if self._carried:
+            settings["carried"] = self._carried
+        contents = self.curation.context.tokenizer.stored_files() | {
+            data_path(name): data for name, data in self.curation.data.items()
+        }
+        width = sum(split.shards for split in self._source.splits.values()) if self._source else len(tasks)
+        job = new_job(
+            stages, output=self._layout.root, plan=plan, files=tuple(contents), width=width, settings=settings
+        )
+        return PlannedJob(job, tasks, contents)
+
+    def _settings(self) -> CurationSettings:
+        return CurationSettings(
+            curators=self.curation.planned,
+            rewrites=self._rewrites,
+            measures=tuple(sorted(self._measures)),
+            tokenizer=self.curation.context.tokenizer.info,
+            overwrite=self._overwrite,
+        )
+
+    def _carry_annotations(self, current: Snapshot, sources: Sequence[KnownSource]) -> None:
+        """Join the annotations by file and line. Those of a file that has changed may be of other records now."""
+        inherited = self._source.column_names() if self._source else []
+        self._carried = [name for name in current.manifest.column_names("annotation") if name not in inherited]
+        if not self._carried:
+            return
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        sizes = {source.name: source.size for source in sources}
+        changed = [old.name for old in known_sources(current) if sizes.get(old.name, old.size) != old.size]
+        if changed and not self._overwrite:
+            raise SettingsError(
+                f"{some(changed)} changed, so {self._layout.root}'s columns {', '.join(self._carried)} may no "
+                "longer fit its lines. Give another --output, or --overwrite to leave them null there."
+            )
+        names = ["file", "line", *self._carried]
+        rows = pa.concat_tables(Dataset(current, split).columns(*names) for split in current.manifest.splits)
+        rows = rows.filter(pc.invert(pc.is_in(rows["file"], pa.array(changed, pa.string()))))
+        if len(rows):
+            self.curation.add(Join, plan_join(rows), 0)
