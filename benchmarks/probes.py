@@ -137,13 +137,13 @@ def _commit_copies(output: str, count: int, entry: Any, tokenizer: Any) -> dict[
     import msgspec
 
     from formats.dataset.layout import shard_path
-    from pipelines.job.files import write_plan
     from pipelines.job.packing.plan import plan_tasks
     from pipelines.job.prepare import stages
     from pipelines.job.stage import new_job
+    from pipelines.job.state import write_plan
     from pipelines.job.worker import Worker
     from schemas.sources import Source
-    from schemas.stages import DatasetRecipe, EncodeReceipt, PackSettings, Tally
+    from schemas.stages import DatasetRecipe, EncodeReceipt, PackSettings, RecordCounts
     from schemas.stored import dump
 
     recipe = DatasetRecipe(command="pack", kind="text", task_size=64_000_000, shard_size=128_000_000)
@@ -159,9 +159,9 @@ def _commit_copies(output: str, count: int, entry: Any, tokenizer: Any) -> dict[
         accelerate=False,
     )
     job = new_job(stages, output=output, plan=NO_HASH, settings=msgspec.to_builtins(settings))
-    tally = Tally(lines=entry.documents, documents=entry.documents, tokens=entry.tokens)
+    counts = RecordCounts(lines=entry.documents, documents=entry.documents, tokens=entry.tokens)
     files = {shard_path(entry.hash): entry.size}
-    receipt = dump(EncodeReceipt(key=NO_HASH, job=job.name, files=files, shards=(entry,), tallies=(tally,)))
+    receipt = dump(EncodeReceipt(key=NO_HASH, job=job.name, files=files, shards=(entry,), by_piece=(counts,)))
     worker = Worker(job)
     return {
         "plan": timed(lambda: write_plan(job, 0, plan_tasks(sources, recipe, ""))),

@@ -85,7 +85,7 @@ class ShardEntry(Frozen, frozen=True, kw_only=True):
     columns: ColumnFiles = ()
 
 
-class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+class RecordCounts(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """What one piece held. `lines` counts blank lines too; in Parquet and token files it counts rows.
 
     Small files are encoded together, so `unknown_tokens` is exact only as a sum over the task's pieces.
@@ -100,7 +100,7 @@ class Tally(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     unknown_tokens: int = 0
     dropped: int = 0
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "RecordCounts") -> None:
         self.lines += other.lines
         self.documents += other.documents
         self.tokens += other.tokens
@@ -121,14 +121,14 @@ class TaskFinding(Frozen, frozen=True, kw_only=True):
 
 
 class EncodeReceipt(Receipt, frozen=True, kw_only=True):
-    """A task's shards, a tally for each of its pieces, and the hashes of its lists of `rejects` and `drops`.
+    """A task's shards, the counts of each of its pieces, and the hashes of its lists of `rejects` and `drops`.
 
     `absent_fields` are those of `--where` and `--keep-field` that none of its records has, and `idle_conditions` the
     numbers of the conditions that none fails. `curator_counts` are for the curators to review.
     """
 
     shards: tuple[ShardEntry, ...]
-    tallies: tuple[Tally, ...]
+    by_piece: tuple[RecordCounts, ...] = msgspec.field(name="tallies")
     rejects: Hash | None = None
     findings: dict[FindingKind, TaskFinding] = {}
     drops: Hash | None = None

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipelines.read.columns import Cell, DecimalCommaText, NarrowFloat
+from pipelines.read.arrow_rows import Cell, DecimalCommaText, NarrowFloat
 from pipelines.read.records import BadRecord, describe
 from schemas.conditions import Condition, Operand, operands_of, values_of
 from schemas.errors import quote

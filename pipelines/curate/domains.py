@@ -135,7 +135,7 @@ def _spellings(field: str) -> tuple[str, ...]:
 
 def _url_columns(dataset: "Snapshot", field: str) -> list[list[str]]:
     from formats.dataset.columns import column_path, document_schema
-    from pipelines.read.columns import column_paths
+    from pipelines.read.arrow_rows import column_paths
 
     schema = document_schema(dataset.manifest)
     if paths := [path for name in _spellings(field) if (path := column_path(schema, name))]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from formats.dataset.columns import RESERVED, Column, Columns
-from pipelines.read.columns import Cell, DecimalCommaText, NarrowFloat
+from pipelines.read.arrow_rows import Cell, DecimalCommaText, NarrowFloat
 from schemas.errors import SettingsError
 from schemas.manifest import ColumnOrigin
 

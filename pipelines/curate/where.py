@@ -38,7 +38,7 @@ class Where(Curator):
     @classmethod
     def plan(cls, flags: Flags, context: Context) -> Plan:
         from formats.dataset.columns import column_path, document_schema
-        from pipelines.read.columns import column_paths
+        from pipelines.read.arrow_rows import column_paths
 
         assert context.dataset
         schema, conditions = document_schema(context.dataset.manifest), list(map(parse_condition, flags.where))
@@ -49,7 +49,7 @@ class Where(Curator):
         return Plan({"where": msgspec.to_builtins(conditions)}, {"paths": paths}, reads_text=False, reads_columns=True)
 
     def apply(self, batch: "Batch") -> None:
-        from pipelines.read.columns import compared_values
+        from pipelines.read.arrow_rows import compared_values
         from pipelines.read.records import BadRecord
 
         left, undecided = batch.left.tolist(), dict[int, str]()

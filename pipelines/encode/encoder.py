@@ -106,7 +106,7 @@ class TokenizingEncoder(Encoder):
         """Count the unknown tokens, apart from a BOS or EOS that is the unknown token."""
         if (unknown := self._info.unk_id) is not None:
             added = bos_and_eos.count(unknown) * len(documents)
-            batch.tally.unknown_tokens = int(np.count_nonzero(documents.tokens == unknown)) - added
+            batch.counts.unknown_tokens = int(np.count_nonzero(documents.tokens == unknown)) - added
 
 
 def text_field(record: Mapping[str, Any], path: str, flag: str) -> str:

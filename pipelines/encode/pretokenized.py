@@ -47,7 +47,7 @@ class TokenEncoder(Encoder):
         documents = self._within_vocabulary(batch, documents.select(has_tokens))
         tokens = documents.tokens.astype(f"<u{self._info.token_width}", copy=False)
         if self._info.unk_id is not None:
-            batch.tally.unknown_tokens = int(np.count_nonzero(tokens == self._info.unk_id))
+            batch.counts.unknown_tokens = int(np.count_nonzero(tokens == self._info.unk_id))
         documents = Documents(tokens, documents.lengths, documents.targets, documents.prefix)
         if self._recipe.append_eos and self._info.eos_id is not None:
             return _with_eos(documents, self._info.eos_id)

@@ -100,12 +100,12 @@ def draw_sample(
     for weight, (piece, batch) in zip(weights.values(), looks, strict=True):
         if piece.source not in sample.sources[-1:]:
             sample.sources.append(piece.source)
-        sample.read += len(batch.values) + len(batch.rejects) + len(batch.drops) + batch.tally.empty
+        sample.read += len(batch.values) + len(batch.rejects) + len(batch.drops) + batch.counts.empty
         sample.rejects += [(piece, *reject) for reject in batch.rejects]
         texts = [text for value in batch.values for text in encoder.texts(value)]
         characters = sum(map(len, texts))
         sample.texts += _excerpts(texts, stride=max(1, -(-characters * len(weights) // most_characters)))
-        if batch.stored and batch.tally.lines:
+        if batch.stored and batch.counts.lines:
             weighed += weight
             sample.characters += weight * characters / batch.stored
             sample.records += weight * len(batch.values) / batch.stored
@@ -182,7 +182,7 @@ def _first_records(piece: Piece, parser: RecordParser, max_record: int, window: 
             merged.lines += batch.lines
             merged.rejects += batch.rejects
             merged.drops += batch.drops
-            merged.tally.add(batch.tally)
+            merged.counts.add(batch.counts)
             merged.size += batch.size
             merged.stored += batch.stored
             if merged.size >= window:

@@ -17,8 +17,8 @@ from formats.machine import available_cores
 from formats.storage import urls
 from pipelines.execute.pool import Pool
 from pipelines.execute.runners import RunnerChoice, warn_of_deadlocks
-from pipelines.job.files import PlanSlice, read_job, read_plan
 from pipelines.job.stage import stages_of
+from pipelines.job.state import PlanSlice, read_job, read_plan
 from pipelines.job.worker import Done, Worker, threads_for
 from schemas import errors
 from schemas.errors import without_quotes

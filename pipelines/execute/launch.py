@@ -9,8 +9,8 @@ from typing import Any
 from pipelines.execute.pool import Pool
 from pipelines.execute.runners import RunnerChoice, capturing_beam_logs
 from pipelines.execute.watch import watching
-from pipelines.job.files import collect
 from pipelines.job.stage import PlannedJob, import_path
+from pipelines.job.state import collect
 from schemas.errors import TokenmillError
 from schemas.job import Job, Receipt
 from schemas.reporter import Reporter

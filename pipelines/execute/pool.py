@@ -19,9 +19,9 @@ import msgspec
 from formats import storage
 from formats.children import ChildFailedError, OnEvent, ProcessPool
 from formats.storage import urls
-from pipelines.job.files import PlanSlice
 from pipelines.job.process import set_up_process, start_process
 from pipelines.job.stage import ANY_CORE, Core, stages_of
+from pipelines.job.state import PlanSlice
 from pipelines.job.worker import Done, Worker, threads_for
 from schemas.errors import TokenmillError
 from schemas.job import Job, Task

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from formats import storage
 from formats.dataset.layout import Layout
-from pipelines.job.files import read_plan
 from pipelines.job.stage import stages_of
+from pipelines.job.state import read_plan
 from schemas.errors import TokenmillError
 from schemas.job import Job, Task
 from schemas.reporter import Progress, Reporter

@@ -12,9 +12,9 @@ from pipelines.curate.curator import Context
 from pipelines.curate.curators import Curation, chosen_curators
 from pipelines.curate.filters import Measure
 from pipelines.curate.join import Join, plan_join
-from pipelines.job.files import data_path
 from pipelines.job.packing.replacing import KnownSource, check_replaces, is_rerun, known_sources
 from pipelines.job.stage import PlannedJob, Stages, new_job
+from pipelines.job.state import data_path
 from schemas.curation_stages import CurationSettings
 from schemas.errors import SettingsError
 from schemas.job import Job, Task

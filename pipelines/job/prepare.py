@@ -29,8 +29,8 @@ from pipelines.job.curating.scan import SCAN
 from pipelines.job.draft import JobDraft
 from pipelines.job.packing.commit import COMMIT, tokenizing_stages
 from pipelines.job.packing.plan import cut_chats, plan_tasks
-from pipelines.job.packing.process import MapProcesses
 from pipelines.job.packing.replacing import as_known, known_sources
+from pipelines.job.process import MapProcesses
 from pipelines.job.stage import PlannedJob, Stages
 from pipelines.read.pieces import cut_records
 from pipelines.read.token_files import TokenSources

@@ -1,13 +1,34 @@
-"""What all processes that do tasks on this machine have in common: how one is started, and how it sets itself up."""
+"""The processes that do tasks on this machine: how one starts and sets itself up, and those in which `--map` runs.
 
+The caller's process, or a cluster's worker, may have imported an earlier version of the user's code, or hold what that
+has read. So `--map` runs in new processes, whose standard output is not the command's either.
+"""
+
+import contextlib
+import importlib.util
+import inspect
+import os
+import pkgutil
 import signal
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+from typing import Any, TypeVar
+
+import msgspec
 
 from formats import storage
-from formats.children import Child, Parent
+from formats.children import RESULT, Child, ChildFailedError, Parent
+from formats.imports import allow_imports_from, is_installed, is_ours
+from formats.storage import urls
+from formats.storage.waiting import Wait
+from formats.text import visible
 from formats.tokenizer.engines import use_one_thread
+from pipelines.job.stage import import_path
+from schemas.errors import TokenmillError
 
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _STANDARD_ERROR = 2
@@ -32,3 +53,113 @@ def set_up_process() -> Parent:
     parent = Parent(clean_up=storage.discard_staged)
     use_one_thread()
     return parent
+
+
+T = TypeVar("T")
+Send = Callable[[Any], None]
+
+# With a fixed seed, a set of texts has the same order in each process. And a process ends without flushing.
+_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
+_EXIT_SECONDS, _POLL_SECONDS = 2.0, 0.5
+
+
+class MapProcesses:
+    """Starts a process for each call that is under way at once, and keeps them for later calls until it is closed."""
+
+    def __init__(self) -> None:
+        self._idle: list[Child] = []
+
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        hear: Send = lambda value: None,
+        waiting: Callable[[], None] | None = None,
+    ) -> T:
+        """Call a module's function with the arguments, and then a `Send` that reaches `hear`. All travels as JSON.
+
+        `waiting` is called while the process is silent, and may raise to end it. Without it, the wait is like one for
+        a store: it is noted when long, and ends when the caller has left.
+        """
+        waiting = waiting or partial(Wait("run", "--map", patience=0).sleep, 0.01, "it is loading, or trying a sample")
+        try:
+            child = self._idle.pop()
+        except IndexError:
+            child = start_process(__name__, _ENVIRONMENT | dict(os.environ))
+        try:
+            child.send(import_path(function), urls.known_credentials(), *arguments)
+            result = _result(child, hear, waiting)
+        except BaseException:
+            _end(child)
+            raise
+        self._idle.append(child)
+        typed: T = msgspec.convert(result, inspect.signature(function).return_annotation)
+        return typed
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for child in idle:
+            _end(child)
+
+
+def _result(child: Child, hear: Send, waiting: Callable[[], None]) -> Any:
+    try:
+        while True:
+            if not Child.with_news([child], _POLL_SECONDS):
+                waiting()
+                continue
+            event, (value,) = child.receive()
+            if event == RESULT:
+                return value
+            hear(value)
+    except ChildFailedError as error:
+        if error.trace:
+            raise RuntimeError(f"The process that runs --map failed:\n{error.trace}") from None
+        raise TokenmillError(
+            f"The process that runs --map {error}, as one does when the function crashes or memory runs out. "
+            "Mend the function, or give fewer --workers, and run the command again."
+        ) from None
+
+
+def _end(child: Child) -> None:
+    child.hang_up()
+    child.reap(_EXIT_SECONDS)
+    child.close()
+
+
+def main() -> None:
+    parent = set_up_process()
+    allow_imports_from(os.getcwd())
+    _distrust_bytecode()
+
+    def work(name: str, arguments: list[Any]) -> Any:
+        function = pkgutil.resolve_name(name)
+        types = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+        return function(*map(msgspec.convert, arguments, types), partial(parent.send, "value"))
+
+    with storage.attended(lambda note: print(visible(note), file=sys.stderr)):
+        while True:
+            name, (credentials, *arguments) = parent.receive()
+            urls.remember(credentials)
+            parent.answer(partial(work, name, arguments))
+
+
+def _distrust_bytecode() -> None:
+    """Compile the user's modules anew. Python takes a .pyc for current if the source has the same size and second.
+
+    An installed library, which may take long to compile, keeps bytecode that is younger than its source.
+    """
+    from_bytecode = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        if is_ours(loader.path) or (is_installed(loader.path) and not _was_edited(loader.path)):
+            return from_bytecode(loader, name)
+        return loader.source_to_code(loader.get_data(loader.path), loader.path)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[assignment]
+
+
+def _was_edited(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime_ns > os.stat(importlib.util.cache_from_source(path)).st_mtime_ns
+    return False

@@ -6,9 +6,9 @@ from typing import Any
 
 from formats import storage
 from formats.dataset.layout import Layout
-from pipelines.job import files
-from pipelines.job.files import PlanSlice, has_its_files, read_receipt
+from pipelines.job import state
 from pipelines.job.stage import ANY_CORE, Core, Earlier, FinishedStage, PlannedJob, TaskContext, stages_of
+from pipelines.job.state import PlanSlice, has_its_files, read_receipt
 from schemas.errors import DatasetError
 from schemas.job import Job, Task
 from schemas.stored import dump, load
@@ -36,8 +36,8 @@ class Worker:
         worker = cls(planned.job)
         if planned.tools is not None:
             worker._tools[0] = planned.tools
-        slices = files.write_plan(planned.job, 0, planned.tasks)
-        files.write_document(worker._layout.job(planned.job.name), planned.job)
+        slices = state.write_plan(planned.job, 0, planned.tasks)
+        state.write_document(worker._layout.job(planned.job.name), planned.job)
         for path in planned.job.files:  # After the job that names them, so that gc spares them.
             storage.write(worker._layout.url(path), planned.contents[path])
         return worker, slices
@@ -65,12 +65,12 @@ class Worker:
             advance(task.size)
         else:
             receipt = definition.run(task, TaskContext(self.job, self.tools(stage), threads, advance, core))
-            files.write_document(self._layout.receipt(receipt.key), receipt)
+            state.write_document(self._layout.receipt(receipt.key), receipt)
         return stage, task.index, dump(receipt)
 
     def plan(self, stage: int, earlier: Iterable[Done]) -> list[PlanSlice]:
         """Plan and store the tasks of a stage between the first and the last."""
-        return files.write_plan(self.job, stage, self._tasks(stage, earlier))
+        return state.write_plan(self.job, stage, self._tasks(stage, earlier))
 
     def commit(self, earlier: Iterable[Done]) -> None:
         """Run the last stage, once: a replay that came after a later job's commit would put the older version back."""
@@ -80,7 +80,7 @@ class Worker:
         stage = len(self.stages) - 1
         (task,) = self._tasks(stage, earlier)
         receipt = self.stages[stage].run(task, TaskContext(self.job, self.tools(stage), 1, _ignore))
-        files.write_document(done_url, receipt)
+        state.write_document(done_url, receipt)
 
     def _tasks(self, stage: int, earlier: Iterable[Done]) -> list[Task]:
         receipts: list[dict[int, bytes]] = [{} for _ in range(stage)]
@@ -93,7 +93,7 @@ class Worker:
 
     def _finished(self, stage: int, receipts: dict[int, bytes]) -> FinishedStage[Any, Any]:
         definition = self.stages[stage]
-        tasks = [load(line, definition.task_type) for line in files.read_plan(self.job, stage)]
+        tasks = [load(line, definition.task_type) for line in state.read_plan(self.job, stage)]
         if missing := len(tasks) - len(receipts):
             raise DatasetError(
                 f"{missing:,} tasks returned no receipt, so nothing was committed. Run the command again."

@@ -9,7 +9,7 @@ from functools import partial
 from typing import IO, Any
 
 from pipelines.read.archives import open_source
-from pipelines.read.columns import check_size, column_paths, halved, parse_rows
+from pipelines.read.arrow_rows import check_size, column_paths, halved, parse_rows
 from pipelines.read.file_format import FileFormat, FileRank
 from pipelines.read.heads import decompressed, head_of
 from pipelines.read.records import RecordBatch, RecordParser, paths_to_read, top_keys

@@ -19,7 +19,7 @@ from functools import cache
 from typing import IO, Any, NamedTuple
 
 from pipelines.read.archives import open_source
-from pipelines.read.columns import Cell, DecimalCommaText, compared_keys, kept_keys
+from pipelines.read.arrow_rows import Cell, DecimalCommaText, compared_keys, kept_keys
 from pipelines.read.file_format import FileFormat, FileRank
 from pipelines.read.heads import Head, check_text, content_of, head_of, suffix_of
 from pipelines.read.jsonl import is_json
@@ -69,11 +69,11 @@ class Delimited(FileFormat):
                 table.add(batch, line, cells)
                 batch.size += lines.row_size
                 if batch.size >= batch_bytes:
-                    batch.tally.lines, first = lines.count - first, lines.count
+                    batch.counts.lines, first = lines.count - first, lines.count
                     batch.stored, position = file.tell() - position, file.tell()
                     yield batch
                     batch = RecordBatch()
-            batch.tally.lines, batch.stored = lines.count - first, file.tell() - position
+            batch.counts.lines, batch.stored = lines.count - first, file.tell() - position
             yield batch
 
     def fields(self, source: Source, paths: tuple[str, ...]) -> list[str]:

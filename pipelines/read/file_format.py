@@ -65,7 +65,7 @@ def in_batches(
     batch, position = RecordBatch(), 0
     for number, item in enumerate(items):
         add(batch, number, item)
-        batch.tally.lines += 1
+        batch.counts.lines += 1
         batch.size += len(item)
         if batch.size >= batch_bytes:
             batch.stored, position = file.tell() - position, file.tell()

@@ -216,7 +216,7 @@ class _ObjectReader:
         """Share a file's bytes out by rows where it is a table by columns, whose first row needs all of it."""
         for batch in batches:
             if self._rows:
-                batch.stored = self._source.size * batch.tally.lines // self._rows
+                batch.stored = self._source.size * batch.counts.lines // self._rows
             yield batch
 
     def _cursor(self) -> JsonCursor:

@@ -91,7 +91,7 @@ class Jsonl(FileFormat):
                             _check_line_ends(raw, source)
                             add_leniently(raw, line, parser, batch)
                         start, line = stop + 1, line + 1
-                batch.tally.lines = line - first
+                batch.counts.lines = line - first
                 yield batch
         except _Oversize as error:
             _check_line_ends(error.args[0], source)
@@ -245,7 +245,7 @@ def add_leniently(raw: bytes, line: int, parser: RecordParser, batch: RecordBatc
         wanted = {key: record[key] for key in top_keys(paths_to_read(parser, record)) if key in record}
         text, repairs = _SURROGATE.subn("\ufffd", json.dumps(wanted, ensure_ascii=False))
         batch.add(line, parser.parse(json.loads(text) if repairs else wanted))
-        batch.tally.repaired += bool(repairs)
+        batch.counts.repaired += bool(repairs)
     except MissingField as error:
         batch.rejects.append((line, error.reason(field_paths(record))))
     except (BadRecord, RecursionError) as error:

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 from formats import storage
 from formats.storage.store import READ_AHEAD
 from pipelines.read.archives import open_source
-from pipelines.read.columns import check_size, column_paths, halved, is_number_list, parse_rows
+from pipelines.read.arrow_rows import check_size, column_paths, halved, is_number_list, parse_rows
 from pipelines.read.file_format import FileFormat
 from pipelines.read.heads import Head
 from pipelines.read.records import RecordBatch, RecordParser, WrongFormat, paths_to_read, top_keys

@@ -183,6 +183,6 @@ def _token_batches(piece: Piece, max_record: int) -> Iterator[RecordBatch]:
     for documents in read_documents(piece, max_record):
         size, lines = documents.tokens.nbytes, list(range(line, line + len(documents)))
         batch = RecordBatch(lines=lines, size=size, stored=size, documents=documents)
-        batch.tally.lines = len(documents)
+        batch.counts.lines = len(documents)
         line += len(documents)
         yield batch

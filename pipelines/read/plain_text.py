@@ -18,7 +18,7 @@ from pipelines.read.jsonl import is_json
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
-from schemas.stages import Tally
+from schemas.stages import RecordCounts
 from schemas.units import format_size
 
 # A column's name has up to four words, and does not end as a sentence or a speaker's label does.
@@ -49,11 +49,11 @@ class PlainText(FileFormat):
             yield from Delimited().read(file, piece, parser, max_record, batch_bytes)
             return
         if is_table is None:
-            yield RecordBatch(rejects=[(0, _IN_DOUBT)], tally=Tally(lines=1), stored=source.size)
+            yield RecordBatch(rejects=[(0, _IN_DOUBT)], counts=RecordCounts(lines=1), stored=source.size)
             return
         data = _content(file, head, source, max_record)
         batch = RecordBatch(size=len(data), stored=source.size)
-        batch.tally.lines = 1
+        batch.counts.lines = 1
         try:
             text = data.decode("utf-8-sig")
         except UnicodeDecodeError as error:

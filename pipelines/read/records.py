@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from formats.documents import Documents, Mask
 from schemas.manifest import FindingKind
-from schemas.stages import Tally
+from schemas.stages import RecordCounts
 
 # Large enough to hide Python's cost for each call, small enough to stay in a core's cache.
 BATCH_BYTES = 1 << 20
@@ -124,17 +124,17 @@ class RecordBatch:
     drops: list[tuple[int, str]] = field(default_factory=list)
     fields: dict[int, dict[str, Any]] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
+    counts: RecordCounts = field(default_factory=RecordCounts)
     size: int = 0
     stored: int = 0
     documents: Documents | None = None
 
     def add(self, line: int, value: Any) -> None:
         if value is None:
-            self.tally.empty += 1
+            self.counts.empty += 1
         elif type(value) is Dropped:
             self.drops.append((line, value.reason))
-            self.tally.dropped += 1
+            self.counts.dropped += 1
         elif type(value) is WithFields:
             self.fields[line] = value.fields
             self.add(line, value.value)
@@ -148,7 +148,7 @@ class RecordBatch:
         if reason:
             self.rejects += [(line, reason) for line in gone]
         else:
-            self.tally.empty += len(gone)
+            self.counts.empty += len(gone)
         self.lines = [line for line, kept in zip(self.lines, flags, strict=True) if kept]
         self.values = [value for value, kept in zip(self.values, flags, strict=False) if kept]
 
@@ -166,7 +166,7 @@ def add_record(
 
 
 def joined(batches: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
-    """Join consecutive batches of values until each has about the usual size. Their tallies are left behind."""
+    """Join consecutive batches of values until each has about the usual size. Their counts are left behind."""
     whole = RecordBatch()
     for batch in batches:
         whole.values += batch.values

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from formats import storage
 from formats.storage import FileInfo, urls
-from pipelines.read.columns import Cell, kept_keys
+from pipelines.read.arrow_rows import Cell, kept_keys
 from pipelines.read.records import RecordParser, paths_to_read
 from schemas.errors import InputError, StorageError
 from schemas.sources import PartitionFields, Source

@@ -32,7 +32,7 @@ from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_to
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.findings import dropped_reason, finding_warning
 from pipelines.encode.sample import Sample, SampledRecord, draw_sample, quick_place
-from pipelines.job.packing.process import MapProcesses, Send
+from pipelines.job.process import MapProcesses, Send
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import common_fields
 from pipelines.read.records import RecordBatch

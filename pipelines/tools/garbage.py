@@ -15,7 +15,7 @@ from formats.dataset.layout import OWN_FILE, SIGNATURE_KINDS, Layout, columns_pa
 from formats.dataset.manifest import explain_absence, read_manifest
 from formats.storage import FileInfo
 from formats.tokenizer.tokenizer import stored_paths
-from pipelines.job.files import read_job, read_plan, read_receipt
+from pipelines.job.state import read_job, read_plan, read_receipt
 from schemas.errors import DamagedError, NotFoundError
 from schemas.job import Job, Receipt, Task
 from schemas.manifest import Manifest

@@ -32,14 +32,14 @@ class Fault:
 
 def strike_on_disk(fault, command, root):
     """Run a command that keeps its files below `root`. Give its result, and how many operations it came to."""
-    tally = Path(f"{root}.operations")
-    tally.write_bytes(bytes(8))
-    result = Forked(_run_watched, fault, command, str(root), tally).finish()
-    return result, int.from_bytes(tally.read_bytes(), "little")
+    counts = Path(f"{root}.operations")
+    counts.write_bytes(bytes(8))
+    result = Forked(_run_watched, fault, command, str(root), counts).finish()
+    return result, int.from_bytes(counts.read_bytes(), "little")
 
 
-def _run_watched(fault, command, root, tally):
-    with open(tally, "r+b") as file:
+def _run_watched(fault, command, root, counts):
+    with open(counts, "r+b") as file:
         count = mmap.mmap(file.fileno(), 8)  # It outlasts a kill, and a full disk does not stop it.
     operations = itertools.count(1)
 

@@ -23,7 +23,7 @@ from pipelines.job.packing.encode import CONVERT
 from pipelines.job.prepare import stages
 from pipelines.job.stage import Earlier, FinishedStage, TaskContext, new_job
 from schemas.sources import Piece, Source
-from schemas.stages import DatasetRecipe, EncodeReceipt, EncodeTask, PackSettings, Tally
+from schemas.stages import DatasetRecipe, EncodeReceipt, EncodeTask, PackSettings, RecordCounts
 from tokenmill import open_dataset
 
 ROOT = Path(__file__).parent.parent.parent
@@ -138,8 +138,8 @@ def write_dataset(url, shards, val=(), vocab_size=2**20, kind="text", block_size
         index = len(written.tasks)
         source = Source(url=f"/part-{index}", name=f"part-{index}", size=1, stamp="", split=split)
         written.tasks.append(EncodeTask(index=index, key=str(index), pieces=(Piece(source=source, size=1),)))
-        tally = Tally(lines=len(documents), documents=len(documents), tokens=len(documents.tokens))
-        written.receipts.append(EncodeReceipt(key=str(index), job="", shards=(entry,), tallies=(tally,)))
+        counts = RecordCounts(lines=len(documents), documents=len(documents), tokens=len(documents.tokens))
+        written.receipts.append(EncodeReceipt(key=str(index), job="", shards=(entry,), by_piece=(counts,)))
     recipe = DatasetRecipe(command="import", kind=kind, task_size=1, shard_size=1)
     limits = {"skip_errors": False, "max_rejected": 0, "max_record_size": 1, "overwrite": True, "accelerate": False}
     settings = PackSettings(recipe=recipe, tokenizer=tokenizer, **limits)

@@ -12,9 +12,9 @@ from formats.hashes import hash_json
 from pipelines.curate.curators import PackConfig
 from pipelines.execute.launch import JobRequest, launch
 from pipelines.execute.runners import choose_runner
-from pipelines.job.files import read_plan
 from pipelines.job.prepare import prepare_pack
 from pipelines.job.stage import PlannedJob, Stage, new_job
+from pipelines.job.state import read_plan
 from pipelines.job.worker import Worker
 from pipelines.read.inputs import find_sources
 from schemas.job import Receipt, Task

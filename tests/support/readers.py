@@ -31,7 +31,7 @@ def read_with_rejects(path, task_size=10**9, batch_bytes=4096, parser=None, max_
         for batch in read_piece(piece, parser or TextField(), max_record, batch_bytes):
             rejects += [(before + line, reason) for line, reason in batch.rejects]
             found += [(before + line, value) for line, value in zip(batch.lines, batch.values, strict=True)]
-            lines += batch.tally.lines
+            lines += batch.counts.lines
         before += lines
     return found, rejects
 

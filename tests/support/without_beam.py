@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from pipelines.job.files import read_plan
+from pipelines.job.state import read_plan
 from pipelines.job.worker import Worker
 from tests.support import commands
 

@@ -26,15 +26,15 @@ from schemas.curation_stages import CurationSettings, RewriteReceipt, RewriteTas
 from schemas.errors import DatasetError
 from schemas.job import Job
 from schemas.manifest import ColumnFiles, DropList, Manifest
-from schemas.stages import CommitReceipt, Tally
+from schemas.stages import CommitReceipt, RecordCounts
 
 
 class _Totals:
-    """The sums of the rewriting tasks' receipts. `tallies` are by source."""
+    """The sums of the rewriting tasks' receipts. `by_source` are by source."""
 
     def __init__(self, dataset: Snapshot, written: FinishedStage[RewriteTask, RewriteReceipt]) -> None:
         self.shards: dict[str, list[PlacedShard]] = defaultdict(list)
-        self.tallies = [Tally(lines=lines) for lines in np.diff(dataset.sources.first_line).tolist()]
+        self.by_source = [RecordCounts(lines=lines) for lines in np.diff(dataset.sources.first_line).tolist()]
         self.drop_lists: list[DropList] = []
         self.drop_columns: list[ColumnFiles] = []
         self.dropped_tokens, dropped_by = Counter[str](), Counter[str]()
@@ -43,14 +43,14 @@ class _Totals:
             for shard in receipt.shards:
                 self.shards[shard.split].append((shard, start))
             for source, counts in enumerate(zip(receipt.documents, receipt.tokens, strict=True), task.first_source):
-                self.tallies[source].add(Tally(documents=counts[0], tokens=counts[1]))
+                self.by_source[source].add(RecordCounts(documents=counts[0], tokens=counts[1]))
             if receipt.drops:
                 self.drop_lists.append(DropList(hash=receipt.drops, first_line=start, lines=stop - start))
                 self.drop_columns.append(receipt.drop_columns)
             dropped_by.update(receipt.dropped_by)
             self.dropped_tokens.update(receipt.dropped_tokens)
         self.lost_unknown = sum(receipt.lost_unknown for receipt in written.receipts)
-        before, kept = dataset.manifest.records, sum(tally.documents for tally in self.tallies)
+        before, kept = dataset.manifest.records, sum(counts.documents for counts in self.by_source)
         self.records = records_of(kept, before.empty, before.rejected, dropped_by)
 
 
@@ -117,7 +117,7 @@ def _check(layout: Layout, before: Manifest, totals: _Totals) -> None:
     tokens_before = sum(split.tokens for split in before.splits.values()) + sum(before.dropped_tokens.values())
     tokens_after = sum(shard.tokens for shard in shards) + totals.dropped_tokens.total()
     is_whole = (totals.records.read, tokens_after) == (before.records.read, tokens_before)
-    if not (is_whole and adds_up(totals.tallies, shards)):
+    if not (is_whole and adds_up(totals.by_source, shards)):
         raise DatasetError(
             "What was kept and what was dropped do not add up to what was read, so nothing was committed. "
             f"Delete {layout.url('receipts')} and run the command again."
@@ -137,7 +137,7 @@ def _write_tables(job: Job, dataset: Snapshot, totals: _Totals) -> Manifest:
         splits={split: write_split(layout, totals.shards[split]) for split in sorted(totals.shards)},
         records=totals.records,
         unknown_tokens=_unknown_tokens(before, totals),
-        sources=write_sources(layout, dataset.sources.name, totals.tallies),
+        sources=write_sources(layout, dataset.sources.name, totals.by_source),
         drops=write_drop_table(layout, totals.drop_lists, totals.dropped_tokens),
         provenance=msgspec.structs.replace(
             before.provenance,

@@ -28,8 +28,8 @@ from formats.storage.faults import reporting
 from pipelines.curate.batch import Verdicts
 from pipelines.job.curating.scan import datasets_of, scanned_shards
 from pipelines.job.curating.signature_files import SignatureFile
-from pipelines.job.files import read_part, write_parts
 from pipelines.job.stage import Earlier, Stage, TaskContext
+from pipelines.job.state import read_part, write_parts
 from schemas.curation_stages import (
     CurationSettings,
     DecideReceipt,

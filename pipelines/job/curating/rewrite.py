@@ -30,10 +30,10 @@ from pipelines.job.curating.deduplicate import DECIDE
 from pipelines.job.curating.opening import open_shard, opened_dataset
 from pipelines.job.curating.scan import scanned_shards
 from pipelines.job.curating.signature_files import SignatureFile, SignatureWriter, SignedRun, taker_of
-from pipelines.job.files import read_part
 from pipelines.job.packing.plan import group_pieces
 from pipelines.job.packing.shards import ShardSeries, files_of, is_intact
 from pipelines.job.stage import Earlier, Stage, TaskContext
+from pipelines.job.state import read_part
 from schemas.curation_stages import CurationSettings, Dedup, RewriteInput, RewriteReceipt, RewriteTask
 from schemas.job import Job
 from schemas.manifest import ColumnFiles, Counterpart, DropList, StoredDrop

@@ -23,9 +23,9 @@ from pipelines.curate.batch import Batch, Verdicts, text_reader_for
 from pipelines.curate.curators import load_curators, on_batches
 from pipelines.job.curating.opening import open_shard, opened_dataset, places_of
 from pipelines.job.curating.signature_files import SignatureFile, SignatureWriter
-from pipelines.job.files import read_data, write_parts
 from pipelines.job.packing.shards import is_intact
 from pipelines.job.stage import Earlier, Stage, TaskContext
+from pipelines.job.state import read_data, write_parts
 from schemas.curation_stages import CurationSettings, ScannedShard, ScanReceipt, ScanTask
 from schemas.job import Job
 from schemas.manifest import ColumnFiles

@@ -30,7 +30,7 @@ from schemas.errors import DatasetError, InputError
 from schemas.job import Job, Receipt, Task
 from schemas.manifest import ColumnFiles, ColumnGroup, DropList, DropsInfo, Manifest, Provenance, Records, Split
 from schemas.sources import HUB_URL, Source
-from schemas.stages import CommitReceipt, EncodeReceipt, PackSettings, Tally
+from schemas.stages import CommitReceipt, EncodeReceipt, PackSettings, RecordCounts
 
 
 class CommitTask(Task, frozen=True, kw_only=True):
@@ -194,7 +194,7 @@ def write_tables(job: Job, totals: Totals) -> Manifest:
         unknown_tokens=totals.total.unknown_tokens,
         tokenizer=settings.tokenizer,
         settings=msgspec.to_builtins(settings.recipe),
-        sources=write_sources(layout, [source.name for source in totals.sources], totals.tallies),
+        sources=write_sources(layout, [source.name for source in totals.sources], totals.by_source),
         rejects=write_rejects(layout, totals.with_rejects) if totals.with_rejects else None,
         drops=write_drop_table(layout, totals.drop_lists, {}),
         provenance=Provenance(
@@ -248,9 +248,9 @@ def write_drop_table(layout: Layout, lists: Sequence[DropList], tokens: Mapping[
     return DropsInfo(table=layout.put_table(encode_drop_table(lists)), tokens=in_order_of_reasons(tokens))
 
 
-def write_sources(layout: Layout, names: Sequence[str], tallies: Sequence[Tally]) -> str:
-    counts = {name: [getattr(tally, name) for tally in tallies] for name in ("lines", "documents", "tokens")}
-    return layout.put_table(tables.encode({"name": tables.encode_names(names), **counts}))
+def write_sources(layout: Layout, names: Sequence[str], by_source: Sequence[RecordCounts]) -> str:
+    columns = {name: [getattr(counts, name) for counts in by_source] for name in ("lines", "documents", "tokens")}
+    return layout.put_table(tables.encode({"name": tables.encode_names(names), **columns}))
 
 
 def _write_locations(layout: Layout, totals: Totals) -> str:

@@ -21,7 +21,7 @@ from pipelines.read.records import Notice, RecordBatch, with_advice
 from schemas.errors import InputError, without_quotes
 from schemas.manifest import ColumnFiles, DropList, Finding, FindingKind, Records
 from schemas.sources import Piece, Source
-from schemas.stages import EncodeReceipt, EncodeTask, Reject, ShardEntry, Tally, TaskFinding
+from schemas.stages import EncodeReceipt, EncodeTask, RecordCounts, Reject, ShardEntry, TaskFinding
 from schemas.stored import dump, load
 
 
@@ -29,7 +29,7 @@ class PieceCounts:
     """A batch is entered twice: as it was read, and once it is encoded. In between, its lines are the task's."""
 
     def __init__(self, pieces: int) -> None:
-        self._tallies = [Tally() for _ in range(pieces)]
+        self._by_piece = [RecordCounts() for _ in range(pieces)]
         self._first_lines: list[int] = []  # For each piece so far, the task's lines before it.
         self._lines = 0
         self._records = [0] * pieces  # Those that went on to the encoder or were rejected before it.
@@ -40,10 +40,10 @@ class PieceCounts:
         """Take over a batch's counts, and renumber its lines from the start of the task."""
         while len(self._first_lines) <= piece:
             self._first_lines.append(self._lines)
-        self._lines += batch.tally.lines
+        self._lines += batch.counts.lines
         self._records[piece] += len(batch.lines) + len(batch.rejects)
-        self._tallies[piece].add(batch.tally)
-        batch.tally = Tally()
+        self._by_piece[piece].add(batch.counts)
+        batch.counts = RecordCounts()
         if first := self._first_lines[piece]:
             batch.lines = [first + line for line in batch.lines]
             batch.rejects = [(first + line, reason) for line, reason in batch.rejects]
@@ -59,13 +59,13 @@ class PieceCounts:
         pieces = np.searchsorted(self._first_lines, lines, "right") - 1
         np.add.at(self._documents, pieces, 1)
         np.add.at(self._tokens, pieces, documents.lengths)
-        self._tallies[pieces[0]].unknown_tokens += batch.tally.unknown_tokens
+        self._by_piece[pieces[0]].unknown_tokens += batch.counts.unknown_tokens
 
     def enter_rejects(self, batch: RecordBatch) -> Iterator[tuple[int, int, str]]:
         """Count an encoded batch's rejects. Yield each in order: its piece, its line in that piece, and the reason."""
         for line, reason in sorted(batch.rejects):
             piece, line_in_piece = self._place(line)
-            self._tallies[piece].rejected += 1
+            self._by_piece[piece].rejected += 1
             yield piece, line_in_piece, reason
 
     def placed_notices(self, batch: RecordBatch) -> Iterator[tuple[int, Notice]]:
@@ -78,13 +78,13 @@ class PieceCounts:
         piece = bisect_right(self._first_lines, line) - 1
         return piece, line - self._first_lines[piece]
 
-    def finish(self) -> tuple[Tally, ...]:
-        """Give the tallies. A record of which the encoder made no document and no reject was empty."""
-        counts = zip(self._records, self._documents.tolist(), self._tokens.tolist(), strict=True)
-        for tally, (records, documents, tokens) in zip(self._tallies, counts, strict=True):
-            tally.documents, tally.tokens = documents, tokens
-            tally.empty += records - documents - tally.rejected
-        return tuple(self._tallies)
+    def finish(self) -> tuple[RecordCounts, ...]:
+        """Give each piece's counts. A record of which the encoder made no document and no reject was empty."""
+        found = zip(self._records, self._documents.tolist(), self._tokens.tolist(), strict=True)
+        for counts, (records, documents, tokens) in zip(self._by_piece, found, strict=True):
+            counts.documents, counts.tokens = documents, tokens
+            counts.empty += records - documents - counts.rejected
+        return tuple(self._by_piece)
 
 
 class FindingLog:
@@ -174,35 +174,35 @@ PlacedShard = tuple[ShardEntry, int]
 
 @dataclass
 class Totals:
-    """`tallies[i]` is what `sources[i]` held, and `shards` are by split."""
+    """`by_source[i]` is what `sources[i]` held, and `shards` are by split."""
 
     sources: list[Source] = field(default_factory=list)
-    tallies: list[Tally] = field(default_factory=list)
+    by_source: list[RecordCounts] = field(default_factory=list)
     shards: dict[str, list[PlacedShard]] = field(default_factory=lambda: defaultdict(list))
     with_rejects: list[TaskWithRejects] = field(default_factory=list)
     findings: dict[FindingKind, Finding] = field(default_factory=dict)
     drop_lists: list[DropList] = field(default_factory=list)
     drop_columns: list[ColumnFiles] = field(default_factory=list)
     dropped_by: Counter[str] = field(default_factory=Counter)
-    total: Tally = field(default_factory=Tally)
+    total: RecordCounts = field(default_factory=RecordCounts)
 
     def add(self, task: EncodeTask, receipt: EncodeReceipt) -> None:
         """Enter a task. Tasks come in the order of the plan."""
         for shard in receipt.shards:
             self.shards[shard.split].append((shard, self.total.lines))
         if receipt.drops:
-            lines = sum(tally.lines for tally in receipt.tallies)
+            lines = sum(counts.lines for counts in receipt.by_piece)
             self.drop_lists.append(DropList(hash=receipt.drops, first_line=self.total.lines, lines=lines))
             self.drop_columns.append(receipt.drop_columns)
             self.dropped_by.update(receipt.dropped_by)
         rejected_before, first_lines = self.total.rejected, []
-        for piece, tally in zip(task.pieces, receipt.tallies, strict=True):
+        for piece, counts in zip(task.pieces, receipt.by_piece, strict=True):
             if not piece.start:
                 self.sources.append(piece.source)
-                self.tallies.append(Tally())
-            first_lines.append(self.tallies[-1].lines)
-            self.tallies[-1].add(tally)
-            self.total.add(tally)
+                self.by_source.append(RecordCounts())
+            first_lines.append(self.by_source[-1].lines)
+            self.by_source[-1].add(counts)
+            self.total.add(counts)
         if self.total.rejected > rejected_before:
             self.with_rejects.append(TaskWithRejects(task, first_lines))
         for kind, found in receipt.findings.items():

@@ -25,10 +25,10 @@ from pipelines.encode.accelerator import load_accelerator
 from pipelines.encode.choice import make_encoder
 from pipelines.encode.encoder import Encoder, OversizeRecord
 from pipelines.encode.pretokenized import TokenEncoder
-from pipelines.job.files import read_data
 from pipelines.job.packing.counts import FindingLog, PieceCounts, RejectLog
 from pipelines.job.packing.shards import ShardSeries, files_of, is_intact
 from pipelines.job.stage import Stage, TaskContext
+from pipelines.job.state import read_data
 from pipelines.read.pieces import check_unchanged, place, read_pieces
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, joined
 from schemas.curation_stages import CurationSettings
@@ -95,16 +95,16 @@ def encode_task(task: EncodeTask, context: TaskContext, selector: Selector) -> E
         val.finish()
         drop_list, drop_columns = drops.finish(), drops.finish_columns()
     context.advance(unreported)
-    shards, tallies = (*train.entries, *val.entries), counts.finish()
+    shards, by_piece = (*train.entries, *val.entries), counts.finish()
     files = files_of(shards, drop_list, drop_columns)
-    if any(tally.rejected for tally in tallies):
+    if any(piece.rejected for piece in by_piece):
         files[rejects_path(task.key)] = None
     return EncodeReceipt(
         key=task.key,
         job=context.job.name,
         files=files,
         shards=shards,
-        tallies=tallies,
+        by_piece=by_piece,
         rejects=rejects.hash,
         findings=findings.finish(),
         drops=drop_list,
@@ -177,9 +177,9 @@ def _encoded(
 def _accepts(job: Job, task: EncodeTask, receipt: EncodeReceipt) -> bool:
     """Refuse a receipt whose files differ, and one with rejects or dropped content if this job must stop at them."""
     settings = PackSettings.of(job)
-    if len(receipt.tallies) != len(task.pieces):
+    if len(receipt.by_piece) != len(task.pieces):
         return False
-    if any(tally.rejected for tally in receipt.tallies) and not settings.skip_errors:
+    if any(piece.rejected for piece in receipt.by_piece) and not settings.skip_errors:
         return False
     if settings.stops_at_dropped and receipt.findings.keys() - {"spelled"}:
         return False

@@ -16,11 +16,11 @@ import msgspec
 from formats.dataset.layout import Layout
 from formats.hashes import hash_json
 from pipelines.encode.encoder import Encoder
-from pipelines.job.files import has_its_files, read_receipt
 from pipelines.job.packing.counts import stopping_error
 from pipelines.job.packing.encode import TOKENIZE, encode_task, selector_for
-from pipelines.job.packing.process import MapProcesses, Send
+from pipelines.job.process import MapProcesses, Send
 from pipelines.job.stage import Earlier, Stage, TaskContext
+from pipelines.job.state import has_its_files, read_receipt
 from pipelines.read.pieces import check_unchanged, read_pieces
 from schemas.errors import InputError
 from schemas.job import Job, Receipt

@@ -19,7 +19,7 @@ from formats.shard.writer import ShardWriter
 from schemas.errors import DamagedError, DatasetError, NotFoundError
 from schemas.job import Receipt
 from schemas.manifest import ColumnFiles, TokenizerInfo
-from schemas.stages import EncodeReceipt, ShardEntry, Tally
+from schemas.stages import EncodeReceipt, RecordCounts, ShardEntry
 
 _WRITE_AHEAD = 4 << 20
 
@@ -108,9 +108,9 @@ class ShardSeries:
 _REDO = "Run the command again, which redoes its task."
 
 
-def adds_up(tallies: Sequence[Tally], shards: Sequence[ShardEntry]) -> bool:
+def adds_up(counted: Sequence[RecordCounts], shards: Sequence[ShardEntry]) -> bool:
     """Tell whether the shards hold as many documents and tokens as were read."""
-    read = sum(tally.documents for tally in tallies), sum(tally.tokens for tally in tallies)
+    read = sum(counts.documents for counts in counted), sum(counts.tokens for counts in counted)
     stored = sum(shard.documents for shard in shards), sum(shard.tokens for shard in shards)
     return read == stored
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import tokenmill
-from pipelines.job.packing import process
+from pipelines.job import process
 from schemas.errors import TokenmillError
 from tests.support import commands
 from tests.support.commands import pack_arguments, spawn

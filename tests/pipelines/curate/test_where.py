@@ -13,7 +13,7 @@ import pyarrow.compute
 import pytest
 
 from pipelines.curate.selector import Selector
-from pipelines.read.columns import DecimalCommaText, parse_rows
+from pipelines.read.arrow_rows import DecimalCommaText, parse_rows
 from pipelines.read.records import BadRecord, Dropped
 from schemas.conditions import parse_condition
 from schemas.errors import SettingsError

@@ -8,8 +8,8 @@ import pytest
 
 from pipelines.execute import runners
 from pipelines.execute.runners import choose_runner
-from pipelines.job import files, worker
-from pipelines.job.files import PlanSlice
+from pipelines.job import state, worker
+from pipelines.job.state import PlanSlice
 from tests.support.commands import pack, pack_arguments
 from tests.support.files import STORIES, jsonl, put
 from tests.support.forks import fork
@@ -26,14 +26,14 @@ def local(tmp_path_factory):
 @pytest.mark.parametrize("workers", [(), ("--direct_num_workers=2", "--direct_running_mode=multi_threading")])
 def test_every_bundle_replayed(local, tmp_path, workers, monkeypatch):
     """A replay finds no receipt, as when it overlaps the first try, so every task really runs twice."""
-    runs, write = [], files.write_document
+    runs, write = [], state.write_document
 
     def count_and_write(url, document):
         runs.extend([url] * ("/receipts/" in url))
         write(url, document)
 
     monkeypatch.setattr(worker, "read_receipt", lambda *arguments: None)
-    monkeypatch.setattr(files, "write_document", count_and_write)
+    monkeypatch.setattr(state, "write_document", count_and_write)
     assert pack(STORIES, tmp_path, *FLAGS, "--", "--direct_runner_bundle_repeat=1", *workers).json == local
     assert list(Counter(runs).values()) == [2] * local["tasks"]["run"]
 
@@ -51,10 +51,10 @@ def test_the_portable_runner_whose_path_dataflow_takes(local, tmp_path):
 @pytest.mark.slow
 def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path, dask_cluster):
     def count_receipts(dask_worker):
-        from pipelines.job import files
+        from pipelines.job import state
 
-        dask_worker.receipts, write = [], files.write_document
-        files.write_document = lambda url, document: dask_worker.receipts.append(write(url, document) or url)
+        dask_worker.receipts, write = [], state.write_document
+        state.write_document = lambda url, document: dask_worker.receipts.append(write(url, document) or url)
 
     client, beam = dask_cluster.client, dask_cluster.flags
     client.run(count_receipts)

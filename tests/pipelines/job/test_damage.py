@@ -10,7 +10,7 @@ import pytest
 from formats.dataset.layout import Layout
 from formats.hashes import with_checksum
 from pipelines import api
-from pipelines.job.files import read_job, read_plan, read_receipt
+from pipelines.job.state import read_job, read_plan, read_receipt
 from schemas.errors import DamagedError, DatasetError
 from schemas.job import Receipt, Task
 from schemas.stored import load

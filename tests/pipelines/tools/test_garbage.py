@@ -10,8 +10,8 @@ from fsspec.implementations.local import LocalFileSystem
 from formats.hashes import with_checksum
 from pipelines import api
 from pipelines.curate.curators import CurateConfig, PackConfig
-from pipelines.job.files import collect, read_plan
 from pipelines.job.prepare import prepare_curate, prepare_pack
+from pipelines.job.state import collect, read_plan
 from pipelines.job.worker import Worker
 from pipelines.read.inputs import find_sources
 from pipelines.tools import garbage

@@ -105,15 +105,15 @@ def test_the_portable_runner_gives_the_same_id(mixed, tmp_path):
 
 def test_dask_gives_the_same_id_on_s3_and_spreads_the_later_stages(mixed, s3, dask_cluster):
     def count_rewrites(dask_worker):
-        from pipelines.job import files
+        from pipelines.job import state
 
-        dask_worker.rewrites, write = 0, files.write_document
+        dask_worker.rewrites, write = 0, state.write_document
 
         def counting(url, receipt):
             dask_worker.rewrites += hasattr(receipt, "lost_unknown")
             write(url, receipt)
 
-        files.write_document = counting
+        state.write_document = counting
 
     assert pack(mixed.source, f"{s3}/packed", *mixed.pack_flags).ok
     client, beam = dask_cluster.client, dask_cluster.flags

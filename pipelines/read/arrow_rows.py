@@ -120,7 +120,7 @@ def check_size(rows: Any, max_record: int, place: Callable[[], str]) -> None:
 def parse_rows(rows: Any, first: int, parser: RecordParser, found: list[str]) -> RecordBatch:
     """Parse rows, of which the first has the number `first`. `found` are the paths of all the file's columns."""
     batch = RecordBatch(size=rows.nbytes)
-    batch.tally.lines = rows.num_rows
+    batch.counts.lines = rows.num_rows
     records: list[dict[str, Any]] = [{} for _ in range(rows.num_rows)]
     undecodable, compared = set(), {*compared_keys(parser), *kept_keys(parser, rows.schema.names)}
     for name, column in zip(rows.schema.names, rows.columns, strict=True):
