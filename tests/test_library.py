@@ -224,6 +224,7 @@ json.dump(
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_no_guard_packs_in_two_threads_and_trains_with_no_effect_on_its_process(tmp_path, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # torch may have set it in this process.
     sources = [

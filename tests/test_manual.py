@@ -33,7 +33,7 @@ def test_the_listed_names_are_those_that_the_modules_offer():
     names = promised()
     assert names["tokenmill"] == set(importlib.import_module("tokenmill").__all__)
     for module in ("pipelines.cli", "runner.cli"):
-        assert [callable(getattr(importlib.import_module(module), name)) for name in names[module]] == [True, True]
+        assert [callable(getattr(importlib.import_module(module), name)) for name in names[module]] == [True]
 
 
 def test_the_listed_members_are_those_that_the_classes_have(story_data):

@@ -32,8 +32,10 @@ class JobDraft:
         self.curation = Curation(
             context._replace(measured=frozenset(source.column_names("measure") if source else ())), chosen
         )
-        self._rewrites = any(curator.reasons for curator in chosen) or bool(
-            getattr(config, "where", ()) or getattr(config, "maps", ())
+        self._rewrites = (
+            context.command == "curate"
+            or any(curator.reasons for curator in chosen)
+            or bool(getattr(config, "where", ()) or getattr(config, "maps", ()))
         )
         self._measures = {
             *(source.provenance.measures if source else ()),

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import regex
 
 import tokenmill
-from tests.support.commands import pack
-from tests.support.commands import tokenmill as command
 from tests.support.files import jsonl, put, stories
+from tests.support.without_beam import pack
+from tests.support.without_beam import tokenmill as command
 
 VOCABULARY = sorted({word for story in stories() for word in story.split() if word.isalpha() and word.islower()})
 _ALONE = r"\p{Han}\p{Hiragana}\p{Thai}\p{Hangul}"

@@ -31,16 +31,6 @@ def begun(corpus, output, **settings):
     return worker, read_plan(worker.job, 0)
 
 
-def run_stages(planned):
-    """Run a planned job in this thread, with no Beam graph."""
-    (worker, _), done = Worker.start(planned), []
-    for stage in range(len(worker.stages) - 1):
-        if stage:
-            worker.plan(stage, done)
-        done += [worker.do_task(stage, task, 1) for task in read_plan(worker.job, stage)]
-    worker.commit(done)
-
-
 class CountTask(Task, frozen=True, kw_only=True):
     text: str
 

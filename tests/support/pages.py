@@ -10,6 +10,7 @@ import tokenmill
 from formats.shard.reader import Shard
 from tests.support.curation import made_up
 from tests.support.files import TOKENIZER, parquet_of, put
+from tests.support.without_beam import loop_for_graph
 
 HOSTS = ("acme.example", "WWW.Acme.Example", "notacme.example", "acme.example.org", "news.example", "blog.example")
 
@@ -32,7 +33,8 @@ def as_parquet(path, records):
 
 
 def packed(source, output, **settings):
-    tokenmill.pack(source, output=output, tokenizer=TOKENIZER, **settings)
+    with loop_for_graph():
+        tokenmill.pack(source, output=output, tokenizer=TOKENIZER, **settings)
     return output
 
 

@@ -1,5 +1,6 @@
 """The `tokenmill` command with a plain loop in place of the Beam graph, which takes most of a small job's time."""
 
+import contextlib
 from unittest import mock
 
 from pipelines.job.state import read_plan
@@ -15,8 +16,13 @@ def _run_stages(job, first_slices, runner, pool, reporter):
     worker.commit(done)
 
 
+def loop_for_graph():
+    return mock.patch("pipelines.execute.graph.run", _run_stages)
+
+
 def tokenmill(*arguments):
-    with mock.patch("pipelines.execute.graph.run", _run_stages):
+    """A command that has options for Beam gets its graph."""
+    with contextlib.nullcontext() if "--" in arguments else loop_for_graph():
         return commands.tokenmill(*arguments)
 
 

@@ -12,11 +12,11 @@ import tokenmill
 from pipelines.curate.batch import Batch
 from pipelines.curate.curator import Context
 from pipelines.curate.domains import BlockDomains
-from tests.support.commands import pack
 from tests.support.commands import tokenmill as command
 from tests.support.curation import curate, made_up, reasons_of, rewrapped, texts_of
 from tests.support.files import ROOT, TOKENIZER, put, stories
 from tests.support.pages import as_parquet, column, packed, pages, rows, stored_text
+from tests.support.without_beam import pack
 
 RECORDS = pages()
 

@@ -6,12 +6,12 @@ import pyarrow.parquet
 import pytest
 
 import tokenmill
-from tests.support.commands import pack
 from tests.support.commands import tokenmill as command
 from tests.support.curation import made_up, rewrapped, texts_of
 from tests.support.files import SAMPLE, SENTENCEPIECE, STORIES, put
 from tests.support.pages import as_parquet, packed, pages, rows, stored_text
 from tests.support.sentence_pieces import LIKE_T5, trained_model
+from tests.support.without_beam import pack
 
 TEXTS = ["def f():\r\n\treturn  1\n", " 日本語の文。\u2028", "<|endoftext|> \x00 e\u0301 🙂", "مرحبا\n\n"]
 

@@ -13,11 +13,12 @@ import tokenmill
 from formats.dataset.column_types import as_text, converted
 from formats.dataset.columns import ColumnWriter
 from pipelines.curate.fields import columns_of
-from tests.support.commands import pack, pack_arguments, spawn
+from tests.support.commands import pack_arguments, spawn
 from tests.support.commands import tokenmill as command
 from tests.support.curation import texts_of
 from tests.support.files import CHATML_FLAGS, SAMPLE, STORIES, flip, jsonl, parquet_of, put
 from tests.support.pages import as_parquet, column, packed, pages, rows, stored_text
+from tests.support.without_beam import pack
 
 
 def test_each_document_has_its_own_fields_and_the_id_is_that_of_a_plain_pack(tmp_path):

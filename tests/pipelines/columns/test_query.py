@@ -7,12 +7,11 @@ import pytest
 
 import tokenmill
 from formats.dataset import Snapshot
-from pipelines.curate.curators import AnnotateConfig
-from pipelines.job.prepare import prepare_annotate
+from pipelines.job.worker import Worker
 from tests.support.commands import tokenmill as command
 from tests.support.files import ROOT, put
-from tests.support.jobs import run_stages
 from tests.support.pages import as_parquet, column, packed, pages, rows
+from tests.support.without_beam import loop_for_graph
 
 RECORDS = pages()
 
@@ -139,14 +138,50 @@ def test_a_join_that_cannot_be_right_is_refused(data, tmp_path, records, words):
     command("annotate", data, "--join", put(tmp_path / "j.jsonl", records)).refused(*words)
 
 
-def test_of_two_annotations_at_once_neither_is_lost(plain, tmp_path):
+@pytest.mark.parametrize("job", ["annotate", "pack"])
+def test_a_column_that_is_added_while_a_job_runs_is_not_lost(plain, tmp_path, monkeypatch, job):
     files = [put(tmp_path / f"{name}.jsonl", [{"file": "a.parquet", "line": 1, name: 1}]) for name in "xy"]
-    late = prepare_annotate(AnnotateConfig(url=str(plain), join=str(files[0])), Snapshot.open(plain).url, print)
-    tokenmill.annotate(plain, join=files[1])
-    with pytest.raises(tokenmill.TokenmillError, match="Another command changed .* Run this one again"):
-        run_stages(late)
-    tokenmill.annotate(plain, join=files[0])
-    assert rows(plain, "SELECT x, y FROM documents WHERE line = 1") == [(1, 1)]
+    commit = Worker.commit
+
+    def run():
+        return (
+            tokenmill.annotate(plain, join=files[1])
+            if job == "annotate"
+            else packed(tmp_path / "in", plain, shard_size="2kB")
+        )
+
+    def annotate_and_commit(worker, done):
+        monkeypatch.undo()
+        tokenmill.annotate(plain, join=files[0])
+        commit(worker, done)
+
+    monkeypatch.setattr(Worker, "commit", annotate_and_commit)
+    with loop_for_graph(), pytest.raises(tokenmill.TokenmillError, match="so nothing was .* again"):
+        run()
+    run()
+    assert rows(plain, "SELECT x FROM documents WHERE line = 1") == [(1,)]
+    assert ("y" in tokenmill.inspect(plain).columns) == (job == "annotate")
+
+
+def test_beams_own_workers_replay_each_task_and_give_the_same_columns(data, tmp_path):
+    beam = ["--direct_num_workers=2", "--direct_running_mode=multi_threading", "--direct_runner_bundle_repeat=1"]
+    flags = {"select": "score > 2", "block_domains": put(tmp_path / "list", b"acme.example")}
+    for name, options in (("beam", beam), ("pool", [])):
+        tokenmill.curate(data, output=tmp_path / name, **flags, beam_options=options)
+        tokenmill.annotate(tmp_path / name, measure="fineweb", beam_options=options)
+    assert rows(tmp_path / "beam", "FROM records ORDER BY line") == rows(
+        tmp_path / "pool", "FROM records ORDER BY line"
+    )
+
+
+def test_the_golden_dataset_with_columns_reads_as_it_was_written():
+    url = ROOT / "tests/golden/columns"
+    assert tokenmill.verify(url).columns["meta"] == "struct<lang: string>"
+    assert rows(url, "SELECT line, reason, id, meta.lang, gopher_words, label FROM records ORDER BY file, line") == [
+        (1, None, "1", "en", 3, None),
+        (2, "where", "2", "de", None, None),
+        (1, None, "x", None, 2, True),
+    ]
 
 
 def test_annotating_an_earlier_version_leaves_the_current_one(plain, tmp_path):

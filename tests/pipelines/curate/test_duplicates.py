@@ -14,9 +14,9 @@ from pipelines.curate.text.texts import Texts
 from pipelines.curate.text.words import words_of
 from pipelines.job.curating import deduplicate
 from tests.support import chats
-from tests.support.commands import pack
 from tests.support.curation import curate, jaccard, made_up, made_up_chinese, reasons_of, rewrapped, texts_of, twins_of
 from tests.support.files import CHATML_FLAGS, SENTENCEPIECE, TOKENIZER, put
+from tests.support.without_beam import pack
 
 
 def signed(texts):

@@ -4,8 +4,8 @@ import pytest
 
 import tokenmill
 from tests.support import look_alikes
-from tests.support.commands import pack
 from tests.support.files import CHATML_FLAGS, put
+from tests.support.without_beam import pack
 
 COUNT = 200
 

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import py_compile
+import re
 import sqlite3
 import sys
 from pathlib import Path
@@ -81,7 +82,7 @@ def test_a_job_names_the_version_that_keeps_old_text_and_its_remedy_deletes_that
     assert first.warnings == unchanged.warnings == []
     (warning,) = edited.warnings
     assert first.id in warning
-    assert "gc OUTPUT --keep 1" in warning
+    assert re.search(r"`tokenmill gc \S+ --keep 1`", warning)
     assert len(list(Path("out/shards").iterdir())) == 2
     tokenmill.gc("out", keep=1)
     assert len(list(Path("out/shards").iterdir())) == 1

@@ -124,7 +124,7 @@ def test_no_task_is_reused_that_an_earlier_release_did_with_where(tmp_path):
     recipe = msgspec.convert(found.settings | {"task_size": 64_000_000}, DatasetRecipe)
     (as_released,) = plan_tasks(find_sources([str(source)], []).sources, recipe, found.tokenizer.fingerprint)
     keys = {path.stem for path in (tmp_path / "out/receipts").iterdir()}
-    assert hash_json([as_released.key, 2]) in keys
+    assert hash_json([as_released.key, hash_json([3, [], []])]) in keys
     assert as_released.key not in keys
 
 

@@ -14,9 +14,10 @@ from pipelines.job.state import read_job, read_plan, read_receipt
 from schemas.errors import DamagedError, DatasetError
 from schemas.job import Receipt, Task
 from schemas.stored import load
-from tests.support.commands import pack, tokenmill
+from tests.support.commands import tokenmill
 from tests.support.files import ROOT, flip, jsonl, put, stories
 from tests.support.jobs import begun
+from tests.support.without_beam import pack
 
 SKIPPING = {"on_error": "skip", "max_rejected": 0.5}
 FLAGS = ("--task-size", "20000", "--on-error", "skip", "--max-rejected", 0.5)
@@ -131,6 +132,7 @@ def delete(path):
     path.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip_the_middle, delete])
 def test_damage_to_any_file_of_a_dataset_with_an_unfinished_append(source, out, tmp_path, damage):
     """gc removes nothing, and a pack reaches the unbroken id, at once or by the remedy that is named."""

@@ -39,6 +39,7 @@ def test_any_part_of_a_text_is_found_wherever_it_is(tmp_path, tokenizer, odd, mo
     check_random_parts(tmp_path, tokenizer, stories(90) + odd)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_same_with_gpt2s_tokens(tmp_path, hub):
     check_random_parts(tmp_path, hub("openai-community/gpt2"), stories(90) + ODD)

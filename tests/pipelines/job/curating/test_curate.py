@@ -9,12 +9,13 @@ import pytest
 import tokenmill
 from formats.hashes import hash_bytes
 from pipelines.curate.batch import Verdicts
-from tests.support.commands import pack, pack_arguments, runner, spawn
+from tests.support.commands import pack_arguments, runner, spawn
 from tests.support.commands import tokenmill as command
 from tests.support.curation import curate, made_up, mixed_corpus, reasons_of, texts_of, twins_of
 from tests.support.files import ROOT, SAMPLE, STORIES, TOKENIZER, put, stories
 from tests.support.look_alikes import LANGUAGES, prose
 from tests.support.sentence_pieces import LIKE_T5, trained_model
+from tests.support.without_beam import pack
 
 GOLDEN = ROOT / "tests/golden/dataset"
 

@@ -9,11 +9,12 @@ import pytest
 
 import tokenmill
 from pipelines.job.curating import deduplicate
-from tests.support.commands import finish, pack, pack_arguments, start, wait_for
+from tests.support.commands import finish, pack_arguments, start, wait_for
 from tests.support.commands import tokenmill as command
 from tests.support.curation import curate, made_up, mixed_corpus
 from tests.support.files import flip, jsonl, put
 from tests.support.forks import Forked, fork, run_command
+from tests.support.without_beam import pack
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +31,7 @@ def names_in(folder):
     return {path.name for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_each_stage_resumes_after_a_kill_and_gc_spares_its_work(mixed, tmp_path):
     arguments = pack_arguments(mixed.source, tmp_path / "out", *mixed.flags)
     tasks = (
@@ -97,12 +99,14 @@ def test_a_damaged_list_of_drops_is_noticed(mixed, tmp_path):
         command(*arguments).refused(path, "checksum")
 
 
+@pytest.mark.slow
 def test_the_portable_runner_gives_the_same_id(mixed, tmp_path):
     beam = ("--", "--runner=PortableRunner", "--job_endpoint=embed", "--environment_type=LOOPBACK")
     found = fork("tokenmill", *pack_arguments(mixed.source, tmp_path, *mixed.flags, *beam)).finish().json
     assert found["id"] == mixed.result["id"]
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_id_on_s3_and_spreads_the_later_stages(mixed, s3, dask_cluster):
     def count_rewrites(dask_worker):
         from pipelines.job import state
@@ -123,6 +127,7 @@ def test_dask_gives_the_same_id_on_s3_and_spreads_the_later_stages(mixed, s3, da
     assert list(tokenmill.drops(f"{s3}/out")) == list(tokenmill.drops(mixed.data))
 
 
+@pytest.mark.slow
 def test_a_million_copies_of_a_notice_take_the_memory_of_a_quarter_of_them(tmp_path):
     def peak_of(copies):
         source = put(
