@@ -17,7 +17,7 @@ Location = str | os.PathLike[str]
 Locations = Location | Iterable[Location] | None  # None leaves them to a config file.
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FILE_LISTS, _FILES = ("inputs", "val", "decontaminate", "block_domains"), ("tokenizer", "chat_template", "join")
+_FILE_LISTS, _FILES = ("inputs", "val", "decontaminate", "block_domains", "join"), ("tokenizer", "chat_template")
 
 
 def configure(config_type: type[C], keywords: Mapping[str, Any], omit: Collection[str] = (), **fixed: Any) -> C:

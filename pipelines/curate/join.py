@@ -27,9 +27,9 @@ class Join(Curator):
     """The rows travel as one Parquet file. A document that they do not name keeps what it had in those columns."""
 
     class Flags(Config, frozen=True, kw_only=True):
-        join: Annotated[str | None, about("Add the fields of this file, whose `file` and `line` name a document.")] = (
-            None
-        )
+        join: Annotated[
+            tuple[str, ...], about("Add the fields of this file, whose `file` and `line` name a document. Repeatable.")
+        ] = ()
 
     commands = ("annotate",)
 
@@ -49,12 +49,12 @@ class Join(Curator):
         from formats.dataset.columns import RESERVED
 
         assert context.dataset
-        manifest, file = context.dataset.manifest, flags.join or ""
-        rows = _placed(_read_rows(file), context.dataset, file)
+        manifest = context.dataset.manifest
+        rows = _placed(_read_rows(flags.join), context.dataset)
         taken = {*RESERVED, *(name.lower() for name in manifest.column_names("field", "measure"))}
         names = [name for name in rows.column_names if name.lower() not in taken]
         if not names:
-            raise InputError(f"{file} has no field that the dataset lacks: {', '.join(rows.column_names)}. Rename one.")
+            raise InputError(f"--join has no field that the dataset lacks: {', '.join(rows.column_names)}. Rename one.")
         if skipped := [name for name in rows.column_names if name not in ("file", "line", *names)]:
             context.warn(f"--join leaves out the fields that the dataset has of its own: {', '.join(skipped)}.")
         updated = [name for name in names if name in manifest.column_names("annotation")]
@@ -128,7 +128,7 @@ class _RowParser:
         return fields | {"file": str(file), "line": int(line[1])}
 
 
-def _read_rows(file: str) -> Any:
+def _read_rows(files: Sequence[str]) -> Any:
     import pyarrow as pa
 
     from formats.dataset.column_types import converted
@@ -139,22 +139,22 @@ def _read_rows(file: str) -> Any:
     from schemas.sources import Piece
 
     writer = ColumnWriter()
-    for source in find_sources([file], ()).sources:
+    for source in find_sources(files, ()).sources:
         piece = Piece(source=source, size=source.size)
         for batch in read_piece(piece, _RowParser(), _LARGEST_ROW):
             for line, reason in batch.rejects[:1]:
-                raise InputError(f"{place(piece, line)}: {reason}. Mend that row of --join.")
+                raise InputError(f"{place(piece, line)}: {reason}. Mend that row.")
             names = dict.fromkeys(name for row in batch.values for name in row if name)
             writer.add(
                 {name: column_of([row.get(name) for row in batch.values], "annotation") for name in names},
                 len(batch.values),
             )
     if not (columns := writer.take()):
-        raise InputError(f"--join found no row in {file}. Give a file with the fields `file`, `line` and those to add.")
+        raise InputError("--join found no row. Give a file with the fields `file`, `line` and those to add.")
     return pa.table({name: converted(column.values, column.type) for name, column in columns.items()})
 
 
-def _placed(rows: Any, dataset: "Snapshot", file: str) -> Any:
+def _placed(rows: Any, dataset: "Snapshot") -> Any:
     """Spell each row's `file` as the dataset does. Refuse a record that no source has, or that two rows name."""
     import numpy as np
     import pyarrow as pa
@@ -165,16 +165,16 @@ def _placed(rows: Any, dataset: "Snapshot", file: str) -> Any:
         matches = [name] if name in numbers_by_name else sources.named(name)
         if len(matches) != 1:
             raise InputError(
-                f"{file} names {name!r}, which is not one source. Give one of: {some(matches or sources.name)}."
+                f"--join names {name!r}, which is not one source. Give one of: {some(matches or sources.name)}."
             )
         numbers.append(numbers_by_name[matches[0]])
     files, lines = np.array(numbers)[written.indices.to_numpy()], rows["line"].to_numpy()
     overall = sources.first_line[files] + lines - 1
     for row in np.flatnonzero((lines < 1) | (overall >= sources.first_line[files + 1]))[:1]:
         raise InputError(
-            f"{file} names line {lines[row]} of {sources.name[files[row]]}, which has no such line. Lines count from 1."
+            f"--join names line {lines[row]} of {sources.name[files[row]]}, which has no such line. Lines count from 1."
         )
     order = np.argsort(overall)
     for row in order[1:][np.diff(overall[order]) == 0][:1]:
-        raise InputError(f"{file} names {sources.name[files[row]]}, line {lines[row]} twice. Keep one row for it.")
+        raise InputError(f"--join names {sources.name[files[row]]}, line {lines[row]} twice. Keep one row for it.")
     return rows.set_column(rows.column_names.index("file"), "file", pa.array(sources.name).take(files))

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pipelines.curate.curator import Context, Curator, Plan
@@ -21,7 +23,9 @@ _CLOCKS = ("current_date", "current_time", "current_timestamp", "localtime", "lo
 
 class Select(Curator):
     class Flags(Config, frozen=True, kw_only=True):
-        select: Annotated[str | None, about("Keep the documents whose columns meet this condition in SQL.")] = None
+        select: Annotated[
+            tuple[str, ...], about("Keep the documents that meet this condition in SQL. Repeatable.")
+        ] = ()
 
     commands = ("curate",)
     reasons = ("select",)
@@ -36,12 +40,15 @@ class Select(Curator):
         from formats.dataset.columns import document_schema
 
         assert context.dataset
-        schema, written = document_schema(context.dataset.manifest), flags.select or ""
-        condition = with_quoted_names(written, schema.names)
-        names = [name for name in schema.names if name.lower().replace('"', '""') in condition.lower()] or ["tokens"]
+        schema = document_schema(context.dataset.manifest)
+        conditions = [with_quoted_names(condition, schema.names) for condition in flags.select]
+        text = " ".join(conditions).lower()
+        names = [name for name in schema.names if name.lower().replace('"', '""') in text] or ["tokens"]
         with connect() as connection, explained("--select", schema.names):
-            _check_condition(connection, condition, schema.empty_table().select(names))
-        return Plan({"select": written}, {"condition": condition, "names": names}, reads_text=False, reads_columns=True)
+            for condition in conditions:
+                _check_condition(connection, condition, schema.empty_table().select(names))
+        options = {"conditions": conditions, "names": names}
+        return Plan({"select": list(flags.select)}, options, reads_text=False, reads_columns=True)
 
     def apply(self, batch: "Batch") -> None:
         import duckdb
@@ -50,10 +57,9 @@ class Select(Curator):
         left, names = batch.left, self.settings["names"]
         rows = pa.table({name: batch.column(name) for name in names}).take(left)
         with self._connection.cursor() as cursor, explained("--select", names):
-            relation = (
-                cursor.from_arrow(rows).set_alias("documents").select(duckdb.SQLExpression(self.settings["condition"]))
-            )
-            is_met = relation.to_arrow_table()[0].fill_null(False).to_numpy()
+            all_of = reduce(operator.and_, map(duckdb.SQLExpression, self.settings["conditions"]))
+            answers = cursor.from_arrow(rows).set_alias("documents").select(all_of).to_arrow_table()[0]
+        is_met = answers.fill_null(False).to_numpy()
         batch.counts["select"] += int((~is_met).sum())
         batch.drop(left[~is_met], "select")
 

@@ -125,7 +125,11 @@ def run_query(snapshot: Snapshot, sql: str) -> Generator[pa.RecordBatch, None, N
                     connection.register(name, table)
                 connection.execute("CREATE VIEW records AS FROM documents UNION ALL BY NAME FROM drops")
                 _choose_columns(connection, sql, list(tables.values()))
-                reader = connection.sql(sql).to_arrow_reader(_RESULT_ROWS)
+                if (relation := connection.sql(sql)) is None:
+                    raise SettingsError(
+                        "The query gives no rows. Write a SELECT, as in 'SELECT count(*) FROM documents'."
+                    )
+                reader = relation.to_arrow_reader(_RESULT_ROWS)
                 yield _for_users(pa.RecordBatch.from_pylist([], reader.schema))
                 yield from map(_for_users, reader)
         except (SettingsError, OSError) as error:  # A fault in a later batch comes as an OSError.
@@ -138,11 +142,6 @@ def _choose_columns(connection: Any, sql: str, tables: Sequence[_Table]) -> None
     import duckdb
 
     statements = connection.extract_statements(sql)
-    if not statements or statements[-1].type not in (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN):
-        raise SettingsError(
-            "The query must be a SELECT, as in 'SELECT count(*) FROM documents'. It cannot change the dataset or write "
-            "a file: to save a result, redirect the output of --json."
-        )
     if len(statements) == 1 and statements[0].type == duckdb.StatementType.SELECT:
         with contextlib.suppress(duckdb.Error):  # The query itself will fail, with a message about its own text.
             (_, plan), *_ = connection.execute(f"EXPLAIN (FORMAT json) {sql}").fetchall()

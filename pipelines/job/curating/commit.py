@@ -58,7 +58,7 @@ def _run(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
     job, settings, layout = context.job, CurationSettings.of(context.job), Layout(context.job.output)
     dataset = opened_dataset(task.earlier)
     totals = _Totals(dataset, task.earlier[REWRITE])
-    warnings = _reviewed(job, task.earlier) + _takedown_warnings(layout, dataset, totals)
+    warnings = _reviewed(job, task.earlier) + _takedown_warnings(layout, dataset, settings)
     _check(layout, dataset.manifest, totals)
     curated = settings.applied_to(dataset.manifest.settings)
     # Once more, since another job may have committed while this one ran.
@@ -101,10 +101,9 @@ def _reviewed(job: Job, earlier: Earlier) -> list[str]:
     return review(CurationSettings.of(job).curators, counts)
 
 
-def _takedown_warnings(layout: Layout, source: Snapshot, totals: _Totals) -> list[str]:
+def _takedown_warnings(layout: Layout, source: Snapshot, settings: CurationSettings) -> list[str]:
     """Say how to retire the dataset from which pages were blocked. A pack never stored them."""
-    before = source.manifest.records.dropped_by.get("blocked", 0)
-    if source.layout.root == layout.root or totals.records.dropped_by.get("blocked", 0) == before:
+    if source.layout.root == layout.root or "blocked_domains" not in settings.recipe:
         return []
     return [
         f"{source.layout.root} still has the blocked pages. To retire it, move its training runs to {layout.root}, "

@@ -97,9 +97,8 @@ def _idle_warnings(job: Job, receipts: Sequence[Receipt]) -> list[str]:
 
 def _old_text_warnings(layout: Layout, previous: Manifest | None, manifest: Manifest) -> list[str]:
     """Say that a removal does not reach earlier versions. They stay, since a training run may be reading one."""
-    flag = (
-        "--block-domains" if "blocked" in manifest.records.dropped_by else "--map" * bool(manifest.settings.get("maps"))
-    )
+    blocks = any("blocked_domains" in curation for curation in manifest.settings.get("curation", []))
+    flag = "--block-domains" if blocks else "--map" * bool(manifest.settings.get("maps"))
     if previous is None or previous.id == manifest.id or not flag:
         return []
     if is_rerun(previous, manifest.settings) and previous.records.read < manifest.records.read:  # An append.

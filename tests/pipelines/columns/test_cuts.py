@@ -71,14 +71,22 @@ def test_the_manuals_commands_run(tmp_path, monkeypatch):
 def test_where_and_select_take_stored_and_built_in_columns(raw, tmp_path, no_text):
     no_text()
     flags = ("--where", "language in [en, ja]", "--where", "gopher_words > 30", "--where", "file == a.parquet")
-    result = curate(raw, tmp_path, *flags, "--select", "score * 20 > documents.gopher_words OR line = 7 -- it's so")
+    result = curate(
+        raw,
+        tmp_path,
+        *flags,
+        "--select",
+        "score < 4",
+        "--select",
+        "score * 20 > documents.gopher_words OR line = 7 -- it's so",
+    )
     assert "--where 'file == \"a.parquet\"' dropped nothing" in result.ok.err
     expected = {}
     for line, record in enumerate(RECORDS, 1):
         words = len(record["text"].split())
         if record["language"] == "de" or words <= 30:
             expected[line] = "where"
-        elif not (record["score"] * 20 > words or line == 7):
+        elif record["score"] >= 4 or not (record["score"] * 20 > words or line == 7):
             expected[line] = "select"
     assert reasons_of(tmp_path) == expected
 

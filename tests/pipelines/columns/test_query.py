@@ -58,6 +58,7 @@ def test_a_result_is_a_sequence_of_dicts_with_whole_sums(data):
         "SELECT COLUMNS('^u') FROM drops",
         "SELECT #6 FROM documents",
         "SUMMARIZE documents",
+        "PIVOT documents ON split USING count(*)",
         "SELECT f FROM documents AS d(a, b, c, d, e, f)",
         "WITH t AS MATERIALIZED (FROM documents) SELECT * FROM t NATURAL JOIN t AS u",
         "CREATE TEMP TABLE t AS FROM documents; FROM t",
@@ -72,7 +73,8 @@ def test_sql_reaches_no_file_and_a_mistake_names_the_columns(data, tmp_path):
     command("query", data, f"FROM read_csv('{own}')").refused("only the dataset's tables")
     command("query", data, f"COPY documents TO '{tmp_path}/x.csv'; SELECT 1").refused("only the dataset's tables")
     command("query", data, "SET enable_external_access = true; SELECT 1").refused("The query failed")
-    command("query", data, "DELETE FROM documents").refused("must be a SELECT")
+    command("query", data, "DELETE FROM documents").refused("The query failed")
+    command("query", data, " ").refused("Write a SELECT")
     command("query", data, "SELECT lang FROM documents").refused("lang", "The columns are: split", "language")
     command("query", data, "SELEC 1").refused("syntax error")
     command("query", data, "SELECT url::INT FROM documents").refused("Could not convert")
