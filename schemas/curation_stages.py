@@ -218,6 +218,7 @@ class RewriteTask(Task, frozen=True, kw_only=True):
     root: str
     earlier_drops: tuple[tuple[DropList, ColumnFiles], ...]
     shard_size: int
+    spares_cache: bool
 
 
 class RewriteReceipt(Receipt, frozen=True, kw_only=True):

@@ -124,6 +124,7 @@ class Selector(RecordParser):
         self._inner, self._functions, self._curators = inner, functions, curators
         self._tests = [_Test(number, each.field, Comparison(each).holds) for number, each in enumerate(conditions)]
         self.paths, self.kept_paths = inner.paths, kept
+        self._text_paths = getattr(inner, "text_paths", inner.paths)
         self.compared_paths = tuple(condition.field for condition in conditions)
         read = (*self.compared_paths, *kept, *(path for curator in curators for path in curator.fields))
         self.further_paths = None if functions or "*" in kept else read
@@ -164,7 +165,7 @@ class Selector(RecordParser):
     def _with_fields(self, value: Any, record: Mapping[str, Any]) -> Any:
         if not self.kept_paths or value is None:
             return value
-        return WithFields(value, kept_fields(record, self.kept_paths, self.paths))
+        return WithFields(value, kept_fields(record, self.kept_paths, self._text_paths))
 
     def _dropped(self, record: Mapping[str, Any], tests: Sequence[_Test]) -> Dropped | None:
         for curator in self._curators:

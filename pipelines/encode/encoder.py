@@ -16,6 +16,7 @@ from schemas.units import format_size
 
 Tokenize = Callable[[Sequence[str]], list[Ids]]
 
+LABEL_FIELDS = ("label", "kto_tag")  # Of a chat or a pair: they say whether its answer is good.
 # What SentencePiece cannot encode in parts may have a 16th of --max-record-size, and never has less than by default.
 _UNCUT_SHARE, _LEAST_UNCUT_LIMIT = 16, 16 << 20
 
@@ -56,7 +57,7 @@ class TokenizingEncoder(Encoder):
 
     def __init__(self, recipe: DatasetRecipe, tokenizer: Tokenizer, tokenize: Tokenize) -> None:
         self.paths, self._info, self._tokenize = recipe.fields, tokenizer.info, tokenize
-        self._engine = tokenizer.engine
+        self._engine, self._recipe = tokenizer.engine, recipe
         self._dtype = np.dtype(f"<u{tokenizer.info.token_width}")
         self._parses_special_tokens = recipe.parse_special_tokens
         if self._parses_special_tokens:
@@ -66,6 +67,13 @@ class TokenizingEncoder(Encoder):
     def recipe_settings(config: PackConfig) -> dict[str, Any]:
         """Pick the settings that matter to this kind of record, as fields of `DatasetRecipe`."""
         raise NotImplementedError
+
+    @property
+    def text_paths(self) -> tuple[str, ...]:
+        """The fields that a document can be made of. A label is only checked, unless a flag names it."""
+        recipe = self._recipe
+        labels = set(LABEL_FIELDS).difference(recipe.fields, recipe.input_fields, recipe.target_fields)
+        return tuple(path for path in self.paths if path not in labels and path not in recipe.ignored_fields)
 
     def texts(self, value: Any) -> list[str]:
         """List the user's texts in a value."""

@@ -8,7 +8,7 @@ import numpy as np
 from formats.documents import Documents, Ids
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.chat.conversation import parsed
-from pipelines.encode.encoder import Tokenize, TokenizingEncoder, text_field
+from pipelines.encode.encoder import LABEL_FIELDS, Tokenize, TokenizingEncoder, text_field
 from pipelines.read.records import BadRecord, Notice, RecordBatch, lookup, top_keys
 from schemas.pack import PackConfig
 from schemas.stages import DatasetRecipe
@@ -20,8 +20,7 @@ DEFAULT_INPUT, DEFAULT_TARGET = "inputs", "targets"
 # Side fields change what a record teaches: they hold more of the prompt, or a label that says if the answer is good.
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction")
 _PROMPT_FIELDS = (*SYSTEM_FIELDS, "context", "history")
-_LABEL_FIELDS = ("label", "kto_tag")
-SIDE_FIELDS = (*_PROMPT_FIELDS, *_LABEL_FIELDS, "input")
+SIDE_FIELDS = (*_PROMPT_FIELDS, *LABEL_FIELDS, "input")
 
 
 class PairEncoder(TokenizingEncoder):
@@ -203,7 +202,7 @@ def check_side_fields(record: Mapping[str, Any], used: Iterable[str], texts: Ite
     unused = present.difference(used, () if "instruction" in used else ["input"])
     whole = "\n".join(texts) if unused else ""
     for name in sorted(unused):
-        if name in _LABEL_FIELDS:
+        if name in LABEL_FIELDS:
             _check_label(name, record[name])
         elif _is_left_out(value := parsed(record[name]), whole):
             remedy = "name it with --input-field beside the input's other fields"

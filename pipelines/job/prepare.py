@@ -27,6 +27,7 @@ from pipelines.job.curating.opening import OPEN, open_task
 from pipelines.job.curating.rewrite import REWRITE
 from pipelines.job.curating.scan import SCAN
 from pipelines.job.draft import JobDraft
+from pipelines.job.packing import shards
 from pipelines.job.packing.commit import COMMIT, tokenizing_stages
 from pipelines.job.packing.plan import cut_chats, plan_tasks
 from pipelines.job.packing.replacing import as_known, known_sources
@@ -41,9 +42,6 @@ from schemas.pack import ImportConfig, JobConfig
 from schemas.sources import Piece, Source
 from schemas.stages import DatasetRecipe, MapFunction, PackSettings
 
-# Bytes of input. Writing into the same few pages again and again is faster than filling the page cache. But a small
-# dataset is worth keeping there for the run that follows, and so are shards that curation reads at once.
-_SPARE_CACHE_FROM = 1_000_000_000
 # It goes up when a correction changes what `--where` or `--map` makes of a record, so that no earlier task is reused.
 _SELECTION_VERSION = 3
 
@@ -91,7 +89,7 @@ def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes:
     draft = JobDraft(layout, config, Context("pack", tokenizer, None, warn))
     recipe = choose_recipe(config, processes.call(_identities, config.maps) if processes else ())
     encoder = make_encoder(recipe, tokenizer)
-    check_kept(config.keep_fields, encoder.paths, warn)
+    check_kept(config.keep_fields, encoder.text_paths, warn)
     current = draft.replace_current(msgspec.to_builtins(recipe), list(as_known(sources)))
     earlier_fields = current.provenance.kept_fields if current and not config.overwrite else ()
     kept = tuple(dict.fromkeys((*earlier_fields, *config.keep_fields)))
@@ -123,7 +121,7 @@ def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes:
         encoding=encoder.version,
         stops_at_dropped=config.on_dropped_content == "fail",
         kept_fields=kept,
-        spares_cache=size >= _SPARE_CACHE_FROM and not draft.is_curating,
+        spares_cache=size >= shards.SPARE_CACHE_FROM and not draft.is_curating,
     )
     if accelerator and not processes:
         encoder = make_encoder(recipe, tokenizer, accelerator)

@@ -83,7 +83,7 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     curators = load_curators(on_batches(curation.planned), curation.data.__getitem__)
     recipe = choose_recipe(config, (UserFunction(name).identity for name in config.maps))
     encoder = make_encoder(recipe, tokenizer)
-    check_kept(config.keep_fields, encoder.paths, reporter.warn)
+    check_kept(config.keep_fields, encoder.text_paths, reporter.warn)
     on_each_record = load_curators(on_records(curation.planned), curation.data.__getitem__)
     selector = Selector.of(encoder, recipe, config.keep_fields, on_each_record)
     sample = draw_sample(inputs.sources, encoder, selector.parser, config.max_record_size, thorough=True)

@@ -31,7 +31,7 @@ from pipelines.job.curating.opening import open_shard, opened_dataset
 from pipelines.job.curating.scan import scanned_shards
 from pipelines.job.curating.signature_files import SignatureFile, SignatureWriter, SignedRun, taker_of
 from pipelines.job.packing.plan import group_pieces
-from pipelines.job.packing.shards import ShardSeries, files_of, is_intact
+from pipelines.job.packing.shards import SPARE_CACHE_FROM, ShardSeries, files_of, is_intact
 from pipelines.job.stage import Earlier, Stage, TaskContext
 from pipelines.job.state import read_part
 from schemas.curation_stages import CurationSettings, Dedup, RewriteInput, RewriteReceipt, RewriteTask
@@ -93,6 +93,7 @@ def plan_rewrite(job: Job, earlier: Earlier) -> Iterator[RewriteTask]:
             root=dataset.layout.root,
             earlier_drops=tuple(lists),
             shard_size=shard_size,
+            spares_cache=sum(split.bytes for split in dataset.manifest.splits.values()) >= SPARE_CACHE_FROM,
         )
 
 
@@ -195,7 +196,9 @@ class _SplitCopy(contextlib.ExitStack):
         super().__init__()
         self._task, self._layout, self._settings = task, Layout(context.job.output), CurationSettings.of(context.job)
         self._inputs = [found for found in task.inputs if found.scanned.split == split]
-        self.series = self.enter_context(ShardSeries(self._layout, self._settings.tokenizer, task.shard_size, split))
+        self.series = self.enter_context(
+            ShardSeries(self._layout, self._settings.tokenizer, task.shard_size, split, task.spares_cache)
+        )
         self._edges = np.array(task.edges) - task.edges[0]
         self.documents, self.tokens = np.zeros((2, len(task.edges) - 1), np.int64)
         self.lost_unknown = 0

@@ -21,6 +21,9 @@ from schemas.job import Receipt
 from schemas.manifest import ColumnFiles, TokenizerInfo
 from schemas.stages import EncodeReceipt, RecordCounts, ShardEntry
 
+# Bytes of input. Writing into the same few pages again and again is faster than filling the page cache. But a small
+# dataset is worth keeping there for the run that follows, and so are shards that curation reads at once.
+SPARE_CACHE_FROM = 1_000_000_000
 _WRITE_AHEAD = 4 << 20
 
 

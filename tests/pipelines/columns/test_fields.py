@@ -132,12 +132,13 @@ def test_no_column_has_the_text_and_none_hides_a_built_in_one(tmp_path):
 
 def test_chats_keep_all_but_their_turns(tmp_path):
     chats = [
-        json.loads(line) | {"n": n} for n, line in enumerate((SAMPLE / "chats.jsonl").read_text().splitlines()[:9])
+        json.loads(line) | {"n": n, "label": True}
+        for n, line in enumerate((SAMPLE / "chats.jsonl").read_text().splitlines()[:9])
     ]
     result = pack(
         put(tmp_path / "c.jsonl", chats), tmp_path / "out", "--kind", "chat", *CHATML_FLAGS, "--keep-field", "*"
     )
-    assert result.json["columns"] == {"n": "int64"}
+    assert result.json["columns"] == {"n": "int64", "label": "bool"}
     assert column(tmp_path / "out", "n") == list(range(9))
 
 

@@ -173,7 +173,7 @@ def test_lorem_ipsum_gives_the_tokens_that_modalities_wrote(tmp_path, hub):
 )
 def test_only_a_large_pack_that_does_not_curate_frees_its_pages(tmp_path, monkeypatch, least_size, flags, frees_pages):
     starts = []
-    monkeypatch.setattr("pipelines.job.prepare._SPARE_CACHE_FROM", least_size)
+    monkeypatch.setattr("pipelines.job.packing.shards.SPARE_CACHE_FROM", least_size)
     monkeypatch.setattr("pipelines.job.packing.shards._WRITE_AHEAD", 1)
     monkeypatch.setattr("formats.storage.write_ahead", lambda file, start: starts.append(start))
     assert pack(put(tmp_path / "in.jsonl", stories() * 8), tmp_path / "out", *flags).ok
