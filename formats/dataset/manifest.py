@@ -56,6 +56,8 @@ def write_manifest(layout: Layout, manifest: Manifest) -> None:
 
 def update_manifest(layout: Layout, before: Manifest, after: Manifest) -> None:
     """Give a version other columns, unless someone else has meanwhile. An earlier version stays an earlier one."""
+    if with_id(after).id != before.id:  # Writing it would lose keys that this release does not know.
+        raise DatasetError(f"A later release wrote {layout.root}, so this one cannot add to it. Upgrade Tokenmill.")
     current = read_manifest(layout)
     is_current = current is not None and current.id == before.id
     found = current if is_current else read_manifest(layout, before.id)

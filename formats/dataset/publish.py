@@ -57,8 +57,10 @@ def publish(snapshot: Snapshot, output: str, overwrite: bool, reporter: Reporter
     lists = [_without_text(source, layout, listed) for listed in snapshot.drop_lists]
     if manifest.drops is not UNSET:
         drops = msgspec.structs.replace(manifest.drops, table=layout.put_table(encode_drop_table(lists)))
-        manifest = with_id(msgspec.structs.replace(manifest, drops=drops))
-    manifest = with_provenance(manifest, sequence=1, columns=write_groups(layout, [*columns, *[()] * len(lists)]))
+        manifest = msgspec.structs.replace(manifest, drops=drops)
+    manifest = with_provenance(
+        with_id(manifest), sequence=1, columns=write_groups(layout, [*columns, *[()] * len(lists)])
+    )
     storage.write(layout.url(_CARD), _card(Snapshot(layout, manifest)).encode())
     write_manifest(layout, manifest)
     return [layout.manifest(), layout.url(_CARD)]

@@ -9,7 +9,7 @@ from formats.dataset import Dataset, Snapshot
 from formats.dataset.layout import Layout
 from formats.hashes import hash_bytes, hash_json
 from pipelines.curate.curator import Context
-from pipelines.curate.curators import Curation, chosen_curators
+from pipelines.curate.curators import Curation, PackConfig, chosen_curators
 from pipelines.curate.filters import Measure
 from pipelines.curate.join import Join, plan_join
 from pipelines.job.packing.replacing import KnownSource, check_replaces, is_rerun, known_sources
@@ -25,22 +25,19 @@ from schemas.units import some
 
 
 class JobDraft:
+    """A job while it is planned. `pack`, `import` and `curate` call `replace_current` before they `finish` it."""
+
     def __init__(self, layout: Layout, config: Config, context: Context) -> None:
         self._layout, self._overwrite = layout, getattr(config, "overwrite", False)
         self._source = source = context.dataset.manifest if context.dataset else None
         chosen = chosen_curators(config, context.command)
-        self.curation = Curation(
-            context._replace(measured=frozenset(source.column_names("measure") if source else ())), chosen
-        )
-        self._rewrites = (
-            context.command == "curate"
-            or any(curator.reasons for curator in chosen)
-            or bool(getattr(config, "where", ()) or getattr(config, "maps", ()))
-        )
-        self._measures = {
-            *(source.provenance.measures if source else ()),
-            *(() if context.share else getattr(config, "measures", ())),
-        }
+        measured = frozenset(source.column_names("measure") if source else ())
+        self.curation = Curation(context._replace(measured=measured), chosen)
+        selects_records = isinstance(config, PackConfig) and bool(config.where or config.maps)
+        self._rewrites = context.command == "curate" or selects_records or any(curator.reasons for curator in chosen)
+        self._measures = set(source.provenance.measures if source else ())
+        if context.share is None:
+            self._measures.update(getattr(config, "measures", ()))
         self._carried: list[str] = []
 
     @property
@@ -66,15 +63,12 @@ class JobDraft:
         settings: dict[str, Any] = msgspec.to_builtins(packing or {})
         plan = hash_bytes("".join(task.key for task in tasks).encode())
         if self.is_curating:
-            settings["curation"], plan = (
-                msgspec.to_builtins(self._settings()),
-                hash_json([plan, self._settings().recipe]),
-            )
+            curation = self._settings()
+            settings["curation"], plan = msgspec.to_builtins(curation), hash_json([plan, curation.recipe])
         if self._carried:
             settings["carried"] = self._carried
-        contents = self.curation.context.tokenizer.stored_files() | {
-            data_path(name): data for name, data in self.curation.data.items()
-        }
+        contents = self.curation.context.tokenizer.stored_files()
+        contents |= {data_path(name): data for name, data in self.curation.data.items()}
         width = sum(split.shards for split in self._source.splits.values()) if self._source else len(tasks)
         job = new_job(
             stages, output=self._layout.root, plan=plan, files=tuple(contents), width=width, settings=settings

@@ -30,6 +30,12 @@ from formats.tokenizer.engines import use_one_thread
 from pipelines.job.stage import import_path
 from schemas.errors import TokenmillError
 
+T = TypeVar("T")
+Send = Callable[[Any], None]
+
+# With a fixed seed, a set of texts has the same order in each process. And a process ends without flushing.
+_MAP_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
+_EXIT_SECONDS, _POLL_SECONDS = 2.0, 0.5
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _STANDARD_ERROR = 2
 
@@ -55,14 +61,6 @@ def set_up_process() -> Parent:
     return parent
 
 
-T = TypeVar("T")
-Send = Callable[[Any], None]
-
-# With a fixed seed, a set of texts has the same order in each process. And a process ends without flushing.
-_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
-_EXIT_SECONDS, _POLL_SECONDS = 2.0, 0.5
-
-
 class MapProcesses:
     """Starts a process for each call that is under way at once, and keeps them for later calls until it is closed."""
 
@@ -85,7 +83,7 @@ class MapProcesses:
         try:
             child = self._idle.pop()
         except IndexError:
-            child = start_process(__name__, _ENVIRONMENT | dict(os.environ))
+            child = start_process(__name__, _MAP_ENVIRONMENT | dict(os.environ))
         try:
             child.send(import_path(function), urls.known_credentials(), *arguments)
             result = _result(child, hear, waiting)

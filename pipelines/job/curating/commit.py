@@ -30,7 +30,7 @@ from schemas.stages import CommitReceipt, RecordCounts
 
 
 class _Totals:
-    """The sums of the rewriting tasks' receipts. `by_source` are by source."""
+    """The sums of the rewriting tasks' receipts."""
 
     def __init__(self, dataset: Snapshot, written: FinishedStage[RewriteTask, RewriteReceipt]) -> None:
         self.shards: dict[str, list[PlacedShard]] = defaultdict(list)

@@ -42,10 +42,17 @@ from schemas.curation_stages import (
 from schemas.job import Job, Receipt
 from schemas.manifest import Counterpart
 
+if TYPE_CHECKING:
+    from pipelines.curate.twins import Twins
+
 BLOCK_DOCUMENTS = 100_000
 _PARTITION_KEYS = 4_000_000
 _KEYS_A_DOCUMENT = {"exact": 1, "near": 21}  # They only size the partitions.
 SHARED_KEY = np.dtype([("key", "<u8"), ("block", "<u4"), ("next_block", "<u4")])
+_HEAD = struct.Struct("<qq")  # Where the queue's previous chunk lies, and the size of this one.
+_NO_CHUNK = -1
+
+Members = NDArray[Any]  # A row for each document: its shard's number, its own there, its line, and its signature.
 
 
 def blocks_of(shards: Sequence[ScannedShard], size: int) -> Iterator[tuple[ShardSlice, ...]]:
@@ -65,7 +72,7 @@ def blocks_of(shards: Sequence[ScannedShard], size: int) -> Iterator[tuple[Shard
 
 
 def _keys_name(corpus: str, block: int) -> str:
-    return hash_json(["keys", corpus, block])
+    return hash_json(["group keys", corpus, block])
 
 
 def _plan_grouping(job: Job, earlier: Earlier) -> Iterator[GroupTask]:
@@ -106,7 +113,7 @@ def _plan_matching(job: Job, earlier: Earlier) -> Iterator[MatchTask]:
     corpus, partitions = grouped.tasks[0].corpus, grouped.tasks[0].partitions
     size = sum(size or 0 for receipt in grouped.receipts for size in receipt.files.values()) // partitions
     for index in range(partitions):
-        key = hash_json(["links", corpus, index])
+        key = hash_json(["match keys", corpus, index])
         yield MatchTask(index=index, key=key, size=size, corpus=corpus, blocks=len(grouped.tasks))
 
 
@@ -129,25 +136,7 @@ def _match_keys(task: MatchTask, context: TaskContext) -> Receipt:
     return Receipt(key=task.key, job=context.job.name, files=write_parts(layout, task.key, 1, [matches.tobytes()]))
 
 
-GROUP_KEYS = Stage(
-    name="Group keys",
-    activity="Grouping keys",
-    task_type=GroupTask,
-    receipt_type=Receipt,
-    plan=_plan_grouping,
-    run=_group_keys,
-)
-MATCH_KEYS = Stage(
-    name="Match keys",
-    activity="Matching keys",
-    task_type=MatchTask,
-    receipt_type=Receipt,
-    plan=_plan_matching,
-    run=_match_keys,
-)
-
-
-def _plan(job: Job, earlier: Earlier) -> list[DecideTask]:
+def _plan_deciding(job: Job, earlier: Earlier) -> list[DecideTask]:
     shards = tuple(scanned for scanned, _ in scanned_shards(job, earlier))
     datasets = datasets_of(job, earlier)
     placed = [(scanned.scan, scanned.dataset, scanned.first_line) for scanned in shards]
@@ -163,7 +152,7 @@ def _plan(job: Job, earlier: Earlier) -> list[DecideTask]:
     return [task]
 
 
-def _run(task: DecideTask, context: TaskContext) -> DecideReceipt:
+def _decide(task: DecideTask, context: TaskContext) -> DecideReceipt:
     layout, settings, decisions = Layout(context.job.output), CurationSettings.of(context.job), []
 
     def parts() -> Iterator[bytes]:
@@ -175,17 +164,6 @@ def _run(task: DecideTask, context: TaskContext) -> DecideReceipt:
 
     files = write_parts(layout, task.key, len(task.shards), parts())
     return DecideReceipt(key=task.key, job=context.job.name, files=files, decisions=tuple(decisions))
-
-
-DECIDE = Stage(
-    name="Decide", activity="Deduplicating", task_type=DecideTask, receipt_type=DecideReceipt, plan=_plan, run=_run
-)
-
-
-if TYPE_CHECKING:
-    from pipelines.curate.twins import Twins
-
-Members = NDArray[Any]  # A row for each document: its shard's number, its own there, its line and its signature.
 
 
 class _Decider:
@@ -279,10 +257,6 @@ class _Decider:
         return verdicts
 
 
-_HEAD = struct.Struct("<qq")  # Where the queue's previous chunk lies, and the size of this one.
-_NO_CHUNK = -1
-
-
 class _BlockQueues:
     """Rows that wait on a local disk for a later block. Each block's are a linked list of chunks in one shared file."""
 
@@ -308,3 +282,29 @@ class _BlockQueues:
             position, size = _HEAD.unpack(self._file.read(_HEAD.size))
             content += self._file.read(size)
         return np.frombuffer(content, self._row_type)
+
+
+GROUP_KEYS = Stage(
+    name="Group keys",
+    activity="Grouping keys",
+    task_type=GroupTask,
+    receipt_type=Receipt,
+    plan=_plan_grouping,
+    run=_group_keys,
+)
+MATCH_KEYS = Stage(
+    name="Match keys",
+    activity="Matching keys",
+    task_type=MatchTask,
+    receipt_type=Receipt,
+    plan=_plan_matching,
+    run=_match_keys,
+)
+DECIDE = Stage(
+    name="Decide",
+    activity="Deduplicating",
+    task_type=DecideTask,
+    receipt_type=DecideReceipt,
+    plan=_plan_deciding,
+    run=_decide,
+)

@@ -62,11 +62,9 @@ def publish_version(
     layout = Layout(job.output)
     previous = current or latest_copy(layout)
     if current and is_rerun(current, manifest.settings):
-        # The job has carried over those that there were when it started.
-        added_since = (
-            {*current.column_names("annotation")} - {*manifest.column_names()} - {*job.settings.get("carried", ())}
-        )
-        if added_since or {*current.provenance.measures} - {*manifest.provenance.measures}:
+        known = {*manifest.column_names(), *job.settings.get("carried", ())}  # `JobDraft` saw those at the start.
+        has_measures = {*manifest.provenance.measures}.issuperset(current.provenance.measures)
+        if not (has_measures and known.issuperset(current.column_names("annotation"))):
             raise DatasetError(
                 f"Columns were added to {layout.root} while this job ran, so nothing was committed. "
                 "Run the command again, which keeps them and reuses the finished tasks."

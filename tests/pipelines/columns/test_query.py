@@ -1,6 +1,7 @@
 """`query` and `annotate`, against plain Python over the records."""
 
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -86,6 +87,14 @@ def test_a_dataset_of_the_release_has_the_built_in_columns():
     expected = [(drop.file, drop.line, drop.reason, drop.tokens) for drop in tokenmill.drops(url)]
     assert rows(url, "SELECT file, line, reason, tokens FROM drops") == expected
     assert rows(url, "SELECT sum(tokens) FROM documents") == [(tokenmill.inspect(url).tokens,)]
+
+
+@pytest.mark.parametrize("name", ["dataset", "curated"])
+def test_a_dataset_of_a_release_takes_columns_and_keeps_its_id(tmp_path, name):
+    url = shutil.copytree(ROOT / "tests/golden" / name, tmp_path / name)
+    before, origin = tokenmill.inspect(url).id, tokenmill.open_dataset(url).origin(0)
+    tokenmill.annotate(url, join=put(tmp_path / "j.jsonl", [origin._asdict() | {"x": 1}]))
+    assert (tokenmill.verify(url).id, column(url, "x")[:2]) == (before, [1, None])
 
 
 def test_on_an_object_store(s3, tmp_path):
