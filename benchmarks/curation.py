@@ -84,6 +84,7 @@ def curation_jobs(bench: Bench) -> Iterator[Finding]:
     ]
     every_stage += [part for name in _FILTERS for part in ("--filter", name)]
     sample = HERE.parent / "examples/sample/stories.jsonl"
+    shutil.rmtree(bench.out, ignore_errors=True)
     run(pack(bench, sample, None, *every_stage))  # So that the loops are compiled.
     found = bench.compare(
         {
