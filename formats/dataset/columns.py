@@ -71,8 +71,17 @@ class ColumnWriter:
     def take(self) -> Columns:
         """Join the rows so far, and start anew."""
         parts, self._parts = self._parts, []
-        names = dict.fromkeys(name for columns, _ in parts for name in columns)
-        return {name: _joined([(columns.get(name), rows) for columns, rows in parts]) for name in names}
+        names = first_spellings(name for columns, _ in parts for name in columns)
+        parts = [({name.lower(): column for name, column in columns.items()}, rows) for columns, rows in parts]
+        return {name: _joined([(columns.get(key), rows) for columns, rows in parts]) for key, name in names.items()}
+
+
+def first_spellings(names: Iterable[str]) -> dict[str, str]:
+    """Map each name, in lower case, to its first spelling. One file's `URL` and another's `url` are one column."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        spellings.setdefault(name.lower(), name)
+    return spellings
 
 
 def _joined(parts: Sequence[tuple[Column | None, int]]) -> Column:
@@ -134,9 +143,12 @@ def write_groups(layout: Layout, parts: Sequence[ColumnFiles]) -> tuple[ColumnGr
         from formats.dataset.column_types import common_type
 
         listed = [next((file for file in files if file.origin == origin), None) for files in parts]
-        types: dict[str, Any] = {}
-        for schema in dict.fromkeys(file.schema for file in listed if file):
-            types |= {name: common_type(types.get(name, found), found) for name, found in _types_in(schema).items()}
+        schemas = dict.fromkeys(file.schema for file in listed if file)
+        fields = [field for schema in schemas for field in _types_in(schema).items()]
+        names, types = first_spellings(name for name, _ in fields), dict[str, Any]()
+        for written, found in fields:
+            name = names[written.lower()]
+            types[name] = common_type(types.get(name, found), found)
         groups.append(_group(origin, types, write_file_table(layout, [file.hash if file else None for file in listed])))
     return tuple(groups)
 
@@ -158,9 +170,9 @@ def _group(origin: ColumnOrigin, types: Mapping[str, Any], table: str) -> Column
 
 def with_groups(manifest: Manifest, added: Sequence[ColumnGroup]) -> Manifest:
     """Add columns to a version. They take the place of any that have the same names."""
-    names, groups = {name for group in added for name in group.types}, []
+    names, groups = {name.lower() for group in added for name in group.types}, []
     for group in manifest.provenance.columns:
-        if left := {name: found for name, found in _types_in(group.schema).items() if name not in names}:
+        if left := {name: found for name, found in _types_in(group.schema).items() if name.lower() not in names}:
             groups.append(_group(group.origin, left, group.table))
     return with_provenance(manifest, columns=(*groups, *added))
 
@@ -211,9 +223,10 @@ class ColumnReader:
 
         file = self._files[name]
         parquet, wanted = file.hash and self._open(file.hash), _types_in(file.schema)[name]
-        if not parquet or name not in parquet.schema_arrow.names:
+        written = parquet and first_spellings(parquet.schema_arrow.names).get(name.lower())
+        if not (parquet and written):
             return pa.nulls(self.rows, wanted)
-        return converted(parquet.read([name], use_threads=False)[name], wanted)
+        return converted(parquet.read([written], use_threads=False)[written], wanted)
 
     def stored(self) -> Columns:
         return {name: Column(self[name], file.origin) for name, file in self._files.items()}

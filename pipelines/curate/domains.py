@@ -53,21 +53,19 @@ class BlockDomains(Curator):
     is_private = True
 
     def __init__(self, settings: Mapping[str, Any], data: bytes = b"") -> None:
-        self._hashes, self._paths = memoryview(data).cast("Q"), settings.get("paths", [])
+        self._hashes, self._path = memoryview(data).cast("Q"), settings.get("path", [])
         self.fields = _spellings(settings["url_field"])
         self._is_blocked = lru_cache(1 << 16)(self._is_listed)
 
     @classmethod
     def plan(cls, flags: Flags, context: Context) -> Plan:
-        paths = _url_columns(context.dataset, flags.url_field) if context.dataset else []
+        path = _url_column(context.dataset, flags.url_field) if context.dataset else []
         hashes = _read_lists(flags.block_domains)
         settings = {
             "blocked_domains": {"hash": hash_bytes(hashes), "domains": len(hashes) // 8},
             "url_field": flags.url_field,
         }
-        return Plan(
-            settings, {"paths": paths}, hashes, reads_text=False, reads_columns=bool(paths), on_records=not paths
-        )
+        return Plan(settings, {"path": path}, hashes, reads_text=False, reads_columns=bool(path), on_records=not path)
 
     def drops_record(self, record: Mapping[str, Any], counts: Counter[str]) -> str | None:
         from pipelines.curate.fields import field_in
@@ -75,8 +73,8 @@ class BlockDomains(Curator):
         return "blocked" if self._has_blocked([field_in(record, path) for path in self.fields], counts) else None
 
     def apply(self, batch: "Batch") -> None:
-        urls = zip(*(batch.column(*path).to_pylist() for path in self._paths), strict=True)
-        batch.drop([self._has_blocked(values, batch.counts) for values in urls], "blocked")
+        urls = batch.column(*self._path).to_pylist()
+        batch.drop([self._has_blocked([url], batch.counts) for url in urls], "blocked")
 
     @classmethod
     def review(cls, settings: Mapping[str, Any], counts: Counter[str]) -> list[str]:
@@ -133,13 +131,13 @@ def _spellings(field: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys((field, field.lower(), field.upper(), field.capitalize())))
 
 
-def _url_columns(dataset: "Snapshot", field: str) -> list[list[str]]:
-    from formats.dataset.columns import column_path, document_schema
+def _url_column(dataset: "Snapshot", field: str) -> list[str]:
+    from formats.dataset.columns import column_path, document_schema, first_spellings
     from pipelines.read.arrow_rows import column_paths
 
     schema = document_schema(dataset.manifest)
-    if paths := [path for name in _spellings(field) if (path := column_path(schema, name))]:
-        return paths
+    if path := column_path(schema, first_spellings(schema.names).get(field.lower(), field)):
+        return path
     raise without_column("--block-domains, unless --url-field names another,", field, column_paths(schema))
 
 

@@ -14,6 +14,7 @@ from schemas.manifest import ColumnOrigin
 
 ABSENT = object()
 _DEEPEST = 16  # What nests deeper becomes JSON text.
+_SEPARATORS = re.compile(r"[\W_]+")
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 # With semicolons, a comma marks decimals. So does a point, unless it may mark thousands.
@@ -65,9 +66,15 @@ def kept_fields(record: Mapping[str, Any], kept: Sequence[str], text_paths: Sequ
 
 def _without(record: Mapping[str, Any], path: str) -> Mapping[str, Any]:
     if path in record:
-        return {key: value for key, value in record.items() if key != path}
+        return {key: value for key, value in record.items() if not _is_field(key, value, path, record[path])}
     key, _, rest = path.partition(".")
     return {**record, key: _without(record[key], rest)} if isinstance(record.get(key), dict) else record
+
+
+def _is_field(key: Any, value: Any, path: str, text: Any) -> bool:
+    """A table's record also has the text under its header's own spelling, such as `Page Text` for `page_text`."""
+    is_same = isinstance(value, str) and isinstance(text, str) and value == text
+    return key == path or (is_same and _SEPARATORS.sub("", str(key)).lower() == _SEPARATORS.sub("", path).lower())
 
 
 def column_name(field: str) -> str:
@@ -76,8 +83,24 @@ def column_name(field: str) -> str:
 
 
 def columns_of(records: Sequence[Mapping[str, Any]], origin: ColumnOrigin) -> Columns:
-    names = dict.fromkeys(chain.from_iterable(records))
-    return {column_name(str(name)): column_of([record.get(name) for record in records], origin) for name in names}
+    """Make a column of each field. As in SQL, names that differ only in their letter case are one column."""
+    names = [str(name) for name in dict.fromkeys(chain.from_iterable(records))]
+    if len({name.lower() for name in names}) < len(names):
+        spellings: dict[str, str] = {}
+        records = [_respelled(record, spellings) for record in records]
+    keys = dict.fromkeys(chain.from_iterable(records))
+    return {column_name(str(key)): column_of([record.get(key) for record in records], origin) for key in keys}
+
+
+def _respelled(record: Mapping[str, Any], spellings: dict[str, str]) -> dict[str, Any]:
+    """Spell each name as it was first seen. A record's second field of one name gets a suffix."""
+    fields: dict[str, Any] = {}
+    for key, value in record.items():
+        name = str(key)
+        while spellings.setdefault(name.lower(), name) in fields:
+            name += "_2"
+        fields[spellings[name.lower()]] = value
+    return fields
 
 
 def column_of(values: list[Any], origin: ColumnOrigin) -> Column:

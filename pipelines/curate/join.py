@@ -46,11 +46,13 @@ class Join(Curator):
 
     @classmethod
     def plan(cls, flags: Flags, context: Context) -> Plan:
-        from formats.dataset.columns import RESERVED
+        from formats.dataset.columns import RESERVED, first_spellings
 
         assert context.dataset
         manifest = context.dataset.manifest
         rows = _placed(_read_rows(flags.join), context.dataset)
+        spellings = first_spellings(manifest.column_names("annotation"))
+        rows = rows.rename_columns([spellings.get(name.lower(), name) for name in rows.column_names])
         taken = {*RESERVED, *(name.lower() for name in manifest.column_names("field", "measure"))}
         names = [name for name in rows.column_names if name.lower() not in taken]
         if not names:

@@ -130,6 +130,15 @@ def test_no_column_has_the_text_and_none_hides_a_built_in_one(tmp_path):
     pack(source, tmp_path / "no", "--keep-field", "urll").refused("--keep-field names the field 'urll'", "doc.lang")
 
 
+@pytest.mark.parametrize("task_size", [50, "1MB"])
+def test_names_that_differ_in_case_are_one_column_unless_a_record_has_both(tmp_path, task_size):
+    put(tmp_path / "in/a.csv", b"Text,URL\nthe text,one\n")
+    put(tmp_path / "in/b.jsonl", [{"text": "b", "url": "two"}, {"text": "c", "url": "three", "Url": "four"}])
+    out = packed(tmp_path / "in/*", tmp_path / "out", keep_field="*", task_size=task_size)
+    assert list(tokenmill.inspect(out).columns) == ["URL", "Url_2"]
+    assert rows(out, "SELECT url, url_2 FROM documents") == [("one", None), ("two", None), ("three", "four")]
+
+
 def test_chats_keep_all_but_their_turns(tmp_path):
     chats = [
         json.loads(line) | {"n": n, "label": True}

@@ -128,7 +128,7 @@ def test_a_join_matches_file_and_line_and_a_second_one_adds_to_it(plain, tmp_pat
         "leaves out the fields that the dataset has of its own: url"
         in command("annotate", plain, "--join", table).ok.err
     )
-    more = [{"file": "a.parquet", "line": line, "label": label} for line, label in ((40, 7), (2, 3))]
+    more = [{"file": "a.parquet", "line": line, "Label": label} for line, label in ((40, 7), (2, 3))]
     tokenmill.annotate(plain, join=put(tmp_path / "b.jsonl", more))
     assert rows(plain, "SELECT line, label FROM documents WHERE label IS NOT NULL") == [(2, 3), (9, 0.5), (40, 7)]
     assert column(plain, "url") == [record["url"] for record in RECORDS[:40]]
