@@ -134,7 +134,7 @@ def test_no_column_has_the_text_and_none_hides_a_built_in_one(tmp_path):
 def test_names_that_differ_in_case_are_one_column_unless_a_record_has_both(tmp_path, task_size):
     put(tmp_path / "in/a.csv", b"Text,URL\nthe text,one\n")
     put(tmp_path / "in/b.jsonl", [{"text": "b", "url": "two"}, {"text": "c", "url": "three", "Url": "four"}])
-    out = packed(tmp_path / "in/*", tmp_path / "out", keep_field="*", task_size=task_size)
+    out = packed(sorted(tmp_path.glob("in/*")), tmp_path / "out", keep_field="*", task_size=task_size)
     assert list(tokenmill.inspect(out).columns) == ["URL", "Url_2"]
     assert rows(out, "SELECT url, url_2 FROM documents") == [("one", None), ("two", None), ("three", "four")]
 
