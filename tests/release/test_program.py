@@ -60,4 +60,5 @@ def test_a_program_of_the_release_gives_its_results_and_goes_on_from_its_files(t
     start_from(begun)
     if release == RELEASES[0]:  # Its receipts have no checksum, so their tasks run again.
         released["go_on"]["append"]["tasks"] = {"run": 4, "reused": 0}
+        released["go_on"]["resume"]["tasks"] = {"run": 3, "reused": 0}
     assert_holds(released["go_on"], program.go_on())
