@@ -140,6 +140,10 @@ class Manifest(Frozen, frozen=True, kw_only=True):
     def dropped_tokens(self) -> dict[str, int]:
         return {} if self.drops is UNSET else self.drops.tokens
 
+    @property
+    def column_types(self) -> dict[str, str]:
+        return {name: found for group in self.provenance.columns for name, found in group.types.items()}
+
     def column_names(self, *origins: ColumnOrigin) -> list[str]:
         """List the stored columns: all, or those of some origins."""
         groups = [group for group in self.provenance.columns if not origins or group.origin in origins]

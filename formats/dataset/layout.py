@@ -91,6 +91,10 @@ class Layout:
         """Locate the receipt of a job's last stage."""
         return self.url(f"jobs/{name}.done")
 
+    def copy_to(self, other: "Layout", path: str) -> None:
+        with storage.writer(other.url(path)) as file:
+            storage.copy_to(self.url(path), file)
+
     def put_table(self, data: bytes) -> str:
         name = hash_bytes(data)
         storage.write(self.table(name), data)

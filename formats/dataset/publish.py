@@ -21,7 +21,7 @@ from formats.hashes import check_file
 from formats.storage import urls
 from formats.text import one_line
 from schemas.errors import SettingsError
-from schemas.manifest import ColumnFiles, DropList, Manifest
+from schemas.manifest import ColumnFiles, DropList, Manifest, StoredDrop
 from schemas.reporter import Progress, Reporter
 
 _CARD, _CARD_MARK = "README.md", "<!-- Written by `tokenmill export --to tokenmill`. -->"
@@ -34,17 +34,12 @@ def publish(snapshot: Snapshot, output: str, overwrite: bool, reporter: Reporter
     source, layout, manifest = snapshot.layout, Layout(urls.normalize(output)), snapshot.manifest
     _clear(layout, source, overwrite)
     progress = Progress(reporter, "Exporting", sum(split.bytes for split in manifest.splits.values()))
-
-    def copy(path: str) -> None:
-        with storage.writer(layout.url(path)) as file:
-            storage.copy_to(source.url(path), file)
-
     storage.write(layout.url(_CARD), _CARD_MARK.encode())  # So that an export that is cut short can be replaced.
     tables = [manifest.sources, manifest.provenance.locations, *(split.table for split in manifest.splits.values())]
     for folder, name in [*(("tables", name) for name in tables), ("rejects", manifest.rejects)]:
         if name:
             check_file(source.url(f"{folder}/{name}"), name)
-            copy(f"{folder}/{name}")
+            source.copy_to(layout, f"{folder}/{name}")
     for path, data in snapshot.tokenizer.stored_files().items():
         storage.write(layout.url(path), data)
     columns: list[ColumnFiles] = []
@@ -52,7 +47,7 @@ def publish(snapshot: Snapshot, output: str, overwrite: bool, reporter: Reporter
         table = snapshot.shards(split)
         for index, files in enumerate(snapshot.column_files[split]):
             snapshot.open_shard(table, index).verify(manifest.tokenizer.vocab_size, progress.advance)
-            copy(shard_path(table.name(index)))
+            source.copy_to(layout, shard_path(table.name(index)))
             columns.append(write_columns(layout, ColumnReader(source, files, table.documents.item(index)).stored()))
     lists = [_without_text(source, layout, listed) for listed in snapshot.drop_lists]
     if manifest.drops is not UNSET:
@@ -89,10 +84,12 @@ def _clear(layout: Layout, source: Layout, overwrite: bool) -> None:
 
 
 def _without_text(source: Layout, layout: Layout, listed: DropList) -> DropList:
+    def without_text(drop: StoredDrop) -> StoredDrop:
+        item = drop.item and msgspec.structs.replace(drop.item, text=None)
+        return msgspec.structs.replace(drop, opening=[], item=item)
+
     with DropWriter(layout) as writer:
-        for _, drop in read_drops(source, listed):
-            item = drop.item and msgspec.structs.replace(drop.item, text=None)
-            writer.add([msgspec.structs.replace(drop, opening=[], item=item)])
+        writer.add([without_text(drop) for _, drop in read_drops(source, listed)])
         return msgspec.structs.replace(listed, hash=writer.finish())
 
 
@@ -103,9 +100,7 @@ def _card(snapshot: Snapshot) -> str:
     largest = (-sources.tokens).argsort(kind="stable")[:_LISTED_SOURCES].tolist()
     by_source = [(_code(sources.name[row]), sources.documents.item(row), sources.tokens.item(row)) for row in largest]
     hub = [f"{_code(name)} was read at commit {commit}." for name, commit in manifest.provenance.commits.items()]
-    types = [
-        (_code(name), _code(found)) for group in manifest.provenance.columns for name, found in group.types.items()
-    ]
+    types = [(_code(name), _code(found)) for name, found in manifest.column_types.items()]
     settings = json.dumps(manifest.settings, indent=2, ensure_ascii=False)
     tokenizer = manifest.tokenizer
     parts = [

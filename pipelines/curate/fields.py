@@ -9,12 +9,12 @@ import numpy as np
 
 from formats.dataset.columns import RESERVED, Column, Columns
 from pipelines.read.arrow_rows import Cell, DecimalCommaText, NarrowFloat
+from pipelines.read.table_header import plain_name
 from schemas.errors import SettingsError
 from schemas.manifest import ColumnOrigin
 
 ABSENT = object()
 _DEEPEST = 16  # What nests deeper becomes JSON text.
-_SEPARATORS = re.compile(r"[\W_]+")
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 # With semicolons, a comma marks decimals. So does a point, unless it may mark thousands.
@@ -74,7 +74,7 @@ def _without(record: Mapping[str, Any], path: str) -> Mapping[str, Any]:
 def _is_field(key: Any, value: Any, path: str, text: Any) -> bool:
     """A table's record also has the text under its header's own spelling, such as `Page Text` for `page_text`."""
     is_same = isinstance(value, str) and isinstance(text, str) and value == text
-    return key == path or (is_same and _SEPARATORS.sub("", str(key)).lower() == _SEPARATORS.sub("", path).lower())
+    return key == path or (is_same and plain_name(str(key)) == plain_name(path))
 
 
 def column_name(field: str) -> str:

@@ -38,7 +38,10 @@ class Join(Curator):
         import pyarrow as pa
         import pyarrow.parquet
 
-        self._rows, self._updated = pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read(), settings["updated"]
+        self._rows, self._updated = (
+            pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read(),
+            settings.get("updated", ()),
+        )
         self._files = self._rows["file"].unique()
         keys = self._keys(self._rows["file"], self._rows["line"])
         self._order = np.argsort(keys)
@@ -60,15 +63,13 @@ class Join(Curator):
         if skipped := [name for name in rows.column_names if name not in ("file", "line", *names)]:
             context.warn(f"--join leaves out the fields that the dataset has of its own: {', '.join(skipped)}.")
         updated = [name for name in names if name in manifest.column_names("annotation")]
-        return plan_join(rows.select(["file", "line", *names]), updated)._replace(
-            options={"updated": updated, "rows": len(rows)}
-        )
+        return plan_join(rows.select(["file", "line", *names]), updated=updated, rows=len(rows))
 
     def apply(self, batch: "Batch") -> None:
         import numpy as np
         import pyarrow as pa
 
-        from formats.dataset.column_types import common_type, converted
+        from formats.dataset.columns import Column, ColumnWriter
 
         keys = self._keys(batch.column("file"), batch.column("line"))
         places = np.minimum(np.searchsorted(self._sorted_keys, keys), len(self._order) - 1)
@@ -78,10 +79,10 @@ class Join(Curator):
         for name in rows.column_names[2:]:
             values = rows[name]
             if name in self._updated:
-                both = [values, pa.chunked_array([batch.column(name)])]
-                wanted = common_type(*(each.type for each in both))
-                values = pa.chunked_array([chunk for each in both for chunk in converted(each, wanted).chunks], wanted)
-                values = values.take(np.arange(len(keys)) + len(keys) * ~is_named)
+                both = ColumnWriter()
+                for part in (values, batch.column(name)):
+                    both.add({name: Column(part, "annotation")}, len(keys))
+                values = both.take()[name].values.take(np.arange(len(keys)) + len(keys) * ~is_named)
             batch.add_column(name, values)
 
     @classmethod
@@ -104,13 +105,13 @@ class Join(Curator):
         return np.asarray(pc.index_in(files, self._files).fill_null(-1), np.int64) << _LINE_BITS | np.asarray(lines)
 
 
-def plan_join(rows: Any, updated: Sequence[str] = ()) -> Plan:
+def plan_join(rows: Any, /, **options: Any) -> Plan:
     """Plan the join of an Arrow table that begins with `file` and `line`."""
     import pyarrow.parquet
 
     data = io.BytesIO()
     pyarrow.parquet.write_table(rows, data, compression="zstd")
-    return Plan({}, {"updated": updated}, data.getvalue(), reads_text=False, reads_columns=True, origin="annotation")
+    return Plan({}, options, data.getvalue(), reads_text=False, reads_columns=True, origin="annotation")
 
 
 class _RowParser:

@@ -1,22 +1,12 @@
-"""CSV and TSV with a header, as spreadsheets save them. A record's line is the one that it starts in.
-
-The header, the separator and the quoting are told from the file. There are three kinds of quoting:
-
-- `doubled`: a quote in a quoted cell is written twice, as by spreadsheets and pandas.
-- `backslash`: it follows a backslash, as Spark writes it.
-- `none`: a quote is an ordinary character, and no cell holds a separator or a line break, as in much TSV.
-"""
+"""CSV and TSV with a header, as spreadsheets save them. A record's line is the one that it starts in."""
 
 import contextlib
-import importlib.util
 import io
 import math
 import re
-import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator
+from typing import IO
 
 from pipelines.read.archives import open_source
 from pipelines.read.arrow_rows import Cell, DecimalCommaText, compared_keys, kept_keys
@@ -32,20 +22,15 @@ from pipelines.read.records import (
     paths_to_read,
     shown_name,
 )
+from pipelines.read.table_header import HEADER_LINES, NO_SEPARATOR, TableHeader, csv_module, find_header, names_in
+from pipelines.read.table_quoting import choose_quoting, reads_two_ways, split_rows
 from schemas.errors import InputError
-from schemas.sources import Piece, Quoting, Source
+from schemas.sources import Piece, Source
 from schemas.units import format_size, plural
 
-HEADER_LINES = 30  # The header starts within so many lines.
-_SEPARATORS = ",;\t|"
-_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]*', re.IGNORECASE)  # A first line that Excel reads.
-_NO_SEPARATOR = "\ud800"  # No decoded text holds it.
 _QUOTING_BYTES = 1 << 20  # The quoting is told from so many, starting at a line with a quote.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _QUOTE_RULE = "in a cell that starts with a quote, each other quote is doubled, and one ends the cell"
-_ESCAPE = re.compile(r'\\(["\\])')
-_DOUBLED = re.compile(r'""(?<=\w"")')
-_TO_CLOSING_QUOTE = re.compile(r'((?:[^"\\]++|\\.?)*+)"', re.DOTALL)
 
 
 class Delimited(FileFormat):
@@ -80,107 +65,6 @@ class Delimited(FileFormat):
         with open_source(source) as file, _opened(file, source, BATCH_BYTES) as lines:
             header = find_header(lines.first(), paths)
         return _listed(header) if header else []
-
-
-class TableHeader(NamedTuple):
-    """A header takes the lines from `start` up to `stop`, from 0. If it `is_spaced`, a space follows each separator."""
-
-    start: int
-    stop: int
-    separator: str
-    names: list[str]
-    is_spaced: bool
-
-    @property
-    def width(self) -> int:
-        """Count the columns up to the last that has a name."""
-        return max(number for number, name in enumerate(self.names, 1) if name)
-
-    def fits(self, cells: list[str]) -> bool:
-        return len(cells) == len(self.names) or (
-            len(cells) >= self.width and not any(map(str.strip, cells[len(self.names) :]))
-        )
-
-    def columns(self, paths: Sequence[str], url: str) -> dict[str, int]:
-        """Find each wanted field's column: by its exact name, or else in any letter case and spacing of its words."""
-        columns = {}
-        for path in paths:
-            exact = [number for number, name in enumerate(self.names) if name == path]
-            numbers = exact or [number for number, name in enumerate(self.names) if _plain(name) == _plain(path)]
-            if len(numbers) > 1:
-                raise InputError(
-                    f"{url}, line {self.start + 1}: columns {numbers[0] + 1} and {numbers[1] + 1} are both named "
-                    f"{path!r}. Rename one."
-                )
-            if numbers:
-                columns[path] = numbers[0]
-        return columns
-
-
-@cache
-def _csv_module() -> Any:
-    """Load a private copy of the standard parser, so that lifting its limit on a cell's size affects no other code."""
-    spec = importlib.util.find_spec("_csv")
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(sys.maxsize)
-    return module
-
-
-def _names_in(cells: Iterable[str]) -> list[str]:
-    return [cell.lstrip("\ufeff").strip() for cell in cells]
-
-
-def _plain(name: str) -> str:
-    return re.sub("[ _-]", "", name.casefold())
-
-
-def find_header(lines: Sequence[str], paths: Sequence[str], wants_all: bool = False) -> TableHeader | None:
-    """Give the first row that names a wanted field, or else the first row. The separator is the one that fits it.
-
-    A reader that `wants_all` fields may know none by name. It gets the first row that is as wide as those below it.
-    """
-    separators = _SEPARATORS
-    if lines and (declared := _DECLARED.fullmatch(lines[0])):
-        separators, lines = declared[1], ["\n", *lines[1:]]
-    rows = [row for separator in separators for row in _possible_headers(lines, separator)]
-    naming = [row for row in rows if names_any(row, paths)]
-    if wants_all and not naming:
-        rows = [row for row in rows if heads_a_table(row, lines)] or rows
-    header = min(naming or rows, key=lambda row: (row.start, -len(row.names)), default=None)
-    if header and len(header.names) == 1:  # A single column's cells need no quotes around a comma.
-        return header._replace(separator=_NO_SEPARATOR)
-    return header
-
-
-def names_any(header: TableHeader, paths: Sequence[str]) -> bool:
-    return not set(map(_plain, paths)).isdisjoint(map(_plain, header.names))
-
-
-def heads_a_table(header: TableHeader, lines: Sequence[str]) -> bool:
-    csv, widths = _csv_module(), list[int]()
-    with contextlib.suppress(csv.Error):
-        rows = csv.reader(lines[header.stop :], delimiter=header.separator, skipinitialspace=True)
-        widths += (len(cells) for cells in rows if any(cells))
-    whole_rows = widths[:-1] or widths  # The last may go on below these lines.
-    return sum(map(bool, header.names)) > 1 and set(whole_rows) == {len(header.names)}
-
-
-def _possible_headers(lines: Sequence[str], separator: str) -> Iterator[TableHeader]:
-    """Yield each row that has only titles above it: rows with fewer cells, or rows that an empty one sets apart."""
-    csv = _csv_module()
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    start, widest, is_set_apart = 0, 0, False
-    with contextlib.suppress(csv.Error):
-        for cells in reader:
-            names = _names_in(cells)
-            width = sum(map(bool, names))
-            if width > widest or (width and is_set_apart):
-                is_spaced = lines[start].count(f"{separator} ") >= len(names) - 1 > 0
-                yield TableHeader(start, reader.line_num, separator, names, is_spaced)
-            start, widest, is_set_apart = reader.line_num, max(widest, width), not width
 
 
 class _TableLines:
@@ -247,18 +131,18 @@ def _opened(file: IO[bytes], source: Source, max_record: int) -> Iterator[_Table
 
 def _rows(lines: _TableLines, header: TableHeader, source: Source) -> Iterator[tuple[int, list[str] | None]]:
     """Yield the line and the cells of each row below the header. A row whose quotes are wrong has no cells."""
-    csv = _csv_module()
+    csv = csv_module()
     while lines.count < header.stop:
         next(lines)
     quoting, may_be_unquoted = source.reading.quoting, _may_be_unquoted(lines.row, header, source)
-    reader = _split_rows(lines, header, quoting or "doubled")
+    reader = split_rows(lines, header, quoting or "doubled")
     chooses_from = math.inf if quoting else 0  # A line. Those without a quote read alike in any quoting.
     while True:
         if lines.count >= chooses_from and '"' in lines.peek():
             next_lines, is_last = lines.ahead()
-            quoting = _choose_quoting(next_lines, header, may_be_unquoted, lines.count == header.stop, is_last)
+            quoting = choose_quoting(next_lines, header, may_be_unquoted, lines.count == header.stop, is_last)
             chooses_from = math.inf if quoting or may_be_unquoted else lines.count + len(next_lines)
-            reader = _split_rows(lines, header, quoting or "doubled")
+            reader = split_rows(lines, header, quoting or "doubled")
         lines.start_row()
         try:
             cells = next(reader)
@@ -273,7 +157,7 @@ def _rows(lines: _TableLines, header: TableHeader, source: Source) -> Iterator[t
                 ) from None
             cells = None
         is_in_doubt = may_be_unquoted and not quoting and '"' in lines.row[0]
-        if is_in_doubt and cells and _reads_two_ways(lines.row, cells, header):
+        if is_in_doubt and cells and reads_two_ways(lines.row, cells, header):
             effect = f"they join {len(lines.row)} lines into one row" if len(lines.row) > 1 else "they are left out"
             raise InputError(
                 f"{source.url}, line {lines.row_start + 1} can be read two ways. With --quoting doubled, its quotes "
@@ -284,7 +168,7 @@ def _rows(lines: _TableLines, header: TableHeader, source: Source) -> Iterator[t
 
 def _may_be_unquoted(first_lines: list[str], header: TableHeader, source: Source) -> bool:
     """Only a separator that is rare in text serves without quotes, and a quoted name shows that this file has them."""
-    is_one_column_of_tsv = header.separator == _NO_SEPARATOR and suffix_of(source.name) == ".tsv"
+    is_one_column_of_tsv = header.separator == NO_SEPARATOR and suffix_of(source.name) == ".tsv"
     return (header.separator in "\t|" or is_one_column_of_tsv) and '"' not in first_lines[header.start]
 
 
@@ -315,7 +199,7 @@ class _RowReader:
 
     def _repeats_header(self, cells: list[str]) -> bool:
         """Joined files repeat it. In a single column, it cannot be told from a text."""
-        return len(cells) > 1 and self._names[-1] in cells[-1] and _names_in(cells) == self._names
+        return len(cells) > 1 and self._names[-1] in cells[-1] and names_in(cells) == self._names
 
     def _fault(self, cells: list[str]) -> str | None:
         if len(cells) != len(self._names) and not self._fits(cells):
@@ -331,109 +215,3 @@ class _RowReader:
 
 def _listed(header: TableHeader) -> list[str]:
     return [shown_name(name) for name in header.names if name]
-
-
-def _split_rows(lines: Iterator[str], header: TableHeader, quoting: Quoting) -> Iterator[list[str]]:
-    """Give an iterator of rows that raises `csv.Error` for one whose quotes are wrong, and then goes on."""
-    if quoting == "backslash":
-        return _BackslashRows(lines, header)
-    csv = _csv_module()
-    rule = csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL
-    options = {"delimiter": header.separator, "skipinitialspace": header.is_spaced, "quoting": rule, "strict": True}
-    rows: Iterator[list[str]] = csv.reader(lines, **options)
-    return rows
-
-
-class _BackslashRows:
-    """`csv` would drop every backslash, but Spark writes those outside quotes as they are."""
-
-    def __init__(self, lines: Iterator[str], header: TableHeader) -> None:
-        self._lines, self._separator = lines, header.separator
-        self._opening = re.compile(' *"' if header.is_spaced else '"')
-        self._unquoted = re.compile(f"{' *' * header.is_spaced}([^{re.escape(header.separator)}\r\n]*)")
-
-    def __iter__(self) -> "_BackslashRows":
-        return self
-
-    def __next__(self) -> list[str]:
-        line, position, cells = next(self._lines), 0, list[str]()
-        while True:
-            if opening := self._opening.match(line, position):
-                position, parts = opening.end(), []
-                while not (closing := _TO_CLOSING_QUOTE.match(line, position)):
-                    parts.append(line[position:])
-                    line, position = next(self._lines, ""), 0
-                    if not line:
-                        raise _csv_module().Error
-                cells.append(_ESCAPE.sub(r"\1", "".join([*parts, closing[1]])))
-                position = closing.end()
-            else:
-                cell = self._unquoted.match(line, position)
-                assert cell
-                cells.append(cell[1].replace('\\"', '"'))
-                position = cell.end()
-            if not line.startswith(self._separator, position):
-                if line[position:].strip("\r\n"):
-                    raise _csv_module().Error
-                return cells
-            position += 1
-
-
-def _choose_quoting(
-    lines: Sequence[str], header: TableHeader, may_be_unquoted: bool, is_first: bool, is_last: bool
-) -> Quoting | None:
-    """Tell the quoting from some lines below the header. None means that `doubled` fits them, but so may another.
-
-    `is_first` and `is_last` say whether the table's first row and its last are among them.
-    """
-    text = "".join(lines)
-    if '\\"' in text:
-        faults = _faults(lines, header, "backslash", is_last)
-        is_rivalled = may_be_unquoted and _faults(lines, header, "none", is_last) < faults
-        if faults < _faults(lines, header, "doubled", is_last) and not is_rivalled:
-            return "backslash"
-    if not may_be_unquoted:  # Lines with none of these read alike with `backslash`.
-        return "doubled" if "\\\\" in text or '\\"' in text or _DOUBLED.search(text) else None
-    separator = re.escape(header.separator)
-    start, end = rf"(?<![^{separator}\r\n]) *", rf"(?![^{separator}\r\n])"
-    if re.search(rf'{start}"[^"]*+(?:""[^"]*+)++"{end}', text):
-        return "doubled"
-    faults, unquoted_faults = (_faults(lines, header, quoting, is_last) for quoting in ("doubled", "none"))
-    if faults != unquoted_faults:
-        return "doubled" if faults < unquoted_faults else "none"
-    if is_first and _always_quotes_a_column(lines, header):
-        return "doubled"
-    has_bare_quote = not faults and '"' in re.sub(rf'{start}"[^"]*+("{end}|\Z)', "", text)  # No writer that quotes.
-    return "none" if has_bare_quote else None
-
-
-def _faults(lines: Sequence[str], header: TableHeader, quoting: Quoting, is_last: bool) -> int:
-    """Count the rows with wrong quotes or too few or too many cells. The last may go on below these lines."""
-    rows, verdicts = _split_rows(iter(lines), header, quoting), []
-    while True:
-        try:
-            cells = next(rows)
-            verdicts.append(any(map(str.strip, cells)) and not header.fits(cells))
-        except StopIteration:
-            return sum(verdicts if is_last else verdicts[:-1])
-        except _csv_module().Error:
-            verdicts.append(True)
-
-
-def _always_quotes_a_column(lines: Sequence[str], header: TableHeader) -> bool:
-    """Tell whether quotes enclose each cell of some column, as when a writer quotes all text."""
-    rows = [cells for cells in _split_rows(iter(lines), header, "none") if any(cells)]
-    quoted = ([len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells] for cells in rows)
-    return bool(rows) and any(map(all, zip(*quoted, strict=False)))
-
-
-def _reads_two_ways(lines: Sequence[str], cells: list[str], header: TableHeader) -> bool:
-    """Tell whether the lines that `doubled` makes one row of are as likely to be rows with no quoting."""
-    rows = [row for row in _split_rows(iter(lines), header, "none") if any(map(str.strip, row))]
-    if not all(map(header.fits, rows)) or not rows:
-        return False
-    if len(lines) > 1:  # Where a row starts with its number, so would the others.
-        return not rows[0][0].isdecimal() or all(re.search(r"\d", row[0]) for row in rows)
-    # A writer quotes a cell for a reason. Spreadsheets count a comma or a semicolon as one, even between tabs.
-    needless = (cell for cell, bare in zip(cells, rows[0], strict=False) if cell != bare)
-    return any(cell and cell == cell.strip() and not re.search('[,;"]', cell) for cell in needless)

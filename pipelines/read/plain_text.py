@@ -11,11 +11,12 @@ from typing import IO
 
 from formats.sniff import Content
 from pipelines.read.archives import open_source
-from pipelines.read.delimited import HEADER_LINES, Delimited, find_header, heads_a_table, names_any
+from pipelines.read.delimited import Delimited
 from pipelines.read.file_format import FileFormat, FileRank
 from pipelines.read.heads import Head, check_text, content_of, head_of
 from pipelines.read.jsonl import is_json
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record
+from pipelines.read.table_header import HEADER_LINES, find_header, heads_a_table, names_any
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 from schemas.stages import RecordCounts

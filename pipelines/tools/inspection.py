@@ -44,7 +44,7 @@ def summary_fields(snapshot: Snapshot) -> dict[str, Any]:
         "findings": manifest.provenance.findings,
         "tokenizer": manifest.tokenizer,
         "settings": manifest.settings,
-        "columns": {name: found for group in manifest.provenance.columns for name, found in group.types.items()},
+        "columns": manifest.column_types,
         "rejects": manifest.rejects and f"rejects/{manifest.rejects}",
         "url": snapshot.layout.root,
     }

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import UNSET
 
-from formats import storage
 from formats.dataset import Snapshot
 from formats.dataset.layout import Layout
 from formats.dataset.open import open_named_shard
@@ -50,8 +49,7 @@ def _run(task: OpenTask, context: TaskContext) -> Receipt:
     else:
         for path, name in inherited_files(manifest).items():
             check_file(source.url(path), name)
-            with storage.writer(layout.url(path)) as file:
-                storage.copy_to(source.url(path), file)
+            source.copy_to(layout, path)
     return Receipt(key=task.key, job=context.job.name, files=dict.fromkeys(paths))
 
 
