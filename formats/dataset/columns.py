@@ -13,7 +13,7 @@ import numpy as np
 
 from formats import storage
 from formats.dataset import tables
-from formats.dataset.layout import Layout, columns_path
+from formats.dataset.layout import Layout, column_table_path, columns_path
 from formats.documents import Int64
 from formats.hashes import damaged_file, hash_bytes, read_checked
 from formats.shard.reader import Shard
@@ -154,9 +154,9 @@ def write_groups(layout: Layout, parts: Sequence[ColumnFiles]) -> tuple[ColumnGr
 
 
 def write_file_table(layout: Layout, hashes: Iterable[str | None]) -> str:
-    return layout.put_table(
-        tables.encode({"hash": b"".join(bytes.fromhex(name) if name else _NO_FILE for name in hashes)})
-    )
+    data = tables.encode({"hash": b"".join(bytes.fromhex(name) if name else _NO_FILE for name in hashes)})
+    storage.write(layout.url(column_table_path(table := hash_bytes(data))), data)
+    return table
 
 
 def decode_file_table(data: bytes) -> list[str | None]:

@@ -39,6 +39,11 @@ def columns_path(name: str) -> str:
     return f"columns/{name}.parquet"
 
 
+def column_table_path(name: str) -> str:
+    """Name a table of column files. In `tables/`, the gc of a release that knows no columns would remove it."""
+    return f"columns/{name}.table"
+
+
 def hash_in(path: str) -> str | None:
     """Give the hash of a file's bytes, where its path is named by it."""
     folder, _, name = path.partition("/")

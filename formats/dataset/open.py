@@ -12,7 +12,7 @@ from msgspec import UNSET
 
 from formats.dataset.columns import LOST_COLUMNS, DocumentColumns, decode_file_table, document_schema
 from formats.dataset.drops import decode_drop_table
-from formats.dataset.layout import Layout
+from formats.dataset.layout import Layout, column_table_path
 from formats.dataset.manifest import RESTORE_VERSION, explain_absence, parse_location, read_manifest
 from formats.dataset.tables import ShardTable, SourceTable
 from formats.documents import Documents, Ids, Int64, offsets_of
@@ -94,9 +94,10 @@ class Snapshot:
         return dict([*shards, (None, len(self.drop_lists))])
 
     def files_of(self, group: ColumnGroup) -> list[str | None]:
-        hashes = read_table(self.layout, group.table, decode_file_table, LOST_COLUMNS)
+        url = self.layout.url(column_table_path(group.table))
+        hashes = _decoded(url, group.table, decode_file_table, LOST_COLUMNS)
         if len(hashes) != sum(self.part_counts.values()):
-            raise damaged_file(self.layout.table(group.table), "it lists the files of other shards", LOST_COLUMNS)
+            raise damaged_file(url, "it lists the files of other shards", LOST_COLUMNS)
         return hashes
 
     def shard_rows(self, split: str) -> Iterator[ShardRows]:
@@ -159,8 +160,11 @@ class Snapshot:
             yield shard, start, stop
 
 
-def read_table(layout: Layout, name: str, decode: Callable[[bytes], T], remedy: str = REPACK) -> T:
-    url = layout.table(name)
+def read_table(layout: Layout, name: str, decode: Callable[[bytes], T]) -> T:
+    return _decoded(layout.table(name), name, decode, REPACK)
+
+
+def _decoded(url: str, name: str, decode: Callable[[bytes], T], remedy: str) -> T:
     try:
         return decode(read_checked(url, name, remedy))
     except ValueError as error:

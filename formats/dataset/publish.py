@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import msgspec
 from msgspec import UNSET
@@ -26,10 +27,15 @@ from schemas.reporter import Progress, Reporter
 
 _CARD, _CARD_MARK = "README.md", "<!-- Written by `tokenmill export --to tokenmill`. -->"
 _LISTED_SOURCES = 100
+_WITHHELD = "..."
+# SQL's texts and comments. A quoted name is matched so that a quote within it starts no text.
+_SQL_TEXT = re.compile(
+    r"""("[^"]*")|\b[eE]'(?:\\.|[^'\\])*'|(?:'[^']*')+|(\$\w*\$).*?\2|--[^\n]*|/\*.*?\*/""", re.DOTALL
+)
 
 
 def publish(snapshot: Snapshot, output: str, overwrite: bool, reporter: Reporter) -> list[str]:
-    """Write the copy, and return its manifest and its card. Its id differs only where drops had text."""
+    """Write the copy, and return its manifest and its card. Its id differs only where text is left out."""
     check_not_a_version(output)
     source, layout, manifest = snapshot.layout, Layout(urls.normalize(output)), snapshot.manifest
     _clear(layout, source, overwrite)
@@ -53,6 +59,7 @@ def publish(snapshot: Snapshot, output: str, overwrite: bool, reporter: Reporter
     if manifest.drops is not UNSET:
         drops = msgspec.structs.replace(manifest.drops, table=layout.put_table(encode_drop_table(lists)))
         manifest = msgspec.structs.replace(manifest, drops=drops)
+    manifest = msgspec.structs.replace(manifest, settings=_without_named_text(manifest.settings))
     manifest = with_provenance(
         with_id(manifest), sequence=1, columns=write_groups(layout, [*columns, *[()] * len(lists)])
     )
@@ -91,6 +98,26 @@ def _without_text(source: Layout, layout: Layout, listed: DropList) -> DropList:
     with DropWriter(layout) as writer:
         writer.add([without_text(drop) for _, drop in read_drops(source, listed)])
         return msgspec.structs.replace(listed, hash=writer.finish())
+
+
+def _without_named_text(settings: dict[str, Any]) -> dict[str, Any]:
+    """Withhold the texts by which conditions name what goes, as in `author != "A. Name"`."""
+
+    def withheld(condition: dict[str, Any]) -> dict[str, Any]:
+        values = condition["value"] if isinstance(condition["value"], list) else [condition["value"]]
+        names_text = condition["operator"].startswith(("!", "not")) and any(isinstance(value, str) for value in values)
+        return condition | {"value": _WITHHELD} if names_text else condition
+
+    public = dict(settings)
+    if "where" in settings:
+        public["where"] = list(map(withheld, settings["where"]))
+    if "select" in settings:
+        public["select"] = [
+            _SQL_TEXT.sub(lambda match: match[1] or f"'{_WITHHELD}'", sql) for sql in settings["select"]
+        ]
+    if "curation" in settings:
+        public["curation"] = list(map(_without_named_text, settings["curation"]))
+    return public
 
 
 def _card(snapshot: Snapshot) -> str:

@@ -42,6 +42,8 @@ class Join(Curator):
             pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read(),
             settings.get("updated", ()),
         )
+        self._names = [name for name in self._rows.column_names if name not in ("file", "line", "tokens")]
+        self._may_lose = settings.get("may_lose", False)
         self._files = self._rows["file"].unique()
         keys = self._keys(self._rows["file"], self._rows["line"])
         self._order = np.argsort(keys)
@@ -75,8 +77,10 @@ class Join(Curator):
         places = np.minimum(np.searchsorted(self._sorted_keys, keys), len(self._order) - 1)
         is_named = self._sorted_keys[places] == keys
         batch.counts["joined"] += int(is_named.sum())
+        if "tokens" in self._rows.column_names:
+            is_named &= self._is_unchanged(batch, self._order[places], is_named)
         rows = self._rows.take(pa.array(self._order[places], mask=~is_named))
-        for name in rows.column_names[2:]:
+        for name in self._names:
             values = rows[name]
             if name in self._updated:
                 both = ColumnWriter()
@@ -98,6 +102,16 @@ class Join(Curator):
             else []
         )
 
+    def _is_unchanged(self, batch: "Batch", places: Any, is_named: Any) -> Any:
+        """Rows that are carried over have their document's length. Another length shows another record in its line."""
+        is_unchanged = self._rows["tokens"].take(places).to_numpy() == batch.lengths
+        if len(changed := (is_named & ~is_unchanged).nonzero()[0]) and not self._may_lose:
+            raise InputError(
+                f"{batch.place(int(changed[0]))} is not the document that got the columns {', '.join(self._names)}. "
+                "Give another --output, or --overwrite to leave them null where a document has changed."
+            )
+        return is_unchanged
+
     def _keys(self, files: Any, lines: Any) -> Any:
         import numpy as np
         import pyarrow.compute as pc
@@ -106,7 +120,7 @@ class Join(Curator):
 
 
 def plan_join(rows: Any, /, **options: Any) -> Plan:
-    """Plan the join of an Arrow table that begins with `file` and `line`."""
+    """Plan the join of an Arrow table that has `file` and `line`, and `tokens` if its rows are carried over."""
     import pyarrow.parquet
 
     data = io.BytesIO()

@@ -1,5 +1,6 @@
 """Put a job together: its curators, the columns that it carries over from the version it replaces, and its files."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from formats.dataset.layout import Layout
 from formats.hashes import hash_bytes, hash_json
 from pipelines.curate.curator import Context
 from pipelines.curate.curators import Curation, PackConfig, chosen_curators
+from pipelines.curate.dedup import Duplicates
 from pipelines.curate.filters import Measure
 from pipelines.curate.join import Join, plan_join
 from pipelines.job.packing.replacing import KnownSource, check_replaces, is_rerun, known_sources
@@ -48,6 +50,8 @@ class JobDraft:
         """Refuse to replace another dataset. Return the current version, whose added columns a rerun keeps."""
         final, tokenizer = self._settings().applied_to(settings), self.curation.context.tokenizer.info
         current = check_replaces(self._layout, final, tokenizer, sources, self._overwrite)
+        if current and self._source is None:
+            _check_no_copy_returns(self._layout, current, final)
         if current and is_rerun(current, final):
             if missing := sorted({*current.provenance.measures} - self._measures):
                 flags = msgspec.convert({"measures": missing}, Measure.Flags)
@@ -100,8 +104,23 @@ class JobDraft:
                 f"{some(changed)} changed, so {self._layout.root}'s columns {', '.join(self._carried)} may no "
                 "longer fit its lines. Give another --output, or --overwrite to leave them null there."
             )
-        names = ["file", "line", *self._carried]
+        names = ["file", "line", "tokens", *self._carried]
         rows = pa.concat_tables(Dataset(current, split).columns(*names) for split in current.manifest.splits)
         rows = rows.filter(pc.invert(pc.is_in(rows["file"], pa.array(changed, pa.string()))))
         if len(rows):
-            self.curation.add(Join, plan_join(rows), 0)
+            self.curation.add(Join, plan_join(rows, may_lose=self._overwrite), 0)
+
+
+def _check_no_copy_returns(layout: Layout, current: Manifest, settings: dict[str, Any]) -> None:
+    """A pack never tokenizes a blocked page, so the copies that were dropped as its duplicates would come back."""
+
+    def block_lists(of: dict[str, Any]) -> list[Any]:
+        return [curation["blocked_domains"] for curation in of.get("curation", []) if "blocked_domains" in curation]
+
+    has_new_list = any(listed not in block_lists(current.settings) for listed in block_lists(settings))
+    if has_new_list and not current.records.dropped_by.keys().isdisjoint(Duplicates.reasons):
+        raise SettingsError(
+            f"{layout.root} is deduplicated, and packing it again would bring back the copies of each page that "
+            f"--block-domains now removes. To take pages down, run `tokenmill curate {shlex.quote(layout.root)} "
+            "--block-domains FILE --output URL`. To filter the raw files anew, give another --output."
+        )

@@ -11,7 +11,7 @@ from msgspec import UNSET
 
 from formats import storage
 from formats.dataset import Snapshot
-from formats.dataset.layout import OWN_FILE, SIGNATURE_KINDS, Layout, columns_path, signatures_path
+from formats.dataset.layout import OWN_FILE, SIGNATURE_KINDS, Layout, column_table_path, columns_path, signatures_path
 from formats.dataset.manifest import explain_absence, read_manifest
 from formats.storage import FileInfo
 from formats.tokenizer.tokenizer import stored_paths
@@ -153,7 +153,7 @@ def _named_by(layout: Layout, manifest: Manifest) -> Iterator[str]:
             yield layout.shard(name)
             yield from (layout.url(signatures_path(name, kind)) for kind in SIGNATURE_KINDS)
     for group in manifest.provenance.columns:
-        yield layout.table(group.table)
+        yield layout.url(column_table_path(group.table))
         yield from (layout.url(columns_path(name)) for name in snapshot.files_of(group) if name)
     if manifest.drops is not UNSET:
         yield layout.table(manifest.drops.table)

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import tokenmill
 from tests.release import program
 from tests.support.files import ROOT, TOKENIZER, jsonl, put, stories
 
@@ -62,3 +63,9 @@ def test_a_program_of_the_release_gives_its_results_and_goes_on_from_its_files(t
         released["go_on"]["append"]["tasks"] = {"run": 4, "reused": 0}
         released["go_on"]["resume"]["tasks"] = {"run": 3, "reused": 0}
     assert_holds(released["go_on"], program.go_on())
+
+    with_columns = shutil.copytree(ROOT / "tests/golden/columns", tmp_path / "columns")
+    gc = [sys.executable, "-m", "pipelines", "gc", with_columns, "--grace", "0", "--yes"]
+    subprocess.run(gc, env=env, check=True)
+    assert sorted(os.listdir(with_columns / "columns")) == sorted(os.listdir(ROOT / "tests/golden/columns/columns"))
+    assert release == RELEASES[0] or "label" in tokenmill.verify(with_columns).columns  # That one knows no drops.

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import UNSET
 
 from formats.dataset import Snapshot
-from formats.dataset.layout import Layout
+from formats.dataset.layout import Layout, column_table_path
 from formats.dataset.open import open_named_shard
 from formats.hashes import check_file, hash_json
 from formats.shard.reader import Shard
@@ -44,7 +44,7 @@ def _run(task: OpenTask, context: TaskContext) -> Receipt:
     if source.root == layout.root:  # The receipt names the tables that later stages read, so that gc spares them.
         tables = [manifest.sources, *(split.table for split in manifest.splits.values())]
         tables += [] if manifest.drops is UNSET else [manifest.drops.table]
-        tables += [group.table for group in manifest.provenance.columns]
+        paths += [column_table_path(group.table) for group in manifest.provenance.columns]
         paths += [f"tables/{name}" for name in tables]
     else:
         for path, name in inherited_files(manifest).items():

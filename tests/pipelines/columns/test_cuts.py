@@ -251,6 +251,14 @@ def test_a_takedown_in_place_names_the_command_that_removes_the_text(site, tmp_p
     assert tokenmill.verify(raw).documents == 2
 
 
+def test_packing_again_with_a_list_cannot_bring_a_dropped_copy_back(site, tmp_path):
+    source, listed = site
+    raw = packed(source, tmp_path / "raw", keep_field="url", dedup="near")
+    pack(source, raw, "--dedup", "near", "--block-domains", listed, "--overwrite").refused(f"tokenmill curate {raw}")
+    for _ in range(2):
+        assert pack(source, tmp_path / "new", "--dedup", "near", "--block-domains", listed).ok
+
+
 def test_a_pack_never_stores_a_blocked_page(tmp_path):
     records = [{"text": "zq marker", "URL": "https://acme.example/", "title": "zq marker"}, {"text": "a book"}]
     source, listed = put(tmp_path / "a.jsonl", records), put(tmp_path / "list", b"acme.example")

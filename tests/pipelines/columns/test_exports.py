@@ -112,3 +112,16 @@ def test_a_copy_to_publish_has_one_version_a_card_and_no_dropped_text_or_path(tm
     assert tokenmill.gc(public, keep=1, grace=0).files == {}
     for taken in (tmp_path / "out", public):
         command("export", public, "--to", "tokenmill", "--output", taken, "--overwrite").refused("another --output")
+
+
+def test_a_copy_to_publish_does_not_name_what_its_conditions_removed(tmp_path):
+    source = put(tmp_path / "a.jsonl", [{"text": "t", "who": who, "n": 2} for who in ("a", "zq1", "zq2", "zq'3")])
+    raw = packed(source, tmp_path / "raw", keep_field="*", where=["who != zq1", "n >= 1"])
+    tokenmill.curate(
+        raw, output=tmp_path / "cut", where="who not in [zq2]", select="who != 'zq''3' AND who != $$zq4$$ AND n < 9"
+    )
+    tokenmill.export(tmp_path / "cut", to="tokenmill", output=tmp_path / "public")
+    assert "zq" not in (tmp_path / "public/README.md").read_text() + (tmp_path / "public/manifest.json").read_text()
+    settings = tokenmill.verify(tmp_path / "public").settings
+    assert [condition["value"] for condition in settings["where"]] == ["...", 1]
+    assert settings["curation"][0]["select"] == ["who != '...' AND who != '...' AND n < 9"]

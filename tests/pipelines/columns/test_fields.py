@@ -173,6 +173,16 @@ def test_an_append_goes_on_with_every_column_and_gc_keeps_them(tmp_path):
     assert "url" not in tokenmill.inspect(out).columns
 
 
+def test_a_file_that_changes_and_keeps_its_size_gets_no_label_of_another_record(tmp_path):
+    texts = ["one", "two words here", "three"]
+    source = put(tmp_path / "a.jsonl", texts)
+    out = packed(source, tmp_path / "out")
+    tokenmill.annotate(out, join=put(tmp_path / "j.jsonl", [{"file": "a.jsonl", "line": 1, "label": "one"}]))
+    put(source, [texts[1], texts[0], texts[2]])
+    pack(source, out).refused("a.jsonl, line 1", "label", "--overwrite")
+    assert column(packed(source, out, overwrite=True), "label") == [None] * 3
+
+
 def test_curation_carries_the_columns_to_documents_and_drops(tmp_path):
     records = pages()
     source = as_parquet(tmp_path / "a.parquet", records + records[:10])
@@ -189,7 +199,7 @@ def test_a_damaged_column_file_is_named_and_costs_no_tokens(tmp_path, damage):
     source = as_parquet(tmp_path / "a.parquet", pages())
     out = packed(source, tmp_path / "out", keep_field="url", shard_size="8kB")
     before, urls = texts_of(out), column(out, "url")
-    damage(victim := min(out.glob("columns/*")))
+    damage(victim := min(out.glob("columns/*.parquet")))
     for arguments in (
         ["verify"],
         ["query", "SELECT max(url) FROM documents"],
