@@ -138,7 +138,8 @@ PACKAGES_compat = -e '.[all]' 'tokenizers<1' transformers==5.27.1 pytest hypothe
 BARE_compat = trl==1.20.0
 PACKAGES_datasets = datasets transformers==5.27.1 jinja2
 PACKAGES_gigatoken = gigatoken
-PACKAGES_datatrove = datatrove==0.10.1 'tokenizers<1' orjson regex fasteners spacy nltk 'xxhash<4' gaoya==0.2.2
+PACKAGES_datatrove = datatrove==0.10.1 'tokenizers<1' orjson regex fasteners spacy nltk 'xxhash<4' gaoya==0.2.2 \
+	warcio faust-cchardet python-magic trafilatura lxml_html_clean fasttext-community
 PACKAGES_litdata = torch numpy lightning-utilities boto3 requests tifffile obstore
 BARE_litdata = litdata==0.2.76
 PACKAGES_peers = torch megatron-core==0.16.1 datatrove==0.10.1 'tokenizers<1' transformers==5.27.1 datasets jq \
