@@ -1,0 +1,1 @@
+"""From a web page's bytes to its main text."""
