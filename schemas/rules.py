@@ -49,3 +49,37 @@ RULES = (
     Rule("fineweb:max-line-breaks", 0.3),
 )
 SHORT_LINE = Rule("fineweb:short-line-length", 30)  # No rule of its own: it says which lines are short.
+
+# `quality/c4.py` gives its measures in this order. They are of the lines that the edits leave.
+C4_RULES = (
+    Rule("c4:max-lorem-ipsum", 0),
+    Rule("c4:max-curly-brackets", 0),
+    Rule("c4:min-sentences", 5),
+)
+# These drop no document: they say which lines and marks are removed from it. 0 switches one off, as None does.
+C4_EDITS = (
+    Rule("c4:fewest-line-words", 3),
+    Rule("c4:longest-word", 1000),
+    Rule("c4:remove-citations", 1),
+    Rule("c4:remove-javascript-lines", 1),
+    Rule("c4:remove-policy-lines", 1),
+    Rule("c4:remove-unpunctuated-lines", 0),  # C4 itself removes them, and FineWeb does not.
+)
+
+# `quality/code.py` gives its measures in this order. The rules that name a kind of file come first, as better reasons.
+CODE_RULES = (
+    Rule("code:max-lock-file", 0),
+    Rule("code:max-generated-notice", 0),
+    Rule("code:max-xml-declaration", 0),
+    Rule("code:max-data-length", 5000),
+    Rule("code:max-unreadable", 0.01),
+    Rule("code:max-encoded-run", 1024),
+    Rule("code:max-encoded", 0.5),
+    Rule("code:max-line-count", 100_000),
+    Rule("code:max-longest-line", 1000),
+    Rule("code:max-mean-line", 100),
+    Rule("code:max-hex-literals", 0.4),
+    Rule("code:max-digits", 0.2),
+    Rule("code:min-letters", 0.25),
+    Rule("code:max-long-string-words", 0.4),
+)
