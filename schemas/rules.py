@@ -79,7 +79,7 @@ CODE_RULES = (
     Rule("code:max-longest-line", 1000),
     Rule("code:max-mean-line", 100),
     Rule("code:max-hex-literals", 0.4),
-    Rule("code:max-digits", 0.2),
+    Rule("code:max-digits", 0.3),  # OpenCoder has 0.2, which drops headers of constants.
     Rule("code:min-letters", 0.25),
     Rule("code:max-long-string-words", 0.4),
 )
