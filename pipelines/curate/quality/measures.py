@@ -1,5 +1,6 @@
 """The measures of the quality rules: Gopher's (Rae et al. 2021, appendix A) and FineWeb's (Penedo et al. 2024)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,13 @@ def span_hashes(running: Hashes, spans: Spans) -> Hashes:
     """Hash spans in constant time each, from the text's running hash."""
     hashes = np.empty(len(spans), np.uint64)
     for span in range(len(spans)):
-        start, stop = spans[span, 0], spans[span, 1]
-        hashes[span] = mixed(running[stop] - running[start] * _power(np.uint64(stop - start)))
+        hashes[span] = span_hash(running, spans[span, 0], spans[span, 1])
     return hashes
+
+
+@helper
+def span_hash(running: Hashes, start: Any, stop: Any) -> Any:
+    return mixed(running[stop] - running[start] * _power(np.uint64(stop - start)))
 
 
 @helper
@@ -50,15 +55,17 @@ def count_repeats(firsts: Codes, spans: Spans, counted: Mask) -> tuple[int, int]
     return count, characters
 
 
-_STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
+ENGLISH_STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
 _HASH_SIGN, _BULLET = map(ord, "#\u2022")
 
 
-def stop_word_hashes() -> Hashes:
-    edges = np.cumsum([0, *map(len, _STOP_WORDS)], dtype=np.uint32)
-    data = np.frombuffer(bytearray("".join(_STOP_WORDS), "ascii"), np.uint8)
+def hashes_of(words: Sequence[str]) -> Hashes:
+    """Hash words as `span_hashes` does where a text has them."""
+    data = np.frombuffer(bytearray("\0".join(words), "utf-8", "replace"), np.uint8)
     text = decode(data, character_classes(), room_for(len(data)))
-    return span_hashes(text.running, np.stack([edges[:-1], edges[1:]], axis=1))
+    edges = np.cumsum([0, *(len(word) + 1 for word in words)])
+    spans = np.stack([edges[:-1], edges[1:] - 1], axis=1).clip(max=len(text.codes))  # Decoding drops the CR of CR LF.
+    return span_hashes(text.running, spans.astype(np.uint32))
 
 
 @kernel

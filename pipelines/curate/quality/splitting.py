@@ -21,7 +21,7 @@ from pipelines.curate.text.characters import (
 
 DOT, HYPHEN, ELLIPSIS = map(ord, ".-\u2026")
 _PLUS, _COMMA, _PERCENT, _SLASH, _COLON = map(ord, "+,%/:")
-_APOSTROPHES, _SMALL_S = tuple(map(ord, "'\u2019")), ord("s")
+APOSTROPHES, _SMALL_S = tuple(map(ord, "'\u2019")), ord("s")
 _ONLY_IN_FRONT = tuple(map(ord, "%=\u00a7"))
 _DASHES = tuple(map(ord, "-~\u2013\u2014"))
 _BEFORE_A_LETTER = tuple(map(ord, ":<>=/"))
@@ -100,7 +100,7 @@ def _suffix_size(codes: Codes, kinds: Classes, start: int, stop: int) -> int:
         return 0
     if code == DOT:
         return _final_dots(codes, kinds, start, stop)
-    if code == _SMALL_S and codes[stop - 2] in _APOSTROPHES:
+    if code == _SMALL_S and codes[stop - 2] in APOSTROPHES:
         return 2
     is_unit = code in (_PLUS, _PERCENT) or kind & CURRENCY != 0
     return 1 if is_unit and kinds[stop - 2] & DIGIT else 0
