@@ -14,10 +14,10 @@ from formats.dataset import Dataset, Snapshot
 from pipelines.curate.batch import Batch
 from pipelines.curate.benchmark_items import read_benchmarks
 from pipelines.curate.decontaminate import Decontaminate
-from pipelines.curate.filters import thresholds_of
 from pipelines.curate.quality.rules import PASSED, QualityFilters
 from pipelines.curate.signatures import minhashes
 from pipelines.curate.text.reading import Reading, TextReader
+from pipelines.curate.thresholds import thresholds_of
 from schemas.rules import RULES
 
 Step = Callable[[Reading], object]

@@ -124,7 +124,7 @@ def drops(url: Location, *, reason: str | None = None) -> Iterator[Drop]:
 
 
 def why(url: Location, record: str) -> WhyResult:
-    """Tell what became of the `record` at FILE:LINE."""
+    """Tell what became of the `record` at FILE:LINE, or of the page that has it as its URL."""
     from pipelines.tools.fates import why
 
     return why(Snapshot.open(url), record)

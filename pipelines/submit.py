@@ -17,6 +17,7 @@ from pipelines.execute.launch import JobRequest, launch
 from pipelines.execute.runners import choose_runner
 from pipelines.job.prepare import prepare_annotate, prepare_curate, prepare_import, prepare_pack
 from pipelines.read.inputs import find_sources
+from pipelines.read.pages import has_pages
 from pipelines.read.token_files import find_token_files
 from pipelines.tools import inspection
 from schemas.errors import SettingsError, require_extra
@@ -29,6 +30,7 @@ from schemas.stages import CommitReceipt
 AnyJobConfig = PackConfig | ImportConfig | CurateConfig | AnnotateConfig
 
 _COMMANDS = {PackConfig: "pack", ImportConfig: "import", CurateConfig: "curate", AnnotateConfig: "annotate"}
+_PAGE_COST = 4  # A byte of web pages counts as so many of text, in choosing how many processes to start.
 
 
 class _FoundWork(NamedTuple):
@@ -115,7 +117,7 @@ def _find_files(config: PackConfig | ImportConfig, reporter: Reporter) -> _Found
     request = JobRequest(
         preparer=prepare_import if isinstance(config, ImportConfig) else prepare_pack,
         arguments=(config, inputs.sources),
-        input_bytes=sum(source.size for source in inputs.sources),
+        input_bytes=sum(source.size for source in inputs.sources) * (_PAGE_COST if has_pages(inputs.sources) else 1),
         cores=config.workers or available_cores(),
         overlaps=not has_maps and not all(map(urls.is_local, locations)),
     )

@@ -10,6 +10,8 @@ from schemas.stages import ShardEntry
 from schemas.stored import Frozen
 
 Dedup = Literal["exact", "near"]
+# What a curator is given: a pack's raw records one by one, batches of its texts before tokenizing, or those of a shard.
+WorksOn = Literal["records", "texts", "documents"]
 
 
 class BenchmarkInfo(Frozen, frozen=True, kw_only=True):
@@ -29,7 +31,7 @@ class PlannedCurator(Frozen, frozen=True, kw_only=True):
     data: Hash | None
     reads_text: bool
     reads_columns: bool
-    on_records: bool
+    works_on: WorksOn
     is_private: bool
     origin: ColumnOrigin
 

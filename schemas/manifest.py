@@ -166,12 +166,14 @@ class StoredDrop(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """`line` counts from the first of its list. `opening` has the document's first ids.
 
     `measure` is what a rule found, or for a near duplicate the share of its signature that agrees with its twin's.
+    `threshold` is the one that it failed, where that depends on its language.
     """
 
     line: int
     reason: str
     tokens: int = 0
     measure: float | None = None
+    threshold: float | None = None
     twin: Counterpart | None = None
     item: Counterpart | None = None
     opening: list[int] = []

@@ -9,7 +9,7 @@ from schemas.conditions import parse_condition
 from schemas.errors import SettingsError
 from schemas.manifest import Kind, TrainOn
 from schemas.settings import Config, Natural, Positive, Share, Size, about
-from schemas.sources import Quoting, ReadAs, ReadingOptions
+from schemas.sources import Extractor, Quoting, ReadAs, ReadingOptions
 
 WorkersFlag = Annotated[Positive | None, about("Cores to use on the local runner. Default: all.")]
 OverwriteFlag = Annotated[bool, about("Replace a dataset that has other settings or other sources.")]
@@ -82,6 +82,10 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
     ]
     kind: Annotated[Kind, about("What a record holds.")] = "text"
     text_field: Annotated[str, about("The field with the text; a dotted path reaches a nested one.")] = "text"
+    html_field: Annotated[str | None, about("The field with a web page, whose main text is packed.")] = None
+    extract: Annotated[
+        Extractor, about("For web pages: find the main text with resiliparse, or 10 times slower with trafilatura.")
+    ] = "fast"
     input_field: Annotated[
         tuple[str, ...],
         about(
@@ -154,6 +158,8 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
             )
         if self.kind == "text" and (self.input_field or self.target_field or self.ignore_field):
             raise SettingsError("--input-field, --target-field and --ignore-field need --kind pairs or --kind chat.")
+        if self.kind != "text" and (self.html_field or self.extract != "fast"):
+            raise SettingsError(f"--html-field and --extract are for web pages. Leave out --kind {self.kind}.")
         if self.messages_field and (self.input_field or self.target_field):
             raise SettingsError(
                 "--messages-field names the whole conversation. Leave out --input-field and --target-field, or it."
@@ -161,6 +167,10 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
         self.template_variables()
         for condition in self.where:
             parse_condition(condition)
+
+    @property
+    def reading(self) -> ReadingOptions:
+        return msgspec.structs.replace(super().reading, extract=self.extract, html_field=self.html_field or "")
 
     def template_variables(self) -> dict[str, Any]:
         return dict(sorted(dict(map(_template_variable, self.template_vars)).items()))

@@ -143,6 +143,16 @@ class RoundTrip(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     document: str | None = None
 
 
+class PageExample(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """The start of a page's HTML and of the text that is made of it, and the `reason` for which it would go."""
+
+    place: str
+    url: str | None = None
+    before: str
+    after: str
+    reason: str | None = None
+
+
 class CheckResult(Result, frozen=True, kw_only=True):
     """`dropped_by` projects, for each reason, the records that would go. Duplicates are not among them."""
 
@@ -152,6 +162,7 @@ class CheckResult(Result, frozen=True, kw_only=True):
     sampled_records: int
     fields: list[str]
     example: RoundTrip
+    pages: list[PageExample] = []
     unknown_rate: float
     lost_share: float
     dropped_characters: str
@@ -200,10 +211,16 @@ class Drop(Result, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class WhyResult(Result, frozen=True, kw_only=True, omit_defaults=True):
-    """A record's fate, with its `split` and `document` or the fields of its `Drop`. The texts are excerpts."""
+    """A record's fate, with its `split` and `document` or the fields of its `Drop`. The texts are excerpts.
+
+    Where it was found by its `url`, `others` are further records that have the same.
+    """
 
     file: str
     line: int
+    url: str | None = None
+    language: str | None = None
+    others: list[RecordPlace] = []
     fate: Literal["kept", "empty", "rejected", "dropped"]
     split: str | None = None
     document: int | None = None

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-FilterName = Literal["gopher", "repetition", "fineweb"]
+FilterName = Literal["gopher", "repetition", "c4", "fineweb", "code"]
 # For each rule of the chosen filters, its threshold, or None where it is switched off.
 Thresholds = dict[str, float | None]
 
@@ -83,3 +83,7 @@ CODE_RULES = (
     Rule("code:min-letters", 0.25),
     Rule("code:max-long-string-words", 0.4),
 )
+
+# In the order in which a document meets them, which for web pages is that of FineWeb's recipe.
+_FINEWEB = [rule.name for rule in RULES].index("fineweb:min-sentence-lines")
+DROPPING_RULES = (*RULES[:_FINEWEB], *C4_RULES, *RULES[_FINEWEB:], *CODE_RULES)

@@ -12,6 +12,7 @@ TokenFile = dict[str, Any]
 
 Quoting = Literal["doubled", "backslash", "none"]
 ReadAs = Literal["table", "text"]
+Extractor = Literal["fast", "precise"]
 # The fields that all of a file's records have from its partition, as text or null.
 PartitionFields = tuple[tuple[str, str | None], ...]
 
@@ -32,6 +33,8 @@ class ReadingOptions(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     quoting: Quoting | None = None
     records_key: str | None = None
     read_as: ReadAs | None = None
+    extract: Extractor = "fast"
+    html_field: str = ""
 
 
 DEFAULT_READING = ReadingOptions()
@@ -79,7 +82,7 @@ class Source(Frozen, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Piece(Frozen, frozen=True, kw_only=True, omit_defaults=True):
-    """A source, or its part from `start` to `stop`: bytes of JSONL, row groups of Parquet, or a token file's unit.
+    """A source, or its part from `start` to `stop`: bytes, row groups of Parquet, or a token file's unit.
 
     `size` is the part's share of the stored bytes.
     """

@@ -7,7 +7,7 @@ import msgspec
 from schemas.conditions import Condition
 from schemas.job import Job, Receipt, Task
 from schemas.manifest import ColumnFiles, FindingKind, Hash, Kind, SplitName, TokenizerInfo, TrainOn
-from schemas.sources import Piece
+from schemas.sources import Extractor, Piece
 from schemas.stored import Frozen
 
 
@@ -37,6 +37,8 @@ class DatasetRecipe(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     parse_special_tokens: bool = False
     where: tuple[Condition, ...] = ()
     maps: tuple[MapFunction, ...] = ()
+    extract: Extractor = "fast"
+    html_field: str = ""
 
 
 class PackSettings(Frozen, frozen=True, kw_only=True):

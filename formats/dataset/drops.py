@@ -14,8 +14,10 @@ from formats.dataset import tables
 from formats.dataset.columns import Columns, ColumnWriter, rows_of, write_columns
 from formats.dataset.layout import Layout
 from formats.documents import Int64
-from formats.hashes import damaged_file, read_checked
-from schemas.manifest import ColumnFiles, DropList, StoredDrop
+from formats.hashes import check_file, damaged_file, read_checked
+from schemas.manifest import ColumnFiles, DropList, Manifest, StoredDrop
+from schemas.stages import Reject
+from schemas.stored import load
 
 _DECODER = msgspec.json.Decoder(StoredDrop)
 
@@ -72,6 +74,13 @@ def read_drops(layout: Layout, listed: DropList) -> Iterator[tuple[int, StoredDr
         if not 0 <= drop.line < listed.lines:
             raise damaged_file(url, "it names a line that it does not cover")
         yield listed.first_line + drop.line, drop
+
+
+def read_rejects(layout: Layout, manifest: Manifest) -> Iterator[Reject]:
+    if manifest.rejects:
+        url = layout.rejects(manifest.rejects)
+        with contextlib.closing(storage.reader(url, check_file(url, manifest.rejects))) as entries:
+            yield from (load(entry, Reject) for entry in entries)
 
 
 def encode_drop_table(lists: Iterable[DropList]) -> bytes:

@@ -146,7 +146,9 @@ def drops(
 @app.command()
 def why(
     url: Url,
-    record: Annotated[str, typer.Argument(metavar="FILE:LINE", help="A source file, and a line or row of it from 1.")],
+    record: Annotated[
+        str, typer.Argument(metavar="FILE:LINE", help="A source file and a line or row of it from 1, or a page's URL.")
+    ],
     as_json: AsJson = False,
 ) -> None:
     """Tell what became of one record, with its twin or the benchmark item that it quotes."""

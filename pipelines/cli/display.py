@@ -19,6 +19,7 @@ from schemas.results import (
     GcResult,
     InspectResult,
     PackResult,
+    PageExample,
     RecordPlace,
     ShowResult,
     WhyResult,
@@ -66,7 +67,13 @@ def checked(result: CheckResult) -> str:
         ("projected storage", format_size(projected.bytes)),
         ("projected time", f"{format_duration(projected.seconds)} on {plural(projected.cores, 'core')}"),
     ]
-    return "\n\n".join([table(rows), *(visible(f"warning: {warning}") for warning in result.warnings)])
+    parts = [*map(_page, result.pages), table(rows)]
+    return "\n\n".join([*parts, *(visible(f"warning: {warning}") for warning in result.warnings)])
+
+
+def _page(page: PageExample) -> str:
+    fate = f"dropped: {page.reason}" if page.reason else "kept"
+    return table([("page", page.url or page.place), ("before", page.before), ("after", page.after), ("fate", fate)])
 
 
 def inspected(result: InspectResult) -> str:
@@ -156,10 +163,11 @@ def _overview(summary: DatasetSummary) -> TableRows:
 
 def _projected_drops(result: CheckResult) -> TableRows:
     records = result.projected.documents + sum(result.dropped_by.values())
-    return [
-        (f"drops by {reason}", f"{count / records:.1%}, about {plural(count, 'record')}")
-        for reason, count in result.dropped_by.items()
-    ]
+    rows, left = [], records
+    for reason, count in result.dropped_by.items():
+        left -= count
+        rows.append((f"drops by {reason}", f"{count / records:.1%}, about {plural(count, 'record')}, leaving {left:,}"))
+    return rows
 
 
 def _sources(result: InspectResult) -> str:
@@ -262,6 +270,7 @@ def drop_line(drop: Drop) -> str:
 
 def fate(result: WhyResult) -> str:
     rows = [("record", f"{result.file}:{result.line}"), ("fate", _verdict(result))]
+    rows += [(name, value) for name, value in (("url", result.url), ("language", result.language)) if value]
     if result.tokens:
         rows.append(("tokens", f"{result.tokens:,}"))
     if result.measure is not None:
@@ -274,6 +283,8 @@ def fate(result: WhyResult) -> str:
         rows.append(("item", _place(result.item)))
     if other_text := result.twin_text or result.item_text:
         rows.append(("its text", other_text))
+    if result.others:
+        rows.append(("same URL", ", ".join(map(_place, result.others))))
     return table(rows)
 
 

@@ -1,5 +1,7 @@
 """A run of documents as the curators see it, and their verdicts in the form in which one stage tells another."""
 
+import contextlib
+import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,12 +21,21 @@ from schemas.stored import dump, load
 
 if TYPE_CHECKING:
     from pipelines.curate.text.reading import Reading, TextReader
+    from pipelines.curate.text.texts import Texts
 
 NO_COUNTERPART = -1
-# `line` is the counterpart's, so that all the twins in one file share an entry. A `measure` of NaN is none.
+# `line` is the counterpart's, so that all the twins in one file share an entry. A number of NaN is none.
 _VERDICT = np.dtype(
-    [("document", "<i8"), ("reason", "<i4"), ("counterpart", "<i4"), ("line", "<i8"), ("measure", "<f8")]
+    {
+        "names": ["document", "reason", "counterpart", "line", "measure", "threshold"],
+        "formats": ["<i8", "<i4", "<i4", "<i8", "<f8", "<f8"],
+    }
 )
+OPENING_TOKENS = 32  # A drop keeps so many.
+
+
+def stored_number(number: float) -> float | None:
+    return None if math.isnan(number) else round(float(number), 6)
 
 
 class Verdicts(NamedTuple):
@@ -38,7 +49,8 @@ class Verdicts(NamedTuple):
     def on(cls, documents: ArrayLike, *reasons: str) -> "Verdicts":
         """Make a verdict for each of these documents, with the first of the reasons."""
         rows = np.zeros(np.shape(documents), _VERDICT)
-        rows["document"], rows["counterpart"], rows["measure"] = documents, NO_COUNTERPART, np.nan
+        rows["document"], rows["counterpart"] = documents, NO_COUNTERPART
+        rows["measure"] = rows["threshold"] = np.nan
         return cls(rows, list(reasons), [])
 
     @classmethod
@@ -100,8 +112,10 @@ class Batch:
         self.counts = Counter[str]()  # For `Curator.review`, which gets the sums.
 
     @classmethod
-    def of(cls, documents: Documents, tokenizer: Tokenizer) -> "Batch":
-        return cls(documents.lengths, lambda: documents, lambda: text_reader_for(tokenizer))
+    def of(cls, documents: Documents, tokenizer: Tokenizer, columns: Columns) -> "Batch":
+        batch = cls(documents.lengths, lambda: documents, lambda: text_reader_for(tokenizer))
+        batch.added |= columns
+        return batch
 
     @property
     def left(self) -> Int64:
@@ -114,6 +128,11 @@ class Batch:
         from pipelines.curate.text.reading import Reading
 
         return Reading(self._read(), self._text_reader())
+
+    @cached_property
+    def utf8(self) -> "Texts":
+        """The texts, for compiled loops."""
+        return self.reading.texts
 
     @property
     def texts(self) -> list[str]:
@@ -131,10 +150,16 @@ class Batch:
             values = self._columns(name).slice(self._first, len(self.lengths))
         return reduce(nested, keys, values)
 
-    def add_column(self, name: str, values: Any) -> None:
+    def has_column(self, name: str) -> bool:
+        with contextlib.suppress(KeyError):
+            return name in self.added or (self._columns is not None and self._columns(name) is not None)
+        return False
+
+    def add_column(self, name: str, values: Any, origin: ColumnOrigin | None = None) -> None:
         """Store a value for each document, from a list or an Arrow array."""
         assert len(values) == len(self.lengths)
-        self.added[name] = column_of(values, self.origin) if isinstance(values, list) else Column(values, self.origin)
+        origin = origin or self.origin
+        self.added[name] = column_of(values, origin) if isinstance(values, list) else Column(values, origin)
 
     def place(self, document: int) -> str:
         return f"{self.column('file')[document]}, line {self.column('line')[document]}"
@@ -150,14 +175,16 @@ class Batch:
         reason: str,
         measures: ArrayLike = np.nan,
         counterparts: Sequence[Counterpart] = (),
+        threshold: float = math.nan,
     ) -> None:
         """Drop documents, given by their numbers or by a flag for each. One that has a reason already keeps it.
 
-        `why` shows the `measures` and `counterparts`, which have an entry for each document that is given.
+        `why` shows the `measures` and `counterparts`, which have an entry for each document that is given. It shows
+        the `threshold` too, which is needed only where the dataset's settings do not give it.
         """
         numbers = np.arange(len(self.lengths))[which]
         verdicts = Verdicts.on(self._first + numbers, reason)
-        verdicts.rows["measure"] = measures
+        verdicts.rows["measure"], verdicts.rows["threshold"] = measures, threshold
         if counterparts:
             verdicts.rows["counterpart"] = range(len(counterparts))
             verdicts.rows["line"] = [counterpart.line for counterpart in counterparts]
@@ -165,7 +192,7 @@ class Batch:
         self._is_kept[numbers] = False
 
     def _encoded_texts(self) -> list[memoryview]:
-        data, starts, stops = self.reading.texts
+        data, starts, stops = self.utf8
         return [data.data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import msgspec
 
+from schemas.curation_stages import WorksOn
 from schemas.errors import SettingsError, TokenizerError
-from schemas.manifest import ColumnOrigin
+from schemas.manifest import ColumnOrigin, Kind
 from schemas.settings import Config
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ class Context(NamedTuple):
     """What a curator can know before its job starts. `pack` has no `dataset` yet.
 
     `measured` names the measures that each document has: in the dataset's columns, or from an earlier curator.
-    `share` is that of the documents which `annotate --sample` is to measure.
+    `share` is that of the documents which `annotate --sample` is to measure. `settings` are those of the earlier
+    curators. `kind` and `has_pages` say what a pack reads.
     """
 
     command: str
@@ -32,14 +34,22 @@ class Context(NamedTuple):
     warn: Callable[[str], None]
     measured: frozenset[str] = frozenset()
     share: float | None = None
+    settings: Mapping[str, Any] = {}
+    kind: Kind = "text"
+    has_pages: bool = False
+
+    @property
+    def has_language(self) -> bool:
+        return self.measured >= {"language", "language_score"}
 
 
 class Plan(NamedTuple):
     """All that decides a curator's result. Tasks are reused only while it stays the same.
 
     `settings` go into the manifest, and so into the id. `options` and `data`, such as a model or a list, go only to
-    the workers. A curator `on_records` gets `drops_record` before tokenizing, in place of `apply`. `measures` names
-    the columns that it adds for later curators, and `origin` says what they are, if not what the command implies.
+    the workers. A curator that `works_on` records gets `drops_record` in place of `apply`, and one on texts may edit
+    them. `measures` names the columns that it adds for later curators, and `origin` says what they are, if not what the
+    command implies.
     """
 
     settings: Mapping[str, Any]
@@ -47,7 +57,7 @@ class Plan(NamedTuple):
     data: bytes = b""
     reads_text: bool = True
     reads_columns: bool = False
-    on_records: bool = False
+    works_on: WorksOn = "documents"
     measures: tuple[str, ...] = ()
     origin: ColumnOrigin | None = None
 

@@ -11,14 +11,17 @@ from pipelines.curate.curator import Context, Curator, Plan, without_text
 from pipelines.curate.decontaminate import Decontaminate
 from pipelines.curate.dedup import Duplicates
 from pipelines.curate.domains import BlockDomains
-from pipelines.curate.filters import Filters, Measure
+from pipelines.curate.filters import Filters
 from pipelines.curate.join import Join
+from pipelines.curate.language import Language
 from pipelines.curate.length import Length
+from pipelines.curate.mask import Mask
+from pipelines.curate.measure import Measure
 from pipelines.curate.sample import Sample
 from pipelines.curate.sql import Select
 from pipelines.curate.where import Where
 from schemas import pack
-from schemas.curation_stages import PlannedCurator
+from schemas.curation_stages import PlannedCurator, WorksOn
 from schemas.errors import SettingsError, require_extra
 from schemas.settings import Config, Share, about, settings_of
 from schemas.units import some
@@ -29,6 +32,8 @@ CURATORS: list[type[Curator]] = [
     BlockDomains,
     Where,
     Select,
+    Mask,
+    Language,
     Sample,
     Length,
     Measure,
@@ -37,7 +42,8 @@ CURATORS: list[type[Curator]] = [
     Duplicates,
 ]
 REASONS = [reason for curator in CURATORS for reason in curator.reasons]
-REASONS.insert(REASONS.index("where") + 1, "map")
+_AFTER_WHERE = REASONS.index("where") + 1
+REASONS[_AFTER_WHERE:_AFTER_WHERE] = ["not-a-page", "wrong-charset", "no-text", "map"]
 
 
 def _with_flags(base: type[Config], command: str) -> Any:
@@ -118,8 +124,10 @@ class Curation:
         self.planned: list[PlannedCurator] = []
         self.data: dict[str, bytes] = {}
         self.context = context
-        for curator, flags in chosen.items():
-            self.add(curator, curator.plan(flags, self.context), len(self.planned))
+        if _needs_language(context, chosen):
+            chosen = {Language: Language.Flags(), **chosen}
+        for curator in sorted(chosen, key=CURATORS.index):
+            self.add(curator, curator.plan(chosen[curator], self.context), len(self.planned))
 
     def add(self, curator: type[Curator], plan: Plan, place: int) -> None:
         if plan.reads_text:
@@ -132,7 +140,15 @@ class Curation:
         origin = plan.origin or ("annotation" if self.context.command == "annotate" else "measure")
         fields = {"name": curator.__name__, "data": name, "origin": origin, "is_private": curator.is_private}
         self.planned.insert(place, msgspec.convert(plan._asdict() | fields, PlannedCurator))
-        self.context = self.context._replace(measured=self.context.measured | {*plan.measures})
+        measured, settings = self.context.measured | {*plan.measures}, {**self.context.settings, **plan.settings}
+        self.context = self.context._replace(measured=measured, settings=settings)
+
+
+def _needs_language(context: Context, chosen: Mapping[type[Curator], Config]) -> bool:
+    """Web pages come in any language, so theirs is always identified."""
+    is_asked_for = "language" in getattr(chosen.get(Measure), "measures", ())
+    is_needed = context.has_pages or bool(getattr(chosen.get(Filters), "filter_configs", ()))
+    return is_asked_for or (is_needed and not context.has_language)
 
 
 def _class_of(plan: PlannedCurator) -> type[Curator]:
@@ -143,12 +159,9 @@ def load_curators(planned: Sequence[PlannedCurator], data: Callable[[str], bytes
     return [_class_of(plan)(plan.settings | plan.options, data(plan.data) if plan.data else b"") for plan in planned]
 
 
-def on_records(planned: Sequence[PlannedCurator]) -> list[PlannedCurator]:
-    return [plan for plan in planned if plan.on_records]
-
-
-def on_batches(planned: Sequence[PlannedCurator]) -> list[PlannedCurator]:
-    return [plan for plan in planned if not plan.on_records and _class_of(plan) is not Duplicates]
+def working_on(given: WorksOn, planned: Sequence[PlannedCurator]) -> list[PlannedCurator]:
+    """Choose the curators of one step. Duplicates have stages of their own."""
+    return [plan for plan in planned if plan.works_on == given and _class_of(plan) is not Duplicates]
 
 
 def review(planned: Sequence[PlannedCurator], counts: Counter[str]) -> list[str]:
@@ -176,7 +189,7 @@ def most_dropped_warning(dropped_by: Mapping[str, int], records: int, verb: str)
         f"By reason: {commonest_reasons(dropped_by)}."
     )
     if ":" in max(dropped_by, key=dropped_by.__getitem__):
-        warning += " The filters' rules are for English web pages; --filter-option NAME=VALUE changes one."
+        warning += " The filters' rules are for web pages or for code; --filter-option NAME=VALUE changes one."
     return warning
 
 

@@ -14,6 +14,7 @@ import xxhash
 
 from formats.hashes import hash_bytes
 from pipelines.curate.curator import Context, Curator, Plan, without_column
+from schemas.curation_stages import WorksOn
 from schemas.errors import InputError, SettingsError
 from schemas.settings import Config, about
 from schemas.units import some
@@ -65,7 +66,8 @@ class BlockDomains(Curator):
             "blocked_domains": {"hash": hash_bytes(hashes), "domains": len(hashes) // 8},
             "url_field": flags.url_field,
         }
-        return Plan(settings, {"path": path}, hashes, reads_text=False, reads_columns=bool(path), on_records=not path)
+        works_on: WorksOn = "documents" if path else "records"
+        return Plan(settings, {"path": path}, hashes, reads_text=False, reads_columns=bool(path), works_on=works_on)
 
     def drops_record(self, record: Mapping[str, Any], counts: Counter[str]) -> str | None:
         from pipelines.curate.fields import field_in

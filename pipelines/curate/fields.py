@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from formats.dataset.columns import RESERVED, Column, Columns
+from formats.dataset.columns import RESERVED, Column, Columns, rows_of
+from formats.documents import Int64
 from pipelines.read.arrow_rows import Cell, DecimalCommaText, NarrowFloat
-from pipelines.read.table_header import plain_name
+from pipelines.read.records import RecordBatch, without_field
 from schemas.errors import SettingsError
 from schemas.manifest import ColumnOrigin
 
@@ -56,7 +57,7 @@ def check_kept(kept: Sequence[str], text_paths: Sequence[str], warn: Callable[[s
 def kept_fields(record: Mapping[str, Any], kept: Sequence[str], text_paths: Sequence[str]) -> dict[str, Any]:
     """Pick the fields that are kept. None holds the text, which a column would keep after its document has gone."""
     for path in text_paths:
-        record = _without(record, path)
+        record = without_field(record, path)
     fields = dict(record) if "*" in kept else {}
     for path in kept:
         if (value := field_in(record, path)) is not ABSENT:
@@ -64,22 +65,21 @@ def kept_fields(record: Mapping[str, Any], kept: Sequence[str], text_paths: Sequ
     return fields
 
 
-def _without(record: Mapping[str, Any], path: str) -> Mapping[str, Any]:
-    if path in record:
-        return {key: value for key, value in record.items() if not _is_field(key, value, path, record[path])}
-    key, _, rest = path.partition(".")
-    return {**record, key: _without(record[key], rest)} if isinstance(record.get(key), dict) else record
-
-
-def _is_field(key: Any, value: Any, path: str, text: Any) -> bool:
-    """A table's record also has the text under its header's own spelling, such as `Page Text` for `page_text`."""
-    is_same = isinstance(value, str) and isinstance(text, str) and value == text
-    return key == path or (is_same and plain_name(str(key)) == plain_name(path))
-
-
 def column_name(field: str) -> str:
     """Name a field's column. One that is named like a built-in column, or has no name, gets a prefix."""
     return f"field_{field}" if not field or field.lower() in RESERVED else field
+
+
+def columns_at(batch: RecordBatch, lines: Sequence[int] | Int64) -> Columns:
+    """Give the fields and the measures of some of a batch's records. A field that is named like a measure gives way."""
+    fields = columns_of([batch.fields.get(line, {}) for line in lines], "field") if batch.fields else {}
+    if not batch.measures:
+        return fields
+    import pyarrow as pa
+
+    rows = {line: row for row, line in enumerate(batch.measured_lines)}
+    measures = rows_of(batch.measures, pa.array(map(rows.get, lines), pa.int64()))
+    return {f"field_{name}" if name.lower() in measures else name: column for name, column in fields.items()} | measures
 
 
 def columns_of(records: Sequence[Mapping[str, Any]], origin: ColumnOrigin) -> Columns:

@@ -1,164 +1,236 @@
 """`--filter` and `--measure`: the measures of the quality rules as columns, and the documents that fail a rule."""
 
 import math
-import re
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
+import msgspec
+
+from formats.hashes import hash_bytes
 from pipelines.curate.curator import Context, Curator, Plan
-from schemas.errors import SettingsError
-from schemas.rules import RULES, SHORT_LINE, FilterName, Thresholds
+from pipelines.curate.language_rules import SHARED_THRESHOLDS, LanguageRules, read_configs, rules_for
+from pipelines.curate.measure import (
+    AS_ENGLISH,
+    count_not_english,
+    measure_texts,
+    not_english_warnings,
+    store_measures,
+    warn_of_lost_lines,
+)
+from pipelines.curate.thresholds import changed_thresholds, column_name, column_names, of_filters, thresholds_of
+from schemas.errors import SettingsError, require_extra
+from schemas.rules import C4_RULES, CODE_RULES, DROPPING_RULES, RULES, FilterName, Rule, Thresholds
 from schemas.settings import Config, about
+from schemas.units import some
 
 if TYPE_CHECKING:
+    from formats.documents import Int64
     from pipelines.curate.batch import Batch
 
-_COUNTS = ("gopher_words", "gopher_stop_words")
-_ANNOTATION_SEED = 2**32  # None that `--sample` of `curate` reaches, so the two choose apart.
+_PROSE_FILTERS = ("gopher", "repetition", "fineweb")  # Those whose thresholds depend on the language.
+
+
+class _RuleSet(NamedTuple):
+    """The rules for one language. With no `stop_words` they are the English ones, and so is the cutting of words."""
+
+    name: str
+    thresholds: Thresholds
+    stop_words: Sequence[str] | None
+
+
+_Groups = list[tuple[_RuleSet, "Int64"]]
 
 
 class Filters(Curator):
+    """`c4` edits the text, so with it all the filters work before tokenizing, in the order of FineWeb's recipe."""
+
     class Flags(Config, frozen=True, kw_only=True):
         filters: Annotated[
             tuple[FilterName, ...],
-            about("Drop what fails these rules for English web pages. Repeatable.", flag="--filter"),
+            about("Drop what fails these rules for web pages, or for code. Repeatable.", flag="--filter"),
         ] = ()
         filter_options: Annotated[
             tuple[str, ...],
             about("A rule's threshold, as in gopher:min-words=20, or NAME=off. Repeatable.", flag="--filter-option"),
         ] = ()
-
-        def __post_init__(self) -> None:
-            thresholds_of(self.filters, self.filter_options)
-
-    reasons = tuple(rule.name for rule in RULES)
-
-    @classmethod
-    def plan(cls, flags: Flags, context: Context) -> Plan:
-        thresholds = thresholds_of(flags.filters, flags.filter_options)
-        missing = sorted(set(_column_names(thresholds).values()) - context.measured)
-        if missing:
-            _warn_of_lost_lines(context)
-        return Plan(
-            {"thresholds": thresholds}, {"missing": missing}, reads_text=bool(missing), reads_columns=not missing
-        )
-
-    def apply(self, batch: "Batch") -> None:
-        import numpy as np
-
-        thresholds, left = self.settings["thresholds"], batch.left
-        names = _column_names(thresholds)
-        if self.settings["missing"]:
-            by_rule = _measure(batch, left, thresholds, self.settings["missing"])
-        else:
-            by_rule = {number: np.asarray(batch.column(name), float)[left] for number, name in names.items()}
-        for number, measures in by_rule.items():
-            if (threshold := thresholds[RULES[number].name]) is not None:
-                fails = measures < threshold if RULES[number].is_floor else measures > threshold
-                if fails.any():
-                    batch.drop(left[fails], RULES[number].name, measures[fails])
-
-
-class Measure(Curator):
-    class Flags(Config, frozen=True, kw_only=True):
-        measures: Annotated[
-            tuple[FilterName, ...],
-            about("Store what this filter measures as columns, and drop nothing. Repeatable.", flag="--measure"),
+        filter_configs: Annotated[
+            tuple[str, ...],
+            about("FineWeb-2's rules for a language, or a folder of such files. Repeatable.", flag="--filter-config"),
         ] = ()
 
-    commands = ("pack", "annotate")
+        def __post_init__(self) -> None:
+            thresholds_of(self.chosen, self.filter_options)
+            if self.filter_configs and not {*self.chosen} & {*_PROSE_FILTERS}:
+                raise SettingsError("--filter-config is for --filter gopher, repetition and fineweb. Add one of them.")
+
+        @property
+        def chosen(self) -> Sequence[str]:
+            return self.filters or (_PROSE_FILTERS if self.filter_configs else ())
+
+    reasons = tuple(rule.name for rule in DROPPING_RULES)
+
+    def __init__(self, settings: Mapping[str, Any], data: bytes = b"") -> None:
+        super().__init__(settings)
+        self._english = _RuleSet("english", settings["thresholds"], None)
+        self._configs: dict[str, list[LanguageRules]] = defaultdict(list)
+        for config in msgspec.json.decode(data or b"[]", type=list[LanguageRules]):
+            self._configs[config.language].append(config)
 
     @classmethod
     def plan(cls, flags: Flags, context: Context) -> Plan:
-        _warn_of_lost_lines(context)
-        usual = thresholds_of(flags.measures, ())
-        unlimited = {name: value if name == SHORT_LINE.name else None for name, value in usual.items()}
-        names = tuple(dict.fromkeys(_column_names(unlimited).values()))
-        if context.share is None:
-            return Plan({}, {"thresholds": unlimited, "names": names}, measures=names, origin="measure")
-        missing = [name for name in names if name not in context.measured]  # A sample must not replace the whole.
-        return Plan({}, {"thresholds": unlimited, "names": missing, "share": context.share})
+        thresholds, edits = thresholds_of(flags.chosen, flags.filter_options), "c4" in flags.chosen
+        if edits and (context.command != "pack" or context.kind != "text"):
+            raise SettingsError(
+                "--filter c4 removes lines before tokenizing, so it works only in a `pack` of --kind text. "
+                "Pack the raw files with it, or those of `tokenmill export --to jsonl`."
+            )
+        names = set(column_names(thresholds).values())
+        missing = sorted(names if edits else names - context.measured)
+        settings: dict[str, Any] = {"thresholds": thresholds}
+        data, by_language = b"", bool(names) and context.has_language
+        if by_language:
+            data = _language_data(flags, context)
+            changed = changed_thresholds(flags.chosen, flags.filter_options)
+            settings["by_language"] = {"configs": hash_bytes(data) if data else None, "options": changed}
+        reads_text = bool(missing) or by_language or not names or "code" in flags.chosen
+        if (missing or "code" in flags.chosen) and not edits:
+            warn_of_lost_lines(context)
+        return Plan(
+            settings,
+            {"missing": missing, "has_warned": bool(context.settings.get("languages"))},
+            data,
+            reads_text=reads_text,
+            reads_columns=not edits and (by_language or not missing),
+            works_on="texts" if edits else "documents",
+        )
 
     def apply(self, batch: "Batch") -> None:
-        left = batch.left
-        if share := self.settings.get("share"):
-            left = left[batch.in_sample(share, _ANNOTATION_SEED)[left]]
-        _measure(batch, left, self.settings["thresholds"], self.settings["names"])
+        thresholds, groups = self.settings["thresholds"], self._groups(batch)
+        if C4_RULES[0].name in thresholds:
+            self._judge(batch, groups, ("gopher", "repetition"))
+            self._clean(batch)
+            self._judge(batch, groups, ("fineweb",))
+        else:
+            self._judge(batch, groups, _PROSE_FILTERS)
+        if CODE_RULES[0].name in thresholds:
+            from pipelines.curate.quality.code import measure_code
+
+            texts = batch.texts
+            _drop_by(batch, CODE_RULES, measure_code([texts[number] for number in batch.left]), thresholds)
+
+    @classmethod
+    def review(cls, settings: Mapping[str, Any], counts: Counter[str]) -> list[str]:
+        if "by_language" not in settings:
+            return not_english_warnings("--filter", counts)
+        found = Counter({key[7:]: count for key, count in counts.items() if key.startswith("shared ")})
+        if not found or settings["has_warned"]:
+            return []
+        return [_shared_rules_warning([f"{code} ({count:,})" for code, count in found.most_common()])]
+
+    def _groups(self, batch: "Batch") -> _Groups:
+        """Sort the documents by the rules that are to judge them."""
+        import numpy as np
+
+        if "by_language" not in self.settings:
+            if column_names(self.settings["thresholds"]):
+                count_not_english(batch, "--filter", bool(self.settings["missing"]))
+            return [(self._english, batch.left)]
+        languages = batch.column("language").to_pylist()
+        texts = batch.texts if self._configs else []
+        names: list[str | None] = [None] * len(languages)
+        groups: dict[str, tuple[_RuleSet, list[int]]] = {}
+        for number in batch.left.tolist():
+            language = languages[number]
+            config = rules_for(self._configs[language], texts[number]) if self._configs.get(language) else None
+            name = config.name if config else "english" if language in AS_ENGLISH else "shared"
+            if name not in groups:
+                groups[name] = self._rule_set(name, config), []
+            groups[name][1].append(number)
+            names[number] = name
+            if name == "shared":
+                batch.counts[f"shared {language}"] += 1
+        batch.add_column("filter_rules", names)
+        return [(rules, np.array(documents)) for rules, documents in groups.values()]
+
+    def _rule_set(self, name: str, config: LanguageRules | None) -> _RuleSet:
+        if name == self._english.name:
+            return self._english
+        own = (config.thresholds if config else SHARED_THRESHOLDS) | self.settings["by_language"]["options"]
+        if not config:
+            own["gopher:min-stop-words"] = None
+        thresholds = {rule: own.get(rule, usual) for rule, usual in self._english.thresholds.items()}
+        return _RuleSet(name, thresholds, config.stop_words if config else ())
+
+    def _judge(self, batch: "Batch", groups: _Groups, filters: Sequence[str]) -> None:
+        import numpy as np
+
+        names = column_names(of_filters(self.settings["thresholds"], filters))
+        if not names:
+            return
+        measures, left = np.full((len(batch.lengths), len(RULES)), np.nan), batch.left
+        for rules, members in groups:
+            documents, thresholds = np.intersect1d(members, left, True), of_filters(rules.thresholds, filters)
+            if self.settings["missing"] or rules is not self._english:
+                measures[documents] = measure_texts(batch, documents, thresholds, rules.stop_words)
+            else:
+                for number, name in names.items():
+                    measures[documents, number] = np.asarray(batch.column(name), float)[documents]
+            for number in names:
+                rule, is_usual = RULES[number], rules is self._english
+                _drop(batch, documents, rule, measures[documents, number], thresholds[rule.name], is_usual)
+        store_measures(
+            batch, measures, names, names.values() if "by_language" in self.settings else self.settings["missing"]
+        )
+
+    def _clean(self, batch: "Batch") -> None:
+        import numpy as np
+
+        from pipelines.curate.quality.c4 import cleaned
+        from pipelines.curate.text_batch import TextBatch
+
+        assert isinstance(batch, TextBatch)
+        texts, left = batch.texts, batch.left.tolist()
+        changes: list[int | None] = [None] * len(texts)
+        measures = np.empty((len(left), len(C4_RULES)))
+        for row, number in enumerate(left):
+            texts[number], changes[number], measures[row] = cleaned(texts[number], self.settings["thresholds"])
+        batch.set_texts(texts)
+        batch.add_column("c4_edits", changes)
+        _drop_by(batch, C4_RULES, measures, self.settings["thresholds"])
 
 
-def _column_names(thresholds: Thresholds) -> dict[int, str]:
-    """Name the measure of each rule of some filters, by the rule's number: `gopher:min-words` has `gopher_words`."""
-    names = {
-        number: re.sub(":(min|max)-|-", "_", rule.name) for number, rule in enumerate(RULES) if rule.name in thresholds
-    }
-    length = thresholds.get(SHORT_LINE.name, SHORT_LINE.threshold)
-    own_length = (
-        {} if length == SHORT_LINE.threshold else {"fineweb_short_lines": f"fineweb_short_lines_{int(length or 0)}"}
-    )
-    return {number: own_length.get(name, name) for number, name in names.items()}
+def _drop(batch: "Batch", documents: Any, rule: Rule, measures: Any, threshold: float | None, is_usual: bool) -> None:
+    """Drop those of some documents that fail a rule. A threshold that `is_usual` is the one in the settings."""
+    if threshold is not None and (fails := measures < threshold if rule.is_floor else measures > threshold).any():
+        batch.drop(documents[fails], rule.name, measures[fails], threshold=math.nan if is_usual else threshold)
 
 
-def _measure(batch: "Batch", documents: Any, thresholds: Thresholds, stored: Sequence[str]) -> dict[int, Any]:
-    """Measure some documents, and add the `stored` columns. Once a text fails a rule, later measures may be null."""
+def _drop_by(batch: "Batch", rules: Sequence[Rule], by_document: Any, thresholds: Thresholds) -> None:
+    """Store the measures of the documents that are left, and hold them against their rules."""
     import numpy as np
-    import pyarrow as pa
 
-    from pipelines.curate.quality.rules import QualityFilters
-
-    _, measures = QualityFilters(thresholds).judge(batch.reading.texts.chosen(documents))
-    names = _column_names(thresholds)
-    for name, number in {name: number for number, name in names.items() if name in stored}.items():
-        values = np.full(len(batch.lengths), np.nan)
-        values[documents] = measures[:, number]
-        column = pa.array(values, mask=np.isnan(values))
-        batch.add_column(name, column.cast(pa.int64()) if name in _COUNTS else column)
-    return {number: measures[:, number] for number in names}
+    left, measures = batch.left, np.full((len(batch.lengths), len(rules)), np.nan)
+    measures[left] = by_document
+    names = {number: column_name(rule.name) for number, rule in enumerate(rules)}
+    store_measures(batch, measures, names, names.values())
+    for number, rule in enumerate(rules):
+        _drop(batch, left, rule, by_document[:, number], thresholds[rule.name], True)
 
 
-def _warn_of_lost_lines(context: Context) -> None:
-    from formats.tokenizer.spelling import spelling_of
-
-    tokenizer = context.tokenizer
-    if tokenizer.files and b"\n" not in spelling_of(tokenizer).of(tokenizer.encode("a\nb")):
-        context.warn(
-            "This tokenizer does not keep line breaks, and the filters read the tokens, so they see each document as "
-            "one line. Their rules on lines and paragraphs will not do what they should."
-        )
-
-
-def thresholds_of(filters: Sequence[str], options: Iterable[str]) -> Thresholds:
-    """Give the thresholds of some filters, with `options` of the form NAME=VALUE in place of the usual ones."""
-    chosen = [rule for rule in (*RULES, SHORT_LINE) if rule.name.partition(":")[0] in filters]
-    thresholds: Thresholds = {rule.name: float(rule.threshold) for rule in chosen}
-    for option in options:
-        key, _, value = option.partition("=")
-        name = _rule_named(key, option)
-        if name not in thresholds:
-            its_filter = name.partition(":")[0]
-            raise SettingsError(f"--filter-option {option} is for a filter that is off. Add --filter {its_filter}.")
-        thresholds[name] = _threshold(value.strip(), name)
-    return thresholds
+def _language_data(flags: Filters.Flags, context: Context) -> bytes:
+    """Read the configs of the languages that can reach the filters."""
+    wanted, configs = context.settings.get("languages", ()), []
+    if flags.filter_configs:
+        require_extra("web", "--filter-config", "langcodes")
+        configs = read_configs(flags.filter_configs, wanted)
+    if uncovered := sorted({*wanted} - {"en", *(config.language for config in configs)}):
+        context.warn(_shared_rules_warning(uncovered))
+    return msgspec.json.encode(sorted(configs, key=lambda config: config.name)) if configs else b""
 
 
-def _rule_named(key: str, option: str) -> str:
-    """Find a rule by its name, with or without its filter's."""
-    spelled = key.strip().lower().replace("_", "-").replace(".", ":")
-    names = [rule.name for rule in (*RULES, SHORT_LINE)]
-    for name in names:
-        if spelled in (name, name.partition(":")[2]):
-            return name
-    raise SettingsError(f"--filter-option cannot be {option!r}. Write NAME=VALUE, with one of: {', '.join(names)}.")
-
-
-def _threshold(value: str, name: str) -> float | None:
-    if value.lower() == "off" and name != SHORT_LINE.name:
-        return None
-    try:
-        number = float(value)
-    except ValueError:
-        number = math.nan
-    if not 0 <= number < math.inf:
-        raise SettingsError(
-            f"--filter-option {name} cannot be {value!r}. Give a number of 0 or more, or off for a rule."
-        )
-    return number
+def _shared_rules_warning(languages: list[str]) -> str:
+    return (
+        f"The filters have no thresholds for {some(languages, 6)}, so only the loose rules that hold in any language "
+        "judge those documents. Give FineWeb-2's files with --filter-config, or choose languages with --language."
+    )

@@ -133,6 +133,9 @@ class _RowParser:
     further_paths: tuple[str, ...] | None = None
     kept_paths: tuple[str, ...] = ("*",)
 
+    def parse_page(self, page: Any) -> Any:
+        return self.parse(page.fields)
+
     def parse(self, record: Mapping[str, Any]) -> dict[str, Any]:
         from pipelines.read.records import BadRecord
 

@@ -9,6 +9,8 @@ from schemas.settings import Config, Share, about
 if TYPE_CHECKING:
     from pipelines.curate.batch import Batch
 
+ANNOTATION_SEED = 2**32  # For `annotate --sample`. No `curate --sample` reaches it, so the two choose apart.
+
 
 class Sample(Curator):
     class Flags(Config, frozen=True, kw_only=True):

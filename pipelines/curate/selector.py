@@ -18,7 +18,17 @@ from pipelines.curate.comparison import Comparison
 from pipelines.curate.curator import Curator
 from pipelines.curate.fields import ABSENT, field_in, kept_fields
 from pipelines.read.pieces import common_fields
-from pipelines.read.records import BadRecord, Dropped, MissingField, RecordParser, WithFields, describe, field_paths
+from pipelines.read.records import (
+    BadRecord,
+    Dropped,
+    MissingField,
+    Page,
+    RecordParser,
+    WithFields,
+    describe,
+    field_paths,
+    own_field,
+)
 from schemas.conditions import Condition
 from schemas.errors import SettingsError, quote, without_quotes
 from schemas.sources import Source
@@ -143,29 +153,46 @@ class Selector(RecordParser):
         return self._inner if self.further_paths == () else self
 
     def parse(self, record: Mapping[str, Any]) -> Any:
+        return self._parse(record, self._tests, self.kept_paths)
+
+    def parse_page(self, page: Page) -> Any:
+        """A page that its fields rule out is never extracted."""
+        self._note_fields(page.fields)
+        kept, waiting = (*self.kept_paths, *page.columns), self._lacking(page.fields, self._tests)
+        dropped = self._dropped(page.fields, [test for test in self._tests if test not in waiting])
+        text = dropped or (page.text() if self._functions else page.named_text())
+        if isinstance(text, Dropped):
+            return text if self._functions else self._with_fields(text, page.fields, kept)
+        return self._parse({**page.fields, own_field(self.paths): text}, waiting, kept)
+
+    def _parse(self, record: Mapping[str, Any], tests: Sequence[_Test], kept: tuple[str, ...]) -> Any:
         if self.absent_fields:
             self._note_fields(record)
         if not self._functions:
-            return self._with_fields(self._dropped(record, self._tests) or self._inner.parse(record), record)
+            return self._with_fields(self._dropped(record, tests) or self._inner.parse(record), record, kept)
         # A condition on a field that the record lacks waits for the functions, which may make it.
-        waiting = [test for test in self._tests if field_in(record, test.field) is ABSENT]
-        if dropped := self._dropped(record, [test for test in self._tests if test not in waiting]):
+        waiting = self._lacking(record, tests)
+        if dropped := self._dropped(record, [test for test in tests if test not in waiting]):
             return dropped  # With no fields, since they may hold what the functions are to remove.
         try:
-            value = self._parse_mapped(record, waiting)
+            value = self._parse_mapped(record, waiting, kept)
         except BadRecord as error:
             self.mapped.update(b"!" + ascii(without_quotes(str(error))).encode())
             raise
         self.mapped.update(_as_bytes(value))
         return value
 
+    @staticmethod
+    def _lacking(record: Mapping[str, Any], tests: Sequence[_Test]) -> list[_Test]:
+        return [test for test in tests if field_in(record, test.field) is ABSENT]
+
     def _note_fields(self, record: Mapping[str, Any]) -> None:
         self.absent_fields = {path for path in self.absent_fields if field_in(record, path) is ABSENT}
 
-    def _with_fields(self, value: Any, record: Mapping[str, Any]) -> Any:
-        if not self.kept_paths or value is None:
+    def _with_fields(self, value: Any, record: Mapping[str, Any], kept: tuple[str, ...]) -> Any:
+        if not kept or value is None:
             return value
-        return WithFields(value, kept_fields(record, self.kept_paths, self._text_paths))
+        return WithFields(value, kept_fields(record, kept, self._text_paths))
 
     def _dropped(self, record: Mapping[str, Any], tests: Sequence[_Test]) -> Dropped | None:
         for curator in self._curators:
@@ -188,7 +215,7 @@ class Selector(RecordParser):
             raise BadRecord(undecided)
         return meets_all
 
-    def _parse_mapped(self, record: Mapping[str, Any], waiting: Sequence[_Test]) -> Any:
+    def _parse_mapped(self, record: Mapping[str, Any], waiting: Sequence[_Test], kept: tuple[str, ...]) -> Any:
         for function in self._functions:
             try:
                 mapped = function(record)
@@ -201,7 +228,7 @@ class Selector(RecordParser):
             record = mapped
         self._note_fields(record)
         try:
-            return self._with_fields(self._dropped(record, waiting) or self._inner.parse(record), record)
+            return self._with_fields(self._dropped(record, waiting) or self._inner.parse(record), record, kept)
         except MissingField as error:
             named = {key: value for key, value in record.items() if isinstance(key, str)}
             raise BadRecord(f"after --map, {error.reason(field_paths(named, depth=1))}") from None

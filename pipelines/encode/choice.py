@@ -32,6 +32,8 @@ def choose_recipe(config: PackConfig, maps: Iterable[MapFunction] = ()) -> Datas
         ignored_fields=tuple(sorted(set(config.ignore_field))),
         where=tuple(map(parse_condition, config.where)),
         maps=tuple(maps),
+        extract=config.extract,
+        html_field=config.html_field or "",
         **ENCODERS[config.kind].recipe_settings(config),
     )
 

@@ -56,12 +56,12 @@ class TokenizingEncoder(Encoder):
     corrections = ""
 
     def __init__(self, recipe: DatasetRecipe, tokenizer: Tokenizer, tokenize: Tokenize) -> None:
-        self.paths, self._info, self._tokenize = recipe.fields, tokenizer.info, tokenize
+        self.paths, self._info, self.tokenize = recipe.fields, tokenizer.info, tokenize
         self._engine, self._recipe = tokenizer.engine, recipe
         self._dtype = np.dtype(f"<u{tokenizer.info.token_width}")
         self._parses_special_tokens = recipe.parse_special_tokens
         if self._parses_special_tokens:
-            self._tokenize = lambda texts: list(map(self._special_tokens.encode, texts))
+            self.tokenize = lambda texts: list(map(self._special_tokens.encode, texts))
 
     @staticmethod
     def recipe_settings(config: PackConfig) -> dict[str, Any]:
@@ -73,7 +73,8 @@ class TokenizingEncoder(Encoder):
         """The fields that a document can be made of. A label is only checked, unless a flag names it."""
         recipe = self._recipe
         labels = set(LABEL_FIELDS).difference(recipe.fields, recipe.input_fields, recipe.target_fields)
-        return tuple(path for path in self.paths if path not in labels and path not in recipe.ignored_fields)
+        paths = (*self.paths, recipe.html_field) if recipe.html_field else self.paths
+        return tuple(path for path in paths if path not in labels and path not in recipe.ignored_fields)
 
     def texts(self, value: Any) -> list[str]:
         """List the user's texts in a value."""

@@ -78,16 +78,16 @@ class PairEncoder(TokenizingEncoder):
 
     def _halves(self, pairs: list[tuple[str, str]]) -> list[tuple[Ids, Ids]]:
         if self._encodes_apart:
-            ids = self._tokenize([text for pair in pairs for text in pair])
+            ids = self.tokenize([text for pair in pairs for text in pair])
             return list(zip(ids[::2], ids[1::2], strict=True))
-        ids = self._tokenize([text for given, target in pairs for text in (given, given + target)])
+        ids = self.tokenize([text for given, target in pairs for text in (given, given + target)])
         return list(map(self._joined, ids[::2], ids[1::2], (target for _, target in pairs)))
 
     def _joined(self, given: Ids, whole: Ids, target: str) -> tuple[Ids, Ids]:
         """Take the whole text's ids, unless two known words become one unknown one, as in a vocabulary of words."""
         unknown = self._info.unk_id
         if unknown is not None and unknown in whole:
-            (apart,) = self._tokenize([target])
+            (apart,) = self.tokenize([target])
             if np.sum(whole == unknown) > np.sum(given == unknown) + np.sum(apart == unknown):
                 return given, apart
         return _cut_after_input(given, whole)

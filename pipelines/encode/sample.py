@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+import shlex
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,13 +16,17 @@ import msgspec
 from formats import storage
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.findings import spelled_warning
+from pipelines.read.pages import has_pages, is_whole_page
 from pipelines.read.pieces import is_seekable, place, read_piece
 from pipelines.read.records import RecordBatch, RecordParser, with_advice
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
+from schemas.stages import DatasetRecipe
+from schemas.units import some
 
 _EXCERPT = 4096  # Characters of one text.
 _NEAR_START = 1 << 20  # Bytes of a compressed tar, whose later members cost too much to reach.
+_LOOKED_AT = 32  # Of each look, so many texts are tested for being HTML.
 _MOST_PICKS, _MOST_PICKED_BYTES = 4000, 8_000_000
 
 
@@ -41,6 +46,7 @@ class Sample:
     picks: list[SampledRecord] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     sources: list[Source] = field(default_factory=list)
+    with_pages: list[str] = field(default_factory=list)  # The names of the sources whose texts are HTML.
     read: int = 0
     rejects: list[tuple[Piece, int, str]] = field(default_factory=list)
     characters: float = 0.0
@@ -54,6 +60,14 @@ class Sample:
     def spelled_warning(self, encoder: TokenizingEncoder) -> str | None:
         token = next(filter(None, map(encoder.spelled_in, self.texts)), None)
         return token and spelled_warning("Text in a sample", token)
+
+    def html_warning(self, recipe: DatasetRecipe) -> str | None:
+        if not self.with_pages or recipe.kind != "text":
+            return None
+        return (
+            f"The texts of {some(self.with_pages)} are whole HTML pages, and would be packed with their tags. "
+            f"To pack the main text of each, give --html-field {shlex.quote(recipe.fields[0])}."
+        )
 
     def refuse_if_all_bad(self) -> None:
         if self.rejects and len(self.rejects) == self.read:
@@ -80,7 +94,9 @@ def draw_sample(
 ) -> Sample:
     """Draw a sample. A `thorough` one takes seconds and has picks for projections; the other a tenth of a second."""
     count, window, most_characters = (32, 2 << 20, 2_000_000) if thorough else (16, 128 << 10, 250_000)
-    spread = _spread(sources, count, window)
+    if are_pages := has_pages(sources):  # Each costs more, and neighbours are often of one site.
+        count, window = (64, window // 4) if thorough else (4, window)
+    spread = _spread(sources, count, window // 4 if are_pages else window)
     seekable = _seekable(sources, sorted({spot.source for spot in spread if spot.start}))
     weights: Counter[_Spot] = Counter()
     substitutes = _substitutes(sources, {spot.source for spot in spread})
@@ -100,6 +116,9 @@ def draw_sample(
     for weight, (piece, batch) in zip(weights.values(), looks, strict=True):
         if piece.source not in sample.sources[-1:]:
             sample.sources.append(piece.source)
+        pages = sum(isinstance(value, str) and is_whole_page(value) for value in batch.values[:_LOOKED_AT])
+        if 2 * pages > min(len(batch.values), _LOOKED_AT) and piece.source.name not in sample.with_pages:
+            sample.with_pages.append(piece.source.name)
         sample.read += len(batch.values) + len(batch.rejects) + len(batch.drops) + batch.counts.empty
         sample.rejects += [(piece, *reject) for reject in batch.rejects]
         texts = [text for value in batch.values for text in encoder.texts(value)]

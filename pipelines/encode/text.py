@@ -25,7 +25,7 @@ class TextEncoder(TokenizingEncoder):
 
     def encode(self, batch: RecordBatch) -> Documents:
         bos_and_eos = self._info.bos_id, self._info.eos_id
-        ids = self._without_bos_and_eos(self._tokenize(batch.values), *bos_and_eos)
+        ids = self._without_bos_and_eos(self.tokenize(batch.values), *bos_and_eos)
         if not all(map(len, ids)):  # A tokenizer can make nothing of a text, as of spaces.
             batch.keep(list(map(len, ids)))
             ids = [run for run in ids if len(run)]

@@ -12,8 +12,9 @@ from formats.hashes import hash_bytes, hash_json
 from pipelines.curate.curator import Context
 from pipelines.curate.curators import Curation, PackConfig, chosen_curators
 from pipelines.curate.dedup import Duplicates
-from pipelines.curate.filters import Measure
 from pipelines.curate.join import Join, plan_join
+from pipelines.curate.language import Language
+from pipelines.curate.measure import Measure
 from pipelines.job.packing.replacing import KnownSource, check_replaces, is_rerun, known_sources
 from pipelines.job.stage import PlannedJob, Stages, new_job
 from pipelines.job.state import data_path
@@ -36,7 +37,7 @@ class JobDraft:
         measured = frozenset(source.column_names("measure") if source else ())
         self.curation = Curation(context._replace(measured=measured), chosen)
         selects_records = isinstance(config, PackConfig) and bool(config.where or config.maps)
-        self._rewrites = context.command == "curate" or selects_records or any(curator.reasons for curator in chosen)
+        self._rewrites = context.command == "curate" or selects_records or bool(self.curation.context.settings)
         self._measures = set(source.provenance.measures if source else ())
         if context.share is None:
             self._measures.update(getattr(config, "measures", ()))
@@ -55,7 +56,12 @@ class JobDraft:
         if current and is_rerun(current, final):
             if missing := sorted({*current.provenance.measures} - self._measures):
                 flags = msgspec.convert({"measures": missing}, Measure.Flags)
-                self.curation.add(Measure, Measure.plan(flags, self.curation.context), 0)
+                if "language" in missing and not self.curation.context.has_language:
+                    plan = Language.plan(Language.Flags(), self.curation.context)
+                    self.curation.add(Language, plan, 0 if self._source else len(self.curation.planned))
+                names = [plan.name for plan in self.curation.planned]
+                place = names.index(Language.__name__) + 1 if Language.__name__ in names else 0
+                self.curation.add(Measure, Measure.plan(flags, self.curation.context), place)
                 self._measures.update(missing)
             self._carry_annotations(Snapshot(self._layout, current), sources)
         return current

@@ -14,7 +14,7 @@ from formats.storage import urls
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate.curator import Context
-from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig, on_records
+from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
 from pipelines.curate.fields import check_kept
 from pipelines.curate.selector import Selector, UserFunction, absence_message
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
@@ -33,6 +33,8 @@ from pipelines.job.packing.plan import cut_chats, plan_tasks
 from pipelines.job.packing.replacing import as_known, known_sources
 from pipelines.job.process import MapProcesses
 from pipelines.job.stage import PlannedJob, Stages
+from pipelines.read.html.main_text import extractor_version
+from pipelines.read.pages import has_pages
 from pipelines.read.pieces import cut_records
 from pipelines.read.token_files import TokenSources
 from schemas.curation_stages import CurationSettings
@@ -86,7 +88,9 @@ def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> Plann
 
 def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes: MapProcesses | None) -> PlannedJob:
     layout, tokenizer = Layout(urls.normalize(config.output)), choose_tokenizer(config, warn)
-    draft = JobDraft(layout, config, Context("pack", tokenizer, None, warn))
+    draft = JobDraft(
+        layout, config, Context("pack", tokenizer, None, warn, kind=config.kind, has_pages=has_pages(sources))
+    )
     recipe = choose_recipe(config, processes.call(_identities, config.maps) if processes else ())
     encoder = make_encoder(recipe, tokenizer)
     check_kept(config.keep_fields, encoder.text_paths, warn)
@@ -109,9 +113,10 @@ def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes:
     accelerator = choose_accelerator(config, tokenizer, texts, size)
     cut = cut_chats if encoder.uses_template else cut_records
     tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint, cut, encoder.version)
-    record_curators = on_records(draft.curation.planned)
-    if recipe.where or recipe.maps or kept or record_curators:
-        selection = hash_json([_SELECTION_VERSION, kept, msgspec.to_builtins(record_curators)])
+    early_curators = [plan for plan in draft.curation.planned if plan.works_on != "documents"]
+    if recipe.where or recipe.maps or kept or early_curators:
+        extractor = [extractor_version(config.extract)] if has_pages(sources) else []
+        selection = hash_json([_SELECTION_VERSION, kept, msgspec.to_builtins(early_curators), *extractor])
         tasks = [msgspec.structs.replace(task, key=hash_json([task.key, selection])) for task in tasks]
     settings = _pack_settings(
         config,
@@ -139,6 +144,8 @@ def _checked_sample(
     if config.on_error == "skip" and config.max_rejected < 0.5:
         sample.refuse_if_all_bad()
     if recipe.kind == "text" and (warning := sample.spelled_warning(encoder)):  # The other kinds count in each record.
+        warn(warning)
+    if warning := sample.html_warning(recipe):
         warn(warning)
     return sample.texts
 

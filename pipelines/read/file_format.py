@@ -3,24 +3,28 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
-from typing import IO
+from typing import IO, Any, TypeVar
 
 from pipelines.read.heads import Head
 from pipelines.read.records import RecordBatch, RecordParser
 from schemas.sources import Piece, Source
+
+T = TypeVar("T")
 
 
 class FileRank(IntEnum):
     """In a folder with files of several ranks, only those of the lowest are read.
 
     A table beside JSONL is as a rule a copy or an index of it, and a text beside either is a note about it. An
-    archive beside either is what they were unpacked from.
+    archive beside either is what they were unpacked from. Records beside a crawl are an index or an extract of it.
     """
 
-    RECORDS = 1
-    TABLE = 2
-    ARCHIVE = 3
-    TEXT = 4
+    CRAWL = 1
+    RECORDS = 2
+    TABLE = 3
+    ARCHIVE = 4
+    TEXT = 5
+    PAGE = 6
 
 
 class FileFormat(ABC):
@@ -36,7 +40,7 @@ class FileFormat(ABC):
         return head.has_magic(self.magic) if self.magic else head.suffix in self.suffixes
 
     def cut(self, source: Source, head: Head, task_size: int) -> list[Piece]:
-        """Cut a file that is larger than a task. One that is compressed, archived or not UTF-8 never comes here."""
+        """Cut a file that is larger than a task. Unless it is a WARC, it is plain UTF-8 and in no archive."""
         return [Piece(source=source, size=source.size)]
 
     def is_seekable(self, source: Source, head: Head) -> bool:
@@ -59,14 +63,18 @@ class FileFormat(ABC):
 
 
 def in_batches(
-    items: Iterable[bytes], add: Callable[[RecordBatch, int, bytes], None], file: IO[bytes], batch_bytes: int
+    items: Iterable[T],
+    add: Callable[[RecordBatch, int, T], None],
+    file: IO[bytes],
+    batch_bytes: int,
+    size_of: Callable[[Any], int] = len,
 ) -> Iterator[RecordBatch]:
     """Number the raw records that are read from `file`, have `add` parse each into a batch, and keep its counts."""
     batch, position = RecordBatch(), 0
     for number, item in enumerate(items):
         add(batch, number, item)
         batch.counts.lines += 1
-        batch.size += len(item)
+        batch.size += size_of(item)
         if batch.size >= batch_bytes:
             batch.stored, position = file.tell() - position, file.tell()
             yield batch

@@ -15,6 +15,7 @@ from formats.storage import FileInfo, urls
 from pipelines.read.file_format import FileRank
 from pipelines.read.heads import CODEC_SUFFIX, Head, fetch_head, suffix_of
 from pipelines.read.pieces import FILE_FORMATS, format_by
+from pipelines.read.warc import Warc
 from schemas.errors import InputError
 from schemas.sources import Source
 from schemas.units import some
@@ -30,6 +31,7 @@ _CODEC_NAME = re.compile(rf"(^|/)[^./]+{CODEC_SUFFIX}$", re.IGNORECASE)
 _ENDING = re.compile(rf"\.[^./]+({CODEC_SUFFIX})?$", re.IGNORECASE)
 _HIDDEN = re.compile(r"(^|/)(\.|_(?![^/]*=[^/]*/))")  # A partition's field may start with an underscore.
 NOTE_NAME = re.compile(r"(^|/)(readme|licen[cs]e|copying|notice|changelog)(\.(txt|md))?$", re.IGNORECASE)
+_SITE_NOTE = re.compile(rf"{NOTE_NAME.pattern}|(^|/)(robots|humans|ads|security|llms)\.txt$", re.IGNORECASE)
 _NOT_DATA = re.compile(
     rf"(^|/)({'|'.join(FOLDERS)})/[0-9a-f]{{32}}"  # The files of a Tokenmill dataset, such as the output's.
     r"|(^|/)(manifest|dataset_infos?|dataset_dict|state|metadata|croissant|tokenizer|tokenizer_config)\.json$"
@@ -56,6 +58,8 @@ def rank_by(name: str, look: Callable[[], Head]) -> FileRank | None:
     if name.lower().endswith(".md"):
         return FileRank.TEXT
     suffix = suffix_of(name)
+    if _RANKS.get(suffix) is FileRank.CRAWL:
+        return FileRank.CRAWL
     if suffix in ARCHIVE_SUFFIXES:
         return FileRank.ARCHIVE
     if suffix not in _OTHER_SUFFIXES and name.endswith(_SLOW_CODEC):
@@ -64,6 +68,8 @@ def rank_by(name: str, look: Callable[[], Head]) -> FileRank | None:
         head = look()
     except InputError:  # It is compressed, and damaged. Its reader says so.
         return FileRank.RECORDS
+    if head.has_magic(Warc.magic):
+        return FileRank.CRAWL
     has_magic = head.has_magic(_RECORDS_MAGIC)
     may_be_json = head.content is Content.JSONL or head.is_compressed
     if suffix in _OTHER_SUFFIXES:
@@ -106,12 +112,33 @@ def choose_files(
             unranked.append(number)
     for number, rank in zip(unranked, ranks_of(unranked), strict=True):
         ranks[number] = rank
-    first = min([FileRank.TEXT if glob else FileRank.ARCHIVE, *filter(None, ranks)])
-    return [rank if rank is first else None for rank in ranks]
+    first = _rank_to_read(names, ranks, bool(glob))
+    warcs = {_stem(name) for name, rank in zip(names, ranks, strict=True) if rank and suffix_of(name) == ".warc"}
+    return [
+        rank if rank is first and not (warcs and suffix_of(name) == ".wet" and _stem(name) in warcs) else None
+        for name, rank in zip(names, ranks, strict=True)
+    ]
+
+
+def _rank_to_read(names: Sequence[str], ranks: Sequence[FileRank | None], takes_texts: bool) -> FileRank:
+    """Pages give way to texts that are asked for, and to more texts than they are. A site's notes do not count."""
+    first = min([FileRank.TEXT if takes_texts else FileRank.ARCHIVE, *filter(None, ranks)])
+    pages = ranks.count(FileRank.PAGE)
+    if not pages or (first in ranks and first is not FileRank.TEXT):
+        return first
+    texts = sum(rank is FileRank.TEXT and not _SITE_NOTE.search(name) for name, rank in zip(names, ranks, strict=True))
+    return first if texts > (0 if takes_texts else pages) else FileRank.PAGE
+
+
+def _stem(name: str) -> str:
+    """Give the name that a WARC shares with its WET file, which has the same pages."""
+    return urls.base_name(name).lower().partition(".warc")[0].partition(".wet")[0]
 
 
 def is_named_like_data(name: str) -> bool:
-    is_other_data = _RANKS.get(suffix_of(name)) is FileRank.TABLE or suffix_of(name) in ARCHIVE_SUFFIXES
+    is_other_data = (
+        _RANKS.get(suffix_of(name)) in (FileRank.CRAWL, FileRank.TABLE) or suffix_of(name) in ARCHIVE_SUFFIXES
+    )
     is_data = is_other_data or _RECORDS_NAME.search(name) or _CODEC_NAME.search(name)
     return bool(is_data) and not _NOT_DATA.search(name) and "/._" not in f"/{name}"
 

@@ -1,6 +1,6 @@
 """From the INPUTs that a user names to a list of sources: each file once, in a stable order.
 
-An INPUT is a file, a folder, a glob, or an archive with perhaps a path or a glob within it.
+An INPUT is a file, a folder, a glob, a list of files, or an archive with perhaps a path or a glob within it.
 """
 
 import os
@@ -32,6 +32,7 @@ from pipelines.read.folders import (
 )
 from pipelines.read.heads import CODEC_SUFFIX, Head, check_content, fetch_head, head_of, suffix_of
 from pipelines.read.table_folders import find_lists, partition_fields, refuse_in_archive
+from pipelines.read.url_lists import is_list, listed_files
 from schemas.errors import InputError
 from schemas.sources import DEFAULT_READING, HUB_URL, Member, PartitionFields, ReadingOptions, Source, pinned
 from schemas.units import some
@@ -227,7 +228,11 @@ class _Finder:
                 f"No file matches {location}. Check the path; quote a glob, and write ** to cross folders."
             )
         if not (glob or info.is_folder):
-            return [self._named_file(info)]
+            match = self._named_file(info)
+            source = match.as_source(match.name, self._reading)
+            if match.is_archive or self._rank is not rank_of or not is_list(source):
+                return [match]
+            return [_Match(file, urls.base_name(file.url)) for file in listed_files(source)]
         everything = _matching(root, glob)
         files = [(file, name) for file, name in everything if not DOWNLOAD_RECORDS.search(name)]
         is_wanted, passed_here = _matcher(root, glob), dict[str, str]()

@@ -13,14 +13,24 @@ from pipelines.read.archives import SourceOpener
 from pipelines.read.arrow import Arrow
 from pipelines.read.delimited import Delimited
 from pipelines.read.file_format import FileFormat
-from pipelines.read.heads import WIDE_ENCODINGS, Head, UnknownFormatError, fetch_head, fetch_plain_head, head_of
+from pipelines.read.heads import (
+    WIDE_ENCODINGS,
+    Head,
+    UnknownFormatError,
+    fetch_head,
+    fetch_plain_head,
+    head_of,
+    suffix_of,
+)
 from pipelines.read.json_array import JsonArray
 from pipelines.read.json_object import JsonObject
 from pipelines.read.jsonl import Jsonl
+from pipelines.read.pages import Html, with_html_field
 from pipelines.read.parquet import Parquet, cut_by_row_groups
 from pipelines.read.plain_text import PlainText
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, WrongFormat
 from pipelines.read.table_folders import with_partition
+from pipelines.read.warc import Warc
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
@@ -28,6 +38,8 @@ FILE_FORMATS: tuple[FileFormat, ...] = (
     Delimited(),
     Parquet(),
     Arrow(),
+    Warc(),
+    Html(),
     PlainText(),
     JsonArray(),
     JsonObject(),
@@ -75,19 +87,30 @@ def _is_named_parquet(source: Source) -> bool:
     return source.name.lower().endswith(Parquet.suffixes)
 
 
+def _is_named_warc(source: Source) -> bool:
+    return suffix_of(source.name) in Warc.suffixes and not source.member
+
+
+def _head_if_cuttable(source: Source) -> Head | None:
+    """Of all compressed files, only a WARC has gzip members that can be read apart."""
+    if _is_named_warc(source) and (head := fetch_head(source)).has_magic(Warc.magic):
+        return head if not head.is_compressed or storage.read(source.address, 0, 2) == b"\x1f\x8b" else None
+    return fetch_plain_head(source)
+
+
 def is_seekable(source: Source) -> bool:
-    """Tell whether a file can be read from any byte, as only plain JSONL can."""
-    head = None if _is_named_parquet(source) else fetch_plain_head(source)
+    """Tell whether a file can be read from any byte, as plain JSONL and WARC can."""
+    head = None if _is_named_parquet(source) else _head_if_cuttable(source)
     return head is not None and format_by(head).is_seekable(source, head)
 
 
 def cut_records(source: Source, task_size: int) -> list[Piece]:
     """Cut a file of records into pieces. One that fits a task is not even opened."""
-    if source.size > task_size and not source.member:
+    if source.size > (Warc.least_piece(task_size) if _is_named_warc(source) else task_size) and not source.member:
         if _is_named_parquet(source):
             with contextlib.suppress(WrongFormat):
                 return cut_by_row_groups(source, task_size)
-        if head := fetch_plain_head(source):
+        if head := _head_if_cuttable(source):
             with _listing_formats():
                 return format_by(head).cut(source, head, task_size)
     return [Piece(source=source, size=source.size)]
@@ -100,13 +123,17 @@ def read_pieces(
     contents = storage.in_parallel(_content_if_tiny, pieces, pieces[0].source.url)
     with SourceOpener() as opener, _listing_formats():
         for number, (piece, content) in enumerate(zip(pieces, contents, strict=True)):
-            its_parser = with_partition(parser, piece.source) if piece.source.partition else parser
+            its_parser = _parser_for(piece.source, parser)
             if content is None:
                 batches = _read_piece(opener, piece, its_parser, max_record, BATCH_BYTES, None)
             else:
                 batches = _read_file(io.BytesIO(content), piece, its_parser, max_record, BATCH_BYTES)
             for batch in batches:
                 yield number, batch
+
+
+def _parser_for(source: Source, parser: RecordParser) -> RecordParser:
+    return with_html_field(with_partition(parser, source) if source.partition else parser, source)
 
 
 def _content_if_tiny(piece: Piece) -> bytes | None:
@@ -124,7 +151,7 @@ def read_piece(
 ) -> Generator[RecordBatch, None, None]:
     """Read a piece. A caller that will stop early says about how many bytes are `wanted`."""
     with SourceOpener() as opener, _listing_formats():
-        yield from _read_piece(opener, piece, with_partition(parser, piece.source), max_record, batch_bytes, wanted)
+        yield from _read_piece(opener, piece, _parser_for(piece.source, parser), max_record, batch_bytes, wanted)
 
 
 def _read_piece(

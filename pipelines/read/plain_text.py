@@ -15,7 +15,7 @@ from pipelines.read.delimited import Delimited
 from pipelines.read.file_format import FileFormat, FileRank
 from pipelines.read.heads import Head, check_text, content_of, head_of
 from pipelines.read.jsonl import is_json
-from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record
+from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, add_record, own_field
 from pipelines.read.table_header import HEADER_LINES, find_header, heads_a_table, names_any
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
@@ -61,7 +61,7 @@ class PlainText(FileFormat):
             byte, line = error.object[error.start], error.object.count(b"\n", 0, error.start) + 1
             batch.rejects.append((0, f"it is not valid UTF-8 (byte 0x{byte:02x} in line {line})"))
         else:
-            found = _own_field(parser.paths)
+            found = [own_field(parser.paths)]
             add_record(batch, 0, {found[0]: text.replace("\r\n", "\n").replace("\r", "\n")}, parser, found)
             del text
         del data
@@ -70,15 +70,10 @@ class PlainText(FileFormat):
     def fields(self, source: Source, paths: tuple[str, ...]) -> list[str]:
         with open_source(source) as file:
             is_table = _is_table(file, head_of(file, source), source, paths)
-        return Delimited().fields(source, paths) if is_table else _own_field(paths)
+        return Delimited().fields(source, paths) if is_table else [own_field(paths)]
 
     def place(self, piece: Piece, line: int) -> str:
         return super().place(piece, line) if line else piece.source.url
-
-
-def _own_field(paths: tuple[str, ...]) -> list[str]:
-    """Name the file's one field: as the only one that is wanted, whatever that is."""
-    return list(paths) if len(paths) == 1 else ["text"]
 
 
 def _is_table(file: IO[bytes], head: Head, source: Source, paths: tuple[str, ...]) -> bool | None:

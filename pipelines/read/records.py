@@ -1,11 +1,13 @@
 """A run of consecutive records on its way from a file to a shard."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from formats.dataset.columns import Columns
 from formats.documents import Documents, Mask
+from pipelines.read.table_header import plain_name
 from schemas.manifest import FindingKind
 from schemas.stages import RecordCounts
 
@@ -23,6 +25,9 @@ _ADVICE = {
     "its quotes are wrong": QUOTING_ADVICE,
     "it is not valid JSON [(]Expecting value at column 1[)]": (
         "If the file is no JSON, give --read-as table for one with a header, or --read-as text for one document"
+    ),
+    "it has no field 'text' [(]fields found: (?:[^;]*, )?((?i:[a-z_.]*html[a-z_]*))[,;]": (
+        r"If \1 has web pages, give --html-field \1"
     ),
     "it is a list, not a JSON object": 'A record needs names for its fields: from pandas, save with orient="records"',
     rf"it has no field .*? [(]fields found: (?:[^;]*, )?({'|'.join(RECORDS_KEYS)})[,;]": (
@@ -82,11 +87,55 @@ class RecordParser(Protocol):
 
     def parse(self, record: Mapping[str, Any]) -> Any: ...
 
+    def parse_page(self, page: "Page") -> Any:
+        value = page.named_text()
+        if not isinstance(value, Dropped):
+            value = self.parse({**page.fields, own_field(self.paths): value})
+        return WithFields(value, {name: page.fields[name] for name in page.columns}) if page.columns else value
+
+
+class ParserWrapper(RecordParser):
+    """Base of the parsers that hand records on to an `inner` one."""
+
+    def __init__(self, inner: RecordParser) -> None:
+        self.inner, self.paths, self.further_paths = inner, inner.paths, inner.further_paths
+        self.kept_paths = getattr(inner, "kept_paths", ())
+        self.compared_paths = getattr(inner, "compared_paths", inner.further_paths or ())
+
+    def parse(self, record: Mapping[str, Any]) -> Any:
+        return self.inner.parse(record)
+
+    def parse_page(self, page: "Page") -> Any:
+        return self.inner.parse_page(page)
+
 
 class Dropped(NamedTuple):
     """What a parser gives for a record that its user does not want."""
 
     reason: str
+
+
+class Page(NamedTuple):
+    """A web page's record. Finding its `text` is costly, so a parser may drop it by its `fields` first.
+
+    `columns` names the fields that are kept unasked. `html` is empty where the text comes from none.
+    """
+
+    fields: Mapping[str, Any]
+    columns: tuple[str, ...]
+    html: str
+    text: Callable[[], str | Dropped]
+
+    def named_text(self) -> str | Dropped:
+        """Give the text, or put the URL into the reason for which there is none, so that `why` finds it."""
+        try:
+            return self.text()
+        except BadRecord as error:
+            raise BadRecord(f"{error}{page_mark(self.fields['url'])}" if self.columns else str(error)) from None
+
+
+def page_mark(url: str) -> str:
+    return f" (the page {url})"
 
 
 class WithFields(NamedTuple):
@@ -115,7 +164,8 @@ class RecordBatch:
     """`lines[i]` is the line of `values[i]`, from 0 at the start of its piece.
 
     `fields` are by line. `size` is the bytes in memory and `stored` the bytes of the file that the batch took.
-    A token file's batch comes with its `documents` and no values.
+    A token file's batch comes with its `documents` and no values. Curators on texts add `measures`, with a row for each
+    of the `measured_lines`.
     """
 
     values: list[Any] = field(default_factory=list)
@@ -128,6 +178,8 @@ class RecordBatch:
     size: int = 0
     stored: int = 0
     documents: Documents | None = None
+    measures: Columns = field(default_factory=dict)
+    measured_lines: list[int] = field(default_factory=list)
 
     def add(self, line: int, value: Any) -> None:
         if value is None:
@@ -165,18 +217,19 @@ def add_record(
         batch.rejects.append((line, str(error)))
 
 
-def joined(batches: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
-    """Join consecutive batches of values until each has about the usual size. Their counts are left behind."""
+def joined(batches: Iterable[RecordBatch], least_size: int = BATCH_BYTES // 2) -> Iterator[RecordBatch]:
+    """Join consecutive batches of values until each has the `least_size`. Their counts are left behind."""
     whole = RecordBatch()
     for batch in batches:
         whole.values += batch.values
         whole.lines += batch.lines
         whole.rejects += batch.rejects
+        whole.drops += batch.drops
         whole.fields |= batch.fields
         whole.size += batch.size
         whole.stored += batch.stored
         batch.values = []  # Its reader still holds the batch, and must not keep a large record alive.
-        if 2 * whole.size >= BATCH_BYTES:
+        if whole.size >= least_size:
             yield whole
             whole = RecordBatch()
     yield whole
@@ -192,6 +245,24 @@ def lookup(record: Mapping[str, Any], path: str, flag: str) -> Any:
             raise MissingField(path, flag)
         value = value[key]
     return value
+
+
+def without_field(record: Mapping[str, Any], path: str) -> Mapping[str, Any]:
+    if path in record:
+        return {key: value for key, value in record.items() if not _is_field(key, value, path, record[path])}
+    key, _, rest = path.partition(".")
+    return {**record, key: without_field(record[key], rest)} if isinstance(record.get(key), dict) else record
+
+
+def _is_field(key: Any, value: Any, path: str, text: Any) -> bool:
+    """A table's record also has the text under its header's own spelling, such as `Page Text` for `page_text`."""
+    is_same = isinstance(value, str) and isinstance(text, str) and value == text
+    return key == path or (is_same and plain_name(str(key)) == plain_name(path))
+
+
+def own_field(paths: tuple[str, ...]) -> str:
+    """Name the text of a record that has no names of its own: as the only field that is wanted, whatever that is."""
+    return paths[0] if len(paths) == 1 else "text"
 
 
 def top_keys(paths: Iterable[str]) -> list[str]:

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 from formats import storage
 from formats.storage import FileInfo, urls
 from pipelines.read.arrow_rows import Cell, kept_keys
-from pipelines.read.records import RecordParser, paths_to_read
+from pipelines.read.records import Page, ParserWrapper, RecordParser, paths_to_read
 from schemas.errors import InputError, StorageError
 from schemas.sources import PartitionFields, Source
 
@@ -62,24 +62,19 @@ def with_partition(parser: RecordParser, source: Source) -> RecordParser:
     return _PartitionParser(parser, wanted) if wanted else parser
 
 
-class _PartitionParser(RecordParser):
+class _PartitionParser(ParserWrapper):
     """A record's own field of the same name comes first."""
 
     def __init__(self, inner: RecordParser, fields: dict[str, str | None]) -> None:
+        super().__init__(inner)
         kept = kept_keys(inner, fields)
-        self._inner, self._fields = (
-            inner,
-            {name: value and Cell(value) if name in kept else value for name, value in fields.items()},
-        )
-        self.paths, self.further_paths, self.kept_paths = (
-            inner.paths,
-            inner.further_paths,
-            getattr(inner, "kept_paths", ()),
-        )
-        self.compared_paths = getattr(inner, "compared_paths", inner.further_paths or ())
+        self._fields = {name: value and Cell(value) if name in kept else value for name, value in fields.items()}
 
     def parse(self, record: Mapping[str, Any]) -> Any:
-        return self._inner.parse({**self._fields, **record})
+        return self.inner.parse({**self._fields, **record})
+
+    def parse_page(self, page: Page) -> Any:
+        return self.inner.parse_page(page._replace(fields={**self._fields, **page.fields}))
 
 
 class FileList(NamedTuple):

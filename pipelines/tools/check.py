@@ -2,31 +2,27 @@
 
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from formats.documents import Documents
 from formats.machine import available_cores
 from formats.text import bracketed, passages
 from formats.tokenizer import Tokenizer
-from pipelines.curate.batch import Batch, Verdicts
 from pipelines.curate.curator import Context, Curator
 from pipelines.curate.curators import (
     Curation,
     PackConfig,
     chosen_curators,
-    in_order_of_reasons,
+    commonest_reasons,
     load_curators,
     most_dropped_warning,
-    on_batches,
-    on_records,
     review,
+    working_on,
 )
 from pipelines.curate.fields import check_kept
 from pipelines.curate.selector import Selector, UserFunction, absence_message, idle_warnings
+from pipelines.curate.text_batch import TextCuration
 from pipelines.encode import fidelity
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
 from pipelines.encode.encoder import TokenizingEncoder
@@ -34,8 +30,11 @@ from pipelines.encode.findings import dropped_reason, finding_warning
 from pipelines.encode.sample import Sample, SampledRecord, draw_sample, quick_place
 from pipelines.job.process import MapProcesses, Send
 from pipelines.read.inputs import find_sources
+from pipelines.read.pages import has_pages
 from pipelines.read.pieces import common_fields
 from pipelines.read.records import RecordBatch
+from pipelines.tools.forecast import Forecast, PageLog, forecast, masked_if
+from schemas.curation_stages import WorksOn
 from schemas.errors import InputError, require_extra
 from schemas.reporter import Relay, WarningKeeper
 from schemas.results import CheckResult, Passage, Projection, RoundTrip
@@ -52,14 +51,6 @@ class Trial(NamedTuple):
     shown: str
     tokens: int
     seconds: float
-
-
-class Forecast(NamedTuple):
-    """The records that go, by reason, and the shares of the documents and of their tokens that the scan leaves."""
-
-    dropped_by: dict[str, int]
-    documents_left: float
-    tokens_left: float
 
 
 def check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
@@ -79,20 +70,31 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     for message in inputs.warnings:
         reporter.warn(message)
     tokenizer = choose_tokenizer(config, reporter.warn)
-    curation = Curation(Context("pack", tokenizer, None, reporter.warn), chosen_curators(config, "pack"))
-    curators = load_curators(on_batches(curation.planned), curation.data.__getitem__)
+    context = Context("pack", tokenizer, None, reporter.warn, kind=config.kind, has_pages=has_pages(inputs.sources))
+    curation = Curation(context, chosen_curators(config, "pack"))
+
+    def curators(given: WorksOn) -> list[Curator]:
+        return load_curators(working_on(given, curation.planned), curation.data.__getitem__)
+
     recipe = choose_recipe(config, (UserFunction(name).identity for name in config.maps))
     encoder = make_encoder(recipe, tokenizer)
     check_kept(config.keep_fields, encoder.text_paths, reporter.warn)
-    on_each_record = load_curators(on_records(curation.planned), curation.data.__getitem__)
-    selector = Selector.of(encoder, recipe, config.keep_fields, on_each_record)
-    sample = draw_sample(inputs.sources, encoder, selector.parser, config.max_record_size, thorough=True)
+    selector, masks = (
+        Selector.of(encoder, recipe, config.keep_fields, curators("records")),
+        getattr(config, "masks", ()),
+    )
+    pages = PageLog(selector.parser)
+    sample = draw_sample(inputs.sources, encoder, pages, config.max_record_size, thorough=True)
+    sample.texts = masked_if(sample.texts, masks)
     if selector.absent_fields and sample.read:
         raise InputError(absence_message(selector.absent_fields, "in the sample", inputs.sources, recipe))
     _check_rejects(sample, reporter)
     for message in idle_warnings(recipe.where, selector.idle_conditions, "in the sample"):
         reporter.warn(message)
-    for message in review(on_records(curation.planned), selector.counts):
+    expected = forecast(
+        sample, TextCuration(curators("texts"), encoder, True), tokenizer, curators("documents"), selector.counts
+    )
+    for message in review(curation.planned, selector.counts):
         reporter.warn(f"In the sample: {message}")
     found = fidelity.measure(tokenizer, sample.texts)
     if warning := fidelity.loss_warning(tokenizer, sample.texts, found):
@@ -101,16 +103,27 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     size = sum(source.size for source in inputs.sources)
     before, after = fidelity.marked(tokenizer, fidelity.excerpt(tokenizer, found.worst or sample.texts[0]))
     if config.kind == "text":
-        if warning := sample.spelled_warning(encoder):
+        for warning in filter(None, (sample.spelled_warning(encoder), sample.html_warning(recipe))):
             reporter.warn(warning)
         example, added_tokens = _text_example(tokenizer, before, after)
         tokens = round(sample.characters * found.tokens / found.characters + sample.records * added_tokens)
         seconds = _seconds_to_tokenize(config, tokenizer, sample, size)
+        seconds += pages.seconds * sample.characters / max(pages.characters, 1)
     else:
-        trial = _try_picks(sample.picks, encoder, tokenizer, config.on_dropped_content == "fail", reporter.warn)
+        picks = [
+            pick._replace(value=expected.texts[number])
+            for number, pick in enumerate(sample.picks)
+            if number in expected.texts
+        ]
+        trial = _try_picks(
+            picks if masks and picks else sample.picks,
+            encoder,
+            tokenizer,
+            config.on_dropped_content == "fail",
+            reporter.warn,
+        )
         example = RoundTrip(before=before, after=after, document=trial.shown)
         tokens, seconds = trial.tokens, trial.seconds
-    expected = _forecast(sample, encoder, tokenizer, curators)
     _warn_of_drops(config, sample, expected, reporter)
     return CheckResult(
         files=len(inputs.sources),
@@ -119,6 +132,7 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
         sampled_records=sample.read,
         fields=common_fields(sample.sources, encoder.paths),
         example=example,
+        pages=pages.examples(sample, expected, masks),
         unknown_rate=found.unknown_rate,
         lost_share=found.lost_share,
         dropped_characters=_dropped_ascii(tokenizer),
@@ -131,7 +145,9 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
 
 def _check_rejects(sample: Sample, reporter: WarningKeeper) -> None:
     if not sample.texts:
-        cause = "--where or --map drops all that have text" if sample.dropped_by else "the sampled records are empty"
+        cause = "the sampled records are empty"
+        if sample.dropped_by:
+            cause = f"all that have text would be dropped ({commonest_reasons(sample.dropped_by)})"
         if sample.rejects:
             cause = sample.first_reject()
         raise InputError(f"No usable record in the sample: {cause}.")
@@ -231,25 +247,3 @@ def _shortened(part: Passage) -> Passage:
         return part
     half = _SHOWN_CHARACTERS // 2
     return Passage(role=part.role, text=f"{part.text[:half]} ... {part.text[-half:]}")
-
-
-def _forecast(sample: Sample, encoder: TokenizingEncoder, tokenizer: Tokenizer, curators: list[Curator]) -> Forecast:
-    """Project what the curators would drop."""
-    dropped_by = defaultdict(float, sample.dropped_by)
-    documents_left = tokens_left = 1.0
-    if curators and sample.picks:
-        batch = RecordBatch(values=[pick.value for pick in sample.picks], lines=list(range(len(sample.picks))))
-        documents = encoder.encode(batch)
-        judged = Batch.of(documents, tokenizer)
-        for curator in curators:
-            curator.apply(judged)
-        going, reasons, _ = Verdicts.joined(judged.verdicts)
-        weights = np.array([sample.picks[number].weight for number in batch.lines])
-        for document, code in zip(going["document"].tolist(), going["reason"].tolist(), strict=True):
-            dropped_by[reasons[code]] += weights[document]
-        if len(going):
-            tokens = weights * documents.lengths
-            documents_left = 1 - weights[going["document"]].sum() / weights.sum()
-            tokens_left = 1 - tokens[going["document"]].sum() / tokens.sum()
-    counts = {reason: max(round(count), 1) for reason, count in dropped_by.items()}
-    return Forecast(in_order_of_reasons(counts), max(float(documents_left), 0), max(float(tokens_left), 0))

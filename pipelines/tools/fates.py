@@ -1,24 +1,22 @@
 """`tokenmill drops` and `why`: what became of the records."""
 
-import contextlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import Any
 
-from formats import storage
 from formats.dataset import Dataset, Snapshot
-from formats.dataset.drops import read_drops
-from formats.hashes import check_file
+from formats.dataset.columns import ColumnReader
+from formats.dataset.drops import read_drops, read_rejects
 from pipelines.curate.curators import REASONS, is_of_kind
+from pipelines.tools.page_urls import is_url, places_of_page, text_column
 from schemas.errors import SettingsError
 from schemas.manifest import Counterpart, StoredDrop
 from schemas.results import Drop, RecordPlace, WhyResult
 from schemas.rules import Rule
-from schemas.stages import Reject
-from schemas.stored import load
 from schemas.units import plural, some
 
-_SHOWN_TOKENS = 100
+_SHOWN_TOKENS, _SHOWN_OTHERS = 100, 20
+_Row = tuple[ColumnReader, int]
 
 
 def list_drops(snapshot: Snapshot, reason: str | None) -> Iterator[Drop]:
@@ -40,27 +38,33 @@ def _drops(snapshot: Snapshot, reasons: set[str]) -> Iterator[Drop]:
 
 
 def why(snapshot: Snapshot, record: str) -> WhyResult:
-    """Tell the fate of the record at FILE:LINE."""
-    file, line = _place_named(snapshot, record)
-    place: dict[str, Any] = {"file": file, "line": line}
+    """Tell the fate of the record at FILE:LINE, or of the page that has a URL."""
+    (file, line), *others = (
+        places_of_page(snapshot, record) if is_url(snapshot, record) else [_place_named(snapshot, record)]
+    )
+    told: dict[str, Any] = {"file": file, "line": line}
+    told["others"] = [RecordPlace(file=file, line=line) for file, line in others[:_SHOWN_OTHERS]]
     overall_line = _overall_line(snapshot, file, line)
     if kept := _kept(snapshot, overall_line):
         data, document = kept
+        told |= _page_columns(_document_row(snapshot, data.split, document), snapshot)
         text = _excerpt(snapshot, data[document], len(data[document]))
-        return WhyResult(**place, fate="kept", split=data.split, document=document, text=text)
-    if drop := _dropped(snapshot, overall_line):
+        return WhyResult(**told, fate="kept", split=data.split, document=document, text=text)
+    if dropped := _dropped(snapshot, overall_line):
+        drop, row = dropped
+        told |= _page_columns(row, snapshot) | _told(drop)
         return WhyResult(
-            **place,
+            **told,
             fate="dropped",
-            **_told(drop),
             threshold=_threshold(snapshot, drop),
             text=_excerpt(snapshot, drop.opening, drop.tokens),
             twin_text=_twin_text(snapshot, drop.twin),
             item_text=drop.item.text if drop.item else None,
         )
-    if reject := _rejected(snapshot, file, line):
-        return WhyResult(**place, fate="rejected", reason=reject.reason)
-    return WhyResult(**place, fate="empty")
+    rejects = read_rejects(snapshot.layout, snapshot.manifest)
+    if reject := next((each for each in rejects if (each.file, each.line) == (file, line)), None):
+        return WhyResult(**told, fate="rejected", reason=reject.reason)
+    return WhyResult(**told, fate="empty")
 
 
 def _told(drop: StoredDrop) -> dict[str, Any]:
@@ -99,25 +103,35 @@ def _kept(snapshot: Snapshot, line: int) -> tuple[Dataset, int] | None:
     return None
 
 
-def _dropped(snapshot: Snapshot, line: int) -> StoredDrop | None:
-    for listed in snapshot.drop_lists:
+def _dropped(snapshot: Snapshot, line: int) -> tuple[StoredDrop, _Row] | None:
+    for listed, files in zip(snapshot.drop_lists, snapshot.column_files[None], strict=True):
         if listed.first_line <= line < listed.first_line + listed.lines:
-            return next((drop for its_line, drop in read_drops(snapshot.layout, listed) if its_line == line), None)
+            drops = list(read_drops(snapshot.layout, listed))
+            for row, (its_line, drop) in enumerate(drops):
+                if its_line == line:
+                    return drop, (ColumnReader(snapshot.layout, files, len(drops)), row)
     return None
 
 
-def _rejected(snapshot: Snapshot, file: str, line: int) -> Reject | None:
-    if not snapshot.manifest.rejects:
-        return None
-    url = snapshot.layout.rejects(snapshot.manifest.rejects)
-    size = check_file(url, snapshot.manifest.rejects)
-    with contextlib.closing(storage.reader(url, size)) as entries:
-        rejects = (load(entry, Reject) for entry in entries)
-        return next((reject for reject in rejects if (reject.file, reject.line) == (file, line)), None)
+def _document_row(snapshot: Snapshot, split: str, document: int) -> _Row:
+    for columns in snapshot.columns(split):
+        if document < columns.rows:
+            break
+        document -= columns.rows
+    return columns, document
+
+
+def _page_columns(row: _Row, snapshot: Snapshot) -> dict[str, Any]:
+    columns, number = row
+    return {
+        name: columns[found][number].as_py() for name in ("url", "language") if (found := text_column(snapshot, name))
+    }
 
 
 def _threshold(snapshot: Snapshot, drop: StoredDrop) -> float | None:
     """Find the threshold that a drop failed, in the first curation that would have dropped it."""
+    if drop.threshold is not None:
+        return drop.threshold
     for curation in snapshot.manifest.settings.get("curation", []):
         threshold: float | None = curation.get("thresholds", {}).get(drop.reason)
         if threshold is None or drop.measure is None:
@@ -139,8 +153,8 @@ def _twin_text(snapshot: Snapshot, twin: Counterpart | None) -> str | None:
 
 
 def _excerpt(snapshot: Snapshot, ids: Any, tokens: int) -> str | None:
-    """Decode the first ids of a document that has so many `tokens`."""
+    """Decode the first ids of a document that has so many `tokens`, or none if it was never tokenized."""
     shown = ids[:_SHOWN_TOKENS]
     if not len(shown) or not snapshot.manifest.tokenizer.files:
         return None
-    return snapshot.tokenizer.decode(shown) + " ..." * (len(shown) < tokens)
+    return snapshot.tokenizer.decode(shown) + " ..." * (len(shown) != tokens)

@@ -63,7 +63,7 @@ def rows_in(batch: Any) -> list[dict[str, Any]]:
     return [dict(zip(names, row, strict=True)) for row in zip(*map(python_values, batch.columns), strict=True)]
 
 
-class _DropColumns(ColumnReader):
+class DropColumns(ColumnReader):
     def __init__(self, snapshot: Snapshot, listed: DropList, files: ColumnFiles) -> None:
         data = read_checked(snapshot.layout.drops(listed.hash), listed.hash)
         options = pyarrow.json.ParseOptions(explicit_schema=_STORED_DROP, unexpected_field_behavior="ignore")
@@ -110,7 +110,7 @@ def run_query(snapshot: Snapshot, sql: str) -> Generator[pa.RecordBatch, None, N
 
     def drops() -> Iterator[ColumnReader]:
         listed = zip(snapshot.drop_lists, snapshot.column_files[None], strict=True)
-        return (_DropColumns(snapshot, each, files) for each, files in listed)
+        return (DropColumns(snapshot, each, files) for each, files in listed)
 
     tables = {
         "documents": _Table(document_schema(manifest), documents),

@@ -59,7 +59,7 @@ def _run(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
     dataset = opened_dataset(task.earlier)
     totals = _Totals(dataset, task.earlier[REWRITE])
     warnings = _reviewed(job, task.earlier) + _takedown_warnings(layout, dataset, settings)
-    _check(layout, dataset.manifest, totals)
+    _check(layout, dataset.manifest, totals, warnings)
     curated = settings.applied_to(dataset.manifest.settings)
     # Once more, since another job may have committed while this one ran.
     current = check_replaces(layout, curated, settings.tokenizer, known_sources(dataset), settings.overwrite)
@@ -111,7 +111,7 @@ def _takedown_warnings(layout: Layout, source: Snapshot, settings: CurationSetti
     ]
 
 
-def _check(layout: Layout, before: Manifest, totals: _Totals) -> None:
+def _check(layout: Layout, before: Manifest, totals: _Totals, warnings: list[str]) -> None:
     shards = [shard for placed in totals.shards.values() for shard, _ in placed]
     tokens_before = sum(split.tokens for split in before.splits.values()) + sum(before.dropped_tokens.values())
     tokens_after = sum(shard.tokens for shard in shards) + totals.dropped_tokens.total()
@@ -122,7 +122,7 @@ def _check(layout: Layout, before: Manifest, totals: _Totals) -> None:
             f"Delete {layout.url('receipts')} and run the command again."
         )
     if "train" not in totals.shards:
-        raise nothing_left(totals.records)
+        raise nothing_left(totals.records, warnings)
     check_shards(layout, shards, before.tokenizer)
     Tokenizer.load(layout.root, before.tokenizer)  # Reading its files checks them.
     for path, name in inherited_files(before).items():

@@ -6,7 +6,6 @@ shards, and with them the id, are the same whatever tasks packed the tokens, and
 
 import contextlib
 import heapq
-import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,7 +24,7 @@ from formats.dataset.layout import Layout
 from formats.documents import Documents, Int64
 from formats.hashes import hash_json
 from formats.peers.arrays import even_edges
-from pipelines.curate.batch import NO_COUNTERPART, Verdicts
+from pipelines.curate.batch import NO_COUNTERPART, OPENING_TOKENS, Verdicts, stored_number
 from pipelines.job.curating.deduplicate import DECIDE
 from pipelines.job.curating.opening import open_shard, opened_dataset
 from pipelines.job.curating.scan import scanned_shards
@@ -43,7 +42,6 @@ T = TypeVar("T")
 
 _LINE_BYTES = 64  # What a line weighs beside its tokens, so that short or dropped records fill a range too.
 _LEAST_RANGE = 16_000  # Bytes.
-_OPENING_TOKENS = 32
 _RUN_TOKENS, _RUN_DOCUMENTS = 1 << 21, 8192
 
 
@@ -167,16 +165,18 @@ def _drops_among(
     rows = verdicts.between(start, start + len(documents))
     numbers = rows["document"] - start
     places = zip(*(column[numbers].tolist() for column in (lines, documents.offsets, documents.lengths)), strict=True)
-    for (_, code, counterpart, its_line, measure), (line, offset, length) in zip(rows.tolist(), places, strict=True):
+    for row, (line, offset, length) in zip(rows.tolist(), places, strict=True):
+        _, code, counterpart, its_line, measure, threshold = row
         reason, other = verdicts.reasons[code], None
         if counterpart != NO_COUNTERPART:
             other = msgspec.structs.replace(verdicts.counterparts[counterpart], line=its_line)
-        shown = min(length, _OPENING_TOKENS) if _needs_opening(reason, other) and not is_private else 0
+        shown = min(length, OPENING_TOKENS) if _needs_opening(reason, other) and not is_private else 0
         yield StoredDrop(
             line=line,
             reason=reason,
             tokens=length,
-            measure=None if math.isnan(measure) else round(measure, 6),
+            measure=stored_number(measure),
+            threshold=stored_number(threshold),
             twin=None if reason == "contaminated" else other,
             item=other if reason == "contaminated" else None,
             opening=documents.tokens[offset : offset + shown].tolist() if shown else [],

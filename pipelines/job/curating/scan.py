@@ -20,7 +20,7 @@ from formats.hashes import hash_json
 from formats.shard.reader import Shard
 from formats.tokenizer import Tokenizer
 from pipelines.curate.batch import Batch, Verdicts, text_reader_for
-from pipelines.curate.curators import load_curators, on_batches
+from pipelines.curate.curators import load_curators, working_on
 from pipelines.job.curating.opening import open_shard, opened_dataset, places_of
 from pipelines.job.curating.signature_files import SignatureFile, SignatureWriter
 from pipelines.job.packing.shards import is_intact
@@ -30,7 +30,7 @@ from schemas.curation_stages import CurationSettings, ScannedShard, ScanReceipt,
 from schemas.job import Job
 from schemas.manifest import ColumnFiles
 
-_VERSION = 3  # It goes up when a correction changes a verdict, so that no earlier one is reused.
+_VERSION = 4  # It goes up when a verdict or its form changes, so that no earlier one is reused.
 # The most tokens and documents in a batch: where its tokens are read, and where only its columns are.
 _TOKEN_RUNS, _COLUMN_RUNS = (1 << 20, 8192), (1 << 62, 1 << 17)
 
@@ -75,7 +75,7 @@ def added_columns(job: Job, earlier: Earlier) -> dict[str, list[ColumnFiles]]:
 
 def _placed(job: Job, earlier: Earlier) -> Iterator[_Placed]:
     settings = CurationSettings.of(job)
-    own_rules = [msgspec.to_builtins(on_batches(settings.curators)), settings.dedup, settings.rewrites]
+    own_rules = [msgspec.to_builtins(working_on("documents", settings.curators)), settings.dedup, settings.rewrites]
     reads_columns = any(curator.reads_columns for curator in settings.curators)
     for dataset, snapshot in enumerate(datasets_of(job, earlier)):
         manifest = snapshot.manifest
@@ -99,7 +99,7 @@ class _Scanner:
 
     def __init__(self, job: Job) -> None:
         settings = CurationSettings.of(job)
-        self._planned = on_batches(settings.curators)
+        self._planned = working_on("documents", settings.curators)
         self._curators = load_curators(self._planned, partial(read_data, job))
         self._runs = _TOKEN_RUNS if settings.dedup or any(plan.reads_text for plan in self._planned) else _COLUMN_RUNS
         self._text_readers: dict[str, Any] = {}

@@ -4,7 +4,9 @@ Until that last write, readers see the earlier version.
 """
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -17,7 +19,7 @@ from formats.dataset.drops import encode_drop_table
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import latest_copy, with_id, write_manifest
 from formats.tokenizer import Tokenizer
-from pipelines.curate.curators import commonest_reasons, in_order_of_reasons
+from pipelines.curate.curators import commonest_reasons, in_order_of_reasons, review, working_on
 from pipelines.curate.selector import absence_message, idle_warnings
 from pipelines.encode.findings import finding_warnings
 from pipelines.job.packing.counts import PlacedShard, Totals, read_rejects, write_rejects
@@ -26,11 +28,14 @@ from pipelines.job.packing.mapping import MAP, TOKENIZE_MAPPED
 from pipelines.job.packing.replacing import as_known, check_replaces, is_rerun, location_hash
 from pipelines.job.packing.shards import adds_up, check_lists, check_shards
 from pipelines.job.stage import Earlier, Stage, TaskContext, stages_of
+from schemas.curation_stages import CurationSettings
 from schemas.errors import DatasetError, InputError
 from schemas.job import Job, Receipt, Task
 from schemas.manifest import ColumnFiles, ColumnGroup, DropList, DropsInfo, Manifest, Provenance, Records, Split
 from schemas.sources import HUB_URL, Source
 from schemas.stages import CommitReceipt, EncodeReceipt, PackSettings, RecordCounts
+
+_REMOVING_FLAGS = {"blocked_domains": "--block-domains", "masks": "--mask", "maps": "--map"}
 
 
 class CommitTask(Task, frozen=True, kw_only=True):
@@ -95,8 +100,8 @@ def _idle_warnings(job: Job, receipts: Sequence[Receipt]) -> list[str]:
 
 def _old_text_warnings(layout: Layout, previous: Manifest | None, manifest: Manifest) -> list[str]:
     """Say that a removal does not reach earlier versions. They stay, since a training run may be reading one."""
-    blocks = any("blocked_domains" in curation for curation in manifest.settings.get("curation", []))
-    flag = "--block-domains" if blocks else "--map" * bool(manifest.settings.get("maps"))
+    named = {name for settings in (manifest.settings, *manifest.settings.get("curation", [])) for name in settings}
+    flag = next((flag for name, flag in _REMOVING_FLAGS.items() if name in named), None)
     if previous is None or previous.id == manifest.id or not flag:
         return []
     if is_rerun(previous, manifest.settings) and previous.records.read < manifest.records.read:  # An append.
@@ -133,19 +138,26 @@ def checked_totals(job: Job, earlier: Earlier) -> Totals:
     if absent and totals.records.read:
         message = absence_message(absent, "of the inputs", totals.sources, settings.recipe)
         raise InputError(f"{message} Nothing was committed. Name one of them.")
-    _check_counts(layout, totals, settings.max_rejected)
+    _check_counts(layout, totals, settings.max_rejected, partial(_early_warnings, job, written.receipts))
     Tokenizer.load(layout.root, settings.tokenizer)  # Reading its files checks them.
     return totals
 
 
-def nothing_left(records: Records) -> InputError:
+def nothing_left(records: Records, warnings: Sequence[str]) -> InputError:
+    """`warnings` are the curators', which may tell why."""
     return InputError(
         f"No document is left to train on, so nothing was committed: {records.dropped:,} of {records.read:,} records "
-        f"were dropped ({commonest_reasons(records.dropped_by)}). Loosen those settings."
+        f"were dropped ({commonest_reasons(records.dropped_by)}). " + " ".join(["Loosen those settings.", *warnings])
     )
 
 
-def _check_counts(layout: Layout, totals: Totals, max_rejected: float) -> None:
+def _early_warnings(job: Job, receipts: Sequence[EncodeReceipt]) -> list[str]:
+    """Let the curators on texts review a job that ends before the others have run."""
+    curators = CurationSettings.of(job).curators if "curation" in job.settings else []
+    return review(working_on("texts", curators), sum((Counter(each.curator_counts) for each in receipts), Counter()))
+
+
+def _check_counts(layout: Layout, totals: Totals, max_rejected: float, warnings: Callable[[], list[str]]) -> None:
     records = totals.records
     if records.rejected > max_rejected * records.read or (records.rejected and not records.kept):
         first = next(read_rejects(layout, totals.with_rejects[:1]))
@@ -155,7 +167,7 @@ def _check_counts(layout: Layout, totals: Totals, max_rejected: float) -> None:
             f"line {first.line}: {first.reason}. Mend the cause, or raise --max-rejected: finished tasks are reused."
         )
     if records.dropped and "train" not in totals.shards:
-        raise nothing_left(records)
+        raise nothing_left(records, warnings())
     if not records.kept and totals.findings:
         raise InputError(" ".join(["No record has anything left to learn.", *finding_warnings(totals.findings)]))
     if not records.kept:

@@ -52,6 +52,12 @@ class PieceCounts:
                 batch.drops = [(first + line, reason) for line, reason in batch.drops]
         return batch
 
+    def enter_drops(self, lines: Iterable[int]) -> None:
+        """Count the records that a curator has dropped since they were read."""
+        for piece, _ in map(self._place, lines):
+            self._by_piece[piece].dropped += 1
+            self._records[piece] -= 1
+
     def enter_encoded(self, batch: RecordBatch, documents: Documents, lines: Int64) -> None:
         """Count each document for the piece of its line. Unknown tokens, of which only the sum is kept, go to one."""
         if not len(documents):

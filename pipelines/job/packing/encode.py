@@ -7,20 +7,22 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import starmap
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from formats.dataset.columns import Columns, without_prose
+from formats.dataset.columns import without_prose
 from formats.dataset.drops import DropWriter
 from formats.dataset.layout import Layout, rejects_path
 from formats.documents import Documents, Mask
 from formats.tokenizer import Tokenizer
 from pipelines.curate.curator import Curator
-from pipelines.curate.curators import load_curators, on_records
-from pipelines.curate.fields import columns_of
+from pipelines.curate.curators import load_curators, working_on
+from pipelines.curate.fields import columns_at
 from pipelines.curate.selector import Selector
+from pipelines.curate.text_batch import TextCuration
 from pipelines.encode.accelerator import load_accelerator
 from pipelines.encode.choice import make_encoder
 from pipelines.encode.encoder import Encoder, OversizeRecord
@@ -30,8 +32,8 @@ from pipelines.job.packing.shards import ShardSeries, files_of, is_intact
 from pipelines.job.stage import Stage, TaskContext
 from pipelines.job.state import read_data
 from pipelines.read.pieces import check_unchanged, place, read_pieces
-from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, joined
-from schemas.curation_stages import CurationSettings
+from pipelines.read.records import BATCH_BYTES, RecordBatch, joined
+from schemas.curation_stages import CurationSettings, WorksOn
 from schemas.errors import InputError
 from schemas.job import Job
 from schemas.manifest import StoredDrop
@@ -51,30 +53,32 @@ def _run(task: EncodeTask, context: TaskContext) -> EncodeReceipt:
 
 def selector_for(job: Job, encoder: Encoder) -> Selector:
     settings = PackSettings.of(job)
-    curators = _record_curators(dump(job)) if "curation" in job.settings else []
-    return Selector.of(encoder, settings.recipe, settings.kept_fields, curators)
+    return Selector.of(encoder, settings.recipe, settings.kept_fields, _curators(dump(job), "records"))
 
 
-@lru_cache(maxsize=1)
-def _record_curators(encoded_job: bytes) -> list[Curator]:
+@lru_cache(maxsize=2)
+def _curators(encoded_job: bytes, given: WorksOn) -> list[Curator]:
     job = load(encoded_job, Job)
-    return load_curators(on_records(CurationSettings.of(job).curators), partial(read_data, job))
+    planned = CurationSettings.of(job).curators if "curation" in job.settings else []
+    return load_curators(working_on(given, planned), partial(read_data, job))
 
 
-def _columns_at(batch: RecordBatch, lines: Iterable[int]) -> Columns:
-    return columns_of([batch.fields.get(line, {}) for line in lines], "field") if batch.fields else {}
+def _text_curation(job: Job, encoder: Any) -> TextCuration:
+    recipe, is_curating = PackSettings.of(job).recipe, "curation" in job.settings
+    is_private = bool(recipe.where or recipe.maps) or (is_curating and CurationSettings.of(job).is_private)
+    return TextCuration(_curators(dump(job), "texts"), encoder, is_private)
 
 
 def encode_task(task: EncodeTask, context: TaskContext, selector: Selector) -> EncodeReceipt:
     settings, layout = PackSettings.of(context.job), Layout(context.job.output)
     counts, unreported = PieceCounts(len(task.pieces)), task.size
-    findings = FindingLog(task, settings.stops_at_dropped)
+    findings, curation = FindingLog(task, settings.stops_at_dropped), _text_curation(context.job, context.tools)
     with (
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "train", settings.spares_cache) as train,
         ShardSeries(layout, settings.tokenizer, settings.recipe.shard_size, "val", settings.spares_cache) as val,
         RejectLog(layout, task, settings.skip_errors) as rejects,
         DropWriter(layout) as drops,
-        contextlib.closing(_batches(task, settings, context.tools, selector.parser, counts, drops)) as batches,
+        contextlib.closing(_batches(task, settings, curation, selector, counts, drops)) as batches,
         contextlib.closing(context.in_turn(batches)) as turn,
         contextlib.closing(_encoded(task, turn, settings, context.tools, context.threads)) as encoded,
     ):
@@ -86,7 +90,7 @@ def encode_task(task: EncodeTask, context: TaskContext, selector: Selector) -> E
             counts.enter_encoded(batch, documents, lines)
             for series, chosen in ((train, ~is_val), (val, is_val)):
                 if chosen.any():
-                    series.add(documents.select(chosen), lines[chosen], _columns_at(batch, lines[chosen]))
+                    series.add(documents.select(chosen), lines[chosen], columns_at(batch, lines[chosen]))
             context.advance(min(batch.stored, unreported))
             unreported = max(unreported - batch.stored, 0)
             del batch, documents  # A large record's tokens are freed before the next is read.
@@ -119,30 +123,40 @@ def encode_task(task: EncodeTask, context: TaskContext, selector: Selector) -> E
 def _batches(
     task: EncodeTask,
     settings: PackSettings,
-    encoder: Encoder,
-    parser: RecordParser,
+    curation: TextCuration,
+    selector: Selector,
     counts: PieceCounts,
     drops: DropWriter,
 ) -> Generator[RecordBatch, None, None]:
-    """Read the task's records. Small files share a batch, since each call of an encoder has a fixed cost."""
+    """Read and curate the task's records. Small files share a batch, since each call of an encoder has a fixed cost."""
 
     def enter(piece: int, batch: RecordBatch) -> RecordBatch:
         try:
-            encoder.check_sizes(batch, settings.max_record_size)
+            curation.encoder.check_sizes(batch, settings.max_record_size)
         except OversizeRecord as record:
             raise InputError(f"{place(task.pieces[piece], record.line)}: {record.reason}") from None
-        batch = counts.enter_read(piece, batch)
-        if batch.drops:
-            drops.add([StoredDrop(line=line, reason=reason) for line, reason in batch.drops])
-            lines = [line for line, _ in batch.drops]
-            drops.add_columns(without_prose(_columns_at(batch, lines)), np.array(lines))
+        return counts.enter_read(piece, batch)
+
+    def curate(batch: RecordBatch) -> RecordBatch:
+        going = curation.apply(batch, selector.counts) if curation.curators else []
+        counts.enter_drops(drop.line for drop in going)
+        going += [StoredDrop(line=line, reason=reason) for line, reason in batch.drops]
+        if going:
+            going.sort(key=attrgetter("line"))
+            lines = [drop.line for drop in going]
+            columns = columns_at(batch, lines)
+            drops.add(going)
+            drops.add_columns(without_prose(columns) if curation.is_private else columns, np.array(lines))
         return batch
 
-    with contextlib.closing(read_pieces(task.pieces, parser, settings.max_record_size)) as numbered:
-        batches = starmap(enter, numbered)
+    with contextlib.closing(read_pieces(task.pieces, selector.parser, settings.max_record_size)) as numbered:
+        batches: Iterable[RecordBatch] = starmap(enter, numbered)
+        if curation.curators:  # Each has a fixed cost too, and a megabyte of HTML has little text.
+            batches = joined(batches, 4 * BATCH_BYTES)
         # In an import, one record with a mask gives its whole batch one, so joining could change a shard.
-        may_join = settings.recipe.command == "pack" and len(task.pieces) > 1
-        yield from joined(batches) if may_join else batches
+        elif settings.recipe.command == "pack" and len(task.pieces) > 1:
+            batches = joined(batches)
+        yield from map(curate, batches)
 
 
 def _encoded(

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipelines.curate.filters import thresholds_of
 from pipelines.curate.quality import rules
 from pipelines.curate.quality.decoding import decode, room_for
 from pipelines.curate.quality.rules import PASSED, QualityFilters
 from pipelines.curate.quality.splitting import split_words
 from pipelines.curate.text.characters import character_classes
 from pipelines.curate.text.texts import Texts
+from pipelines.curate.thresholds import thresholds_of
 from schemas.rules import RULES
 from tests.support.commands import pack, tokenmill
 from tests.support.curation import made_up, reasons_of

@@ -1,0 +1,134 @@
+"""`--measure`: the measures of the quality rules as columns. `--filter` takes its own with the same functions."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pipelines.curate.curator import Context, Curator, Plan
+from pipelines.curate.sample import ANNOTATION_SEED
+from pipelines.curate.thresholds import column_names, thresholds_of
+from schemas.rules import RULES, SHORT_LINE, Thresholds
+from schemas.settings import Config, about
+
+if TYPE_CHECKING:
+    from formats.documents import Int64
+    from pipelines.curate.batch import Batch
+
+AS_ENGLISH = ("en", "und", "zxx", None)  # The English rules also judge what is in no language.
+_STOP_WORDS = [rule.name for rule in RULES].index("gopher:min-stop-words")
+_COUNTS = ("gopher_words", "gopher_stop_words")
+_ENGLISH_WORDS = re.compile(r"\b(?:the|and|of|to|that|with|is|are|for|it|you|was|from|or|not|this|be|by)\b", re.I)
+_LETTER = re.compile(r"[^\W\d_]")
+_LOOKED_AT, _LOOKED_AT_BYTES = 32, 800  # Of each batch's documents, for whether they are English.
+
+
+class Measure(Curator):
+    class Flags(Config, frozen=True, kw_only=True):
+        measures: Annotated[
+            tuple[Literal["gopher", "repetition", "fineweb", "language"], ...],
+            about(
+                "Store a filter's measures or the language as columns, and drop nothing. Repeatable.", flag="--measure"
+            ),
+        ] = ()
+
+    commands = ("pack", "annotate")
+
+    @classmethod
+    def plan(cls, flags: Flags, context: Context) -> Plan:
+        usual = thresholds_of(flags.measures, ())
+        unlimited = {name: value if name == SHORT_LINE.name else None for name, value in usual.items()}
+        names = tuple(dict.fromkeys(column_names(unlimited).values()))
+        if names:
+            warn_of_lost_lines(context)
+        options = {"thresholds": unlimited, "names": names, "has_language": context.has_language}
+        plan = Plan({}, options, reads_text=bool(names), reads_columns=context.has_language)
+        if context.share is None:
+            return plan._replace(measures=names, origin="measure")
+        missing = [name for name in names if name not in context.measured]  # A sample must not replace the whole.
+        return plan._replace(options=options | {"names": missing, "share": context.share})
+
+    def apply(self, batch: "Batch") -> None:
+        import numpy as np
+
+        if not self.settings["names"]:
+            return
+        left, thresholds = batch.left, self.settings["thresholds"]
+        if share := self.settings.get("share"):
+            left = left[batch.in_sample(share, ANNOTATION_SEED)[left]]
+        if self.settings["has_language"]:
+            is_english = np.array([code in AS_ENGLISH for code in batch.column("language").to_pylist()], bool)[left]
+        else:
+            is_english = np.ones(len(left), bool)
+            count_not_english(batch, "--measure", True)
+        measures = np.full((len(batch.lengths), len(RULES)), np.nan)
+        measures[left[is_english]] = measure_texts(batch, left[is_english], thresholds, None)
+        if len(others := left[~is_english]):
+            measures[others] = measure_texts(batch, others, thresholds, ())
+            measures[others, _STOP_WORDS] = np.nan
+        store_measures(batch, measures, column_names(thresholds), self.settings["names"])
+
+    @classmethod
+    def review(cls, settings: Mapping[str, Any], counts: Counter[str]) -> list[str]:
+        return not_english_warnings("--measure", counts)
+
+
+def measure_texts(batch: "Batch", documents: "Int64", thresholds: Thresholds, stop_words: Sequence[str] | None) -> Any:
+    """Give a row for each of some documents. Once a text fails a rule, later measures may be NaN."""
+    from pipelines.curate.quality.rules import QualityFilters
+
+    return QualityFilters(thresholds, stop_words).judge(batch.utf8.chosen(documents))[1]
+
+
+def store_measures(batch: "Batch", measures: Any, names: Mapping[int, str], stored: Collection[str]) -> None:
+    import numpy as np
+    import pyarrow as pa
+
+    for name, number in {name: number for number, name in names.items() if name in stored}.items():
+        column = pa.array(measures[:, number], mask=np.isnan(measures[:, number]))
+        batch.add_column(name, column.cast(pa.int64()) if name in _COUNTS else column)
+
+
+def count_not_english(batch: "Batch", flag: str, reads_text: bool) -> None:
+    """Estimate how many documents have hardly any of the commonest English words. It needs no language model."""
+    import random
+
+    import numpy as np
+
+    left = batch.left.tolist()
+    batch.counts[f"{flag} judged"] += len(left)
+    if not reads_text:
+        if batch.has_column("gopher_stop_words"):
+            lacks_them = (np.asarray(batch.column("gopher_stop_words"), float) < 2) & (batch.lengths > 200)
+            batch.counts[f"{flag} not English"] += int(lacks_them[left].sum())
+        return
+    (data, starts, stops), chosen = batch.utf8, random.Random(0).sample(left, min(len(left), _LOOKED_AT))
+    found = 0
+    for start, stop in zip(starts[chosen].tolist(), stops[chosen].tolist(), strict=True):
+        start += max(stop - start - _LOOKED_AT_BYTES, 0) // 2
+        text = str(data.data[start : min(stop, start + _LOOKED_AT_BYTES)], "utf-8", "ignore")
+        letters = len(_LETTER.findall(text))
+        found += letters >= 60 and 200 * len(_ENGLISH_WORDS.findall(text)) < letters
+    batch.counts[f"{flag} not English"] += found and found * len(left) // len(chosen)
+
+
+def not_english_warnings(flag: str, counts: Counter[str]) -> list[str]:
+    share = counts[f"{flag} not English"] / max(counts[f"{flag} judged"], 1)
+    if share < 0.02:
+        return []
+    return [
+        f"About {share:.0%} of the documents do not look like English prose, yet {flag} has used its English "
+        "thresholds and stop words on them. For other languages, add --language, --filter-config or, in `pack`, "
+        "--measure language. For code, use --filter code."
+    ]
+
+
+def warn_of_lost_lines(context: Context) -> None:
+    from formats.tokenizer.spelling import spelling_of
+
+    tokenizer = context.tokenizer
+    if tokenizer.files and b"\n" not in spelling_of(tokenizer).of(tokenizer.encode("a\nb")):
+        context.warn(
+            "This tokenizer does not keep line breaks, and the filters read the tokens, so they see each document as "
+            "one line. Their rules on lines and paragraphs will not do what they should."
+        )
