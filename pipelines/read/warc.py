@@ -108,7 +108,7 @@ def _responses(stored: IO[bytes], piece: Piece, most_bytes: int) -> Iterator[_Re
     content = _Ending(decompressed(stored, piece.source))
     try:
         for record in ArchiveIterator(content, parse_http=False, stream_detect=False, max_header_len=_LONGEST_HEADER):
-            headers, kind = record.headers, str(record.record_type.name)
+            headers, kind = record.headers, str(record.headers.get("WARC-Type")).lower()
             is_web_resource = kind == "resource" and _url(headers).startswith("http")
             is_response = kind in ("response", "revisit", "conversion") or is_web_resource
             block = record.reader.read(min(record.content_length, most_bytes)) if is_response else b""
