@@ -5,7 +5,7 @@ import html
 import tempfile
 from pathlib import Path
 
-from benchmarks import chats, columns, curation, gpu, machines, packing, running, searching, shapes
+from benchmarks import chats, columns, curation, gpu, machines, packing, running, searching, shapes, web
 from benchmarks.measure import Bench, Finding
 
 CASES = {case.__name__: case for case in (packing.code, packing.prose, packing.tokenizers)}
@@ -16,7 +16,10 @@ CASES |= {case.__name__: case for case in (curation.many_documents, curation.nea
 CASES |= {case.__name__: case for case in (columns.kept_fields, columns.stored_measure, columns.queries)}
 CASES |= {case.__name__: case for case in (running.loader, running.scale, running.start, searching.find)}
 CASES |= {case.__name__: case for case in (running.record, running.cpu, gpu.gpu)}
+_WEB_CASES = {case.__name__: case for case in (web.crawl_speed, web.crawl_growth, web.crawl_quality)}
+CASES |= _WEB_CASES
 _PEERS = ("gigatoken", "datatrove", "gaoya", "litdata", "transformers")
+_CRAWL_FILES = ("articles.warc.gz", "handbook.warc.gz", "truth.jsonl")
 
 
 def chart(findings: list[Finding]) -> str:
@@ -50,7 +53,8 @@ def main() -> None:
     parser.add_argument(
         "corpus", type=Path, help="a folder with prose/ and code/, or one of JSONL files that serves as both"
     )
-    parser.add_argument("--only", nargs="+", choices=CASES, default=[name for name in CASES if name != "gpu"])
+    parser.add_argument("--only", nargs="+", choices=CASES)
+    parser.add_argument("--crawl", type=Path, help="a folder of WARC files; default: CORPUS/crawl, if it is there")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
@@ -58,9 +62,14 @@ def main() -> None:
     prose, code = (corpus / name if (corpus / name).is_dir() else corpus for name in ("prose", "code"))
     if not (packing.files_of(prose) and packing.files_of(code)):
         parser.error(f"{corpus} has no .jsonl files")
+    crawl = (options.crawl or corpus / "crawl").absolute()
+    has_crawl = all((crawl / name).exists() for name in _CRAWL_FILES)
+    if not has_crawl and (options.crawl or _WEB_CASES.keys() & {*(options.only or ())}):
+        parser.error(f"{crawl} must have {', '.join(_CRAWL_FILES)}")
+    chosen = options.only or [name for name in CASES if name != "gpu" and (has_crawl or name not in _WEB_CASES)]
     with tempfile.TemporaryDirectory(prefix="tokenmill-bench-") as scratch:
-        bench = Bench(prose, code, Path(scratch), options.repeats)
-        findings = [finding for name in options.only for finding in CASES[name](bench)]
+        bench = Bench(prose, code, crawl, Path(scratch), options.repeats)
+        findings = [finding for name in chosen for finding in CASES[name](bench)]
     header = ["Work", "Tokenmill", "Beside", "Its figure", "Ratio", "Target"]
     for cells in (header, ["---"] * len(header), *(finding.cells() for finding in findings)):
         print(f"| {' | '.join(cells)} |")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import GPT2, HERE, Bench, Command, Finding, hub_file, ours, peer, run
+from benchmarks.measure import GPT2, HERE, Bench, Command, Finding, hub_file, ours, peer, run, write_texts
 from benchmarks.packing import files_of, pack, tenth
 from pipelines.execute.pool import ALLOCATOR
 
@@ -30,17 +30,12 @@ def _prose_lines(bench: Bench) -> list[bytes]:
     return [line for path in files_of(bench.prose) for line in path.read_bytes().splitlines(keepends=True)]
 
 
-def _write_texts(path: Path, texts: list[str]) -> Path:
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return path
-
-
 def _items(bench: Bench) -> Path:
     """A benchmark that hardly any text quotes, so that each is read to its end: shuffled words of the prose."""
     words = [word for line in _prose_lines(bench)[::_STRIDE] for word in json.loads(line)["text"].split()]
     chance = random.Random(0)
     items = [" ".join(chance.choices(words, k=_ITEM_WORDS)) for _ in range(_ITEMS)]
-    return _write_texts(bench.scratch / "items.jsonl", items)
+    return write_texts(bench.scratch / "items.jsonl", items)
 
 
 def curation_kernels(bench: Bench) -> Iterator[Finding]:
@@ -112,7 +107,7 @@ def many_documents(bench: Bench) -> Iterator[Finding]:
     for count in (300_000, 3_000_000):
         texts = [" ".join(chance.choices(words, k=30)) for _ in range(count // 3)]
         texts += ["We use cookies to improve this site."] * len(texts) + [f"{text} again" for text in texts]
-        source, data = _write_texts(bench.scratch / "short.jsonl", texts), bench.scratch / f"short-{count}"
+        source, data = write_texts(bench.scratch / "short.jsonl", texts), bench.scratch / f"short-{count}"
         run(ours("tokenmill", "pack", source, "--output", data, "--tokenizer", hub_file(GPT2), "--task-size", "8MB"))
         commands[str(count)] = ours("tokenmill", "curate", data, "--output", bench.out, "--dedup", "near")
     few, many = bench.compare(commands).values()

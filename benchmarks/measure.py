@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,6 +51,7 @@ class Bench:
 
     prose: Path
     code: Path
+    crawl: Path
     scratch: Path
     repeats: int
 
@@ -104,7 +106,7 @@ def peer(environment: str, script: str, *arguments: object) -> Command:
 
 
 def run(command: Command) -> Figures:
-    """`seconds` of the whole process, the peak `megabytes` of it and its children, and any figures that it prints."""
+    """Give a process's `seconds`, the `cpu_seconds` and peak `megabytes` of it and its children, and what it prints."""
     peak, done = [0], threading.Event()
 
     def watch(root: Any) -> None:
@@ -115,7 +117,7 @@ def run(command: Command) -> Figures:
                 peak.append(sum(process.memory_info().rss for process in family))
 
     with tempfile.TemporaryFile() as errors:
-        started = time.perf_counter()
+        started, cpu_before = time.perf_counter(), _cpu_of_children()
         with subprocess.Popen(
             list(map(str, command)), stdout=subprocess.PIPE, stderr=errors, cwd=HERE.parent
         ) as process:
@@ -127,4 +129,15 @@ def run(command: Command) -> Figures:
             errors.seek(0)
             sys.exit(f"{command} failed:\n{errors.read().decode(errors='replace')[-3000:]}")
     last = (output.splitlines() or [b""])[-1]
-    return {"seconds": seconds, "megabytes": max(peak) / 1e6} | (json.loads(last) if last.startswith(b"{") else {})
+    figures = {"seconds": seconds, "cpu_seconds": _cpu_of_children() - cpu_before, "megabytes": max(peak) / 1e6}
+    return figures | (json.loads(last) if last.startswith(b"{") else {})
+
+
+def _cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def write_texts(path: Path, texts: Iterable[str]) -> Path:
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path

@@ -39,6 +39,25 @@ def datatrove_filters(scratch):
     return lambda text: [step.filter(Document(text=text, id="")) is True for step in filters]
 
 
+def datatrove_fineweb(scratch):
+    """FineWeb's four filters in its order. C4's edits the document that the last one sees."""
+    from datatrove.data import Document
+    from datatrove.pipeline import filters
+
+    steps = [
+        filters.GopherRepetitionFilter(),
+        filters.GopherQualityFilter(),
+        filters.C4QualityFilter(filter_no_terminal_punct=False),
+        filters.FineWebQualityFilter(),
+    ]
+
+    def keeps(text):
+        document = Document(text=text, id="")
+        return all(step.filter(document) is True for step in steps)
+
+    return keeps
+
+
 def datatrove_quotes(scratch):
     from datatrove.data import Document
     from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter

@@ -7,7 +7,7 @@ FROM python:3.11-slim
 COPY --from=beam /opt/apache/beam /opt/apache/beam
 COPY --from=launcher /opt/google/dataflow/python_template_launcher /opt/google/dataflow/python_template_launcher
 # The checkout is mounted and not copied, so the image holds only what pip installs.
-RUN --mount=type=bind,target=/src,rw pip install --no-cache-dir -c /src/constraints.txt "/src[curate,dataflow,dask,s3]"
+RUN --mount=type=bind,target=/src,rw pip install --no-cache-dir -c /src/constraints.txt "/src[web,dataflow,dask,s3]"
 COPY deploy/dataflow/launcher.py /src/deploy/dataflow/
 ENV FLEX_TEMPLATE_PYTHON_PY_FILE=/src/deploy/dataflow/launcher.py
 # The name that this image is pushed under. The launcher gives it to the workers, so both run the same code.

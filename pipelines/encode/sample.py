@@ -26,6 +26,7 @@ from schemas.units import some
 
 _EXCERPT = 4096  # Characters of one text.
 _NEAR_START = 1 << 20  # Bytes of a compressed tar, whose later members cost too much to reach.
+_PAGES_RANGE = 256 << 10  # The stored bytes in which the web pages of one look start.
 _LOOKED_AT = 32  # Of each look, so many texts are tested for being HTML.
 _MOST_PICKS, _MOST_PICKED_BYTES = 4000, 8_000_000
 
@@ -95,8 +96,8 @@ def draw_sample(
     """Draw a sample. A `thorough` one takes seconds and has picks for projections; the other a tenth of a second."""
     count, window, most_characters = (32, 2 << 20, 2_000_000) if thorough else (16, 128 << 10, 250_000)
     if are_pages := has_pages(sources):  # Each costs more, and neighbours are often of one site.
-        count, window = (64, window // 4) if thorough else (4, window)
-    spread = _spread(sources, count, window // 4 if are_pages else window)
+        count, window = (64, window // 2) if thorough else (4, window)
+    spread = _spread(sources, count, _PAGES_RANGE if are_pages else window)
     seekable = _seekable(sources, sorted({spot.source for spot in spread if spot.start}))
     weights: Counter[_Spot] = Counter()
     substitutes = _substitutes(sources, {spot.source for spot in spread})
@@ -106,7 +107,8 @@ def draw_sample(
     def look(spot: _Spot) -> tuple[Piece, RecordBatch]:
         source = sources[spot.source]
         if spot.source in seekable:
-            piece = Piece(source=source, size=source.size, start=spot.start, stop=source.size)
+            stop = min(spot.start + _PAGES_RANGE, source.size) if are_pages else source.size
+            piece = Piece(source=source, size=source.size, start=spot.start, stop=stop)
             return piece, _first_records(piece, parser, max_record, window)
         piece = Piece(source=source, size=source.size)  # All the looks that fall into it are spent at its start.
         return piece, _first_records(piece, parser, max_record, window * max(weights[spot] * thorough, 1))
