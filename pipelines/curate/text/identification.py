@@ -1,32 +1,395 @@
-"""Says which language a text is in, with py3langid's bundled model or with a fastText classifier."""
+"""Says which language a text is in, with py3langid's bundled model or with a fastText classifier.
 
+A long text is judged on windows that are spread over it, so its cost is bounded and a menu at its top decides nothing.
+"""
+
+import contextlib
+import importlib.util
+import io
+import lzma
+import math
+import mmap
 import os
+import re
+import struct
 import tempfile
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from formats.documents import Int64, offsets_of
 from formats.hashes import hash_bytes
+from pipelines.curate.compiled import helper, kernel, signed
 from pipelines.curate.language_codes import UNKNOWN, language_code
+from schemas.errors import SettingsError, require_extra
+
+_METHOD = 1  # Goes into a dataset's id. Raise it with any change to a code or a score, or to the stored tables.
+_WINDOWS, _WINDOW_BYTES = 8, 112
+_LETTER = re.compile(r"[^\W\d_]")
+
+Floats = NDArray[np.float64]
 
 
 class Identifier:
+    """A language model: the content of a fastText file, or else py3langid's. Several threads may use one."""
+
     def __init__(self, model: bytes = b"") -> None:
-        if model:
-            import fasttext
-
-            with tempfile.TemporaryDirectory() as folder:
-                with open(path := os.path.join(folder, "model"), "wb") as file:
-                    file.write(model)
-                loaded = fasttext.load_model(path)
-            labels = loaded.labels
-            self._classify = lambda text: loaded.f.predict(" ".join(text.split()) + "\n", 1, 0.0, "strict")[0][::-1]
-        else:
-            from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
-            loaded = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
-            labels, self._classify = loaded.labels, loaded.classify
-        self.languages = frozenset(filter(None, map(language_code, labels)))
-        self.version = hash_bytes(model)
+        self._model = _FastText(model) if model else _Bundled()
+        self.languages = frozenset(self._model.codes) - {UNKNOWN}
+        self.version = f"{self._model.name}-{_METHOD}"
 
     def identify(self, texts: Sequence[str]) -> tuple[list[str], list[float]]:
-        found = [self._classify(text[:1000]) if any(map(str.isalpha, text)) else (UNKNOWN, 0.0) for text in texts]
-        return [language_code(label) or UNKNOWN for label, _ in found], [round(min(s, 1.0), 4) for _, s in found]
+        """Give each text's language and a score from 0 to 1. A text in no language has `UNKNOWN` and 0."""
+        windows = {number: found for number, text in enumerate(texts) if (found := _windows_of(text))}
+        codes, scores = [UNKNOWN] * len(texts), [0.0] * len(texts)
+        for number, (code, score) in zip(windows, self._model.judge(list(windows.values())), strict=True):
+            if code != UNKNOWN:
+                codes[number], scores[number] = code, round(min(score, 1.0), 4)
+        return codes, scores
+
+
+def _windows_of(text: str) -> list[str]:
+    """Take the middle of each of a text's equal parts, or nothing if there is no letter in them."""
+    data = text.encode("utf-8", "ignore")  # In bytes, a Chinese passage weighs about as much as its translation.
+    if len(data) <= 3 * _WINDOW_BYTES:
+        pieces = [data]
+    else:
+        count = min(len(data) // _WINDOW_BYTES, _WINDOWS)
+        starts = (len(data) * (2 * part + 1) // (2 * count) - _WINDOW_BYTES // 2 for part in range(count))
+        pieces = [data[start : start + _WINDOW_BYTES] for start in starts]
+    windows = [" ".join(piece.decode("utf-8", "ignore").split()) for piece in pieces]
+    if not any(map(_LETTER.search, windows)):
+        return []
+    return [unicodedata.normalize("NFC", window.lower() if window.isupper() else window) for window in windows]
+
+
+# py3langid's model: naive Bayes over the n-grams of bytes that an automaton finds
+
+_STEPS_IN_A_NAT = 16  # A weight in one byte halves what is read from memory, and makes every sum exact.
+_COUNT_UNIT = 256
+_COUNT_WEIGHTS = np.array([round(_COUNT_UNIT * math.log1p(count)) for count in range(256)], np.int32)
+# How far a window's best language is ahead of the average one, in nats for each byte.
+# 99 in 100 windows of prose are above the second figure, and half of those of source code are below the first.
+_LEAD_OF_NO_LANGUAGE, _LEAD_OF_PROSE = 0.6, 1.1
+_WEIGHT_OF_NO_LANGUAGE = 0.5  # Listings and tables count less against a page than another language does.
+_SHARPNESS = 2.0
+_CLOSE = 0.2  # A window may be in any language that is within this share of the best one's lead.
+# Each is a hundred times as rare on the web as Chinese, Arabic or English, which it is easily taken for.
+_RARE, _ODDS_OF_RARE = ("wuu", "yue", "ary", "arz", "pcm"), 0.25
+
+
+class _Tables(NamedTuple):
+    next_states: NDArray[np.uint32]  # By a state's row and a byte.
+    states: NDArray[np.int32]  # Each state's row, and the n-gram that ends in it or -1.
+    weights: NDArray[np.uint8]  # By n-gram and class.
+    priors: Floats
+
+
+class _Bundled:
+    """py3langid's tables with a compiled loop, since its own loop takes 3 ms for a page."""
+
+    def __init__(self) -> None:
+        require_extra("web", "Identifying languages", "py3langid", "langcodes")
+        package = importlib.util.find_spec("py3langid")
+        assert package is not None and package.origin is not None
+        packed = (Path(package.origin).parent / "data" / "model.npz.xz").read_bytes()
+        self.name = f"py3langid-{hash_bytes(packed)[:16]}"
+        labels, *tables = _stored_tables(f"{self.name}-{_METHOD}", packed)
+        self._tables = _Tables(*tables)
+        self.codes = [language_code(label) or UNKNOWN for label in labels.tolist()]
+        self._first_classes = np.array([self.codes.index(code) for code in self.codes])  # Serbian has two scripts.
+        self._log_odds = np.array([math.log(_ODDS_OF_RARE) if code in _RARE else 0.0 for code in self.codes])
+
+    def judge(self, texts: list[list[str]]) -> list[tuple[str, float]]:
+        windows = [window.encode() for text in texts for window in text]
+        data = np.frombuffer(b"".join(windows), np.uint8)
+        offsets = offsets_of(np.array([len(window) for window in windows], np.int64))
+        firsts = offsets_of(np.array([len(text) for text in texts], np.int64))
+        no_language = self.codes.index(UNKNOWN)
+        classes, scores = _judge(data, offsets, firsts, self._tables, self._first_classes, self._log_odds, no_language)
+        return [(self.codes[best], score) for best, score in zip(classes.tolist(), scores.tolist(), strict=True)]
+
+
+def _stored_tables(name: str, packed: bytes) -> list[NDArray[Any]]:
+    """Unpack the model once for each machine: that takes over a second, and workers can share a file's 54 MB."""
+    path = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "tokenmill-models", name)
+    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+        stored = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if stored[-32:] == hash_bytes(stored[:-32]).encode():  # type: ignore[arg-type]  # The loop checks no index.
+            return _arrays_in(stored[:-32])
+    content = _unpacked(packed)
+    with contextlib.suppress(OSError):  # With no folder to write to, each process unpacks the model.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            with open(Path(folder, name), "wb") as target:
+                target.writelines([content, hash_bytes(content).encode()])
+            Path(folder, name).replace(path)
+    return _arrays_in(memoryview(content))
+
+
+def _unpacked(packed: bytes) -> bytes:
+    """Give the classes' labels and the tables as .npy files in a row, each at a multiple of 64 bytes."""
+    with np.load(io.BytesIO(lzma.decompress(packed)), allow_pickle=False) as model:
+        # Only differences between classes matter, so each n-gram's weights count up from its lowest.
+        weights = model["ptc"].astype(np.float32)
+        weights -= weights.min(axis=1, keepdims=True)
+        weights *= _STEPS_IN_A_NAT
+        arrays = [
+            model["classes"],
+            model["nextmove"].astype(np.uint32).reshape(-1, 256),
+            np.stack([model["nextmove_row"], model["out_feat"]], axis=1).astype(np.int32),
+            weights.round(out=weights).clip(0, 255, out=weights).astype(np.uint8),
+            model["pc"].astype(np.float64),
+        ]
+    content = io.BytesIO()
+    for array in arrays:
+        np.lib.format.write_array(content, array, version=(1, 0), allow_pickle=False)
+        content.write(bytes(-content.tell() % 64))
+    return content.getvalue()
+
+
+def _arrays_in(content: memoryview) -> list[NDArray[Any]]:
+    arrays = []
+    while content:
+        header = io.BytesIO(content[:256])
+        np.lib.format.read_magic(header)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(header)
+        arrays.append(np.frombuffer(content, dtype, math.prod(shape), header.tell()).reshape(shape))
+        size = header.tell() + arrays[-1].nbytes
+        content = content[size + -size % 64 :]
+    return arrays
+
+
+@kernel
+def _judge(
+    data: NDArray[np.uint8],
+    offsets: Int64,
+    firsts: Int64,
+    tables: _Tables,
+    first_classes: Int64,
+    log_odds: Floats,
+    no_language: int,
+) -> tuple[Int64, Floats]:
+    """Give each text's class, and as its score the share of the text that is in it times its probability.
+
+    The windows vote for a language. Those that may be in it are then judged as one text, which tells close languages
+    apart better than a window can, and is not misled by a passage in a third language.
+    """
+    texts, classes = len(firsts) - 1, len(tables.priors)
+    bests, scores = np.full(texts, no_language), np.zeros(texts)
+    counts, seen = np.zeros(len(tables.weights), np.uint8), np.empty(len(tables.weights), np.int32)
+    sums, nats = np.empty(classes, np.int32), np.empty((_WINDOWS, classes))
+    leads, prose = np.empty(_WINDOWS), np.empty(_WINDOWS)
+    votes, pooled, chances = np.empty(classes), np.empty(classes), np.empty(classes)
+    for text in range(texts):
+        borders = offsets[firsts[text] : firsts[text + 1] + 1]
+        votes[:], whole = 0.0, 0.0
+        for window in range(len(borders) - 1):
+            size = borders[window + 1] - borders[window]
+            _add_up(data[borders[window] : borders[window + 1]], tables, counts, seen, sums)
+            for column in range(classes):
+                nats[window, column] = sums[column] / (_STEPS_IN_A_NAT * _COUNT_UNIT)
+            leads[window] = nats[window].max() - nats[window].mean()
+            likeness = (leads[window] - _LEAD_OF_NO_LANGUAGE * size) / (_LEAD_OF_PROSE - _LEAD_OF_NO_LANGUAGE)
+            prose[window] = 0.0 if nats[window].argmax() == no_language else min(max(likeness, 0.0), size)  # In bytes.
+            whole += prose[window] + _WEIGHT_OF_NO_LANGUAGE * (size - prose[window])
+            if prose[window]:
+                _set_chances(nats[window], size, tables.priors, log_odds, first_classes, chances)
+                for column in range(classes):
+                    votes[column] += prose[window] * chances[column]
+        if not votes.any():
+            continue
+        favorite = votes.argmax()
+        pooled[:], pooled_size, share = 0.0, 0, 0.0
+        for window in range(len(borders) - 1):
+            own = -np.inf
+            for column in range(favorite, classes):
+                if first_classes[column] == favorite:
+                    own = max(own, nats[window, column])
+            if prose[window] and nats[window].max() - own <= _CLOSE * leads[window] + tables.priors[favorite]:
+                for column in range(classes):
+                    pooled[column] += nats[window, column]
+                pooled_size += borders[window + 1] - borders[window]
+                share += prose[window] / whole
+        if share:
+            _set_chances(pooled, pooled_size, tables.priors, log_odds, first_classes, chances)
+            bests[text], scores[text] = chances.argmax(), share * chances.max()
+    return bests, scores
+
+
+@helper
+def _add_up(
+    window: NDArray[np.uint8],
+    tables: _Tables,
+    counts: NDArray[np.uint8],
+    seen: NDArray[np.int32],
+    sums: NDArray[np.int32],
+) -> None:
+    """Sum each class's weights of a window's n-grams. One that occurs n times counts log(1 + n) times."""
+    row, distinct = signed(tables.states[0, 0]), 0
+    for place in range(len(window)):
+        state = tables.next_states[row, window[place]]
+        row, gram = signed(tables.states[state, 0]), signed(tables.states[state, 1])
+        if gram >= 0:
+            seen[distinct] = gram
+            distinct += counts[gram] == 0
+            counts[gram] = min(counts[gram] + 1, 255)
+    for column in range(len(sums)):
+        sums[column] = 0
+    for place in range(distinct):
+        weights, times = tables.weights[seen[place]], _COUNT_WEIGHTS[counts[seen[place]]]
+        counts[seen[place]] = 0
+        for column in range(len(sums)):
+            sums[column] += times * weights[column]
+
+
+@helper
+def _set_chances(nats: Floats, size: int, priors: Floats, log_odds: Floats, first_classes: Int64, chances: Floats) -> None:
+    """Make probabilities. N-grams overlap, so naive Bayes is too sure by a factor that grows as the size's root."""
+    sharpness, highest, total = _SHARPNESS / math.sqrt(size), -np.inf, 0.0
+    for column in range(len(nats)):
+        chances[column] = (nats[column] + priors[column]) * sharpness + log_odds[column]
+        highest = max(highest, chances[column])
+    for column in range(len(nats)):
+        chance = math.exp(chances[column] - highest) if chances[column] > highest - 16 else 0.0
+        chances[column] = 0.0
+        chances[first_classes[column]] += chance
+        total += chance
+    for column in range(len(nats)):
+        chances[column] /= total
+
+
+# fastText
+
+_REMEDY = "Give a whole .bin or .ftz file such as lid.176.bin or GlotLID's model.bin, or leave --language-model out."
+_MAGIC, _SUPERVISED = 793712314, 3
+_ENTRY = re.compile(rb"([^\0]*+)\0(.{8})(.)", re.DOTALL)  # A word or a label, its count, and which of them it is.
+
+
+def _unusable(fault: str) -> SettingsError:
+    return SettingsError(f"The file of --language-model {fault}. {_REMEDY}")
+
+
+class _FastText:
+    def __init__(self, content: bytes) -> None:
+        require_extra("web", "--language-model", "fasttext", "langcodes")
+        import fasttext
+
+        labels = _ModelFile(content).checked_labels()
+        self._codes = {label: language_code(label) or UNKNOWN for label in labels}
+        if "__label__als" in labels and "__label__sq" in labels:
+            self._codes["__label__als"] = "gsw"  # Wikipedia's code for Alemannic is ISO's for Albanian.
+        self.codes = list(self._codes.values())
+        # Many short words, such as "pos" and "neg", are some language's code. Every real model has a major language.
+        if 2 * self.codes.count(UNKNOWN) >= len(labels) or not any(
+            len(code) == 2 or (code != UNKNOWN and "_" in label.removeprefix("__label__"))
+            for label, code in self._codes.items()
+        ):
+            raise _unusable(f"has labels that are no languages: {', '.join(map(repr, labels[:3]))}")
+        self.name = f"fasttext-{hash_bytes(content)}"
+        try:
+            with tempfile.TemporaryDirectory() as folder:  # fastText reads only from a path.
+                Path(folder, "model").write_bytes(content)
+                self._model = fasttext.load_model(os.path.join(folder, "model")).f
+        except OSError as error:
+            raise SettingsError(
+                f"The file of --language-model cannot be copied to a temporary folder: {error.strerror}. "
+                "Set TMPDIR to a folder that has room for it."
+            ) from None
+        except ValueError:
+            raise _unusable("is damaged") from None
+        self.judge([["a"]])
+
+    def judge(self, texts: list[list[str]]) -> list[tuple[str, float]]:
+        return [self._judge(" ".join(windows)) for windows in texts]
+
+    def _judge(self, line: str) -> tuple[str, float]:
+        chances: dict[str, float] = defaultdict(float)
+        try:
+            # fastText would stop reading at the word "</s>".
+            predictions = self._model.predict(line.replace("</s>", " ") + "\n", 4, 0.001, "replace")
+        except RuntimeError:
+            raise _unusable("is damaged: some weights are not numbers") from None
+        for chance, label in predictions:
+            chances[self._codes[label]] += chance if chance > 0 else 0.0  # A language may have a label for each script.
+        return max(chances.items(), key=lambda entry: entry[1], default=(UNKNOWN, 0.0))
+
+
+class _ModelFile:
+    """Checks every size in a fastText file. fastText checks none, and hangs, crashes or takes all memory on a bad one."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content, self._position = content, 0
+
+    def checked_labels(self) -> list[str]:
+        if self._content[:8] not in (struct.pack("<2i", _MAGIC, version) for version in (11, 12)):
+            raise _unusable("is no fastText model")
+        width, _, _, _, _, word_grams, loss, kind, buckets, shortest, longest, _ = self._read("8x12i8x")
+        if kind != _SUPERVISED:
+            raise _unusable("holds word vectors, and is no classifier")
+        self._expect(width > 0 and 1 <= loss <= 4 and buckets >= 0 and word_grams <= 64 and min(shortest, longest) >= 0)
+        self._expect(longest <= 64 and (buckets > 0 or (word_grams <= 1 and longest < max(shortest, 1))))
+        entries, words, label_count, _, kept_buckets = self._read("3i2q")
+        self._expect(words >= 0 and label_count > 0 and entries == words + label_count and kept_buckets >= -1)
+        labels = []
+        for number in range(entries):
+            if not (entry := _ENTRY.match(self._content, self._position)):
+                raise _unusable("is cut short")
+            self._position = entry.end()
+            self._expect(entry[3][0] == (number >= words))
+            if number >= words:
+                self._expect(0 < int.from_bytes(entry[2], "little") < 10**15 // label_count)  # They shape a tree.
+                labels.append(entry[1].decode("utf-8", "replace"))
+        rows = np.frombuffer(self._take(8 * max(kept_buckets, 0)), "<i4")[1::2]
+        self._expect(bool(((rows >= 0) & (rows < kept_buckets)).all()))
+        is_quantized = self._flag()
+        self._expect(is_quantized or kept_buckets < 0)
+        self._matrix(words + (buckets if kept_buckets < 0 else kept_buckets), width, is_quantized)
+        self._matrix(label_count, width, self._flag() and is_quantized)
+        self._expect(self._position == len(self._content))
+        return labels
+
+    def _matrix(self, rows: int, width: int, is_quantized: bool) -> None:
+        has_norms = is_quantized and self._flag()
+        self._expect(self._read("2q") == (rows, width))
+        if not is_quantized:
+            self._take(4 * rows * width)
+            return
+        (code_bytes,) = self._read("i")
+        self._take(code_bytes)
+        self._expect(code_bytes == rows * self._quantizer(width))
+        if has_norms:
+            self._take(rows)
+            self._quantizer(1)
+
+    def _quantizer(self, width: int) -> int:
+        """Give the number of parts in which a row is coded."""
+        found, parts, part_width, last_width = self._read("4i")
+        self._expect(parts > 0 and 0 < last_width <= part_width and found == width == (parts - 1) * part_width + last_width)
+        self._take(4 * 256 * width)
+        return parts
+
+    def _flag(self) -> bool:
+        (flag,) = self._read("B")
+        self._expect(flag <= 1)
+        return bool(flag)
+
+    def _read(self, layout: str) -> tuple[int, ...]:
+        return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
+
+    def _take(self, size: int) -> memoryview:
+        self._expect(size >= 0)
+        self._position += size
+        if self._position > len(self._content):
+            raise _unusable("is cut short")
+        return memoryview(self._content)[self._position - size : self._position]
+
+    @staticmethod
+    def _expect(condition: bool) -> None:
+        if not condition:
+            raise _unusable("is damaged: its sizes do not agree")
