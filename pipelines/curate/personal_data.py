@@ -22,9 +22,9 @@ _CONTEXT = 48  # The characters before a match that may decide about it.
 _MOST_ROUNDS = 8
 _MARK = b"\xff"  # No UTF-8 has this byte.
 # JSON's "\n" and a URL's "%20" end in a letter or a digit, and yet a word starts after them.
-_ESCAPE = r"\\[nrt]|\\u[0-9a-fA-F]{4}|%[0-7][0-9A-F]"
-_START = rf"(?:\b|{_ESCAPE})"
-_LEADING_ESCAPE = re.compile(_ESCAPE)
+_ESCAPE = r"\\[nrt]|\\u[0-9a-fA-F]{4}|%(?:2[0-9AC-F]|[03][9A-F]|[57][B-D])"
+_START = rf"(?:\b|_|{_ESCAPE})"
+_OPENING = re.compile(rf"(?!\\u0040)(?:_|{_ESCAPE})")
 _LAST_ESCAPE = re.compile(rf"(?:{_ESCAPE})\Z")
 
 
@@ -34,18 +34,28 @@ class _Found(NamedTuple):
     stand_in: str
 
 
+class _Text:
+    """A text that is being masked from left to right."""
+
+    def __init__(self, whole: str) -> None:
+        self.whole = whole
+        self.done = 0  # Where the last replacement ends.
+        self.pieces: list[str] = []  # What has become of the text up to there.
+        self._tail = ""
+
+    def replace(self, found: _Found) -> None:
+        self.pieces.append(self.whole[self.done : found.start] + found.stand_in)
+        self.done, self._tail = found.stop, (self._tail + self.pieces[-1])[-_CONTEXT:]
+
+    def before(self, place: int) -> str:
+        """Give what will stand before a place in the result, with an escape at its end as a space."""
+        before = (self._tail + self.whole[max(self.done, place - _CONTEXT) : place])[-_CONTEXT:]
+        escape = _LAST_ESCAPE.search(before, len(before) - 6)
+        return before[: escape.start()] + " " if escape else before
+
+
 def _any_of(words: str) -> str:
     return f"(?:{'|'.join(words.split())})"
-
-
-def _before(text: str, start: int, floor: int) -> str:
-    """Give what stands before a place, back to the last replacement at most, with an escape at its end as a space."""
-    before = text[max(floor, start - _CONTEXT) : start]
-    if floor and start - floor < _CONTEXT:
-        before = ">" + before
-    if escape := _LAST_ESCAPE.search(before, len(before) - 6):
-        return before[: escape.start()] + ("\n" if escape[0] == r"\n" else " ")
-    return before
 
 
 # Keys
@@ -82,9 +92,12 @@ _NAMED_KEYS = {  # What stands before a key that has no start of its own, and th
     r"hooks\.slack\.com/services/": r"(T[A-Z0-9]{8,12}/B[A-Z0-9]{8,12}/[A-Za-z0-9]{24})",
 }
 _NAMED_KEY = re.compile("|".join(name + key for name, key in _NAMED_KEYS.items()))
-_URL_PASSWORD = r""":(?://|\\/\\/)[^\x00-\x20/:"<>\\]*:([^\x00-\x20/"<>\\@]+)@"""
-_URL_LOGIN = re.compile(r""":(?://|\\/\\/)[^\x00-\x20/:"<>\\]*+:([^\x00-\x20/"<>\\]{1,512})@(?=[\w\[<${%])""")
-_PLACEHOLDER = re.compile(r"\$\w+|.*[{\[].*[}\]]|\$\(.*|%(?:\(\w+\))?s|[*x.]+|pass(?:w(?:or)?d)?|\d+[,;?#'].*", re.I)
+_URL_PASSWORD = r""":(?://|\\/\\/)[^\x00-\x20/:"<>\\]*:[^\x00-\x20/"<>\\@]+@"""
+_URL_LOGIN = re.compile(  # A password should have no "@", but some do.
+    r""":(?://|\\/\\/)[^\x00-\x20/:"<>\\]*+:([^\x00-\x20/"<>\\@]++(?:@[\w!$*^.-]{0,64}+(?=@)){0,4})@"""
+)
+# A variable, a word that stands for a password, or a port with a query after it.
+_PLACEHOLDER = re.compile(r"\$[\w(]|.?[{\[]|\d+[,;?#']|(?:%(?:\(\w+\))?s|[*x.]+|pass(?:w(?:or)?d)?)\Z", re.IGNORECASE)
 _PEM_HEAD = r"-----BEGIN (?:[A-Z0-9]{2,9} )?PRIVATE KEY(?: BLOCK)?-----"
 # Between two lines of a key may be escapes, the quotes and plus signs of a program's strings, or a comment's marks.
 _PEM_BREAK = r"""(?:[\s"',>#*]|\\{1,4}[nr"]|\\(?=\r?\n)|<br ?/?>|\+(?=[\s"'])){0,80}+"""
@@ -98,146 +111,163 @@ _SECRET_TRIGGER = "|".join(
 )
 
 
-def _find_secret(text: str, start: int, floor: int) -> _Found | None:
-    if token := _TOKEN.match(text, start):
+def _find_secret(text: _Text, start: int) -> _Found | None:
+    if token := _TOKEN.match(text.whole, start):
         return _Found(start, token.end(), "<SECRET>")
-    if named := _NAMED_KEY.match(text, start):
+    if named := _NAMED_KEY.match(text.whole, start):
         return _Found(*named.span(named.lastindex or 0), "<SECRET>")
-    if login := _URL_LOGIN.match(text, start):
-        return None if _PLACEHOLDER.fullmatch(login[1]) else _Found(*login.span(1), "<SECRET>")
-    if (head := _PEM_START.match(text, start)) and (stop := _end_of_private_key(text, head.end())):
+    if login := _URL_LOGIN.match(text.whole, start):
+        return None if _PLACEHOLDER.match(login[1]) else _Found(*login.span(1), "<SECRET>")
+    if (head := _PEM_START.match(text.whole, start)) and (stop := _end_of_private_key(text.whole, head.end())):
         return _Found(start, stop, "<SECRET>")
     return None
 
 
 def _end_of_private_key(text: str, position: int) -> int | None:
-    """Find the end of a key's last line. Code that only names the first line, with no key after it, has none."""
+    """Find a key's end, or its last line if it is cut short. Code that only names the first line has neither."""
     stop, short_lines = None, 0
+    # A whole key ends in one short line, or in PGP in two. Words after a key that is cut short are not part of it.
     while short_lines <= 2 and (line := _PEM_LINE.match(text, position)):
         position = line.end()
-        if len(line[1]) >= 16 and not short_lines:
-            stop = position
+        if end := _PEM_END.match(text, position):
+            return end.end() if stop or len(line[1]) >= 8 else None
+        is_last = text[position : position + 1] in ("", '"') and line[0].startswith(("\n", "\r", "\\"))
+        if len(line[1]) >= 16 or (is_last and not short_lines and not line[1][1:].islower()):
+            stop, short_lines = position, 0
         else:
             short_lines += 1
-            if short_lines == 1 and line[0].startswith(("\n", "\r", "\\n")) and text[position : position + 1] in '"':
-                stop = position  # The text, or a string in it, is cut short in this line.
-        if (end := _PEM_END.match(text, position)) and (stop or line[1].isalnum()):
-            return end.end()
     return stop
 
 
 # Emails
 
-# Scripts that put no space between a word and an address: Thai, Lao, Tibetan, Burmese, Khmer, Korean, Japanese, Chinese.
-_UNSPACED = r"\u0e00-\u109f\u1100-\u11ff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\uf900-\ufaff\uff10-\uffdc"
-_UNSPACED += r"\U00020000-\U0003ffff"
+# Scripts with no space between a word and an address: Thai, Lao, Tibetan, Burmese, Khmer, Korean, Japanese, Chinese.
+_UNSPACED = (
+    r"\u0e00-\u109f\u1100-\u11ff\u1780-\u17ff\u3005-\u3007\u3040-\u30fa\u30fc-\u9fff\uac00-\ud7af\uf900-\ufaff"
+    r"\uff10-\uff19\uff21-\uff3a\uff41-\uff5a\uff66-\uffdc\U00020000-\U0003ffff"
+)
 _LETTER = rf"(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0981-\u0dff])"  # `\w` lacks accents and vowel signs.
-_ESCAPED_LETTER = r"\\u0(?:0[c-fC-F]|[1-4][0-9a-fA-F])[0-9a-fA-F]|%[CD][0-9A-F]%[89AB][0-9A-F]"
-_LABEL = rf"(?:[A-Za-z0-9-]++|{_LETTER}|{_ESCAPED_LETTER}){{1,63}}+"
+_ESCAPED_LETTER = r"\\{1,4}u0(?:0[c-fC-F]|[1-4][0-9a-fA-F])[0-9a-fA-F]|%(?:C[3-9A-F]|D[0-9])%[89AB][0-9A-F]"
+_AT = r"(?:@|%40|%2540|＠|\\u0040|&#0?64;)"
+_COMMON_TOP = _any_of("com org net edu gov mil int info biz name dev app")
 _UNSPACED_TOP = _any_of("中国 中國 公司 网络 香港 台灣 台湾 日本 コム みんな 한국 ไทย 测试 テスト 广告")
 _DOMAIN = re.compile(
-    rf"(?:@|%40|＠|\\u0040)((?:{_LABEL}\.){{1,8}}"
-    rf"(?:xn--[a-z0-9-]{{2,59}}+|[a-z]{{2,24}}+(?![0-9_])|[A-Za-z]{{2,24}}+(?![0-9_])|(?:(?![!-~]){_LETTER}){{2,24}}+)"
-    rf"|(?:[\w{_UNSPACED}-]{{1,20}}+\.){{1,3}}(?:{_UNSPACED_TOP}|(?:com|net|org|cn|jp|kr|tw|th)(?![a-z])))"
+    rf"{_AT}((?:(?:[A-Za-z0-9-]|{_LETTER}|{_ESCAPED_LETTER}){{1,63}}+\.){{1,8}}"
+    rf"(?:xn--[a-z0-9-]{{2,59}}+|[a-z]{{2,24}}+|(?<!\.com\.)(?<!\.org\.)[A-Z][A-Za-z]{{1,23}}+"
+    rf"|(?<![a-z]{{3}}\.)(?:(?![!-~]){_LETTER}){{2,24}}+|рф)"
+    rf"|(?:[\w{_UNSPACED}-]{{1,20}}+\.){{1,3}}(?:{_UNSPACED_TOP}|(?:{_COMMON_TOP}|cn|jp|kr|tw|th)(?![a-z])))"
 )
-_NAME_BACKWARDS = re.compile(rf"(?:[A-Za-z0-9_.+%\\-]++|{_LETTER}|'(?=[oOdD](?![A-Za-z0-9]))){{1,128}}+")
-_UNSPACED_NAME_BACKWARDS = re.compile(rf"[{_UNSPACED}]{{1,8}}+")
-# The last thing in such a name that cannot be part of one: an escape that is no letter, two dots, a lone backslash.
-_NAME_BREAK = re.compile(
-    rf"(?P<letter>{_ESCAPED_LETTER}|%2[BbEe]|%5[Ff])|\\u[0-9a-fA-F]{{4}}|\\[\\nrtbf]?|%(?:[0-9A-Fa-f]{{2}})?|\.\.+"
+_IS_COMMON_TOP = re.compile(rf"{_COMMON_TOP}|{_UNSPACED_TOP}|[a-z]{{2}}").fullmatch
+_NAME_BACKWARDS = re.compile(rf"(?:[A-Za-z0-9_.+%\\-]++|{_LETTER}|(?<=[A-Za-z])'(?=[oOdD](?![A-Za-z0-9])))++")
+# Nothing shows where such a name starts in a sentence. Most have two or three characters.
+_UNSPACED_NAME_BACKWARDS = re.compile(rf"[{_UNSPACED}]{{1,4}}(?![{_UNSPACED}])|[{_UNSPACED}]{{2}}")
+_NAME_BREAK = re.compile(  # A name starts after an escape that is no letter, a backslash, or several dots.
+    rf"(?P<letter>{_ESCAPED_LETTER}|%2[BbEe]|%5[Ff])|\\+u[0-9a-fA-F]{{4}}|\\[bf]|\\+[nrt]?"
+    r"|%(?:25)?(?:[0-9A-Fa-f]{2})?|\.\.+"
 )
 _FILE_TYPES = "png jpg jpeg gif svg webp avif ico bmp css js mjs ts tsx jsx json html htm php txt rst xml yaml yml pdf"
 _SYSTEMD_UNITS = "service socket timer target mount slice scope device path"
-_ATTRIBUTES = "weight weights bias shape transpose dot conj reshape view inv mat matrix values"
+_ATTRIBUTES = "weight weights bias shape data grad real imag mat matrix value values"
 _NO_TOP_DOMAINS = frozenset(f"{_FILE_TYPES} {_SYSTEMD_UNITS} {_ATTRIBUTES} conf dts dtsi log tar gz tgz".split())
-_NO_DOMAINS = ("self.", "np.", "torch.")
-_URL_USER = re.compile(r"(?://|\\/\\/)(?:[^\s/:]*:)?\Z")
-_EMAIL_TRIGGER = r"(?:@|%40|\xef\xbc\xa0|\\u0040)(?:[A-Za-z0-9\x80-\xee-]|\\u0[0-4]\w[1-9a-fA-F]|%[89A-D])+\."
+_OPERANDS = ("self.", "np.", "jnp.", "torch.")  # Of Python's product of matrices.
+_URL_USER = re.compile(r"(?<!mailto):(?://|\\/\\/)(?:[^\s/:,;]*:)?\Z")
+_EMAIL_TRIGGER = rf"{_AT}(?:[A-Za-z0-9\x80-\xee-]|\\+u0[0-4]\w[1-9a-fA-F]|%[89A-D])+\."
 
 
-def _find_email(text: str, start: int, floor: int) -> _Found | None:
-    domain = _DOMAIN.match(text, start)
-    if not domain or domain[1].rpartition(".")[2].lower() in _NO_TOP_DOMAINS or domain[1].startswith(_NO_DOMAINS):
+def _find_email(text: _Text, start: int) -> _Found | None:
+    domain = _DOMAIN.match(text.whole, start)
+    if not domain or (top := domain[1].rpartition(".")[2].lower()) in _NO_TOP_DOMAINS:
         return None
-    backwards = text[max(floor, start - 128) : start][::-1]
-    if not (found := _NAME_BACKWARDS.match(backwards) or _UNSPACED_NAME_BACKWARDS.match(backwards)):
+    backwards = text.whole[max(text.done, start - 128) : start][::-1]
+    found = _NAME_BACKWARDS.match(backwards) or (_IS_COMMON_TOP(top) and _UNSPACED_NAME_BACKWARDS.match(backwards))
+    if not found:
         return None
     name = found[0][::-1]
-    name = name[max((cut.end() for cut in _NAME_BREAK.finditer(name) if not cut["letter"]), default=0) :]
-    name = name.lstrip(".+-")
-    first, after = start - len(name), text[domain.end() : domain.end() + 2]
-    is_call = after in ("()", "[:") or (after[:1] in ("(", "[") and len(name) <= 2 and not name.isdigit())
-    if not name or name == "git" or is_call or _URL_USER.search(_before(text, first, floor)):
+    name = name[max((cut.end() for cut in _NAME_BREAK.finditer(name) if not cut["letter"]), default=0) :].lstrip(".+-")
+    first, after = start - len(name), text.whole[domain.end() : domain.end() + 2]
+    if name in ("", "git") or (text.whole[start] == "@" and _URL_USER.search(text.before(first))):
         return None
+    if not re.fullmatch(_COMMON_TOP, top):
+        is_call = after.startswith(("(", "[")) and (len(name) <= 2 or not _IS_COMMON_TOP(top))
+        if is_call or after == "()" or after.startswith("_") or domain[1].startswith(_OPERANDS):
+            return None
     return _Found(first, domain.end(), "<EMAIL>")
 
 
 # IP addresses
 
-_IPV4 = re.compile(r"(?:(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])(?:\.(?=[0-9])|(?![0-9]))){4}(?<!\.)", re.ASCII)
+_IPV4 = re.compile(r"\.".join([r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"] * 4) + r"(?!\.?[0-9])")
 _IPV6_START = r"2(?:00[1-3]|[468acAC][0-3][0-9a-fA-F]):[0-9a-fA-F]{1,4}:"  # The blocks that registries give out.
-_IPV6 = re.compile(rf"{_IPV6_START}(?:[0-9a-fA-F]{{0,4}}:){{0,6}}[0-9a-fA-F]{{0,4}}(?:(?:\.[0-9]{{1,3}}){{3}})?")
-_IP_TRIGGER = rf"{_START}(?:\d{{1,3}}\.\d{{1,3}}\.\d{{1,3}}\.\d[\d.]*|{_IPV6_START})"
+_IPV6 = re.compile(rf"{_IPV6_START}(?:[0-9a-fA-F]{{0,4}}:){{0,5}}:?[0-9A-Za-z]{{0,5}}(?:(?:\.[0-9]{{1,3}}){{3}})?")
+_IPV6_GROUP_BEFORE = re.compile(r"(?<![0-9A-Za-z])[0-9a-fA-F]{1,4}::?\Z")
+_IP_TRIGGER = rf"{_START}(?:\d{{1,3}}\.\d{{1,3}}\.\d{{1,3}}\.\d+(?:\.\d+)*|{_IPV6_START})"
 # Spelled out, since what `ipaddress` calls global changes with Python's version.
 _NOT_PUBLIC = """0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/24 192.0.2.0/24
-    192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 224.0.0.0/3 2001::/23 2001:db8::/32"""
+    192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 224.0.0.0/3 2001::/23 2001:db8::/32"""
 _NOT_PUBLIC_BORDERS = [
     border
     for network in map(ipaddress.ip_network, _NOT_PUBLIC.split())
     for border in (int(network[0]), int(network[-1]) + 1)
 ]
+_RESOLVERS = ("8.8.8.8", "8.8.4.4", "1.1.1.1", "9.9.9.9")
+_THEN = r"""[\s\\"'_:=.(#>：]{0,8}(?:(?:is|to|of|number) )?\Z"""
+_VERSION_BEFORE = re.compile(
+    rf"(?:(?<![a-z])(?:v|ver|rv)|vers[iã][oóe]\w{{0,3}}|wersj\w|верси\w|版本号?|バージョン|버전){_THEN}|[0-9]\.\Z", re.I
+)
 _NUMBERED = _any_of(
-    """v ver vers version\\w* versi[oó]n versão versione versie wersj\\w верси\\w+ rev revision release\\w* build firmware fw
-    kernel linux patch update upgraded? driver sdk sections? subsections? sect? chapters? ch clauses? paragraphs? para
-    items? tables? figures? fig appendix annex articles? rule step requirement spec oid ec abschnitt kapitel secci[oó]n
-    seção sezione paragrafo chapitre sectie seksjon avsnitt bagian secció раздел\\w* пункт\\w*"""
+    r"""rev revision release\w* build firmware fw kernel patch driver sdk (?:sub)?sections? sect? chapters? clauses?
+    paragraphs? tables? figures? appendix annex articles? spec oid ec abschnitt kapitel secci[oó]n? раздел\w* §"""
 )
-_NOT_AN_ADDRESS_BEFORE = re.compile(
-    rf"""(?:(?<![a-z]){_NUMBERED}|[a-z]version|版本号?|バージョン|버전|§)[\s\\"'_:=.(#>：]{{0,8}}(?:(?:is|to|of|number) )?\Z"""
-    r"|(?:\w[=~<>!]=|[(,][<>]= ?|[\w)]\.(?<=[0-9]\.)|[~^])\Z",
-    re.IGNORECASE,
+_NUMBERED_BEFORE = re.compile(rf"(?<![a-z]){_NUMBERED}{_THEN}", re.IGNORECASE)
+_PRODUCT_BEFORE = re.compile(r"(?<![\w./-])[A-Za-z][\w-]*/\Z|[\w\]][=~<>!]=\Z", re.ASCII)
+_PACKAGE_BEFORE = re.compile(r"[A-Za-z][_-]\Z|[~^]\Z|[<>]= ?\Z")
+_ADDRESS_WORDS = _any_of(
+    r"""ips? ipv4 ip4 \w*addr\w* adresse host\w* dns \w*servers? resolver gateway ping proxy inet route via src dst
+    subnet client peer remote connect\w* ssh telnet curl log(?:in|ged) requests? traffic blocked banned allow deny"""
 )
-_PRODUCT = re.compile(r"(?<![\w./-])[A-Za-z][\w-]*[/-]\Z", re.ASCII)
-_ADDRESS_CUE = re.compile(
-    r"(?<![a-z])(?:ip|ipv4|addr\w*|adresse|host\w*|dns|\w*server|resolver|gateway|ping|proxy|inet|route|src|dst)"
-    r"(?![a-z])[^\n]{0,24}\Z|(?://|@)\Z",
-    re.IGNORECASE,
+_ADDRESS_BEFORE = re.compile(rf"(?<![a-z]){_ADDRESS_WORDS}(?![a-z])[^\n]{{0,24}}\Z|(?://|root@|admin@)\Z", re.I)
+_ADDRESS_AFTER = re.compile(r":[0-9]{2}|/(?:8|[1-3][0-9])(?![0-9.])| port | - - ")
+_VERSION_AFTER = re.compile(
+    r"[A-Za-z]|[-+~._](?:rc|alpha|beta|dev|pre|post|git|dfsg|deb|ubuntu|final|release|snapshot|tar|tgz|zip|jar|exe)"
+    r"(?![a-z])",
+    re.IGNORECASE | re.ASCII,
 )
-_NOT_AN_ADDRESS_AFTER = re.compile(
-    r"[A-Za-z_]|[-+~.](?:rc|alpha|beta|dev|pre|post|git|dfsg|deb|ubuntu|final|release|snapshot|tar|tgz|zip|jar|exe|el\d)"
-    r"|-[0-9]{1,2}(?![0-9.])|\.[0-9]",
-    re.IGNORECASE,
-)
-_LINE_START = re.compile(r"(?:\A|\n)[\s#*=>|-]*\Z")
-_TITLE = re.compile(r"\.?[ \t\xa0]+[^\s\d#:=/(-]|\.")
 
 
 def _is_public(address: int) -> bool:
     return bisect.bisect(_NOT_PUBLIC_BORDERS, address) % 2 == 0
 
 
-def _find_ip(text: str, start: int, floor: int) -> _Found | None:
-    found = _IPV4.match(text, start)
+def _find_ip(text: _Text, start: int) -> _Found | None:
+    found = _IPV4.match(text.whole, start)
     if not found:
         return _find_ipv6(text, start)
-    parts, stop = bytes(map(int, found[0].split("."))), found.end()
-    if len(parts) != 4 or not _is_public(int.from_bytes(parts)) or _NOT_AN_ADDRESS_AFTER.match(text, stop):
+    parts, stop = bytes(map(int, found.groups())), found.end()
+    if not _is_public(int.from_bytes(parts)) or _VERSION_AFTER.match(text.whole, stop):
         return None
-    before = _before(text, start, floor)
-    if _NOT_AN_ADDRESS_BEFORE.search(before):
+    before, starts_low = text.before(start), parts[0] < 40
+    if _VERSION_BEFORE.search(before, len(before) - 26) or (starts_low and _NUMBERED_BEFORE.search(before)):
         return None
-    is_heading = parts[0] < 40 and max(parts[1:]) < 30 and _LINE_START.search(before) and _TITLE.match(text, stop)
-    is_doubtful = is_heading or _PRODUCT.search(before) or not any(parts[1:]) or parts[:2] == b"\x02\x05"
-    if is_doubtful and not _ADDRESS_CUE.search(before):
+    # Four small numbers are far more often a version or a section. One in 4,000 addresses looks so, and needs a cue.
+    is_small = starts_low and (max(parts[1:]) < 24 or (max(parts[:2]) < 12 and parts[2] == 0))
+    is_doubtful = (
+        (is_small and found[0] not in _RESOLVERS)
+        or not any(parts[1:])
+        or parts.startswith(b"\x02\x05")  # The object identifiers of X.500.
+        or _PRODUCT_BEFORE.search(before)
+        or (starts_low and _PACKAGE_BEFORE.search(before, len(before) - 3))
+        or (starts_low and text.whole.startswith(". ", stop) and before[-1:] in "\n")  # A heading.
+    )
+    if is_doubtful and not (_ADDRESS_BEFORE.search(before) or _ADDRESS_AFTER.match(text.whole, stop)):
         return None
     return _Found(start, stop, "<IP_ADDRESS>")
 
 
-def _find_ipv6(text: str, start: int) -> _Found | None:
-    found = _IPV6.match(text, start)
-    if not found or ((after := text[found.end() : found.end() + 1]).isascii() and after.isalnum()):
+def _find_ipv6(text: _Text, start: int) -> _Found | None:
+    found = _IPV6.match(text.whole, start)
+    if not found or _IPV6_GROUP_BEFORE.search(text.before(start)[-6:]):
         return None
-    for spelled in (found[0], found[0].rpartition(":")[0]):  # A colon, or a colon and a port, may follow.
+    for spelled in (found[0], found[0].rpartition(":")[0]):  # A colon may follow, with a port or a word.
         try:
             address = int(ipaddress.IPv6Address(spelled))
         except ValueError:
@@ -249,7 +279,7 @@ def _find_ipv6(text: str, start: int) -> _Found | None:
 # Phone numbers
 
 _COUNTRIES = {  # Calling codes, by the fewest and the most digits that follow them.
-    (10, 10): "1 7 52 57 58 90 91 92",
+    (10, 10): "1(?=[2-9]) 7 52 57 58 90 91 92",
     (9, 9): "27 33 34 40 41 48 51 56 94 212 233 254 255 256 351 380 420 421 966",
     (8, 8): "45 47 65 216 852 853 965 968 973 974",
     (9, 10): "30 31 44 61 63 81 84 93 98 880",
@@ -257,123 +287,164 @@ _COUNTRIES = {  # Calling codes, by the fewest and the most digits that follow t
     (9, 11): "39 86",
     (8, 10): "20 32 36 46 53 60 64 66 82 95 234 353 886 971 972",
     (7, 12): "43 49 62 358",
-    (7, 10): "21[138] 2[2-6][0-9] 29[0-9] 35[0-9] 37[0-8] 38[1-9] 423 50[0-9] 59[0-9] 6[78][0-9] 69[0-2] 800 85[056]"
-    " 96[0-7] 97[0-7] 99[2-8]",
+    (7, 10): r"21[138] 2[2-69]\d 35\d 37[0-8] 38[1-9] 423 5[09]\d 6[78]\d 69[0-2] 800 85[056] 9[67][0-7] 99[2-8]",
 }
-_COUNTRY = re.compile("|".join(f"({'|'.join(codes.split())})" for codes in _COUNTRIES.values()))
+_COUNTRY = re.compile("|".join(f"({_any_of(codes)})" for codes in _COUNTRIES.values()))
 _LENGTHS = list(_COUNTRIES)
-_PHONE_CUE = (
-    r"(?:(?:\b|_|\\n)(?i:tel|tlf|telefoon|telefon[eo]?|telefonnummer|rufnummer|handy|fax|telefax|mobil|mobile|mob|cell"
-    r"|whatsapp|call|hotline|tél|téléphone|teléfono|celular)|(?i:phone)|Тел|тел|ТЕЛ|電話|电话|手机|手機|携帯|传真|전화|โทร)"
-    r"(?:ефон|番号|号码|號碼|号|번호|[ _-]?(?i:number|no|nr)| (?i:me|us))?(?: (?i:is|at|on))?"
-    r"""(?:[\s\\"'.:=#>]|：|は|是|\xa0){0,6}"""
+_SPACE = "(?: |\xa0|\u202f)"
+_DASH = "(?:-|‑|–)"
+_GAP = rf"(?:{_SPACE}|{_DASH}|\.)"
+_PLUS = r"(?:\+ ?|%2B|＋)"
+_CUE_WORDS = _any_of(
+    """tel tlf tél téléphone teléfono telefon[eo]? telefoon telefonnummer rufnummer (?:tele|cell|home|work|mobile)?phone
+    (?:tele)?fax whatsapp hotline celular"""
 )
-_GAP = r"(?:[ .-]|\xa0|‑|–)"
+_WEAK_CUE_WORDS = _any_of("call text cell mobile? mob handy contact reach")  # They often stand before other numbers.
+_UNBOUNDED_CUE_WORDS = _any_of("[a-hj-z]Phone (?:Т|т)ел(?:ефон)? 電話 电话 手机 手機 携帯 传真 전화 โทร")
+_AFTER_CUE = (
+    r"(?:番号|号码|號碼|号|번호|[ _-]?(?i:number|no|nr)| me| us)?(?: is| at| on)?"
+    rf"""(?:[\s\\"'.:=#>]|：|は|是|{_SPACE}){{0,6}}"""
+)
+_CUE = re.compile(rf"(?:(?i:{_CUE_WORDS})|{_UNBOUNDED_CUE_WORDS}|(?P<weak>(?i:{_WEAK_CUE_WORDS}))){_AFTER_CUE}(?=[(+%＋0-9])")
 _NATIONAL_SHAPES = [
-    rf"(?:1[ -]?)?\(\d{{3}}\){_GAP}?\d{{3}}{_GAP}\d{{4}}",  # North America
-    r"(?:1-)?[2-9]\d\d-\d{3}-\d{4}|(?:1\.)?[2-9]\d\d\.\d{3}\.\d{4}|1 8\d\d \d{3} \d{4}",
-    r"0[1-9](?: \d\d){4}|0[1-9](?:\.\d\d){4}|0[1-9](?:-\d\d){4}|0[1-9](?:\xa0\d\d){4}",  # France
-    r"0[1-9]\d{0,3}-\d{2,4}-\d{3,4}|0[1-9]\d{0,3} \d{3,4} \d{3,4}",  # Japan, Britain, China, Australia
+    rf"(?:1-)?[2-9]\d\d{_DASH}\d{{3}}{_DASH}\d{{4}}",  # North America
+    r"(?:1\.)?[2-9]\d\d\.\d{3}\.\d{4}|1 8\d\d \d{3} \d{4}|1[ -]?\(\d{3}\) ?\d{3}[ -]\d{4}",
+    rf"0[1-9](?:(?:{_SPACE}\d\d){{4}}|(?:\.\d\d){{4}}|(?:-\d\d){{4}})",  # France
+    r"0[1-9]\d{0,3}(?:-\d{2,4}-\d{3,4}| \d{3,4} \d{3,4})",  # Japan, Britain, China, Australia
     r"0[1-9]\d{1,3}(?:[ /-]| [/-] )(?:\d{5,8}(?:-\d{1,3})?|\d{2,4}(?: \d{2,4}){1,3})",  # Germany, Britain, India
-    r"\(0[1-9]\d{0,3}\) ?\d{2,8}(?:[ -]\d{2,4}){0,3}",
-    r"1[3-9]\d-\d{4}-\d{4}|1[3-9]\d \d{4} \d{4}",  # China's mobiles
+    r"1[3-9]\d(?:-\d{4}-| \d{4} )\d{4}",  # China's mobiles
     r"0?[6-9]\d{4}[ -]\d{5}",  # India's mobiles
-    r"8 ?\(\d{3}\) ?\d{3}-\d\d-\d\d|\(\d\d\) ?\d{4,5}-\d{4}",  # Russia, Brazil
+    r"8 ?\(\d{3}\) ?\d{3}-\d\d-\d\d",  # Russia
 ]
-_NATIONAL = re.compile(rf"(?:{'|'.join(_NATIONAL_SHAPES)})(?![0-9])", re.ASCII)
-_CUE = re.compile(_PHONE_CUE, re.ASCII)
-_GROUPS = re.compile(r"\(?(?:\+ ?|%2B|＋)?\(?[0-9]{1,15}+(?:(?:\)?[ \xa0\u202f.‑–/-]?\(?|\)? [/-] )[0-9]{1,12}+){0,8}")
-_DIGITS = re.compile(r"[0-9]+")
-_DATE = re.compile(r"(?:19|20)\d\d([./-])[01]?\d\1[0-3]?\d(?!\d)|[0-3]?\d([./-])[0-3]?\d\2(?:19|20)\d\d(?!\d)")
-_NOT_A_PHONE_AFTER = re.compile(r"(?!x[0-9]|ext)[A-Za-z_]|[.,:][0-9]{1,2}(?![0-9])|[.-]\d| ?(?:[%€$£¥]|EUR|USD)")
+_BRACKETED_SHAPES = [
+    rf"\(\d{{3}}\){_GAP}?\d{{3}}{_GAP}\d{{4}}",  # North America
+    r"\(0[1-9]\d{0,3}\) ?\d{2,8}(?:[ -]\d{2,4}){0,3}",
+    r"\([1-9]\d\) ?9?\d{4}-\d{4}",  # Brazil
+]
+_FULL_WIDTH_SHAPE = "０[０-９]{1,3}(?:－|ー|−|‐)[０-９]{2,4}(?:－|ー|−|‐)[０-９]{3,4}"
+_NATIONAL = re.compile(rf"(?:{'|'.join([*_NATIONAL_SHAPES, *_BRACKETED_SHAPES, _FULL_WIDTH_SHAPE])})(?!\d)")
+_GROUPS = re.compile(rf"\(?{_PLUS}?\(?[0-9]{{1,15}}+(?:(?:\)?(?:{_GAP}|/)?\(?|\)? [/-] )[0-9]{{1,12}}+){{0,8}}")
+_DIGITS = re.compile(r"(?<!%)\d+")
+_YEAR = r"(?:1[89]|20)\d\d"
+_DATE = re.compile(
+    rf"[(+]?(?:{_YEAR}([./-])[01]?\d\1[0-3]?\d|[0-3]?\d([./-])[0-3]?\d\2{_YEAR}|{_YEAR} ?[–/-] ?{_YEAR})(?![.-]?\d)"
+)
+_DECIMAL = re.compile(r"\d+\.\d{4}|[^.]*\.[^.]*\Z")
+_THOUSANDS = re.compile(rf"\d{{1,3}}(?:{_GAP}\d{{3}})+")
+_NOT_A_PHONE_AFTER = re.compile(r"(?!x[0-9]|ext)[A-Za-z_]|[.-][0-9]|:[0-9]{2}| ?(?:%(?![0-9])|[€£¥]|EUR|USD)")
 _NOT_A_PHONE_BEFORE = re.compile(
-    r"(?:[0-9][.,:]|[0-9A-Za-z]-|[$€£¥#+_]|(?:isbn|issn|doi|order|invoice|part|serial|sku|id|version)[\w .:#-]{0,8})\Z",
+    r"(?:[0-9][.:]|[0-9A-Za-z]-|[$€£¥#+]|\b(?:is[bs]n(?:-1[03])?|doi|sku|id|version|invoice|serial"
+    r"|(?:order|part|account|tracking|serial|invoice) (?:no|number))[ .:#]{0,3})\Z",
     re.IGNORECASE,
 )
-_NUMBER_BEFORE = re.compile(r"(?<![0-9A-Za-z])(?:[0-9]+|[0-9a-fA-F]{2}):? +\Z")
-_NUMBER_AFTER = re.compile(r" +(?:[0-9]+|[0-9a-f]{2}|[0-9A-F]{2})(?![0-9A-Za-z/:-])(?! [a-z]{3})")
+_NUMBER_BEFORE = re.compile(r"(?<![\w.:/-])(?:[0-9]+|[0-9a-fA-F]{2}|[0-9a-f]{4,}:)[ \t]+\Z")
+_NUMBER_AFTER = re.compile(r"[ \t]+(?:[0-9]+|[0-9][a-fA-F]|[a-fA-F][0-9]|ff|FF)(?![\w/:-]| [^\W\d]{3})")
 _PHONE_TRIGGER = "|".join(
     [
-        r"\(?(?:\+ ?|%2B|＋)\(?[1-9](?:(?:[ ()./-]|\xa0|\u202f|‑|–){0,3}\d){7}",
-        r"\(\d{2,5}\)(?:[ .-]|\xa0)?\d\d(?:[ .-]?\d){3}",
-        rf"{_START}(?:{'|'.join(shape for shape in _NATIONAL_SHAPES if not shape.startswith(chr(92)))})\b",
-        rf"{_PHONE_CUE}\(?\d(?:[ ()./-]{{0,3}}\d){{6}}",
+        rf"\(?{_PLUS}\(?[1-9](?:(?:{_GAP}|[()/]){{0,3}}\d){{7}}",
+        rf"{_START}(?:{'|'.join(_NATIONAL_SHAPES)}|00[1-9]\d?\d?[ -]\d(?:[ -]?\d){{6}}\d*)(?:\b|x\d)",
+        *_BRACKETED_SHAPES,
+        _FULL_WIDTH_SHAPE,
+        rf"(?:{_START}(?i:{_CUE_WORDS}|{_WEAK_CUE_WORDS})|{_UNBOUNDED_CUE_WORDS}){_AFTER_CUE}"
+        rf"\(?{_PLUS}?\(?\d(?:(?:{_GAP}|[()/]){{0,3}}\d){{6}}",
     ]
 )
 
 
-def _find_phone(text: str, start: int, floor: int) -> _Found | None:
-    cue = _CUE.match(text, start) or _CUE.match(text, max(start - 2, 0))
-    if cue and cue.end() > start:
-        return _find_cued_phone(text, cue)
-    if text.startswith(("+", "(+", "%2B", "(%2B", "＋"), start) or text[start - 3 : start] == "%2B":
-        return _find_international_phone(text, start - 3 if text[start].isdigit() else start, floor)
-    found = _NATIONAL.match(text, start)
-    if not found or _NOT_A_PHONE_AFTER.match(text, found.end()) or _DATE.match(text, start):
-        return None
-    groups, before = _DIGITS.findall(found[0]), _before(text, start, floor)
-    if not (9 if text[start] == "(" else 10) <= sum(map(len, groups)) <= 13 or _NOT_A_PHONE_BEFORE.search(before):
-        return None
-    if "(" not in found[0]:
-        values = list(map(int, groups))
-        steps = {second - first for first, second in itertools.pairwise(values)}
-        is_spaced = "-" not in found[0] and "." not in found[0] and "/" not in found[0]
-        is_in_table = is_spaced and (_NUMBER_BEFORE.search(before) or _NUMBER_AFTER.match(text, found.end()))
-        if is_in_table and not _NATIONAL.match(text, found.end() + 1) and not before.endswith("> "):
-            return None
-        if steps <= {0, 1} or (len(groups) == 2 and text[start] != "0" and any(value % 100 == 0 for value in values)):
-            return None
-    return _Found(start, found.end(), "<PHONE>")
-
-
-def _find_international_phone(text: str, start: int, floor: int) -> _Found | None:
-    found = _GROUPS.match(text, start)
-    if not found or start < floor:
-        return None
-    if text[start] == "(" and ")" not in found[0]:
+def _find_phone(text: _Text, start: int) -> _Found | None:
+    cue = _CUE.match(text.whole, start)
+    start = cue.end() if cue else start
+    found = _GROUPS.match(text.whole, start)
+    if found and text.whole[start] == "(" and ")" not in found[0]:
         start += 1
-    groups = list(_DIGITS.finditer(text, start + 3 * (text[start] == "%"), found.end()))
+    if _DATE.match(text.whole, start):
+        return None
+    groups = list(_DIGITS.finditer(text.whole, start, found.end())) if found else []
+    if cue and not cue[0].startswith("PHONE>"):
+        stop = _end_of_cued(text, start, groups, is_weak=bool(cue["weak"]))
+        if stop and cue[0].rstrip().endswith('":') and re.fullmatch(r"[0-9.]+", text.whole[start:stop]):
+            return _Found(start, stop, "null")  # A stand-in without quotes would not be valid JSON.
+    elif text.whole.startswith(("+", "(+", "%2B", "(%2B", "＋", "00"), start):
+        stop = _end_of_international(text.whole, groups)
+        stop = stop if stop and not _is_quantity(text, start, stop) else None
+    else:
+        stop = _end_of_national(text, start)
+    return _Found(start, stop, "<PHONE>") if stop else None
+
+
+def _longest(text: str, groups: list[re.Match[str]], fewest: int, most: int) -> int | None:
+    """Give the end of the last group at which a number has so many digits and can end."""
+    counts = itertools.accumulate(len(group[0]) for group in groups)
+    stops = (group.end() for group, count in zip(groups, counts, strict=True) if fewest <= count <= most)
+    return max((stop for stop in stops if not _NOT_A_PHONE_AFTER.match(text, stop)), default=None)
+
+
+def _end_of_international(text: str, groups: list[re.Match[str]]) -> int | None:
     digits = "".join(group[0] for group in groups)
-    country = _COUNTRY.match(digits)
-    if not country or _DATE.match(text, groups[0].start()) or len(groups[0][0]) < len(country[0]):
+    country = _COUNTRY.match(digits, 2 if digits.startswith("00") else 0)
+    if not country or country.end() > len(groups[0][0]) or digits.startswith("00", country.end()):
         return None
-    fewest, most = _LENGTHS[(country.lastindex or 1) - 1]
-    national = digits[country.end() :]
-    count = -country.end() - (national[:1] == "0" and country[0] != "39")  # Some write the 0 of a call from within.
-    stop = None
-    for group in groups:
-        count += len(group[0])
-        if fewest <= count <= most and not _NOT_A_PHONE_AFTER.match(text, group.end()):
-            stop = group.end()
-    if stop is None or national.startswith("00") or text[start:stop].endswith("000 000"):
-        return None
-    spelled, before = text[start:stop], _before(text, start, floor)
-    is_decimal = spelled.count(".") == 1 and not (country[0] == "1" and spelled[2] == ".")
-    is_sum = spelled[1] == " " and spelled[2:].isdigit()
-    is_glued = before[-1:].isascii() and before[-1:].isalnum()
-    if (is_decimal or is_sum or is_glued) and not any(cue.end() == len(before) for cue in _CUE.finditer(before)):
-        return None
-    return _Found(start, stop, "<PHONE>")
+    fewest, most = _LENGTHS[(country.lastindex or 0) - 1]
+    # Some write the 0 that is dialed only within the country. Italy's numbers keep theirs.
+    prefix = country.end() + (digits.startswith("0", country.end()) and country[0] != "39")
+    return _longest(text, groups, prefix + fewest, prefix + most)
 
 
-def _find_cued_phone(text: str, cue: re.Match[str]) -> _Found | None:
-    start = cue.end()
-    found = _GROUPS.match(text, start)
-    if not found or _DATE.match(text, start) or (_IPV4.match(text, start) and not _NATIONAL.match(text, start)):
+def _is_quantity(text: _Text, start: int, stop: int) -> bool:
+    """Tell a signed number, a term of a sum or a row of a table from an international number."""
+    spelled, before = text.whole[start:stop], text.before(start)
+    number = spelled.lstrip("(+＋ ")
+    if before[-1:].isascii() and before[-1:].isalnum():
+        return True
+    if spelled.startswith("00"):
+        return bool(_NOT_A_PHONE_BEFORE.search(before) or _is_in_table(text, start, stop))
+    if _THOUSANDS.fullmatch(number):
+        country = _COUNTRY.match(number)
+        return not country or number[country.end()].isdigit() or number.endswith("000") or "." in number
+    return bool(_DECIMAL.match(number)) or (spelled.startswith("+ ") and number.isdigit())
+
+
+def _is_in_table(text: _Text, start: int, stop: int) -> bool:
+    if _NUMBER_BEFORE.search(text.before(start)[-20:]):
+        return True
+    return bool(_NUMBER_AFTER.match(text.whole, stop)) and not _NATIONAL.match(text.whole, stop + 1)
+
+
+def _end_of_national(text: _Text, start: int) -> int | None:
+    found = _NATIONAL.match(text.whole, start)
+    if not found or _NOT_A_PHONE_AFTER.match(text.whole, found.end()):
         return None
-    if text[start] == "(" and ")" not in found[0]:
-        start += 1
-    count, stop = 0, None
-    for group in _DIGITS.finditer(text, start, found.end()):
-        count += len(group[0])
-        if 7 <= count <= 15 and not _NOT_A_PHONE_AFTER.match(text, group.end()):
-            stop = group.end()
-            if count >= 10 and not text.startswith("00", start) and not _DIGITS.match(text, stop + 1):
-                break
-    if stop is None:
+    spelled, groups = found[0], _DIGITS.findall(found[0])
+    values, is_bracketed = list(map(int, groups)), "(" in spelled
+    if not 10 - is_bracketed <= sum(map(len, groups)) <= 13 or _NOT_A_PHONE_BEFORE.search(text.before(start)[-24:]):
         return None
-    is_json_number = cue[0].rstrip().endswith('":') and text[start:stop].isdigit()
-    return _Found(start, stop, "null" if is_json_number else "<PHONE>")
+    if is_bracketed:
+        return found.end()
+    is_series = len({second - first for first, second in itertools.pairwise(values)}) == 1 and len(values) > 2
+    is_bytes = len(values) == 5 and (values.count(0) > 1 or max(values) <= 12)
+    is_range = len(values) == 2 and spelled[0] in "6789" and (values[0] <= values[1] or values[0] % 100 == 0)
+    is_row = spelled.replace(" ", "").isdigit() and _is_in_table(text, start, found.end())
+    return None if is_series or is_bytes or is_range or is_row else found.end()
+
+
+def _end_of_cued(text: _Text, start: int, groups: list[re.Match[str]], is_weak: bool) -> int | None:
+    """After a cue any 7 to 15 digits are a phone number. A known shape says best where it ends."""
+    whole = text.whole
+    if not groups or _IPV4.match(whole, start):
+        return None
+    if whole.startswith(("+", "(+", "%2B", "＋", "00"), start) and (stop := _end_of_international(whole, groups)):
+        return stop
+    if (national := _NATIONAL.match(whole, start)) and not _NOT_A_PHONE_AFTER.match(whole, national.end()):
+        return national.end()
+    stop = _longest(whole, groups, 7, 11) or _longest(whole, groups, 7, 15)
+    stop = _longest(whole, groups, 7, 15) if len(groups) > 1 and whole[start] in "+0(" else stop
+    spelled = whole[start:stop]
+    if not stop or spelled.startswith("000") or spelled.endswith("000 000"):
+        return None
+    if is_weak and not re.fullmatch(r"\d{3}-\d{4}", spelled):
+        count = sum(map(str.isdigit, spelled))
+        return stop if 10 <= count <= 12 and spelled.count(".") != 1 else None
+    return stop
 
 
 # The batch
@@ -381,19 +452,18 @@ def _find_cued_phone(text: str, cue: re.Match[str]) -> _Found | None:
 
 class _Kind(NamedTuple):
     trigger: str
-    find: Callable[[str, int, int], _Found | None]  # Takes a text, a trigger's start, and the last replacement's end.
+    find: Callable[[_Text, int], _Found | None]  # Takes the place at which a trigger starts.
 
 
 def _for_bytes(pattern: str) -> str:
     """Spell a pattern's other characters as their UTF-8, since RE2 reads the texts as bytes."""
-    pattern = pattern.replace(r"\xa0|", "\xa0|").replace(r"\xa0)", "\xa0)").replace(r"\xa0\d", "\xa0\\d")
-    pattern = pattern.replace(r"\u202f", "\u202f")
+    pattern = pattern.replace("[０-９]", r"(?:\xef\xbc[\x90-\x99])")
     return "".join(chr(byte) if byte < 128 else f"\\x{byte:x}" for byte in pattern.encode())
 
 
 _KINDS = {  # In the order of their replacement: a key may hold what looks like an email, and an email a phone number.
     "secret": _Kind(_SECRET_TRIGGER, _find_secret),
-    "email": _Kind(_EMAIL_TRIGGER, _find_email),
+    "email": _Kind(_for_bytes(_EMAIL_TRIGGER), _find_email),
     "ip": _Kind(_IP_TRIGGER, _find_ip),
     "phone": _Kind(_for_bytes(_PHONE_TRIGGER), _find_phone),
 }
@@ -433,18 +503,17 @@ def _marked(texts: list[str], trigger: str) -> Iterator[tuple[int, bytes]]:
 
 def _cut_at_lines(marked: bytes) -> list[str]:
     """Cut a text so that each second piece has the lines around some triggers. No other piece is read again."""
-    borders = [0]
-    while (mark := marked.find(_MARK, borders[-1])) >= 0:
-        start = marked.rfind(b"\n", borders[-1], max(mark - 4 * _CONTEXT, 0))
-        stop = -1 if marked.startswith(b"-----", mark + 1) else marked.find(b"\n", mark + 4 * _CONTEXT)
-        while stop >= 0 and (mark := marked.rfind(_MARK, mark + 1, stop)) >= 0:
-            has_key = marked.find(_MARK + b"-----", max(start, borders[-1], stop - 65536), stop) >= 0
-            stop = -1 if has_key else marked.find(b"\n", max(stop, mark + 4 * _CONTEXT))
-        stop = len(marked) if stop < 0 else stop
+    borders, mark, margin = [0], marked.find(_MARK), 4 * _CONTEXT
+    while mark >= 0:
+        start = marked.rfind(b"\n", borders[-1], max(mark - margin, 0))
+        stop = marked.find(b"\n", mark + margin)
+        if stop < 0 or marked.find(_MARK + b"-----", mark, stop) >= 0:  # A private key has any number of lines.
+            stop = len(marked)
         if start < 0 and len(borders) > 1:
             borders[-1] = stop
         else:
             borders += [max(start, 0), stop]
+        mark = marked.find(_MARK, stop - margin + 1) if stop < len(marked) else -1
     pieces = (marked[start:stop] for start, stop in itertools.pairwise([*borders, len(marked)]))
     return [piece.replace(_MARK, b"").decode("utf-8", "surrogatepass") for piece in pieces]
 
@@ -468,11 +537,10 @@ def _mask_passages(passages: list[str], kinds: list[str]) -> Counter[tuple[int, 
 
 def _replaced(marked: bytes, kind: _Kind) -> tuple[str, int]:
     pieces = [piece.decode("utf-8", "surrogatepass") for piece in marked.split(_MARK)]
-    text, kept, floor = "".join(pieces), [], 0
+    text = _Text("".join(pieces))
     for start in itertools.accumulate(map(len, pieces[:-1])):
-        if kind.find is not _find_email and (escape := _LEADING_ESCAPE.match(text, start)):
-            start = escape.end()
-        if start >= floor and (found := kind.find(text, start, floor)):
-            kept += text[floor : found.start], found.stand_in
-            floor = found.stop
-    return "".join([*kept, text[floor:]]), len(kept) // 2
+        if opening := _OPENING.match(text.whole, start):
+            start = opening.end()
+        if start >= text.done and (found := kind.find(text, start)):
+            text.replace(found)
+    return "".join([*text.pieces, text.whole[text.done :]]), len(text.pieces)

@@ -29,7 +29,8 @@ from pipelines.curate.language_codes import UNKNOWN, language_code
 from schemas.errors import SettingsError, require_extra
 
 _METHOD = 1  # Goes into a dataset's id. Raise it with any change to a code or a score, or to the stored tables.
-_WINDOWS, _WINDOW_BYTES = 8, 112
+_WINDOWS, _WINDOW_BYTES = 16, 56  # Half as many of twice the size misjudge twice as many pages with listings.
+_SHORT_BYTES = 320  # A text up to this size is one window.
 _LETTER = re.compile(r"[^\W\d_]")
 
 Floats = NDArray[np.float64]
@@ -56,7 +57,7 @@ class Identifier:
 def _windows_of(text: str) -> list[str]:
     """Take the middle of each of a text's equal parts, or nothing if there is no letter in them."""
     data = text.encode("utf-8", "ignore")  # In bytes, a Chinese passage weighs about as much as its translation.
-    if len(data) <= 3 * _WINDOW_BYTES:
+    if len(data) <= _SHORT_BYTES:
         pieces = [data]
     else:
         count = min(len(data) // _WINDOW_BYTES, _WINDOWS)
@@ -75,10 +76,10 @@ _COUNT_UNIT = 256
 _COUNT_WEIGHTS = np.array([round(_COUNT_UNIT * math.log1p(count)) for count in range(256)], np.int32)
 # How far a window's best language is ahead of the average one, in nats for each byte.
 # 99 in 100 windows of prose are above the second figure, and half of those of source code are below the first.
-_LEAD_OF_NO_LANGUAGE, _LEAD_OF_PROSE = 0.6, 1.1
+_LEAD_OF_NO_LANGUAGE, _LEAD_OF_PROSE = 0.75, 1.25
 _WEIGHT_OF_NO_LANGUAGE = 0.5  # Listings and tables count less against a page than another language does.
-_SHARPNESS = 2.0
-_CLOSE = 0.2  # A window may be in any language that is within this share of the best one's lead.
+_CLOSE, _CLOSE_NATS = 0.2, 6.0  # A window may be in any language within this share of the best one's lead, plus these.
+_SHARPNESS = 2.0  # At py3langid's 1, a sentence that is plainly Indonesian gets 0.75.
 # Each is a hundred times as rare on the web as Chinese, Arabic or English, which it is easily taken for.
 _RARE, _ODDS_OF_RARE = ("wuu", "yue", "ary", "arz", "pcm"), 0.25
 
@@ -211,7 +212,7 @@ def _judge(
             for column in range(favorite, classes):
                 if first_classes[column] == favorite:
                     own = max(own, nats[window, column])
-            if prose[window] and nats[window].max() - own <= _CLOSE * leads[window] + tables.priors[favorite]:
+            if prose[window] and nats[window].max() - own <= _CLOSE * leads[window] + _CLOSE_NATS:
                 for column in range(classes):
                     pooled[column] += nats[window, column]
                 pooled_size += borders[window + 1] - borders[window]
