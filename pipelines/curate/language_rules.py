@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -53,6 +53,15 @@ SHARED_THRESHOLDS: Thresholds = _FIXED | {
 _Bound = Annotated[float, msgspec.Meta(ge=-1, le=1e15)] | None  # 0, -1 and null switch a rule off.
 _MIN_STOP_WORDS = 2
 _SUFFIXES = (".yml", ".yaml")
+_NEWER_CODES = ("tok",)  # FineWeb-2 has a config for each, but the registry behind `language_code` does not list them.
+
+
+class _Name(NamedTuple):
+    """What a file's name says. FineWeb-2 has two languages under a retired code too, and that config comes second."""
+
+    language: str
+    script: str
+    retired_code: str
 
 
 class _ConfigFile(msgspec.Struct, forbid_unknown_fields=True):
@@ -70,20 +79,18 @@ class _ConfigFile(msgspec.Struct, forbid_unknown_fields=True):
 
 def read_configs(paths: Sequence[str], languages: Collection[str] = ()) -> list[LanguageRules]:
     """Read the configs in some files, folders or globs, by language and script. `languages` leaves out all others."""
-    wanted = {language_code(language) for language in languages}
-    files: dict[tuple[str, str], str] = {}
+    wanted = {_code_of(language) for language in languages}
+    files: dict[_Name, str] = {}
     for path in paths:
         for url in _config_files(urls.normalize(path)):
-            language, script = key = _language_and_script(url)
-            if (not wanted or language in wanted) and files.setdefault(key, url) != url:
-                raise SettingsError(
-                    f"{files[key]} and {url} are both filter configs for {f'{language} {script}'.strip()}. "
-                    "Give only one of them."
-                )
-    keys = sorted(files)
+            name = _name_of(url)
+            if (not wanted or name.language in wanted) and files.setdefault(name, url) != url:
+                subject = f"{name.language} {name.script}".strip()
+                raise SettingsError(f"{files[name]} and {url} are both filter configs for {subject}. Give only one.")
+    names = sorted(files)
     near = next((url for url in files.values() if not urls.is_local(url)), "")
-    documents = storage.in_parallel(storage.read, [files[key] for key in keys], near)
-    return [_rules_of(_parse(data, files[key]), files[key], *key) for key, data in zip(keys, documents, strict=True)]
+    documents = storage.in_parallel(storage.read, [files[name] for name in names], near)
+    return [_rules_of(data, files[name], name) for name, data in zip(names, documents, strict=True)]
 
 
 def _config_files(location: str) -> list[str]:
@@ -97,10 +104,7 @@ def _config_files(location: str) -> list[str]:
         )
     if not info.is_folder and not glob:
         return [location]
-    if glob:
-        found = _matching(root, glob)
-    else:
-        found = _matching(urls.join(root, "configs"), "*") or _matching(root, "*")
+    found = _matching(root, glob) if glob else (_matching(urls.join(root, "configs"), "*") or _matching(root, "*"))
     if not found:
         raise SettingsError(
             f"No .yml or .yaml file is at {location}. Give a filter config such as jpn_Jpan.yml, or its folder."
@@ -119,9 +123,9 @@ def _stem(url: str) -> str:
     return urls.base_name(url).partition(".")[0]
 
 
-def _language_and_script(url: str) -> tuple[str, str]:
+def _name_of(url: str) -> _Name:
     named = re.fullmatch(r"([a-z]{2,3})(?:[_-]([a-z]{4}))?(?:[_-][a-z]{2})?", _stem(url).lower())
-    language = language_code(named[1]) if named else None
+    language = _code_of(named[1]) if named else None
     if not named or not language:
         raise SettingsError(
             f"The name of the filter config {url} does not say its language. Name it as in jpn_Jpan.yml or ja.yml."
@@ -132,7 +136,11 @@ def _language_and_script(url: str) -> tuple[str, str]:
             f"The name of the filter config {url} has {script}, which is no known script. "
             "Use a code of ISO 15924 such as Latn or Cyrl, or leave it out."
         )
-    return language, script
+    return _Name(language, script, named[1] if len(language) == 3 and named[1] != language else "")
+
+
+def _code_of(name: str) -> str | None:
+    return name if name in _NEWER_CODES else language_code(name)
 
 
 def _parse(data: bytes, url: str) -> _ConfigFile:
@@ -157,7 +165,8 @@ def _parse(data: bytes, url: str) -> _ConfigFile:
         ) from None
 
 
-def _rules_of(config: _ConfigFile, url: str, language: str, script: str) -> LanguageRules:
+def _rules_of(data: bytes, url: str, name: _Name) -> LanguageRules:
+    config = _parse(data, url)
     stop_words = tuple(dict.fromkeys(word.strip() for word in config.stopwords if word.strip()))
     tuned = {
         "gopher:min-word-length": config.min_avg_word_length,
@@ -172,9 +181,9 @@ def _rules_of(config: _ConfigFile, url: str, language: str, script: str) -> Lang
     }
     return LanguageRules(
         name=_stem(url),
-        language=language,
-        script=script,
-        thresholds=_FIXED | {name: float(bound) for name, bound in tuned.items() if bound and bound > 0},
+        language=name.language,
+        script=name.script,
+        thresholds=_FIXED | {rule: float(bound) for rule, bound in tuned.items() if bound and bound > 0},
         stop_words=stop_words,
         min_score=config.language_score,
     )
@@ -196,7 +205,7 @@ _DENSE_SCRIPTS = {
 
 
 def rules_for(candidates: Sequence[LanguageRules], text: str) -> LanguageRules | None:
-    """Choose, among one language's configs, the one for the script that a text is in."""
+    """Choose, among one language's configs, the first for the script that a text is in."""
     sample = text[:: len(text) // _SAMPLE_SIZE + 1 | 1]  # An odd step, as a spaced-out text has a period of 2.
     letters, latin = sum(map(str.isalpha, sample)), _count_letters(_LATIN, sample)
     chosen, most = None, 0
@@ -206,7 +215,7 @@ def rules_for(candidates: Sequence[LanguageRules], text: str) -> LanguageRules |
             weight = own * (_DENSE_WEIGHT if rules.script in _DENSE_SCRIPTS else 1)
             if own > most and 2 * own >= letters - latin and weight >= _LEAST_OWN_SHARE * (weight + letters - own):
                 chosen, most = rules, own
-    by_script = {rules.script: rules for rules in candidates}
+    by_script = {rules.script: rules for rules in reversed(candidates)}
     return chosen or (by_script.get(_LATIN) if 2 * latin > letters else None) or by_script.get("")
 
 

@@ -27,11 +27,13 @@ _GROUPS = (
     (r"[\u200b\u0f0b\u1361]", 0, _ANY_SIZE),  # What Khmer, Tibetan and Ethiopic write in place of a space.
     (r"[\p{Ethiopic}&&\p{L}]", 0, _ANY_SIZE),
     (r"[\p{Han}&&\p{L}]", 45, 4),
-    (r"[\p{Hiragana}&&\p{L}]", 58, 4),
-    (r"[[\p{Katakana}\u30fc\uff70\uff9e\uff9f]&&\p{L}]", 5, 8),
-    (r"[\p{Hangul}&&\p{L}]", 45, 4),
-    (r"[[\p{Thai}\p{Lao}]&&\p{L}]", 22, 12),
-    (r"[[\p{Khmer}\p{Myanmar}]&&\p{L}]", 30, 12),
+    (r"[\p{Hiragana}&&\p{L}]", 30, 4),
+    (r"[[\p{Katakana}\u30fc\uff70\uff9e\uff9f]&&\p{L}]", 0, 8),
+    (r"[\p{Hangul}&&\p{L}]", 52, 4),
+    (r"[\p{Thai}&&\p{L}]", 18, 12),
+    (r"[\p{Lao}&&\p{L}]", 26, 12),
+    (r"[\p{Khmer}&&\p{L}]", 24, 12),
+    (r"[\p{Myanmar}&&\p{L}]", 36, 12),
     (r"[\p{Tibetan}&&\p{L}]", 0, 12),
 )
 _SIGN, _SPACED, _COMBINING, _INDIC, _SEPARATOR = range(5)
@@ -39,9 +41,14 @@ _CUT_PERCENT, _LONGEST = (np.array([group[column] for group in _GROUPS]) for col
 _SCRIPT_SHARE = 25  # A text is cut by script if one character in so many is of `_INDIC` or a later group.
 
 # Where spaCy's rules for a language differ from those for English in ways that move the share of letter words.
-_KEEPS_HYPHENS = {"ca", "da", "de", "el", "es", "fi", "fr", "hu", "it", "lb", "nb", "nl", "nn", "no", "pt", "ro", "sv"}
-_KEEPS_ORDINALS = {"ar", "da", "de", "el", "fa", "hu", "lb", "nb", "nn", "no", "tr"}
-_ELIDES = {"ca", "fr", "it"}
+_KEEPS_HYPHENS = {"ca", "da", "de", "el", "es", "fi", "hu", "ky", "lb", "nl", "nn", "no", "pt", "ro", "sr", "sv", "tt"}
+# The classes of ASCII characters after which a dot stays on its word, as that of a German ordinal does.
+_KEEPS_DOT_AFTER = {
+    **dict.fromkeys(["de", "ht", "hu", "no", "sl", "sr", "tr"], DIGIT),
+    **dict.fromkeys(["ar", "fa"], DIGIT | LETTER | PUNCTUATION),
+}
+_ELIDES = {"ca", "fr", "ht", "it", "lij"}
+_CUTS_NUMBERS = {"ja"}
 _JOINED_PERCENT = {"vi": 30}  # Vietnamese has a space after each syllable, and many words of two.
 _LONGEST_ELIDED = 6  # As in "lorsqu'" and "quest'".
 _BLANK, _COMMA = map(ord, " ,")
@@ -52,7 +59,8 @@ class Language(NamedTuple):
 
     groups: Bytes
     keeps_hyphens: bool
-    keeps_ordinals: bool
+    keeps_dot_after: int
+    cuts_numbers: bool
     elides: bool
     joined_percent: int
     inner_hashes: Hashes
@@ -68,7 +76,8 @@ def language_of(code: str, stop_words: Sequence[str]) -> tuple[Language, Hashes]
     language = Language(
         groups,
         code in _KEEPS_HYPHENS,
-        code in _KEEPS_ORDINALS,
+        _KEEPS_DOT_AFTER.get(code, 0),
+        code in _CUTS_NUMBERS,
         code in _ELIDES or any(ord(word[-1]) in APOSTROPHES for word in whole),
         _JOINED_PERCENT.get(code, 0),
         hashes_of(inner),
@@ -95,19 +104,21 @@ def needs_script_cuts(codes: Codes, groups: Bytes) -> bool:
 
 
 @kernel
-def split_by_script(text: DecodedText, groups: Bytes) -> Spans:
+def split_by_script(text: DecodedText, language: Language) -> Spans:
     """Cut at each sign and change of script, and into short runs where words are not spaced.
 
     Two neighbours alone decide on a cut between them, so a passage that repeats is cut alike each time.
     """
-    codes, chunks = text.codes, text.chunks
+    codes, chunks, groups = text.codes, text.chunks, language.groups
     words, count = np.empty((len(codes), 2), np.uint32), 0
     for chunk in range(len(chunks)):
         start, stop = signed(chunks[chunk, 0]), signed(chunks[chunk, 1])
         group = groups[codes[start]]
         for place in range(start + 1, stop):
             following = groups[codes[place]]
-            if following == _COMBINING or _is_within_number(codes, text.kinds, place, stop):
+            if following == _COMBINING or (
+                not language.cuts_numbers and _is_within_number(codes, text.kinds, place, stop)
+            ):
                 continue
             if following != _SEPARATOR and (
                 following != group
@@ -144,8 +155,8 @@ def adapt_words(text: DecodedText, english: Spans, language: Language) -> Spans:
         is_attached = count > 0 and stop - start == 1 and words[count - 1, 1] == start
         goes_on = word + 1 < len(english) and english[word + 1, 0] == stop and kinds[stop] & (LETTER | DIGIT) != 0
         is_hyphen = is_attached and goes_on and language.keeps_hyphens and codes[start] == HYPHEN
-        is_ordinal = is_attached and language.keeps_ordinals and codes[start] == DOT and kinds[start - 1] & DIGIT != 0
-        if is_open or is_hyphen or is_ordinal:
+        is_dot = is_attached and codes[start] == DOT and codes[start - 1] < 0x80
+        if is_open or is_hyphen or (is_dot and kinds[start - 1] & language.keeps_dot_after):
             words[count - 1, 1], is_open = stop, is_hyphen
             continue
         if text.marks[start] < text.marks[stop] and stop - start > 1:

@@ -57,6 +57,7 @@ class QualityFilters:
             if thresholds.get(rule.name) is not None:
                 (self._floors if rule.is_floor else self._ceilings)[number] = thresholds[rule.name]
         self._short_line = float(thresholds.get(SHORT_LINE.name) or 0)
+        self._language: Language | None
         self._language, self._stop_words = (
             (None, hashes_of(ENGLISH_STOP_WORDS)) if stop_words is None else language_of(language, stop_words)
         )
@@ -120,7 +121,7 @@ def _judge(
         if language is None:
             words = split_words(text)
         elif needs_script_cuts(text.codes, language.groups):
-            words = split_by_script(text, language.groups)
+            words = split_by_script(text, language)
         else:
             words = adapt_words(text, split_words(text), language)
         word_hashes = span_hashes(text.running, words)
