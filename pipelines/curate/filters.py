@@ -36,7 +36,8 @@ class _RuleSet(NamedTuple):
 
     name: str
     thresholds: Thresholds
-    stop_words: Sequence[str] | None
+    stop_words: Sequence[str] | None = None
+    language: str = ""
 
 
 _Groups = list[tuple[_RuleSet, "Int64"]]
@@ -72,7 +73,7 @@ class Filters(Curator):
 
     def __init__(self, settings: Mapping[str, Any], data: bytes = b"") -> None:
         super().__init__(settings)
-        self._english = _RuleSet("english", settings["thresholds"], None)
+        self._english = _RuleSet("english", settings["thresholds"])
         self._configs: dict[str, list[LanguageRules]] = defaultdict(list)
         for config in msgspec.json.decode(data or b"[]", type=list[LanguageRules]):
             self._configs[config.language].append(config)
@@ -139,28 +140,28 @@ class Filters(Curator):
         languages = batch.column("language").to_pylist()
         texts = batch.texts if self._configs else []
         names: list[str | None] = [None] * len(languages)
-        groups: dict[str, tuple[_RuleSet, list[int]]] = {}
+        groups: dict[tuple[str, str], tuple[_RuleSet, list[int]]] = {}
         for number in batch.left.tolist():
             language = languages[number]
             config = rules_for(self._configs[language], texts[number]) if self._configs.get(language) else None
             name = config.name if config else "english" if language in AS_ENGLISH else "shared"
-            if name not in groups:
-                groups[name] = self._rule_set(name, config), []
-            groups[name][1].append(number)
+            if (name, language) not in groups:
+                groups[name, language] = self._rule_set(name, language, config), []
+            groups[name, language][1].append(number)
             names[number] = name
             if name == "shared":
                 batch.counts[f"shared {language}"] += 1
         batch.add_column("filter_rules", names)
         return [(rules, np.array(documents)) for rules, documents in groups.values()]
 
-    def _rule_set(self, name: str, config: LanguageRules | None) -> _RuleSet:
+    def _rule_set(self, name: str, language: str, config: LanguageRules | None) -> _RuleSet:
         if name == self._english.name:
             return self._english
         own = (config.thresholds if config else SHARED_THRESHOLDS) | self.settings["by_language"]["options"]
         if not config:
             own["gopher:min-stop-words"] = None
         thresholds = {rule: own.get(rule, usual) for rule, usual in self._english.thresholds.items()}
-        return _RuleSet(name, thresholds, config.stop_words if config else ())
+        return _RuleSet(name, thresholds, config.stop_words if config else (), language)
 
     def _judge(self, batch: "Batch", groups: _Groups, filters: Sequence[str]) -> None:
         import numpy as np
@@ -172,7 +173,7 @@ class Filters(Curator):
         for rules, members in groups:
             documents, thresholds = np.intersect1d(members, left, True), of_filters(rules.thresholds, filters)
             if self.settings["missing"] or rules is not self._english:
-                measures[documents] = measure_texts(batch, documents, thresholds, rules.stop_words)
+                measures[documents] = measure_texts(batch, documents, thresholds, rules.stop_words, rules.language)
             else:
                 for number, name in names.items():
                     measures[documents, number] = np.asarray(batch.column(name), float)[documents]

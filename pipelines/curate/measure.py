@@ -57,15 +57,17 @@ class Measure(Curator):
         if share := self.settings.get("share"):
             left = left[batch.in_sample(share, ANNOTATION_SEED)[left]]
         if self.settings["has_language"]:
-            is_english = np.array([code in AS_ENGLISH for code in batch.column("language").to_pylist()], bool)[left]
+            codes = np.array(["" if code in AS_ENGLISH else code for code in batch.column("language").to_pylist()])[
+                left
+            ]
         else:
-            is_english = np.ones(len(left), bool)
+            codes = np.full(len(left), "")
             count_not_english(batch, "--measure", True)
         measures = np.full((len(batch.lengths), len(RULES)), np.nan)
-        measures[left[is_english]] = measure_texts(batch, left[is_english], thresholds, None)
-        if len(others := left[~is_english]):
-            measures[others] = measure_texts(batch, others, thresholds, ())
-            measures[others, _STOP_WORDS] = np.nan
+        for code in np.unique(codes).tolist():
+            documents = left[codes == code]
+            measures[documents] = measure_texts(batch, documents, thresholds, () if code else None, code)
+        measures[left[codes != ""], _STOP_WORDS] = np.nan
         store_measures(batch, measures, column_names(thresholds), self.settings["names"])
 
     @classmethod
@@ -73,11 +75,13 @@ class Measure(Curator):
         return not_english_warnings("--measure", counts)
 
 
-def measure_texts(batch: "Batch", documents: "Int64", thresholds: Thresholds, stop_words: Sequence[str] | None) -> Any:
+def measure_texts(
+    batch: "Batch", documents: "Int64", thresholds: Thresholds, stop_words: Sequence[str] | None, language: str
+) -> Any:
     """Give a row for each of some documents. Once a text fails a rule, later measures may be NaN."""
     from pipelines.curate.quality.rules import QualityFilters
 
-    return QualityFilters(thresholds, stop_words).judge(batch.utf8.chosen(documents))[1]
+    return QualityFilters(thresholds, stop_words, language).judge(batch.utf8.chosen(documents))[1]
 
 
 def store_measures(batch: "Batch", measures: Any, names: Mapping[int, str], stored: Collection[str]) -> None:

@@ -175,7 +175,9 @@ def _payload(block: bytes) -> tuple[bytes, str]:
         with contextlib.suppress(OSError):
             record.parse_http(encodings, _LONGEST_HEADER, quirks_mode=True)
             headers, body = record.http_headers, record.reader.read(_LARGEST_BODY)
-            is_in_chunks = "Transfer-Encoding" in headers and encodings == "none" and _CHUNK_START.match(body)
+            is_in_chunks = (
+                "Transfer-Encoding" in headers and encodings in ("content", "none") and _CHUNK_START.match(body)
+            )
             if _SUCCESS.match(headers.status_line or "") and not is_in_chunks and len(body) < _LARGEST_BODY:
                 return body, headers.get("Content-Type") or ""
             break

@@ -8,7 +8,7 @@ from tests.support.curation import made_up
 PROSE = {
     "en": [
         "The ferry leaves the harbour at seven, and most of the passengers are on their way to work in the city.",
-        "In winter the crossing takes longer, because the captain has to steer around the ice that drifts down the river.",
+        "In winter the crossing takes longer, because the captain has to steer around the ice on the river.",
         "A small kitchen on the lower deck sells coffee and bread, which the crew bakes before the first trip.",
         "Children like to stand at the rail and count the gulls that follow the boat from one shore to the other.",
         "When the new bridge opens next year, the company plans to keep one boat for visitors and to sell the rest.",
@@ -16,7 +16,7 @@ PROSE = {
     ],
     "de": [
         "Die Fähre verlässt den Hafen um sieben Uhr, und die meisten Fahrgäste sind auf dem Weg zur Arbeit.",
-        "Im Winter dauert die Überfahrt länger, weil der Kapitän dem Eis ausweichen muss, das den Fluss hinuntertreibt.",
+        "Im Winter dauert die Überfahrt länger, weil der Kapitän dem Eis ausweichen muss, das auf dem Fluss treibt.",
         "Eine kleine Küche auf dem unteren Deck verkauft Kaffee und Brot, das die Mannschaft am frühen Morgen bäckt.",
         "Kinder stehen gern an der Reling und zählen die Möwen, die dem Schiff von einem Ufer zum anderen folgen.",
         "Wenn nächstes Jahr die neue Brücke öffnet, will die Firma nur noch ein Boot für Besucher behalten.",

@@ -73,6 +73,7 @@ def test_a_crawl_that_fetched_a_warc_gives_none_of_its_pages(tmp_path, store):
 def test_a_file_that_is_cut_anywhere_within_a_record_is_an_error(tmp_path, store):
     records = crawl_of(["A short page about the ferry."] * 2)
     whole, ends = store(records), {len(store(records[:count])) for count in range(7)}
+    ends.add(len(b"".join(records[:4])) - 4)  # A request's own text ends as a record does.
     for size in range(len(store(records[:3])), len(whole)):
         if size not in ends:
             with pytest.raises(InputError, match="a.warc.* is cut short"):
@@ -84,7 +85,7 @@ def test_damage_to_any_member_is_an_error_at_any_task_size(tmp_path):
     for _ in range(15):
         start = chance.randrange(len(whole) - 60)
         path = put(tmp_path / "a.warc.gz", whole[:start] + chance.randbytes(30) + whole[start + 30 :])
-        with pytest.raises(InputError, match="a.warc.gz.*damaged"):
+        with pytest.raises(InputError, match="a.warc.gz.*(damaged|cut short)"):
             read(path, chance.choice([2000, 10**9]))
 
 

@@ -41,7 +41,7 @@ def config(path, stop_words, **changes):
 def test_a_language_is_kept_under_any_of_its_codes(mixed, tmp_path, names):
     assert pack(mixed, tmp_path / "out", *(f"--language={name}" for name in names)).ok
     assert rows(tmp_path / "out", "SELECT language, reason, tokens > 0 FROM records ORDER BY line") == [
-        ("en", "language", False),
+        ("en", "language", None),
         ("de", None, True),
         ("ja", None, True),
     ]
@@ -72,7 +72,10 @@ def test_a_fasttext_model_decides_and_is_part_of_the_id(mixed, tmp_path):
     trained = fasttext.train_supervised(str(put(tmp_path / "t", lines.encode())), epoch=200, lr=1, thread=1, verbose=0)
     trained.save_model(str(tmp_path / "lid.bin"))
     assert pack(mixed, tmp_path / "out", "--language", "gsw", "--language-model", tmp_path / "lid.bin").ok
-    assert texts_of(tmp_path / "out") == [prose("de")]
+    assert rows(tmp_path / "out", "SELECT language, reason FROM records WHERE line < 3 ORDER BY line") == [
+        ("en", "language"),
+        ("gsw", None),
+    ]
     own = pack(mixed, tmp_path / "own", "--language", "en", "--language-model", tmp_path / "lid.bin").json
     assert own["id"] != pack(mixed, tmp_path / "built in", "--language", "en").json["id"]
 
