@@ -22,7 +22,6 @@ class LanguageRules(msgspec.Struct, frozen=True, kw_only=True):
     script: str
     thresholds: Thresholds
     stop_words: tuple[str, ...]
-    min_score: float
 
 
 # What FineWeb-2 holds the same for every language. A rule that is neither here nor in a config is off.
@@ -67,7 +66,7 @@ class _Name(NamedTuple):
 class _ConfigFile(msgspec.Struct, forbid_unknown_fields=True):
     dup_line_frac: _Bound
     dup_n_grams: list[tuple[Annotated[int, msgspec.Meta(ge=5, le=10)], _Bound]]
-    language_score: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    language_score: Annotated[float, msgspec.Meta(ge=0, le=1)]  # It is on the scale of GlotLID alone, and is not used.
     line_punct_thr: _Bound
     max_avg_word_length: _Bound
     max_non_alpha_words_ratio: _Bound
@@ -185,7 +184,6 @@ def _rules_of(data: bytes, url: str, name: _Name) -> LanguageRules:
         script=name.script,
         thresholds=_FIXED | {rule: float(bound) for rule, bound in tuned.items() if bound and bound > 0},
         stop_words=stop_words,
-        min_score=config.language_score,
     )
 
 

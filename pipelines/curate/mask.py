@@ -43,3 +43,12 @@ class Mask(Curator):
         for kind in self.settings["masks"]:
             counts = [sum(by_kind[kind][start:stop]) for start, stop in edges]
             batch.add_column(f"masked_{kind}", pa.array(counts, pa.int64()))
+
+
+def masked_for(config: Config, texts: list[str]) -> list[str]:
+    """Mask texts that are to be shown, as a command's config asks. They may end up in a log."""
+    if not (masks := getattr(config, "masks", ())):
+        return texts
+    from pipelines.curate.personal_data import masked
+
+    return masked(texts, masks)[0]

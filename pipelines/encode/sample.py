@@ -6,7 +6,7 @@ import random
 import shlex
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, compress
 from typing import Any, NamedTuple
@@ -53,6 +53,12 @@ class Sample:
     characters: float = 0.0
     records: float = 0.0
     dropped_by: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def edit(self, change: Callable[[list[str]], list[str]]) -> None:
+        """Change what a message may show of the records."""
+        self.texts = change(self.texts)
+        reasons = change([reason for _, _, reason in self.rejects])
+        self.rejects = [(piece, line, reason) for (piece, line, _), reason in zip(self.rejects, reasons, strict=True)]
 
     def first_reject(self) -> str:
         piece, line, reason = min(self.rejects, key=lambda reject: reject[0].start)

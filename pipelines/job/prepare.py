@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate.curator import Context
 from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
 from pipelines.curate.fields import check_kept
+from pipelines.curate.mask import masked_for
 from pipelines.curate.selector import Selector, UserFunction, absence_message
 from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_tokenizer, make_encoder
 from pipelines.encode.encoder import TokenizingEncoder
@@ -139,6 +141,7 @@ def _checked_sample(
     """Look for mistakes in a sample, and give its texts."""
     selector = Selector.of(encoder, recipe, config.keep_fields)
     sample = draw_sample(sources, encoder, selector.parser, config.max_record_size, thorough=False)
+    sample.edit(partial(masked_for, config))
     if selector.absent_fields and sample.read:  # Only the whole job can show that no record has it.
         warn(absence_message(selector.absent_fields, "in a sample", sources, recipe))
     if config.on_error == "skip" and config.max_rejected < 0.5:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from formats.documents import Documents
@@ -21,6 +22,7 @@ from pipelines.curate.curators import (
     working_on,
 )
 from pipelines.curate.fields import check_kept
+from pipelines.curate.mask import masked_for
 from pipelines.curate.selector import Selector, UserFunction, absence_message, idle_warnings
 from pipelines.curate.text_batch import TextCuration
 from pipelines.encode import fidelity
@@ -33,7 +35,7 @@ from pipelines.read.inputs import find_sources
 from pipelines.read.pages import has_pages
 from pipelines.read.pieces import common_fields
 from pipelines.read.records import RecordBatch
-from pipelines.tools.forecast import Forecast, PageLog, forecast, masked_if
+from pipelines.tools.forecast import Forecast, PageLog, forecast
 from schemas.curation_stages import WorksOn
 from schemas.errors import InputError, require_extra
 from schemas.reporter import Relay, WarningKeeper
@@ -79,13 +81,10 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     recipe = choose_recipe(config, (UserFunction(name).identity for name in config.maps))
     encoder = make_encoder(recipe, tokenizer)
     check_kept(config.keep_fields, encoder.text_paths, reporter.warn)
-    selector, masks = (
-        Selector.of(encoder, recipe, config.keep_fields, curators("records")),
-        getattr(config, "masks", ()),
-    )
+    selector, mask = Selector.of(encoder, recipe, config.keep_fields, curators("records")), partial(masked_for, config)
     pages = PageLog(selector.parser)
     sample = draw_sample(inputs.sources, encoder, pages, config.max_record_size, thorough=True)
-    sample.texts = masked_if(sample.texts, masks)
+    sample.edit(mask)
     if selector.absent_fields and sample.read:
         raise InputError(absence_message(selector.absent_fields, "in the sample", inputs.sources, recipe))
     _check_rejects(sample, reporter)
@@ -110,19 +109,8 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
         seconds = _seconds_to_tokenize(config, tokenizer, sample, size)
         seconds += pages.seconds * sample.characters / max(pages.characters, 1)
     else:
-        picks = [
-            pick._replace(value=expected.texts[number])
-            for number, pick in enumerate(sample.picks)
-            if number in expected.texts
-        ]
-        trial = _try_picks(
-            picks if masks and picks else sample.picks,
-            encoder,
-            tokenizer,
-            config.on_dropped_content == "fail",
-            reporter.warn,
-        )
-        example = RoundTrip(before=before, after=after, document=trial.shown)
+        trial = _try_picks(sample.picks, encoder, tokenizer, config.on_dropped_content == "fail", reporter.warn)
+        example = RoundTrip(before=before, after=after, document=mask([trial.shown])[0])
         tokens, seconds = trial.tokens, trial.seconds
     _warn_of_drops(config, sample, expected, reporter)
     return CheckResult(
@@ -132,7 +120,7 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
         sampled_records=sample.read,
         fields=common_fields(sample.sources, encoder.paths),
         example=example,
-        pages=pages.examples(sample, expected, masks),
+        pages=pages.examples(sample, expected, mask),
         unknown_rate=found.unknown_rate,
         lost_share=found.lost_share,
         dropped_characters=_dropped_ascii(tokenizer),

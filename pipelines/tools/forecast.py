@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +87,7 @@ class PageLog(ParserWrapper):
             self._pages[text] = page.fields.get("url"), page.html[body : body + 20 * _SHOWN_CHARACTERS]
         return parsed
 
-    def examples(self, sample: Sample, expected: Forecast, masks: Sequence[str]) -> list[PageExample]:
+    def examples(self, sample: Sample, expected: Forecast, mask: Callable[[list[str]], list[str]]) -> list[PageExample]:
         """Show pages from all over the sample. One of them would be dropped, if any would."""
         pages = [number for number, pick in enumerate(sample.picks) if self._pages and pick.value in self._pages]
         kept, dropped = ([n for n in pages if (n in expected.reasons) == goes] for goes in (False, True))
@@ -97,7 +97,7 @@ class PageLog(ParserWrapper):
             pick = sample.picks[number]
             url, html = self._pages[pick.value]
             strings = [url if isinstance(url, str) else "", html, expected.texts.get(number, pick.value)]
-            url, html, text = masked_if(strings, masks)
+            url, html, text = mask(strings)
             examples.append(
                 PageExample(
                     place=quick_place(pick.piece, pick.line),
@@ -108,15 +108,6 @@ class PageLog(ParserWrapper):
                 )
             )
         return examples
-
-
-def masked_if(texts: list[str], masks: Sequence[str]) -> list[str]:
-    """What `check` prints may end up in a log."""
-    if not masks:
-        return texts
-    from pipelines.curate.personal_data import masked
-
-    return masked(texts, masks)[0]
 
 
 def _spread(numbers: list[int], count: int) -> list[int]:

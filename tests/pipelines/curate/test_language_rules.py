@@ -74,7 +74,7 @@ def by_spaces(text, code=""):
 
 def test_a_config_becomes_thresholds_for_every_rule(tmp_path):
     (rules,) = read_configs([written(tmp_path / "jpn_Jpan.yml")])
-    assert (rules.name, rules.language, rules.script, rules.min_score) == ("jpn_Jpan", "ja", "Jpan", 0.7)
+    assert (rules.name, rules.language, rules.script) == ("jpn_Jpan", "ja", "Jpan")
     assert rules.stop_words == ("の", "を", "です")
     assert set(rules.thresholds) == set(SHARED_THRESHOLDS) == {rule.name for rule in (*RULES, SHORT_LINE)}
     assert list(rules.thresholds.values()) == [
@@ -181,8 +181,7 @@ def test_two_files_for_one_language_and_script_are_refused(tmp_path):
 )
 def test_the_script_of_a_text_chooses_its_config(scripts, text, chosen):
     candidates = {
-        script: LanguageRules(name="", language="", script=script, thresholds={}, stop_words=(), min_score=0)
-        for script in scripts
+        script: LanguageRules(name="", language="", script=script, thresholds={}, stop_words=()) for script in scripts
     }
     assert rules_for(list(candidates.values()), text) is candidates.get(chosen)
 

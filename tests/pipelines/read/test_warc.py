@@ -73,9 +73,8 @@ def test_a_crawl_that_fetched_a_warc_gives_none_of_its_pages(tmp_path, store):
 def test_a_file_that_is_cut_anywhere_within_a_record_is_an_error(tmp_path, store):
     records = crawl_of(["A short page about the ferry."] * 2)
     whole, ends = store(records), {len(store(records[:count])) for count in range(7)}
-    ends.add(len(b"".join(records[:4])) - 4)  # A request's own text ends as a record does.
     for size in range(len(store(records[:3])), len(whole)):
-        if size not in ends:
+        if not (size in ends or (store is not gzipped and ends & {size + 2, size + 4})):  # Only line ends are lost.
             with pytest.raises(InputError, match="a.warc.* is cut short"):
                 read(put(tmp_path / "a.warc", whole[:size]), 10**9 if size % 2 else 300)
 
