@@ -112,9 +112,9 @@ class Batch:
         self.counts = Counter[str]()  # For `Curator.review`, which gets the sums.
 
     @classmethod
-    def of(cls, documents: Documents, tokenizer: Tokenizer, columns: Columns) -> "Batch":
+    def of(cls, documents: Documents, tokenizer: Tokenizer, columns: Columns | None = None) -> "Batch":
         batch = cls(documents.lengths, lambda: documents, lambda: text_reader_for(tokenizer))
-        batch.added |= columns
+        batch.added |= columns or {}
         return batch
 
     @property

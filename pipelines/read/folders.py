@@ -113,7 +113,8 @@ def choose_files(
     for number, rank in zip(unranked, ranks_of(unranked), strict=True):
         ranks[number] = rank
     first = _rank_to_read(names, ranks, bool(glob))
-    warcs = {_stem(name) for name, rank in zip(names, ranks, strict=True) if rank and suffix_of(name) == ".warc"}
+    crawls = [name for name, rank in zip(names, ranks, strict=True) if rank is FileRank.CRAWL]
+    warcs = {_stem(name) for name in crawls if suffix_of(name) == ".warc"}
     return [
         rank if rank is first and not (warcs and suffix_of(name) == ".wet" and _stem(name) in warcs) else None
         for name, rank in zip(names, ranks, strict=True)

@@ -1,7 +1,7 @@
 """Web pages as records: .html files, the HTML in a field of any record, and what they share with WARC."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import IO, Any
 
@@ -81,14 +81,13 @@ def add_page(batch: RecordBatch, line: int, page: Page, parser: RecordParser) ->
         batch.rejects.append((line, str(error)))
 
 
-def has_pages(sources: Iterable[Source]) -> bool:
-    """Tell by their names whether some of the sources are read as web pages."""
-    return any(map(_has_pages, sources))
-
-
-def _has_pages(source: Source) -> bool:
-    suffix, reading = suffix_of(source.name), source.reading
-    return bool(reading.html_field) or suffix in CRAWL_SUFFIXES or (suffix in Html.suffixes and not reading.read_as)
+def has_pages(sources: Sequence[Source]) -> bool:
+    """Tell by their names whether some of a job's sources are read as web pages."""
+    reading = sources[0].reading
+    suffixes = CRAWL_SUFFIXES if reading.read_as else (*CRAWL_SUFFIXES, *Html.suffixes)
+    all_names = "\n".join([source.name for source in sources]).lower()  # One search spares that of a million names.
+    may_have = any(suffix in all_names for suffix in suffixes)
+    return bool(reading.html_field) or (may_have and any(suffix_of(source.name) in suffixes for source in sources))
 
 
 class Html(FileFormat):
@@ -123,13 +122,8 @@ class Html(FileFormat):
         return piece.source.url
 
 
-def with_html_field(parser: RecordParser, source: Source) -> RecordParser:
-    """Give a parser that reads each record as a page, if --html-field asks for that."""
-    return _HtmlField(parser, source.reading) if source.reading.html_field else parser
-
-
-class _HtmlField(ParserWrapper):
-    """The main text takes the place of the HTML and of any text that the record has."""
+class HtmlField(ParserWrapper):
+    """Reads each record as a page. The main text takes the place of the HTML, and of any text that the record has."""
 
     def __init__(self, inner: RecordParser, reading: ReadingOptions) -> None:
         super().__init__(inner)

@@ -25,12 +25,12 @@ from pipelines.read.heads import (
 from pipelines.read.json_array import JsonArray
 from pipelines.read.json_object import JsonObject
 from pipelines.read.jsonl import Jsonl
-from pipelines.read.pages import Html, with_html_field
+from pipelines.read.pages import Html, HtmlField
 from pipelines.read.parquet import Parquet, cut_by_row_groups
 from pipelines.read.plain_text import PlainText
 from pipelines.read.records import BATCH_BYTES, RecordBatch, RecordParser, WrongFormat
 from pipelines.read.table_folders import with_partition
-from pipelines.read.warc import Warc
+from pipelines.read.warc import SMALLEST_PIECE, Warc
 from schemas.errors import InputError
 from schemas.sources import Piece, Source
 
@@ -106,7 +106,8 @@ def is_seekable(source: Source) -> bool:
 
 def cut_records(source: Source, task_size: int) -> list[Piece]:
     """Cut a file of records into pieces. One that fits a task is not even opened."""
-    if source.size > (Warc.least_piece(task_size) if _is_named_warc(source) else task_size) and not source.member:
+    is_large = source.size > task_size or (source.size * SMALLEST_PIECE > task_size and _is_named_warc(source))
+    if is_large and not source.member:
         if _is_named_parquet(source):
             with contextlib.suppress(WrongFormat):
                 return cut_by_row_groups(source, task_size)
@@ -133,7 +134,8 @@ def read_pieces(
 
 
 def _parser_for(source: Source, parser: RecordParser) -> RecordParser:
-    return with_html_field(with_partition(parser, source) if source.partition else parser, source)
+    parser = with_partition(parser, source) if source.partition else parser
+    return HtmlField(parser, source.reading) if source.reading.html_field else parser
 
 
 def _content_if_tiny(piece: Piece) -> bytes | None:

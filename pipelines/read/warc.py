@@ -30,7 +30,8 @@ _HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(?!\?xml[^>]*>\s*<(?!!|html))", r
 _SUCCESS = re.compile(r"\S+ +20[03]\b")
 _CHUNK_START = re.compile(rb"[0-9a-fA-F]+\r\n")
 _LONGEST_HEADER, _LARGEST_BODY = 1 << 20, 256 << 20
-_PIECES, _LEAST_SHARE = 16, 32  # A page costs 30 times as much as its bytes in JSONL, so a small file is cut finer.
+# Pages cost far more than as many bytes of JSONL, so a file is cut into 16 pieces, of at least a 32nd of a task.
+_PIECES, SMALLEST_PIECE = 16, 32
 
 
 class _Response(NamedTuple):
@@ -51,15 +52,10 @@ class Warc(FileFormat):
 
     def recognises(self, head: Head) -> bool:
         """A download that is empty, or is an error page, gets this reader's message."""
-        is_named = head.suffix in self.suffixes and head.content is not Content.JSONL
-        return head.has_magic(self.magic) or is_named
-
-    @staticmethod
-    def least_piece(task_size: int) -> int:
-        return max(task_size // _LEAST_SHARE, 1)
+        return head.content is not Content.JSONL and (head.suffix in self.suffixes or head.has_magic(self.magic))
 
     def cut(self, source: Source, head: Head, task_size: int) -> list[Piece]:
-        size = min(task_size, max(source.size // _PIECES + 1, self.least_piece(task_size)))
+        size = min(task_size, max(source.size // _PIECES + 1, task_size // SMALLEST_PIECE))
         edges = even_edges(source.size, source.size, size)
         if len(edges) == 1:
             return super().cut(source, head, task_size)
@@ -128,7 +124,7 @@ def _damaged(piece: Piece, cause: str) -> InputError:
     source = piece.source
     message = f"{source.url} is cut short or damaged ({cause}). Download or copy it again."
     if piece.stop not in (None, source.size):
-        size = source.size * _LEAST_SHARE
+        size = source.size * SMALLEST_PIECE
         message += f" If it is whole and has a large WARC inside, read it in one task: --task-size {size}."
     return InputError(message)
 
