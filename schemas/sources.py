@@ -78,7 +78,8 @@ class Source(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def address(self) -> str:
         """Where to read the file, or its archive."""
-        return pinned(self.member.archive if self.member else self.url, self.commit)
+        url = self.member.archive if self.member else self.url
+        return pinned(url, self.commit) if self.commit else url
 
 
 class Piece(Frozen, frozen=True, kw_only=True, omit_defaults=True):

@@ -115,7 +115,7 @@ class Filters(Curator):
         else:
             self._judge(batch, groups, _PROSE_FILTERS)
         if CODE_RULES[0].name in thresholds:
-            from pipelines.curate.quality.code import measure_code
+            from pipelines.curate.quality.source_code import measure_code
 
             texts = batch.texts
             _drop_by(batch, CODE_RULES, measure_code([texts[number] for number in batch.left]), thresholds)

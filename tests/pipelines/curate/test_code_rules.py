@@ -9,7 +9,7 @@ import re
 import numpy as np
 import pytest
 
-from pipelines.curate.quality.code import measure_code
+from pipelines.curate.quality.source_code import measure_code
 from schemas.rules import CODE_RULES
 
 PYTHON = 'def mean(values):\n    """Give the mean, or 0."""\n    return sum(values) / max(len(values), 1)\n\n\n' * 80
