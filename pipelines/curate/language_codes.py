@@ -22,6 +22,7 @@ _EXCEPTIONS = {
     "fat": "fat",
     "prs": "prs",
     "swc": "swc",
+    "tok": "tok",  # Toki Pona is newer than the list of valid codes.
 }
 
 

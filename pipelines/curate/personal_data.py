@@ -6,6 +6,7 @@ Time stays linear since a function reads a bounded stretch of text, or else only
 """
 
 import bisect
+import functools
 import ipaddress
 import itertools
 import re
@@ -26,6 +27,8 @@ _ESCAPE = r"\\[nrt]|\\u[0-9a-fA-F]{4}|%(?:2[0-9AC-F]|[03][9A-F]|[57][B-D])"
 _START = rf"(?:\b|_|{_ESCAPE})"
 _OPENING = re.compile(rf"(?!\\u0040)(?:_|{_ESCAPE})")
 _LAST_ESCAPE = re.compile(rf"(?:{_ESCAPE})\Z")
+_BARE_FRACTION = re.compile(r"[0-9][ ,a-zA-Z-]{1,2}\.[0-9]")
+_JOINING = re.compile(r"[\w-]", re.ASCII)  # A replacement next to one of these makes a word's start or end.
 
 
 class _Found(NamedTuple):
@@ -41,17 +44,24 @@ class _Text:
         self.whole = whole
         self.done = 0  # Where the last replacement ends.
         self.pieces: list[str] = []  # What has become of the text up to there.
+        self.may_have_new_triggers = False
         self._tail = ""
 
     def replace(self, found: _Found) -> None:
         self.pieces.append(self.whole[self.done : found.start] + found.stand_in)
         self.done, self._tail = found.stop, (self._tail + self.pieces[-1])[-_CONTEXT:]
+        sides = self.whole[max(found.start - 1, 0) : found.start] + self.whole[found.stop : found.stop + 1]
+        self.may_have_new_triggers |= bool(_JOINING.search(sides))
 
     def before(self, place: int) -> str:
         """Give what will stand before a place in the result, with an escape at its end as a space."""
         before = (self._tail + self.whole[max(self.done, place - _CONTEXT) : place])[-_CONTEXT:]
         escape = _LAST_ESCAPE.search(before, len(before) - 6)
         return before[: escape.start()] + " " if escape else before
+
+    def is_drawing(self, start: int, stop: int) -> bool:
+        """Tell whether these digits are in an SVG path, where "1.5.25.5" is three numbers."""
+        return bool(_BARE_FRACTION.search(self.before(start)) or _BARE_FRACTION.search(self.whole, stop, stop + 24))
 
 
 def _any_of(words: str) -> str:
@@ -97,7 +107,9 @@ _URL_LOGIN = re.compile(  # A password should have no "@", but some do.
     r""":(?://|\\/\\/)[^\x00-\x20/:"<>\\]*+:([^\x00-\x20/"<>\\@]++(?:@[\w!$*^.-]{0,64}+(?=@)){0,4})@"""
 )
 # A variable, a word that stands for a password, or a port with a query after it.
-_PLACEHOLDER = re.compile(r"\$[\w(]|.?[{\[]|\d+[,;?#']|(?:%(?:\(\w+\))?s|[*x.]+|pass(?:w(?:or)?d)?)\Z", re.IGNORECASE)
+_PLACEHOLDER = re.compile(
+    r"\$[\w(]|.?[{\[]|\w*\]|\d+[,;?#']|(?:%(?:\(\w+\))?s|[*x.]+|pass(?:w(?:or)?d)?)\Z", re.IGNORECASE
+)
 _PEM_HEAD = r"-----BEGIN (?:[A-Z0-9]{2,9} )?PRIVATE KEY(?: BLOCK)?-----"
 # Between two lines of a key may be escapes, the quotes and plus signs of a program's strings, or a comment's marks.
 _PEM_BREAK = r"""(?:[\s"',>#*]|\\{1,4}[nr"]|\\(?=\r?\n)|<br ?/?>|\+(?=[\s"'])){0,80}+"""
@@ -106,9 +118,9 @@ _BASE64 = r"(?:[A-Za-z0-9+/=]|\\{1,3}/|\\u00(?:2[bB]|3[dD]))"
 _PEM_START = re.compile(rf"{_PEM_HEAD}(?:{_PEM_BREAK}{_PEM_FIELD}){{0,4}}+")
 _PEM_LINE = re.compile(rf"{_PEM_BREAK}((?:{_BASE64}|\.\.\.)++)")
 _PEM_END = re.compile(rf"{_PEM_BREAK}{_PEM_HEAD.replace('BEGIN', 'END')}")
-_SECRET_TRIGGER = "|".join(
-    [rf"{_START}(?:{'|'.join(_TOKENS)})[\w-]{{8}}(?:\w|-\w)*", *_NAMED_KEYS, _URL_PASSWORD, _PEM_HEAD]
-)
+# Only a JWT can fail after any number of characters, so its trigger passes over them.
+_TOKEN_TRIGGER = rf"{_START}(?:eyJ[\w-]{{8,}}|(?:{'|'.join(_TOKENS)})[\w.-]{{4}})"
+_SECRET_TRIGGER = "|".join([_TOKEN_TRIGGER, *_NAMED_KEYS, _URL_PASSWORD, _PEM_HEAD])
 
 
 def _find_secret(text: _Text, start: int) -> _Found | None:
@@ -125,17 +137,18 @@ def _find_secret(text: _Text, start: int) -> _Found | None:
 
 def _end_of_private_key(text: str, position: int) -> int | None:
     """Find a key's end, or its last line if it is cut short. Code that only names the first line has neither."""
-    stop, short_lines = None, 0
-    # A whole key ends in one short line, or in PGP in two. Words after a key that is cut short are not part of it.
+    stop, short_lines, is_open = None, 0, True
+    # A whole key ends in one short line, or in PGP in two.
     while short_lines <= 2 and (line := _PEM_LINE.match(text, position)):
-        position = line.end()
+        position, is_long = line.end(), len(line[1]) >= 16
         if end := _PEM_END.match(text, position):
             return end.end() if stop or len(line[1]) >= 8 else None
-        is_last = text[position : position + 1] in ("", '"') and line[0].startswith(("\n", "\r", "\\"))
-        if len(line[1]) >= 16 or (is_last and not short_lines and not line[1][1:].islower()):
-            stop, short_lines = position, 0
-        else:
-            short_lines += 1
+        # With no end, neither the words after a key nor the next string of a list are part of it.
+        is_open = is_open and not short_lines and "," not in line[0]
+        is_cut = text[position : position + 1] in ("", '"') and line[0].startswith(("\n", "\r", "\\"))
+        if is_open and (is_long or (is_cut and not line[1][1:].islower())):
+            stop = position
+        short_lines += not is_long
     return stop
 
 
@@ -158,7 +171,9 @@ _DOMAIN = re.compile(
     rf"|(?:[\w{_UNSPACED}-]{{1,20}}+\.){{1,3}}(?:{_UNSPACED_TOP}|(?:{_COMMON_TOP}|cn|jp|kr|tw|th)(?![a-z])))"
 )
 _IS_COMMON_TOP = re.compile(rf"{_COMMON_TOP}|{_UNSPACED_TOP}|[a-z]{{2}}").fullmatch
-_NAME_BACKWARDS = re.compile(rf"(?:[A-Za-z0-9_.+%\\-]++|{_LETTER}|(?<=[A-Za-z])'(?=[oOdD](?![A-Za-z0-9])))++")
+_NAME_BACKWARDS = re.compile(
+    rf"(?:[A-Za-z0-9_.+%\\-]++|{_LETTER}|(?<=[A-Za-z])'(?=[oOdD](?:[nrt]\\|(?![A-Za-z0-9]))))++"
+)
 # Nothing shows where such a name starts in a sentence. Most have two or three characters.
 _UNSPACED_NAME_BACKWARDS = re.compile(rf"[{_UNSPACED}]{{1,4}}(?![{_UNSPACED}])|[{_UNSPACED}]{{2}}")
 _NAME_BREAK = re.compile(  # A name starts after an escape that is no letter, a backslash, or several dots.
@@ -169,7 +184,8 @@ _FILE_TYPES = "png jpg jpeg gif svg webp avif ico bmp css js mjs ts tsx jsx json
 _SYSTEMD_UNITS = "service socket timer target mount slice scope device path"
 _ATTRIBUTES = "weight weights bias shape data grad real imag mat matrix value values"
 _NO_TOP_DOMAINS = frozenset(f"{_FILE_TYPES} {_SYSTEMD_UNITS} {_ATTRIBUTES} conf dts dtsi log tar gz tgz".split())
-_OPERANDS = ("self.", "np.", "jnp.", "torch.")  # Of Python's product of matrices.
+# A factor of a matrix product, a version, or a path with an index.
+_CODE_DOMAIN = re.compile(r"(?:self|j?np|torch)\.|\d+\.\d+\.[\dx]|.*\.\d+\.[a-z]{4}")
 _URL_USER = re.compile(r"(?<!mailto):(?://|\\/\\/)(?:[^\s/:,;]*:)?\Z")
 _EMAIL_TRIGGER = rf"{_AT}(?:[A-Za-z0-9\x80-\xee-]|\\+u0[0-4]\w[1-9a-fA-F]|%[89A-D])+\."
 
@@ -189,7 +205,7 @@ def _find_email(text: _Text, start: int) -> _Found | None:
         return None
     if not re.fullmatch(_COMMON_TOP, top):
         is_call = after.startswith(("(", "[")) and (len(name) <= 2 or not _IS_COMMON_TOP(top))
-        if is_call or after == "()" or after.startswith("_") or domain[1].startswith(_OPERANDS):
+        if is_call or after == "()" or after.startswith("_") or _CODE_DOMAIN.match(domain[1]):
             return None
     return _Found(first, domain.end(), "<EMAIL>")
 
@@ -216,7 +232,7 @@ _VERSION_BEFORE = re.compile(
 )
 _NUMBERED = _any_of(
     r"""rev revision release\w* build firmware fw kernel patch driver sdk (?:sub)?sections? sect? chapters? clauses?
-    paragraphs? tables? figures? appendix annex articles? spec oid ec abschnitt kapitel secci[oó]n? раздел\w* §"""
+    paragraphs? tables? figures? appendix annex articles? spec oid \w*identifier ec abschnitt kapitel secci[oó]n? раздел\w* §"""
 )
 _NUMBERED_BEFORE = re.compile(rf"(?<![a-z]){_NUMBERED}{_THEN}", re.IGNORECASE)
 _PRODUCT_BEFORE = re.compile(r"(?<![\w./-])[A-Za-z][\w-]*/\Z|[\w\]][=~<>!]=\Z", re.ASCII)
@@ -253,8 +269,9 @@ def _find_ip(text: _Text, start: int) -> _Found | None:
     is_doubtful = (
         (is_small and found[0] not in _RESOLVERS)
         or not any(parts[1:])
-        or parts.startswith(b"\x02\x05")  # The object identifiers of X.500.
-        or _PRODUCT_BEFORE.search(before)
+        or text.is_drawing(start, stop)
+        or parts.startswith((b"\x01\x03", b"\x02\x05"))  # Object identifiers.
+        or (before.endswith(("/", "=")) and _PRODUCT_BEFORE.search(before))
         or (starts_low and _PACKAGE_BEFORE.search(before, len(before) - 3))
         or (starts_low and text.whole.startswith(". ", stop) and before[-1:] in "\n")  # A heading.
     )
@@ -291,7 +308,7 @@ _COUNTRIES = {  # Calling codes, by the fewest and the most digits that follow t
 }
 _COUNTRY = re.compile("|".join(f"({_any_of(codes)})" for codes in _COUNTRIES.values()))
 _LENGTHS = list(_COUNTRIES)
-_SPACE = "(?: |\xa0|\u202f)"
+_SPACE = "(?: |\xa0|\u202f|%20)"
 _DASH = "(?:-|‑|–)"
 _GAP = rf"(?:{_SPACE}|{_DASH}|\.)"
 _PLUS = r"(?:\+ ?|%2B|＋)"
@@ -305,7 +322,9 @@ _AFTER_CUE = (
     r"(?:番号|号码|號碼|号|번호|[ _-]?(?i:number|no|nr)| me| us)?(?: is| at| on)?"
     rf"""(?:[\s\\"'.:=#>]|：|は|是|{_SPACE}){{0,6}}"""
 )
-_CUE = re.compile(rf"(?:(?i:{_CUE_WORDS})|{_UNBOUNDED_CUE_WORDS}|(?P<weak>(?i:{_WEAK_CUE_WORDS}))){_AFTER_CUE}(?=[(+%＋0-9])")
+_CUE = re.compile(
+    rf"(?:(?i:{_CUE_WORDS})|{_UNBOUNDED_CUE_WORDS}|(?P<weak>(?i:{_WEAK_CUE_WORDS}))){_AFTER_CUE}(?=[(+%＋0-9])"
+)
 _NATIONAL_SHAPES = [
     rf"(?:1-)?[2-9]\d\d{_DASH}\d{{3}}{_DASH}\d{{4}}",  # North America
     r"(?:1\.)?[2-9]\d\d\.\d{3}\.\d{4}|1 8\d\d \d{3} \d{4}|1[ -]?\(\d{3}\) ?\d{3}[ -]\d{4}",
@@ -324,7 +343,8 @@ _BRACKETED_SHAPES = [
 _FULL_WIDTH_SHAPE = "０[０-９]{1,3}(?:－|ー|−|‐)[０-９]{2,4}(?:－|ー|−|‐)[０-９]{3,4}"
 _NATIONAL = re.compile(rf"(?:{'|'.join([*_NATIONAL_SHAPES, *_BRACKETED_SHAPES, _FULL_WIDTH_SHAPE])})(?!\d)")
 _GROUPS = re.compile(rf"\(?{_PLUS}?\(?[0-9]{{1,15}}+(?:(?:\)?(?:{_GAP}|/)?\(?|\)? [/-] )[0-9]{{1,12}}+){{0,8}}")
-_DIGITS = re.compile(r"(?<!%)\d+")
+_BRACKETED = re.compile(rf"\({_PLUS}?[0-9]{{1,5}}\)")
+_DIGITS = re.compile(r"(?<!%)(?<!%2)\d+")
 _YEAR = r"(?:1[89]|20)\d\d"
 _DATE = re.compile(
     rf"[(+]?(?:{_YEAR}([./-])[01]?\d\1[0-3]?\d|[0-3]?\d([./-])[0-3]?\d\2{_YEAR}|{_YEAR} ?[–/-] ?{_YEAR})(?![.-]?\d)"
@@ -349,14 +369,16 @@ _PHONE_TRIGGER = "|".join(
         rf"\(?{_PLUS}?\(?\d(?:(?:{_GAP}|[()/]){{0,3}}\d){{6}}",
     ]
 )
+# Every trigger holds seven digits that are close together. This takes a tenth of the time to compile.
+_PHONE_HINT = rf"(?:{_START}|%2B|[A-Za-z]{{2}})\d(?:(?:{_GAP}|[()/]){{0,3}}\d){{6}}|０[０-９]"
 
 
 def _find_phone(text: _Text, start: int) -> _Found | None:
     cue = _CUE.match(text.whole, start)
     start = cue.end() if cue else start
-    found = _GROUPS.match(text.whole, start)
-    if found and text.whole[start] == "(" and ")" not in found[0]:
+    if text.whole[start] == "(" and not _BRACKETED.match(text.whole, start):
         start += 1
+    found = _GROUPS.match(text.whole, start)
     if _DATE.match(text.whole, start):
         return None
     groups = list(_DIGITS.finditer(text.whole, start, found.end())) if found else []
@@ -420,11 +442,13 @@ def _end_of_national(text: _Text, start: int) -> int | None:
         return None
     if is_bracketed:
         return found.end()
-    is_series = len({second - first for first, second in itertools.pairwise(values)}) == 1 and len(values) > 2
+    steps = {second - first for first, second in itertools.pairwise(values)}
+    is_series = len(values) > 2 and len(steps) == 1 and max(steps) <= 16
     is_bytes = len(values) == 5 and (values.count(0) > 1 or max(values) <= 12)
     is_range = len(values) == 2 and spelled[0] in "6789" and (values[0] <= values[1] or values[0] % 100 == 0)
     is_row = spelled.replace(" ", "").isdigit() and _is_in_table(text, start, found.end())
-    return None if is_series or is_bytes or is_range or is_row else found.end()
+    is_drawing = "." in spelled and text.is_drawing(start, found.end())
+    return None if is_series or is_bytes or is_range or is_row or is_drawing else found.end()
 
 
 def _end_of_cued(text: _Text, start: int, groups: list[re.Match[str]], is_weak: bool) -> int | None:
@@ -436,8 +460,7 @@ def _end_of_cued(text: _Text, start: int, groups: list[re.Match[str]], is_weak: 
         return stop
     if (national := _NATIONAL.match(whole, start)) and not _NOT_A_PHONE_AFTER.match(whole, national.end()):
         return national.end()
-    stop = _longest(whole, groups, 7, 11) or _longest(whole, groups, 7, 15)
-    stop = _longest(whole, groups, 7, 15) if len(groups) > 1 and whole[start] in "+0(" else stop
+    stop = _longest(whole, groups, 7, 15)
     spelled = whole[start:stop]
     if not stop or spelled.startswith("000") or spelled.endswith("000 000"):
         return None
@@ -451,10 +474,12 @@ def _end_of_cued(text: _Text, start: int, groups: list[re.Match[str]], is_weak: 
 
 
 class _Kind(NamedTuple):
+    hint: str  # Chooses the lines that are read at all. It is found in each trigger.
     trigger: str
     find: Callable[[_Text, int], _Found | None]  # Takes the place at which a trigger starts.
 
 
+@functools.cache
 def _for_bytes(pattern: str) -> str:
     """Spell a pattern's other characters as their UTF-8, since RE2 reads the texts as bytes."""
     pattern = pattern.replace("[０-９]", r"(?:\xef\xbc[\x90-\x99])")
@@ -462,10 +487,10 @@ def _for_bytes(pattern: str) -> str:
 
 
 _KINDS = {  # In the order of their replacement: a key may hold what looks like an email, and an email a phone number.
-    "secret": _Kind(_SECRET_TRIGGER, _find_secret),
-    "email": _Kind(_for_bytes(_EMAIL_TRIGGER), _find_email),
-    "ip": _Kind(_IP_TRIGGER, _find_ip),
-    "phone": _Kind(_for_bytes(_PHONE_TRIGGER), _find_phone),
+    "secret": _Kind(_SECRET_TRIGGER, _SECRET_TRIGGER, _find_secret),
+    "email": _Kind(_EMAIL_TRIGGER, _EMAIL_TRIGGER, _find_email),
+    "ip": _Kind(_IP_TRIGGER, _IP_TRIGGER, _find_ip),
+    "phone": _Kind(_PHONE_HINT, _PHONE_TRIGGER, _find_phone),
 }
 
 
@@ -477,8 +502,8 @@ def masked(texts: list[str], kinds: Sequence[str]) -> tuple[list[str], dict[str,
     results, counts = list(texts), {kind: [0] * len(texts) for kind in kinds}
     if not chosen:
         return results, counts
-    trigger = "|".join(_KINDS[kind].trigger for kind in chosen)
-    cut = {number: _cut_at_lines(marked) for number, marked in _marked(texts, trigger)}
+    hint = "|".join(_KINDS[kind].hint for kind in chosen)
+    cut = {number: _cut_at_lines(marked) for number, marked in _marked(texts, hint)}
     owners = [number for number, pieces in cut.items() for _ in pieces[1::2]]
     passages = [piece for pieces in cut.values() for piece in pieces[1::2]]
     changed = set()
@@ -496,7 +521,7 @@ def masked(texts: list[str], kinds: Sequence[str]) -> tuple[list[str], dict[str,
 def _marked(texts: list[str], trigger: str) -> Iterator[tuple[int, bytes]]:
     """Yield the number and the UTF-8 of each text that has a trigger, with a mark before each trigger."""
     data = pa.array([text.encode("utf-8", "surrogatepass") for text in texts], pa.large_binary())
-    marked = pc.replace_substring_regex(data, trigger, _MARK + rb"\0")
+    marked = pc.replace_substring_regex(data, _for_bytes(trigger), _MARK + rb"\0")
     numbers = pc.indices_nonzero(pc.not_equal(pc.binary_length(marked), pc.binary_length(data)))
     return zip(numbers.to_pylist(), marked.take(numbers).to_pylist(), strict=True)
 
@@ -521,21 +546,24 @@ def _cut_at_lines(marked: bytes) -> list[str]:
 def _mask_passages(passages: list[str], kinds: list[str]) -> Counter[tuple[int, str]]:
     """Mask in place until nothing changes, since a replacement may free what stood next to it."""
     counts: Counter[tuple[int, str]] = Counter()
-    pending = list(range(len(passages)))
-    for _ in range(_MOST_ROUNDS):
-        changed = set()
-        for kind in kinds if pending else ():
-            for place, marked in _marked([passages[number] for number in pending], _KINDS[kind].trigger):
-                number = pending[place]
-                passages[number], count = _replaced(marked, _KINDS[kind])
-                if count:
-                    counts[number, kind] += count
-                    changed.add(number)
-        pending = sorted(changed)
+    pending = {kind: set(range(len(passages))) for kind in kinds}
+    refused: dict[str, set[int]] = {kind: set() for kind in kinds}  # The passages with a trigger that was left alone.
+    for kind in kinds * _MOST_ROUNDS:
+        numbers, pending[kind] = sorted(pending[kind]), set()
+        for place, marked in _marked([passages[number] for number in numbers], _KINDS[kind].trigger) if numbers else ():
+            number, text = numbers[place], _replaced(marked, _KINDS[kind])
+            if len(text.pieces) < marked.count(_MARK):
+                refused[kind].add(number)
+            if text.pieces:
+                passages[number] = "".join([*text.pieces, text.whole[text.done :]])
+                counts[number, kind] += len(text.pieces)
+                for other in kinds:
+                    if text.may_have_new_triggers or number in refused[other]:
+                        pending[other].add(number)
     return counts
 
 
-def _replaced(marked: bytes, kind: _Kind) -> tuple[str, int]:
+def _replaced(marked: bytes, kind: _Kind) -> _Text:
     pieces = [piece.decode("utf-8", "surrogatepass") for piece in marked.split(_MARK)]
     text = _Text("".join(pieces))
     for start in itertools.accumulate(map(len, pieces[:-1])):
@@ -543,4 +571,4 @@ def _replaced(marked: bytes, kind: _Kind) -> tuple[str, int]:
             start = opening.end()
         if start >= text.done and (found := kind.find(text, start)):
             text.replace(found)
-    return "".join([*text.pieces, text.whole[text.done :]]), len(text.pieces)
+    return text

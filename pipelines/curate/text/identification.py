@@ -4,7 +4,7 @@ A long text is judged on windows that are spread over it, so its cost is bounded
 """
 
 import contextlib
-import importlib.util
+import importlib.resources
 import io
 import lzma
 import math
@@ -29,7 +29,7 @@ from pipelines.curate.language_codes import UNKNOWN, language_code
 from schemas.errors import SettingsError, require_extra
 
 _METHOD = 1  # Goes into a dataset's id. Raise it with any change to a code or a score, or to the stored tables.
-_WINDOWS, _WINDOW_BYTES = 16, 56  # Half as many of twice the size misjudge twice as many pages with listings.
+_WINDOWS, _WINDOW_BYTES = 16, 56  # With 8 of twice the size, more pages with listings came out as English.
 _SHORT_BYTES = 320  # A text up to this size is one window.
 _LETTER = re.compile(r"[^\W\d_]")
 
@@ -75,11 +75,11 @@ _STEPS_IN_A_NAT = 16  # A weight in one byte halves what is read from memory, an
 _COUNT_UNIT = 256
 _COUNT_WEIGHTS = np.array([round(_COUNT_UNIT * math.log1p(count)) for count in range(256)], np.int32)
 # How far a window's best language is ahead of the average one, in nats for each byte.
-# 99 in 100 windows of prose are above the second figure, and half of those of source code are below the first.
+# Prose is nearly always above the second figure, and most source code below the first.
 _LEAD_OF_NO_LANGUAGE, _LEAD_OF_PROSE = 0.75, 1.25
 _WEIGHT_OF_NO_LANGUAGE = 0.5  # Listings and tables count less against a page than another language does.
 _CLOSE, _CLOSE_NATS = 0.2, 6.0  # A window may be in any language within this share of the best one's lead, plus these.
-_SHARPNESS = 2.0  # At py3langid's 1, a sentence that is plainly Indonesian gets 0.75.
+_SHARPNESS = 2.0  # At py3langid's 1, half of all Indonesian sentences get under 0.75.
 # Each is a hundred times as rare on the web as Chinese, Arabic or English, which it is easily taken for.
 _RARE, _ODDS_OF_RARE = ("wuu", "yue", "ary", "arz", "pcm"), 0.25
 
@@ -96,9 +96,7 @@ class _Bundled:
 
     def __init__(self) -> None:
         require_extra("web", "Identifying languages", "py3langid", "langcodes")
-        package = importlib.util.find_spec("py3langid")
-        assert package is not None and package.origin is not None
-        packed = (Path(package.origin).parent / "data" / "model.npz.xz").read_bytes()
+        packed = (importlib.resources.files("py3langid") / "data" / "model.npz.xz").read_bytes()
         self.name = f"py3langid-{hash_bytes(packed)[:16]}"
         labels, *tables = _stored_tables(f"{self.name}-{_METHOD}", packed)
         self._tables = _Tables(*tables)
@@ -250,7 +248,9 @@ def _add_up(
 
 
 @helper
-def _set_chances(nats: Floats, size: int, priors: Floats, log_odds: Floats, first_classes: Int64, chances: Floats) -> None:
+def _set_chances(
+    nats: Floats, size: int, priors: Floats, log_odds: Floats, first_classes: Int64, chances: Floats
+) -> None:
     """Make probabilities. N-grams overlap, so naive Bayes is too sure by a factor that grows as the size's root."""
     sharpness, highest, total = _SHARPNESS / math.sqrt(size), -np.inf, 0.0
     for column in range(len(nats)):
@@ -269,7 +269,6 @@ def _set_chances(nats: Floats, size: int, priors: Floats, log_odds: Floats, firs
 
 _REMEDY = "Give a whole .bin or .ftz file such as lid.176.bin or GlotLID's model.bin, or leave --language-model out."
 _MAGIC, _SUPERVISED = 793712314, 3
-_ENTRY = re.compile(rb"([^\0]*+)\0(.{8})(.)", re.DOTALL)  # A word or a label, its count, and which of them it is.
 
 
 def _unusable(fault: str) -> SettingsError:
@@ -322,7 +321,7 @@ class _FastText:
 
 
 class _ModelFile:
-    """Checks every size in a fastText file. fastText checks none, and hangs, crashes or takes all memory on a bad one."""
+    """Checks every size in a fastText file. fastText checks none: a bad one makes it hang or crash."""
 
     def __init__(self, content: bytes) -> None:
         self._content, self._position = content, 0
@@ -337,15 +336,13 @@ class _ModelFile:
         self._expect(longest <= 64 and (buckets > 0 or (word_grams <= 1 and longest < max(shortest, 1))))
         entries, words, label_count, _, kept_buckets = self._read("3i2q")
         self._expect(words >= 0 and label_count > 0 and entries == words + label_count and kept_buckets >= -1)
+        # An entry is its text, a count, and a byte that tells a label from a word.
+        self._match(rb"(?:[^\0]*+\0.{8}\0){%d}+" % words)
         labels = []
-        for number in range(entries):
-            if not (entry := _ENTRY.match(self._content, self._position)):
-                raise _unusable("is cut short")
-            self._position = entry.end()
-            self._expect(entry[3][0] == (number >= words))
-            if number >= words:
-                self._expect(0 < int.from_bytes(entry[2], "little") < 10**15 // label_count)  # They shape a tree.
-                labels.append(entry[1].decode("utf-8", "replace"))
+        for _ in range(label_count):
+            label, count = self._match(rb"([^\0]*+)\0(.{8})\x01").groups()
+            self._expect(0 < int.from_bytes(count, "little") < 10**15 // label_count)  # The counts shape a tree.
+            labels.append(label.decode("utf-8", "replace"))
         rows = np.frombuffer(self._take(8 * max(kept_buckets, 0)), "<i4")[1::2]
         self._expect(bool(((rows >= 0) & (rows < kept_buckets)).all()))
         is_quantized = self._flag()
@@ -371,9 +368,18 @@ class _ModelFile:
     def _quantizer(self, width: int) -> int:
         """Give the number of parts in which a row is coded."""
         found, parts, part_width, last_width = self._read("4i")
-        self._expect(parts > 0 and 0 < last_width <= part_width and found == width == (parts - 1) * part_width + last_width)
+        self._expect(
+            parts > 0 and 0 < last_width <= part_width and found == width == (parts - 1) * part_width + last_width
+        )
         self._take(4 * 256 * width)
         return parts
+
+    def _match(self, pattern: bytes) -> re.Match[bytes]:
+        found = re.compile(pattern, re.DOTALL).match(self._content, self._position)
+        if not found:
+            raise _unusable("is cut short or damaged")
+        self._position = found.end()
+        return found
 
     def _flag(self) -> bool:
         (flag,) = self._read("B")
