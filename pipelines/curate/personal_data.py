@@ -20,12 +20,12 @@ import pyarrow.compute as pc
 VERSION = 1  # Goes into a dataset's id. Raise it with any change to what is replaced.
 
 _CONTEXT = 48  # The characters before a match that may decide about it.
-_MOST_ROUNDS = 8
+_MOST_ROUNDS = 8  # Bounds the time for a chain in which each replacement frees the one before it.
 _MARK = b"\xff"  # No UTF-8 has this byte.
 # JSON's "\n" and a URL's "%20" end in a letter or a digit, and yet a word starts after them.
 _ESCAPE = r"\\[nrt]|\\u[0-9a-fA-F]{4}|%(?:2[0-9AC-F]|[03][9A-F]|[57][B-D])"
 _START = rf"(?:\b|_|{_ESCAPE})"
-_OPENING = re.compile(rf"(?!\\u0040)(?:_|{_ESCAPE})")
+_OPENING = re.compile(rf"(?!\\u0040|%2540)(?:_|{_ESCAPE})")  # What `_START` has matched. These two are an "@".
 _LAST_ESCAPE = re.compile(rf"(?:{_ESCAPE})\Z")
 _BARE_FRACTION = re.compile(r"[0-9][ ,a-zA-Z-]{1,2}\.[0-9]")
 _JOINING = re.compile(r"[\w-]", re.ASCII)  # A replacement next to one of these makes a word's start or end.
@@ -185,7 +185,7 @@ _SYSTEMD_UNITS = "service socket timer target mount slice scope device path"
 _ATTRIBUTES = "weight weights bias shape data grad real imag mat matrix value values"
 _NO_TOP_DOMAINS = frozenset(f"{_FILE_TYPES} {_SYSTEMD_UNITS} {_ATTRIBUTES} conf dts dtsi log tar gz tgz".split())
 # A factor of a matrix product, a version, or a path with an index.
-_CODE_DOMAIN = re.compile(r"(?:self|j?np|torch)\.|\d+\.\d+\.[\dx]|.*\.\d+\.[a-z]{4}")
+_CODE_DOMAIN = re.compile(r"(?:self|j?np|torch|latest)\.|\d+\.\d+\.[\dx]|.*\.\d+\.[a-z]{4}")
 _URL_USER = re.compile(r"(?<!mailto):(?://|\\/\\/)(?:[^\s/:,;]*:)?\Z")
 _EMAIL_TRIGGER = rf"{_AT}(?:[A-Za-z0-9\x80-\xee-]|\\+u0[0-4]\w[1-9a-fA-F]|%[89A-D])+\."
 
@@ -205,7 +205,8 @@ def _find_email(text: _Text, start: int) -> _Found | None:
         return None
     if not re.fullmatch(_COMMON_TOP, top):
         is_call = after.startswith(("(", "[")) and (len(name) <= 2 or not _IS_COMMON_TOP(top))
-        if is_call or after == "()" or after.startswith("_") or _CODE_DOMAIN.match(domain[1]):
+        is_product = len(name) <= 2 and domain[1].index(".") <= 2 and not _IS_COMMON_TOP(top)
+        if is_call or is_product or after == "()" or re.fullmatch(r"_\w", after) or _CODE_DOMAIN.match(domain[1]):
             return None
     return _Found(first, domain.end(), "<EMAIL>")
 
@@ -225,14 +226,17 @@ _NOT_PUBLIC_BORDERS = [
     for network in map(ipaddress.ip_network, _NOT_PUBLIC.split())
     for border in (int(network[0]), int(network[-1]) + 1)
 ]
-_RESOLVERS = ("8.8.8.8", "8.8.4.4", "1.1.1.1", "9.9.9.9")
+_RESOLVERS = ("8.8.8.8", "8.8.4.4", "1.1.1.1", "1.0.0.1", "9.9.9.9")
 _THEN = r"""[\s\\"'_:=.(#>：]{0,8}(?:(?:is|to|of|number) )?\Z"""
 _VERSION_BEFORE = re.compile(
-    rf"(?:(?<![a-z])(?:v|ver|rv)|vers[iã][oóe]\w{{0,3}}|wersj\w|верси\w|版本号?|バージョン|버전){_THEN}|[0-9]\.\Z", re.I
+    rf"(?:(?<![a-z])(?:v|ver|rv|chrome|firefox)|vers[iã][oóe]\w{{0,3}}|wersj\w|верси\w|版本号?|バージョン|버전){_THEN}"
+    r"|[0-9]\.\Z",
+    re.I,
 )
 _NUMBERED = _any_of(
     r"""rev revision release\w* build firmware fw kernel patch driver sdk (?:sub)?sections? sect? chapters? clauses?
-    paragraphs? tables? figures? appendix annex articles? spec oid \w*identifier ec abschnitt kapitel secci[oó]n? раздел\w* §"""
+    paragraphs? tables? figures? appendix annex articles?
+    spec oid \w*identifier ec abschnitt kapitel secci[oó]n? раздел\w* §"""
 )
 _NUMBERED_BEFORE = re.compile(rf"(?<![a-z]){_NUMBERED}{_THEN}", re.IGNORECASE)
 _PRODUCT_BEFORE = re.compile(r"(?<![\w./-])[A-Za-z][\w-]*/\Z|[\w\]][=~<>!]=\Z", re.ASCII)
@@ -296,7 +300,7 @@ def _find_ipv6(text: _Text, start: int) -> _Found | None:
 # Phone numbers
 
 _COUNTRIES = {  # Calling codes, by the fewest and the most digits that follow them.
-    (10, 10): "1(?=[2-9]) 7 52 57 58 90 91 92",
+    (10, 10): "1(?=[2-9]|123) 7 52 57 58 90 91 92",
     (9, 9): "27 33 34 40 41 48 51 56 94 212 233 254 255 256 351 380 420 421 966",
     (8, 8): "45 47 65 216 852 853 965 968 973 974",
     (9, 10): "30 31 44 61 63 81 84 93 98 880",
@@ -316,7 +320,8 @@ _CUE_WORDS = _any_of(
     """tel tlf tél téléphone teléfono telefon[eo]? telefoon telefonnummer rufnummer (?:tele|cell|home|work|mobile)?phone
     (?:tele)?fax whatsapp hotline celular"""
 )
-_WEAK_CUE_WORDS = _any_of("call text cell mobile? mob handy contact reach")  # They often stand before other numbers.
+# These often stand before other numbers.
+_WEAK_CUE_WORDS = _any_of(r"call cell mobile? mob handy contact (?:text|reach)\s(?:me|us)")
 _UNBOUNDED_CUE_WORDS = _any_of("[a-hj-z]Phone (?:Т|т)ел(?:ефон)? 電話 电话 手机 手機 携帯 传真 전화 โทร")
 _AFTER_CUE = (
     r"(?:番号|号码|號碼|号|번호|[ _-]?(?i:number|no|nr)| me| us)?(?: is| at| on)?"
@@ -325,8 +330,9 @@ _AFTER_CUE = (
 _CUE = re.compile(
     rf"(?:(?i:{_CUE_WORDS})|{_UNBOUNDED_CUE_WORDS}|(?P<weak>(?i:{_WEAK_CUE_WORDS}))){_AFTER_CUE}(?=[(+%＋0-9])"
 )
+_SPACED_AMERICAN = r"[2-9]\d\d \d{3} \d{4}"
 _NATIONAL_SHAPES = [
-    rf"(?:1-)?[2-9]\d\d{_DASH}\d{{3}}{_DASH}\d{{4}}",  # North America
+    rf"(?:1-)?(?:[2-9]\d\d|123){_DASH}\d{{3}}{_DASH}\d{{4}}|{_SPACED_AMERICAN}",  # North America
     r"(?:1\.)?[2-9]\d\d\.\d{3}\.\d{4}|1 8\d\d \d{3} \d{4}|1[ -]?\(\d{3}\) ?\d{3}[ -]\d{4}",
     rf"0[1-9](?:(?:{_SPACE}\d\d){{4}}|(?:\.\d\d){{4}}|(?:-\d\d){{4}})",  # France
     r"0[1-9]\d{0,3}(?:-\d{2,4}-\d{3,4}| \d{3,4} \d{3,4})",  # Japan, Britain, China, Australia
@@ -357,6 +363,7 @@ _NOT_A_PHONE_BEFORE = re.compile(
     r"|(?:order|part|account|tracking|serial|invoice) (?:no|number))[ .:#]{0,3})\Z",
     re.IGNORECASE,
 )
+_IN_SENTENCE = re.compile(r"(?:\b[a-z]{2,}|>,?) \Z")
 _NUMBER_BEFORE = re.compile(r"(?<![\w.:/-])(?:[0-9]+|[0-9a-fA-F]{2}|[0-9a-f]{4,}:)[ \t]+\Z")
 _NUMBER_AFTER = re.compile(r"[ \t]+(?:[0-9]+|[0-9][a-fA-F]|[a-fA-F][0-9]|ff|FF)(?![\w/:-]| [^\W\d]{3})")
 _PHONE_TRIGGER = "|".join(
@@ -436,19 +443,33 @@ def _end_of_national(text: _Text, start: int) -> int | None:
     found = _NATIONAL.match(text.whole, start)
     if not found or _NOT_A_PHONE_AFTER.match(text.whole, found.end()):
         return None
-    spelled, groups = found[0], _DIGITS.findall(found[0])
-    values, is_bracketed = list(map(int, groups)), "(" in spelled
-    if not 10 - is_bracketed <= sum(map(len, groups)) <= 13 or _NOT_A_PHONE_BEFORE.search(text.before(start)[-24:]):
+    spelled, groups, before = found[0], _DIGITS.findall(found[0]), text.before(start)[-24:]
+    if not 10 - ("(" in spelled) <= sum(map(len, groups)) <= 13 or _NOT_A_PHONE_BEFORE.search(before):
         return None
-    if is_bracketed:
-        return found.end()
+    if "(" in spelled:
+        is_other = spelled[0] == "(" and before[-1:].isascii() and before[-1:].isalpha()  # A function's argument.
+    elif "." in spelled:
+        is_other = text.is_drawing(start, found.end())
+    elif re.fullmatch(_SPACED_AMERICAN, spelled):  # Any three numbers look so, and sizes are round.
+        is_round = all(int(group) % 8 == 0 for group in groups) or all(group.endswith("0") for group in groups)
+        is_other = is_round or not _IN_SENTENCE.search(before) or _is_in_table(text, start, found.end())
+    else:
+        is_other = spelled.replace(" ", "").isdigit() and _is_in_table(text, start, found.end())
+    return None if is_other or _is_other_series(groups) else found.end()
+
+
+def _is_other_series(groups: list[str]) -> bool:
+    """Tell a count, some bytes or bits, or a range from the groups of a phone number."""
+    values = list(map(int, groups))
+    if len(values) == 2:
+        return len(groups[0]) == 5 and groups[0][0] != "0" and (values[0] <= values[1] or values[0] % 100 == 0)
     steps = {second - first for first, second in itertools.pairwise(values)}
-    is_series = len(values) > 2 and len(steps) == 1 and max(steps) <= 16
-    is_bytes = len(values) == 5 and (values.count(0) > 1 or max(values) <= 12)
-    is_range = len(values) == 2 and spelled[0] in "6789" and (values[0] <= values[1] or values[0] % 100 == 0)
-    is_row = spelled.replace(" ", "").isdigit() and _is_in_table(text, start, found.end())
-    is_drawing = "." in spelled and text.is_drawing(start, found.end())
-    return None if is_series or is_bytes or is_range or is_row or is_drawing else found.end()
+    return (
+        (len(steps) == 1 and max(steps) <= 16)
+        or (len(values) == 5 and (values.count(0) > 1 or max(values) <= 12))
+        or set("".join(groups)) <= {"0", "1"}
+        or list(map(len, groups)) == [4, 4, 4]
+    )
 
 
 def _end_of_cued(text: _Text, start: int, groups: list[re.Match[str]], is_weak: bool) -> int | None:
@@ -466,7 +487,8 @@ def _end_of_cued(text: _Text, start: int, groups: list[re.Match[str]], is_weak: 
         return None
     if is_weak and not re.fullmatch(r"\d{3}-\d{4}", spelled):
         count = sum(map(str.isdigit, spelled))
-        return stop if 10 <= count <= 12 and spelled.count(".") != 1 else None
+        is_time = spelled.startswith("1") and count == 10  # In seconds since 1970.
+        return stop if 10 <= count <= 12 and len(groups) <= 6 and spelled.count(".") != 1 and not is_time else None
     return stop
 
 

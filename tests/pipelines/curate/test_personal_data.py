@@ -87,6 +87,7 @@ HARMLESS = [
     *["256 512 1024", "100 200 3000 400", "12 020 7946 0958 17", "01 02 03 04 05", "60000-70000", "65534 65535"],
     *["48.858370, 2.294481", "+48.858370 +2.294481", "+33.868820 151.2093", "x+12025550143", "+2147483647"],
     *["M20.15 10.26a.65.65 0 01.65.65.66.66 0", "c0 .7.23 1.31.67 1.86.44.54 1.01", "ObjectIdentifier('1.3.101.112')"],
+    *["0110 1001 0110", 'id="text202-7-5-1-2-3-7-2"', '"call": 1700000000', "A@B.cpu", "Firefox 115.0.2.1"],
     *["1700000000", "4111 1111 1111 1111", "call 8048390", "mobile 1 000 000 users", "saxophone (1814-1894)"],
     *["@app.route('/')", "+@pytest.mark.slow", "a@b.T", "a@b.mT", "x@w.to(device)", "x@self.proj", "attn@v.view(2)"],
     *["pkg@1.2.3", "@scope/pkg@1.2.3-beta.one", "logo@2x.png", "git@github.com:org/repo", "getty@tty1.service"],
@@ -148,6 +149,8 @@ def test_what_needs_its_surroundings():
         [
             ("020 7946 0958 020 7946 0959 +44 20 7946 0958 8.8.8.8", "<PHONE> <PHONE> <PHONE> <IP_ADDRESS>"),
             ("tel:+44%2020%207946%200958", "tel:<PHONE>"),
+            ("Ask for Ada on 202 555 0143.", "Ask for Ada on <PHONE>."),
+            ("to%253Dada%2540example.com ada&#64;example.com ada\\u0040example.com", "to%253D<EMAIL> <EMAIL> <EMAIL>"),
             ("tel:2025550143", "tel:<PHONE>"),
             ("Phone number:\n202 555 0143 (office)", "Phone number:\n<PHONE> (office)"),
             ("Call me at 555-0143.", "Call me at <PHONE>."),
