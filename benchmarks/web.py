@@ -108,7 +108,7 @@ def _snippets(bench: Bench) -> Iterator[tuple[str, str]]:
 
 
 def crawl_quality(bench: Bench) -> Iterator[Finding]:
-    from pipelines.curate.language_codes import language_code
+    from pipelines.curate.languages.codes import language_code
 
     articles = {extractor: _extracted(bench, "articles", extractor) for extractor in ("fast", "precise")}
     for extractor, target in (("fast", 0.93), ("precise", 0.96)):

@@ -9,7 +9,7 @@ import msgspec
 
 from formats.hashes import hash_bytes
 from pipelines.curate.curator import Context, Curator, Plan
-from pipelines.curate.language_rules import SHARED_THRESHOLDS, LanguageRules, read_configs, rules_for
+from pipelines.curate.languages.configs import SHARED_THRESHOLDS, LanguageRules, read_configs, rules_for
 from pipelines.curate.measure import (
     AS_ENGLISH,
     count_not_english,
@@ -22,7 +22,7 @@ from pipelines.curate.thresholds import changed_thresholds, column_name, column_
 from schemas.errors import SettingsError, require_extra
 from schemas.rules import C4_RULES, CODE_RULES, DROPPING_RULES, RULES, FilterName, Rule, Thresholds
 from schemas.settings import Config, about
-from schemas.units import some
+from schemas.units import plural, some
 
 if TYPE_CHECKING:
     from formats.documents import Int64
@@ -124,10 +124,14 @@ class Filters(Curator):
     def review(cls, settings: Mapping[str, Any], counts: Counter[str]) -> list[str]:
         if "by_language" not in settings:
             return not_english_warnings("--filter", counts)
-        found = Counter({key[7:]: count for key, count in counts.items() if key.startswith("shared ")})
-        if not found or settings["has_warned"]:
-            return []
-        return [_shared_rules_warning([f"{code} ({count:,})" for code, count in found.most_common()])]
+        found = [(key.split()[-1], count) for key, count in counts.most_common() if key.startswith("shared rules")]
+        warnings = [_shared_rules_warning([f"{code} ({count:,})" for code, count in found])] if found else []
+        if 20 * (unknown := counts["english rules for und"]) > counts["judged"]:
+            warnings.append(
+                f"The English rules have judged {plural(unknown, 'document')} in no language that the model knows. "
+                "If those are prose, give a --language-model that knows it, such as GlotLID."
+            )
+        return [] if settings["has_warned"] else warnings
 
     def _groups(self, batch: "Batch") -> _Groups:
         """Sort the documents by the rules that are to judge them."""
@@ -149,8 +153,8 @@ class Filters(Curator):
                 groups[name, language] = self._rule_set(name, language, config), []
             groups[name, language][1].append(number)
             names[number] = name
-            if name == "shared":
-                batch.counts[f"shared {language}"] += 1
+            batch.counts["judged"] += 1
+            batch.counts[f"{name} rules for {language}"] += 1
         batch.add_column("filter_rules", names)
         return [(rules, np.array(documents)) for rules, documents in groups.values()]
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pipelines.curate.batch import Batch
 
 LANGUAGE_COLUMNS = ("language", "language_score")
-_MIN_SCORE = 0.65  # FineWeb's.
+_MIN_SCORE = 0.5  # FineWeb's 0.65 would lose 1% more of right answers on 100 characters, and 3% more with lid.176.
 
 
 class Language(Curator):
@@ -37,7 +37,7 @@ class Language(Curator):
     reasons = ("language",)
 
     def __init__(self, settings: Mapping[str, Any], data: bytes = b"") -> None:
-        from pipelines.curate.text.identification import Identifier
+        from pipelines.curate.languages.identifier import Identifier
 
         super().__init__(settings)
         self._identifier = None if settings["is_stored"] else Identifier(data)
@@ -45,7 +45,7 @@ class Language(Curator):
     @classmethod
     def plan(cls, flags: Flags, context: Context) -> Plan:
         require_extra("web", "Identifying languages", "py3langid", "langcodes", "fasttext", "numba")
-        from pipelines.curate.text.identification import Identifier
+        from pipelines.curate.languages.identifier import Identifier
 
         drops = bool(flags.languages) or flags.min_language_score is not None
         if drops and context.command == "annotate":
@@ -126,7 +126,7 @@ def _read_model(location: str) -> bytes:
 
 
 def _codes(names: tuple[str, ...], known: frozenset[str] | None) -> list[str]:
-    from pipelines.curate.language_codes import language_code
+    from pipelines.curate.languages.codes import language_code
 
     codes = set()
     for name in (name for listed in names for name in re.split(r"[,\s]+", listed.strip(", "))):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from formats.documents import Int64
     from pipelines.curate.batch import Batch
 
-AS_ENGLISH = ("en", "und", "zxx", None)  # The English rules also judge what is in no language.
+AS_ENGLISH = ("en", "und", None)  # The English rules also judge what is in no language.
 _STOP_WORDS = [rule.name for rule in RULES].index("gopher:min-stop-words")
 _COUNTS = ("gopher_words", "gopher_stop_words")
 _ENGLISH_WORDS = re.compile(r"\b(?:the|and|of|to|that|with|is|are|for|it|you|was|from|or|not|this|be|by)\b", re.I)

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-from pipelines.curate.language_codes import language_code
-from pipelines.curate.text import identification
-from pipelines.curate.text.identification import Identifier
+from pipelines.curate.languages import naive_bayes
+from pipelines.curate.languages.codes import language_code
+from pipelines.curate.languages.identifier import Identifier
 from schemas.errors import SettingsError
 
 SENTENCES = {
@@ -66,7 +66,7 @@ def test_every_spelling_of_a_language_has_one_code(code, names):
 
 
 def test_codes_need_no_heavy_import():
-    check = "import sys, pipelines.curate.language_codes; assert not {'numpy', 'langcodes'} & set(sys.modules)"
+    check = "import sys, pipelines.curate.languages.codes; assert not {'numpy', 'langcodes'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
@@ -131,11 +131,11 @@ def test_a_result_depends_on_neither_the_batch_nor_other_threads(bundled):
 def test_the_unpacked_model_is_kept_and_made_again_if_it_is_damaged(tmp_path, monkeypatch):
     content, unpackings = io.BytesIO(), []
     np.save(content, np.arange(8))
-    monkeypatch.setattr(identification, "_unpacked", lambda packed: unpackings.append(packed) or content.getvalue())
+    monkeypatch.setattr(naive_bayes, "_unpacked", lambda packed: unpackings.append(packed) or content.getvalue())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     def count_after_loading():
-        assert [array.tolist() for array in identification._stored_tables("name", b"")] == [list(range(8))]
+        assert [array.tolist() for array in naive_bayes._stored_tables("name", b"")] == [list(range(8))]
         return len(unpackings)
 
     assert [count_after_loading(), count_after_loading()] == [1, 1]

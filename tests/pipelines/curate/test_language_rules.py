@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from pipelines.curate.filters import thresholds_of
-from pipelines.curate.language_rules import SHARED_THRESHOLDS, LanguageRules, read_configs, rules_for
+from pipelines.curate.languages.configs import SHARED_THRESHOLDS, LanguageRules, read_configs, rules_for
 from pipelines.curate.quality.decoding import decode, room_for
 from pipelines.curate.quality.languages import adapt_words, language_of, split_by_script
 from pipelines.curate.quality.rules import PASSED, QualityFilters

@@ -9,7 +9,7 @@ import msgspec
 
 from formats import storage
 from formats.storage import urls
-from pipelines.curate.language_codes import language_code
+from pipelines.curate.languages.codes import language_code
 from schemas.errors import SettingsError
 from schemas.rules import RULES, SHORT_LINE, Thresholds
 
@@ -52,7 +52,6 @@ SHARED_THRESHOLDS: Thresholds = _FIXED | {
 _Bound = Annotated[float, msgspec.Meta(ge=-1, le=1e15)] | None  # 0, -1 and null switch a rule off.
 _MIN_STOP_WORDS = 2
 _SUFFIXES = (".yml", ".yaml")
-_NEWER_CODES = ("tok",)  # FineWeb-2 has a config for each, but the registry behind `language_code` does not list them.
 
 
 class _Name(NamedTuple):
@@ -78,7 +77,7 @@ class _ConfigFile(msgspec.Struct, forbid_unknown_fields=True):
 
 def read_configs(paths: Sequence[str], languages: Collection[str] = ()) -> list[LanguageRules]:
     """Read the configs in some files, folders or globs, by language and script. `languages` leaves out all others."""
-    wanted = {_code_of(language) for language in languages}
+    wanted = {language_code(language) for language in languages}
     files: dict[_Name, str] = {}
     for path in paths:
         for url in _config_files(urls.normalize(path)):
@@ -124,7 +123,7 @@ def _stem(url: str) -> str:
 
 def _name_of(url: str) -> _Name:
     named = re.fullmatch(r"([a-z]{2,3})(?:[_-]([a-z]{4}))?(?:[_-][a-z]{2})?", _stem(url).lower())
-    language = _code_of(named[1]) if named else None
+    language = language_code(named[1]) if named else None
     if not named or not language:
         raise SettingsError(
             f"The name of the filter config {url} does not say its language. Name it as in jpn_Jpan.yml or ja.yml."
@@ -136,10 +135,6 @@ def _name_of(url: str) -> _Name:
             "Use a code of ISO 15924 such as Latn or Cyrl, or leave it out."
         )
     return _Name(language, script, named[1] if len(language) == 3 and named[1] != language else "")
-
-
-def _code_of(name: str) -> str | None:
-    return name if name in _NEWER_CODES else language_code(name)
 
 
 def _parse(data: bytes, url: str) -> _ConfigFile:

@@ -1,0 +1,1 @@
+"""Languages: their codes, the models that identify them, and the quality rules of each."""
