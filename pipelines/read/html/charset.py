@@ -1,5 +1,10 @@
 """A page's bytes as text, by the rule of the HTML and Encoding standards."""
 
+import re
+
+# w3lib's own reading of the header misses a label in single quotes or with a colon, such as iso_8859-5:1988.
+_LABEL = re.compile(r"""charset\s*=\s*["']?\s*([\w.:-]+)""", re.IGNORECASE | re.ASCII)
+
 
 def decode_page(body: bytes, content_type: str = "", default: str = "") -> str:
     """Decode by the byte order mark, else the HTTP header, else a meta tag or XML declaration, else `default`.
@@ -9,5 +14,6 @@ def decode_page(body: bytes, content_type: str = "", default: str = "") -> str:
     from w3lib import encoding
 
     marked, mark = encoding.read_bom(body)
-    name = marked or encoding.http_content_type_encoding(content_type) or encoding.html_body_declared_encoding(body)
+    label = _LABEL.search(content_type)
+    name = marked or (label and encoding.resolve_encoding(label[1])) or encoding.html_body_declared_encoding(body)
     return encoding.to_unicode(body[len(mark or b"") :], name or default or "utf-8")

@@ -35,8 +35,8 @@ _UNREAD = re.compile(
     (?<![="'(]<) (?<!\w[ ]<)  # Those may be inside an attribute's value.
     (?: !(?=--) [^>]*+ (?:(?<!--)(?<!--!)>[^>]*+)*+ >?
       | (?:script|title|textarea|iframe) \b [^<>]*+ (?<=/)> (?=\s*+<(?!/(?:script|title|textarea|iframe)|!--))  # XHTML
-      | ({_RAW_TEXT.replace(" ", "|")}) (?=[\s>]) (?![^<>]{{0,40}}?math/)
-        (?: [^<]*+ <!-- (?:[^<-]++|-(?!->)|<(?!/?\1))*+ <script .*? (?:-->|\Z) )?  # It writes a script, with an end tag.
+      | ({_RAW_TEXT.replace(" ", "|")}) (?=[\s>]) (?![^<>]{{0,40}}?math/) [^<]*+
+        (?: <!-- (?:[^<-]++|-(?!->)|<(?!/?\1))*+ <script .*? (?:-->|\Z) )?  # It writes a script, with an end tag.
         [^<]*+ (?:<(?!/\1[\s/>])[^<]*+)*+ (?:</\1[^>]*+>?)?
       | (svg|select|nav|aside|button|figure) (?=[\s>])
         [^<]*+ (?:<(?!/?\2[\s/>]|!--|script|pre|code|table|math|blockquote|main|h1)[^<]*+)*+ </\2\s*+>
@@ -110,7 +110,7 @@ _ITEM_SCOPES = _SPECIAL - _names("address div p")
 # All that these hold is read again for each of them, by the extractor or by `structure`.
 _REREAD = _names("article div footer ul ol table pre sub sup math figure time")
 
-_EDITED = _names("code math mi mn mo mrow pre sub sup table td th time tr ul")
+_EDITED = _names("math mi mn mo mrow pre script sub sup table td th time tr ul")
 
 _TAG = re.compile(rf"<(?:(/?)([a-zA-Z][^\s/>]*+)({_TAG_REST})|[!?/][^>]*+)".encode())
 _ATTRIBUTE = re.compile(rb"""([^\s/][^\s/=]*+)(?:\s*+=\s*+(?:"[^"]*+"?|'[^']*+'?|\S*+))?""")
@@ -135,16 +135,21 @@ def _is_too_small_to_stall(markup: bytes) -> bool:
     tags = int(np.count_nonzero(codes == ord("<")))
     if tags > MAX_DEPTH or tags * len(markup) > MAX_WORK:
         return False
+    if _worst_work(len(markup), tags, tags // 2, len(markup)) <= MAX_WORK and len(markup) <= 2 * _MAX_UNCHECKED_WORDS:
+        return True
     separators = (codes <= ord('"')) | (codes == ord("'")) | (codes == ord("/"))
     if np.count_nonzero(separators[:-1] > separators[1:]) > _MAX_UNCHECKED_WORDS:
         return False
     left_open = _LEFT_OPEN.findall(markup)
     longest_link = max((len(rest) for name, rest in left_open if name in b"aA"), default=0)  # A link ends the last.
     others = [len(rest) for name, rest in left_open if name not in b"aA"]
-    copies = 1 + len(others)
-    copying = copies * _COPY_WORK + (longest_link + sum(others)) * _COPIED_BYTE_WORK
-    # The worst is half of the tags nested, around the other half.
-    return tags * (len(markup) + copying + tags * (1 + copies) * _NODE_WORK // 4) <= MAX_WORK
+    return _worst_work(len(markup), tags, 1 + len(others), longest_link + sum(others)) <= MAX_WORK
+
+
+def _worst_work(size: int, tags: int, copies: int, copied_bytes: int) -> int:
+    """The worst is half of the tags nested around the other half, each of which copies the formatting elements."""
+    copying = copies * _COPY_WORK + copied_bytes * _COPIED_BYTE_WORK
+    return tags * (size + copying + tags * (1 + copies) * _NODE_WORK // 4)
 
 
 def _follow_tags(markup: bytes) -> None:

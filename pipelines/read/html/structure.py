@@ -11,12 +11,13 @@ Node = Any  # resiliparse is imported lazily.
 
 # A stand-in starts with a symbol that is printable, as trafilatura requires, and that no language writes.
 _ESCAPE = "\u2bfa"
-_SPACE, _TAB, _NEWLINE, NOTHING = (_ESCAPE + letter for letter in "stnz")
+_SPACE, _TAB, _NEWLINE, _BLOCK_EDGE, NOTHING = (_ESCAPE + letter for letter in "stnbz")
 _CELL_SEPARATOR = " | "
 _MAX_COLUMN_SPAN = 20
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1b\x7f-\x9f\xad\ufeff]")
 
 _HIDDEN = '[hidden], [style*="display:none"], [style*="display: none"]'
+_EDITED = "math, script, img[class*=tex], sup, sub, pre, code:not(pre *, code *), table, time"
 _LINE_NUMBERS = ".linenos, .lineno, .lnt, .ln, .gutter, .rouge-gutter, .line-numbers-rows, .blob-num, .hljs-ln-numbers"
 _RENDERED_FORMULAS = ".MathJax_Preview, .MathJax, .MathJax_Display, .MathJax_SVG, .MathJax_SVG_Display, .MathJax_CHTML"
 _FORMULA_WRAPPERS = (".katex-display", ".katex", ".mwe-math-element", "mjx-container")
@@ -36,7 +37,7 @@ _TEX_COMMANDS = {
 def keep_structure(tree: Node) -> None:
     """Replace formulas, code and tables by their text, in that order, as each may hold the ones before it."""
     found: dict[str, list[Node]] = {}
-    for element in select(tree.body, "math, script, img[class*=tex], sup, sub, pre, code, table, time"):
+    for element in select(tree.body, _EDITED):
         tag = element.tag
         found.setdefault("sup" if tag == "sub" else tag, []).append(element)
     if "script" in found:
@@ -54,10 +55,14 @@ def tidied(text: str) -> str:
         filter(None, (line if line.isprintable() and "  " not in line else _plain(line) for line in lines))
     )
     if _ESCAPE in text:
-        text = "\n".join(filter(None, (line.strip() for line in text.replace(NOTHING, "").split("\n"))))
-        for stand_in, meant in (_SPACE, " "), (_TAB, "\t"), (_NEWLINE, "\n"):
-            text = text.replace(stand_in, meant)
+        text = text.replace(NOTHING, "").replace(_BLOCK_EDGE, "\n")
+        text = "\n".join(filter(None, map(str.strip, text.split("\n"))))
+        text = _with_white_space(text)
     return text
+
+
+def _with_white_space(text: str) -> str:
+    return text.replace(_SPACE, " ").replace(_TAB, "\t").replace(_NEWLINE, "\n")
 
 
 def _plain(line: str) -> str:
@@ -103,7 +108,7 @@ def _replace_by_text(tree: Node, element: Node, text: str) -> None:
 
 def _replace_by_lines(tree: Node, element: Node, tag: str, lines: list[str]) -> None:
     block = tree.create_element(tag)
-    block.append_child(tree.create_text_node(_NEWLINE.join(lines) + NOTHING))
+    block.append_child(tree.create_text_node(_BLOCK_EDGE + _NEWLINE.join(lines) + _BLOCK_EDGE))
     if element.matches(_HIDDEN):
         remove(element)
         return
@@ -220,14 +225,12 @@ def _time(tree: Node, element: Node) -> None:
 
 
 def _code(tree: Node, code: Node) -> None:
-    if code.query_selector("pre, code") is not None:
-        return
-    text = code.text
-    is_alone = all(node is None or (node.tag == "#text" and node.text.isspace()) for node in (code.prev, code.next))
-    if code.query_selector("br") is not None or (is_alone and "\n" in text.strip()):
+    """A <code> with lines of its own is a block, though it is in no <pre>."""
+    code.delattr("class")  # Such as "email", which an extractor takes for a button.
+    if code.first_element_child is not None and code.query_selector("br, pre, div") is not None:
         _code_block(tree, code)
-    else:
-        _replace_by_text(tree, code, text)
+    elif "\n" in code.text.strip() and all(node is None or not node.text.strip() for node in (code.prev, code.next)):
+        _code_block(tree, code)
 
 
 def _code_block(tree: Node, block: Node) -> None:
@@ -241,7 +244,7 @@ def _code_block(tree: Node, block: Node) -> None:
             is_ended = element.text.endswith("\n") or (after is not None and (after.text or "").startswith("\n"))
             if element.tag == "br" or not is_ended:
                 element.append_child(tree.create_text_node("\n"))
-    text = block.text.replace(NOTHING, "").replace("\xa0", " ")
+    text = _with_white_space(block.text.replace(NOTHING, "").replace(_BLOCK_EDGE, "")).replace("\xa0", " ")
     text = "\n".join(line.rstrip() for line in text.split("\n")).strip("\n")
     text = re.sub("\n{4,}", "\n\n\n", text)
     text = text.replace("\t", _TAB).replace("  ", _SPACE * 2)
