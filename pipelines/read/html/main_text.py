@@ -20,12 +20,12 @@ _SHORTEST_PART = 100
 _SHORTEST_ARTICLE = 400
 _MAX_NESTED_LINKS = 10_000
 # Past these trafilatura takes seconds, and lxml drops what is deeper than 255. Such a page gets the fast text.
-_PRECISE_MAX_TAGS = 20_000
-_PRECISE_MAX_LENGTH = 1_000_000
+_PRECISE_MAX_TAGS = 15_000
+_PRECISE_MAX_LENGTH = 600_000
 _PRECISE_MAX_DEPTH = 64
 
 # resiliparse drops most texts of three bytes as icons: a dash between two links, or one Chinese character in bold.
-_THREE_BYTES = re.compile(rb">\s*+(?:[^\xee<][^<][\x80-\xbf]|&(?!nbsp|para)#?\w{2,8};)(?=\s*+<)")
+_THREE_BYTES = re.compile(rb">\s*+(?:[^\xee<][^<][\x80-\xbf](?<!\xef[\x80-\xa3].)|&(?!nbsp|para|#x[eEfF]...;)#?\w{2,8};)(?=\s*+<)")
 
 # phpBB, vBulletin, XenForo, MyBB, SMF, Discourse, Stack Exchange, Reddit, Hacker News, bbPress and Invision.
 _FORUM_SOFTWARE = (
@@ -194,7 +194,7 @@ def _keep_only_posts(tree: Node) -> bool:
 
 def _keep_lists(tree: Node) -> None:
     """resiliparse drops a <ul> that is near the top or a fifth links, but no <ol>."""
-    for element in select(tree.body, "ul:not([class]), ul.simple"):
+    for element in select(tree.body, ":is(ul:not([class]), ul.simple):not(ul ul *)"):
         links = len(element.query_selector_all("a"))
         if links:
             is_at_risk = len(element.text.split()) > 3 * links and link_share(element) < 0.5
@@ -216,7 +216,7 @@ def _mend_manuals(body: Node) -> None:
 def _all_but_navigation(tree: Node) -> str:
     for element in select(tree.body, _NAVIGATION):
         remove(element)
-    for element in reversed(select(tree.body, "ul, ol, div:not(:has(div))")):
+    for element in reversed(select(tree.body, ":is(ul, ol):not(ul *, ol *), div:not(:has(div))")):
         if link_share(element) > 0.7:
             remove(element)
     for element in select(tree.body, "figure, noscript"):

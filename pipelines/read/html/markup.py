@@ -22,7 +22,6 @@ MAX_NAMES = 10_000  # Of tags and attributes: the parser keeps them in hash tabl
 MAX_WORK = 800_000_000
 _NODE_WORK = 40
 _COPY_WORK = 1500
-_EDIT_WORK = 6000
 _COPIED_BYTE_WORK = 20
 _MAX_UNCHECKED_WORDS = 25_000  # As the attributes of one tag they take 1.5 s.
 
@@ -106,11 +105,17 @@ _SCOPES = _MARKERS | _names(
     f"table select xmp plaintext foreignobject desc mi mo mn ms mtext annotation-xml {_RAW_TEXT}"
 )
 _SPECIAL = _BLOCKS | _TABLE_PARTS | _SCOPES | _names("button noscript frameset")
+_NEVER_FOREIGN = (_FORMATTING - {b"a"}) | _names("body br embed head hr img meta ruby span sub sup var")
 _ITEM_SCOPES = _SPECIAL - _names("address div p")
 # All that these hold is read again for each of them, by the extractor or by `structure`.
 _REREAD = _names("article div footer ul ol table pre sub sup math figure time")
 
-_EDITED = _names("math mi mn mo mrow pre script sub sup table td th time tr ul")
+# What `structure` spends on an element, in Python.
+_EDIT_WORK = {
+    **dict.fromkeys(_names("br img mi mn mo mrow td th tr"), 2000),
+    **dict.fromkeys(_names("code script sub sup time"), 6000),
+    **dict.fromkeys(_names("math pre table ul"), 10_000),
+}
 
 _TAG = re.compile(rf"<(?:(/?)([a-zA-Z][^\s/>]*+)({_TAG_REST})|[!?/][^>]*+)".encode())
 _ATTRIBUTE = re.compile(rb"""([^\s/][^\s/=]*+)(?:\s*+=\s*+(?:"[^"]*+"?|'[^']*+'?|\S*+))?""")
@@ -175,7 +180,7 @@ def _follow_tags(markup: bytes) -> None:
                 elements.end(name)
             else:
                 elements.start(name, rest)
-                elements.work += _EDIT_WORK if name in _EDITED else 0
+                elements.work += _EDIT_WORK.get(name, 0)
             elements.work += len(names) // 2
         if count >= MAX_TAGS:
             raise BadRecord(f"its markup has more than {MAX_TAGS:,} tags")
@@ -233,15 +238,17 @@ class _OpenElements:
 
     def read(self, size: int) -> None:
         depth = len(self._stack) + self._outer_formatting + self._formatting.depth
-        self.work += self._reread * (size + _NODE_WORK) + 4 * depth
+        self.work += self._reread * (size + _NODE_WORK) + depth * (4 + size // 4)
 
     def start(self, name: bytes, attributes: bytes) -> None:
         stack, places = self._stack, self._places
+        while name in _NEVER_FOREIGN and self._is_foreign():
+            self._close(max(places[b"svg"][-1], places[b"math"][-1]))
         if name in _FORMATTING:
             self._formatting.start(name, attributes)
             self.work += self._formatting.copying // 100  # It is compared with each of the others.
             return
-        if name in _VOID or name in _ROOTS:
+        if (name in _VOID or name in _ROOTS) and not self._is_foreign():
             return
         if name in _BLOCKS:
             if name in (b"li", b"dd", b"dt"):
@@ -250,7 +257,7 @@ class _OpenElements:
                     self._close(self._item_scopes[-1])
             if places[b"p"][-1] > max(self._scopes[-1], places[b"button"][-1]):
                 self._close(places[b"p"][-1])
-            if name in _HEADINGS and stack[-1] in _HEADINGS:
+            if name in _HEADINGS and stack[-1] in _HEADINGS and not self._formatting.depth:
                 self._close(len(stack) - 1)
         elif name in _TABLE_PARTS:
             table = places[b"table"][-1]
@@ -261,7 +268,7 @@ class _OpenElements:
         elif name in (b"option", b"optgroup"):
             self._options += places[b"select"][-1] > 0
             self.work += 3 * self._options  # The parser looks for the selected one anew.
-            if stack[-1] == b"option":
+            if stack[-1] == b"option" and not self._formatting.depth:
                 self._close(len(stack) - 1)
         elif attributes.endswith(b"/") and self._is_foreign():
             return

@@ -167,7 +167,7 @@ def _as_tex(element: Node, depth: int = 0) -> str:
         return ""
     children = _children(element)
     if not children or depth > 30:
-        return str(element.text.strip().strip("\u2061\u2062\u2063"))  # Invisible operators.
+        return str(element.text.replace(NOTHING, "").strip().strip("\u2061\u2062\u2063"))  # Invisible operators.
     parts = [_as_tex(child, depth + 1) for child in children]
     command = _TEX_COMMANDS.get(tag, "")
     if command.count("%s") == len(parts):

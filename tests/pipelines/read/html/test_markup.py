@@ -17,6 +17,7 @@ STALLING = {
     "end tags that end nothing": ("<span><div></span>" * 5000, "nested more than"),
     "end tags in values": ('<div title="></div>">' * 5000, "nested more than"),
     "empty tags that are not": ("<div/>" * 5000, "nested more than"),
+    "headings that a link keeps open": ("<h1><a><br>" * 5000, "nested more than"),
     "bold": ("<b>" * 30_000, "too complex"),
     "depth times text": ("<div>" * 1000 + "word " * 200_000, "too complex"),
     "copies": ("<p>" + "".join(f"<b id={number}>" for number in range(800)) + "<p>x" * 1000, "too complex"),
