@@ -9,7 +9,7 @@ from enum import Enum, auto
 from importlib.metadata import version
 from typing import Any, Literal
 
-from pipelines.read.html.markup import article_part, check_cost, main_part, without_unread
+from pipelines.read.html.markup import article_part, check_cost, from_headline, main_part, without_unread
 from pipelines.read.html.structure import NOTHING, Node, keep_structure, link_share, remove, renamed, select, tidied
 from pipelines.read.records import BadRecord
 
@@ -65,12 +65,7 @@ _PRECISE_LEAST_SHARE = {_Kind.ARTICLE: 0.4, _Kind.OTHER: 0.7}
 def main_text(html: str, method: Method) -> str:
     """Give a page's main text, or "" if it has none. Raise `BadRecord` for a page that would stall the extractor."""
     page = _encoded(without_unread(html))
-    part = main_part(page)
-    kind = _Kind.OTHER
-    if "DiscussionForumPosting" in html or "answerCount" in html:
-        kind = _Kind.DISCUSSION
-    elif b'content="article"' in page and (article := article_part(part or page)) and b"bbp-" not in article:
-        kind, part = _Kind.ARTICLE, article
+    kind, part = _kind_and_part(page, method)
     # resiliparse takes any list that is less than four elements deep for a menu.
     if part and len(text := _extract(b"<main><main><main>" + part, kind, method)) >= _SHORTEST_PART:
         return text
@@ -81,6 +76,18 @@ def extractor_version(method: Method) -> str:
     """Name all that decides the text, for a task's receipt."""
     libraries = ("resiliparse",) if method == "fast" else ("trafilatura", "lxml", "resiliparse")
     return ", ".join([*(f"{library} {version(library)}" for library in libraries), f"rules {_RULES}"])
+
+
+def _kind_and_part(page: bytes, method: Method) -> tuple[_Kind, bytes]:
+    if b"DiscussionForumPosting" in page or b"answerCount" in page:
+        return _Kind.DISCUSSION, main_part(page)
+    main = main_part(page)
+    if b'content="article"' not in page:
+        return _Kind.OTHER, main
+    if (article := article_part(main or page)) and b"bbp-" not in article:  # bbPress puts its threads in an article.
+        return _Kind.ARTICLE, article
+    # trafilatura needs the elements around the headline.
+    return _Kind.OTHER, (from_headline(main or page) if method == "fast" else b"") or main
 
 
 def _encoded(html: str) -> bytes:
@@ -197,11 +204,16 @@ def _keep_lists(tree: Node) -> None:
     for element in select(tree.body, ":is(ul:not([class]), ul.simple):not(ul ul *)"):
         links = len(element.query_selector_all("a"))
         if links:
-            is_at_risk = len(element.text.split()) > 3 * links and link_share(element) < 0.5
+            is_at_risk = len(element.text.split()) > 3 * links and _starts_with_prose(element) and link_share(element) < 0.5
         else:
             is_at_risk = not element.matches("body > * > * > * ul")
         if is_at_risk:
             renamed(tree, element, "ol")
+
+
+def _starts_with_prose(element: Node) -> bool:
+    """Most lists are menus, and one item tells so at less cost than all links."""
+    return bool(element.first_element_child is None or link_share(element.first_element_child) < 0.9)
 
 
 def _mend_manuals(body: Node) -> None:

@@ -34,7 +34,7 @@ _UNREAD = re.compile(
     (?<![="'(]<) (?<!\w[ ]<)  # Those may be inside an attribute's value.
     (?: !(?=--) [^>]*+ (?:(?<!--)(?<!--!)>[^>]*+)*+ >?
       | (?:script|title|textarea|iframe) \b [^<>]*+ (?<=/)> (?=\s*+<(?!/(?:script|title|textarea|iframe)|!--))  # XHTML
-      | ({_RAW_TEXT.replace(" ", "|")}) (?=[\s>]) (?![^<>]{{0,40}}?math/) [^<]*+
+      | ({_RAW_TEXT.replace(" ", "|")}) (?=[\s>]) (?![^<>]{{0,40}}?(?:math/|ld\+json)) [^<]*+
         (?: <!-- (?:[^<-]++|-(?!->)|<(?!/?\1))*+ <script .*? (?:-->|\Z) )?  # It writes a script, with an end tag.
         [^<]*+ (?:<(?!/\1[\s/>])[^<]*+)*+ (?:</\1[^>]*+>?)?
       | (svg|select|nav|aside|button|figure) (?=[\s>])
@@ -61,11 +61,17 @@ def main_part(markup: bytes) -> bytes:
 
 def article_part(markup: bytes) -> bytes:
     """Give what the page marks as its one article's text, or b""."""
-    for mark in b'"articleBody"', b"entry-content", b"article-body", b"post-content":
+    for mark in b'="articleBody"', b"entry-content", b"article-body", b"post-content":
         if part := _only_element(markup, mark):
             return part
     part = _only_element(markup, b"<article")
     return part if b"<h1" in part else b""
+
+
+def from_headline(markup: bytes) -> bytes:
+    """Give an article's page from its first headline on, or b"" if paragraphs come before that."""
+    start = markup.find(b"<h1")
+    return markup[start:] if start >= 0 and 5 * markup.count(b"</p>", 0, start) < markup.count(b"</p>", start) else b""
 
 
 def _only_element(markup: bytes, mark: bytes) -> bytes:
