@@ -25,7 +25,9 @@ _PRECISE_MAX_LENGTH = 600_000
 _PRECISE_MAX_DEPTH = 64
 
 # resiliparse drops most texts of three bytes as icons: a dash between two links, or one Chinese character in bold.
-_THREE_BYTES = re.compile(rb">\s*+(?:[^\xee<][^<][\x80-\xbf](?<!\xef[\x80-\xa3].)|&(?!nbsp|para|#x[eEfF]...;)#?\w{2,8};)(?=\s*+<)")
+_THREE_BYTES = re.compile(
+    rb">\s*+(?:[^\xee<][^<][\x80-\xbf](?<!\xef[\x80-\xa3].)|&(?!nbsp|para|#x[eEfF]...;)#?\w{2,8};)(?=\s*+<)"
+)
 
 # phpBB, vBulletin, XenForo, MyBB, SMF, Discourse, Stack Exchange, Reddit, Hacker News, bbPress and Invision.
 _FORUM_SOFTWARE = (
@@ -107,7 +109,9 @@ def _extract(markup: bytes, kind: _Kind, method: Method) -> str:
         return "" if tree.body is None or tree.body.tag != "body" else tidied(_tree_text(tree, kind, method))
     except (BadRecord, ImportError, MemoryError):  # The last two say nothing about the page.
         raise
-    except Exception as error:
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust's is no Exception.
+            raise
         raise BadRecord(f"its markup made the extractor fail ({type(error).__name__})") from error
 
 
@@ -136,8 +140,8 @@ def _tree_text(tree: Node, kind: _Kind, method: Method) -> str:
         precise = _without_bullets(_by_trafilatura(body.html), text)
         if len(precise) >= len(text) * _PRECISE_LEAST_SHARE[kind]:
             text = precise
-    if len(text) < _SHORTEST_ARTICLE:
-        return max(text, _all_but_navigation(tree), key=lambda found: len(found) * (1.5 if found is text else 1))
+    if len(text) < _SHORTEST_ARTICLE and len(more := _all_but_navigation(tree)) > 1.5 * len(text):
+        return more
     return text
 
 
@@ -154,8 +158,8 @@ def _by_resiliparse(tree: Node, kind: _Kind) -> str:
 
 
 def _by_trafilatura(html: str) -> str:
-    from lxml import etree
-    from lxml.html import HTMLParser, document_fromstring
+    from lxml import etree  # type: ignore[import-untyped, unused-ignore]
+    from lxml.html import HTMLParser, document_fromstring  # type: ignore[import-untyped, unused-ignore]
     from trafilatura import extract
 
     if len(html) > _PRECISE_MAX_LENGTH or html.count("<") > _PRECISE_MAX_TAGS:
@@ -201,10 +205,12 @@ def _keep_only_posts(tree: Node) -> bool:
 
 def _keep_lists(tree: Node) -> None:
     """resiliparse drops a <ul> that is near the top or a fifth links, but no <ol>."""
-    for element in select(tree.body, ":is(ul:not([class]), ul.simple):not(ul ul *)"):
+    for element in select(tree.body, "ul:not([class*=menu], [class*=nav], [class*=share], [class*=social], ul ul *)"):
         links = len(element.query_selector_all("a"))
         if links:
-            is_at_risk = len(element.text.split()) > 3 * links and _starts_with_prose(element) and link_share(element) < 0.5
+            is_at_risk = (
+                len(element.text.split()) > 3 * links and _starts_with_prose(element) and link_share(element) < 0.5
+            )
         else:
             is_at_risk = not element.matches("body > * > * > * ul")
         if is_at_risk:

@@ -28,30 +28,31 @@ _MAX_UNCHECKED_WORDS = 25_000  # As the attributes of one tag they take 1.5 s.
 _RAW_TEXT = "script style title textarea iframe noembed noframes"
 _TAG_REST = r"""[^>=]*+(?:=\s*+(?:"[^"]*+"?|'[^']*+'?|[^\s>]*+)[^>=]*+)*+"""
 # Each branch either runs to the page's end and matches, or gives up at the next tag of its name, so the time is linear.
+# To ignore the case of start tags would cost a third more. What is not cut here is left out later.
 _UNREAD = re.compile(
     rf"""
-    <(?=[!abfilmnst][-acefimnostuv])
+    <(?=!-|s(?:cr|ty|vg|el)|n(?:av|oe|of)|t(?:it|ex)|ifr|asi|but|f(?:ig|oo)|SCR|STY)  # Most tags fail here, early.
     (?<![="'(]<) (?<!\w[ ]<)  # Those may be inside an attribute's value.
     (?: !(?=--) [^>]*+ (?:(?<!--)(?<!--!)>[^>]*+)*+ >?
-      | (?:script|title|textarea|iframe) \b [^<>]*+ (?<=/)> (?=\s*+<(?!/(?:script|title|textarea|iframe)|!--))  # XHTML
-      | ({_RAW_TEXT.replace(" ", "|")}) (?=[\s>]) (?![^<>]{{0,40}}?(?:math/|ld\+json)) [^<]*+
-        (?: <!-- (?:[^<-]++|-(?!->)|<(?!/?\1))*+ <script .*? (?:-->|\Z) )?  # It writes a script, with an end tag.
-        [^<]*+ (?:<(?!/\1[\s/>])[^<]*+)*+ (?:</\1[^>]*+>?)?
-      | (svg|select|nav|aside|button|figure) (?=[\s>])
-        [^<]*+ (?:<(?!/?\2[\s/>]|!--|script|pre|code|table|math|blockquote|main|h1)[^<]*+)*+ </\2\s*+>
-      | (?:img|link|source|input) (?:\s++[\w-]++=(?!"(?:la)?tex\b)"[^"<]*+")++ \s*+/?>
+      | (?:script|title|textarea|iframe) \b [^<>]*+ (?<=/)>  # Empty in XHTML, but to the parser never closed.
+        (?=\s*+<(?!/(?:script|title|textarea|iframe)|!--))
+      | ({_RAW_TEXT.replace(" ", "|")}|SCRIPT|STYLE) (?=[\s>]) (?![^<>]{{0,40}}?(?:math/|ld\+json)) [^<]*+
+        (?: <!-- (?:[^<-]++|-(?!->)|<(?!/?(?i:\1)))*+ <(?i:script) .*? (?:-->|\Z) )?  # It writes another script.
+        [^<]*+ (?:<(?!/(?i:\1)[\s/>])[^<]*+)*+ (?:</[^>]*+>?)?
+      | (svg|select|nav|aside|button|figure|footer) (?=[\s>]) [^<]*+
+        (?:<(?!/?\2[\s/>]|!--|script|pre|code|table|math|blockquote|main|h1)[^<]*+)*+ </\2\s*+>
     )""",
-    re.IGNORECASE | re.ASCII | re.DOTALL | re.VERBOSE,
+    re.ASCII | re.DOTALL | re.VERBOSE,
 )
 
 
 def without_unread(html: str) -> str:
-    """Cut scripts, styles, comments, drawings and menus, which are 60% of a page. In doubt the parser decides."""
+    """Cut scripts, styles, comments, drawings and menus, which are most of a page. Formulas and JSON-LD stay."""
     return _UNREAD.sub("", html)
 
 
 _START_TAG = re.compile(rb"<(main|article|div|section)(?:\s[^<>]*+)?>")
-_MAX_INNER_TAGS = 2000
+_MAX_INNER_TAGS = 2000  # Of the element's own name. With more, the whole page is read.
 
 
 def main_part(markup: bytes) -> bytes:
@@ -114,12 +115,12 @@ _SPECIAL = _BLOCKS | _TABLE_PARTS | _SCOPES | _names("button noscript frameset")
 _NEVER_FOREIGN = (_FORMATTING - {b"a"}) | _names("body br embed head hr img meta ruby span sub sup var")
 _ITEM_SCOPES = _SPECIAL - _names("address div p")
 # All that these hold is read again for each of them, by the extractor or by `structure`.
-_REREAD = _names("article div footer ul ol table pre sub sup math figure time")
+_REREAD = _names("article div footer ul ol table pre sub sup math figure time label")
 
 # What `structure` spends on an element, in Python.
 _EDIT_WORK = {
     **dict.fromkeys(_names("br img mi mn mo mrow td th tr"), 2000),
-    **dict.fromkeys(_names("code script sub sup time"), 6000),
+    **dict.fromkeys(_names("code label script sub sup time"), 6000),
     **dict.fromkeys(_names("math pre table ul"), 10_000),
 }
 

@@ -14,10 +14,11 @@ _ESCAPE = "\u2bfa"
 _SPACE, _TAB, _NEWLINE, _BLOCK_EDGE, NOTHING = (_ESCAPE + letter for letter in "stnbz")
 _CELL_SEPARATOR = " | "
 _MAX_COLUMN_SPAN = 20
+_LONGEST_CELL = 600
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1b\x7f-\x9f\xad\ufeff]")
 
 _HIDDEN = '[hidden], [style*="display:none"], [style*="display: none"]'
-_EDITED = "math, script, img[class*=tex], sup, sub, pre, code:not(pre *, code *), table, time"
+_EDITED = "math, script, img[class*=tex], sup, sub, pre, code:not(pre *, code *), table, time, li label"
 _LINE_NUMBERS = ".linenos, .lineno, .lnt, .ln, .gutter, .rouge-gutter, .line-numbers-rows, .blob-num, .hljs-ln-numbers"
 _RENDERED_FORMULAS = ".MathJax_Preview, .MathJax, .MathJax_Display, .MathJax_SVG, .MathJax_SVG_Display, .MathJax_CHTML"
 _FORMULA_WRAPPERS = (".katex-display", ".katex", ".mwe-math-element", "mjx-container")
@@ -42,8 +43,16 @@ def keep_structure(tree: Node) -> None:
         found.setdefault("sup" if tag == "sub" else tag, []).append(element)
     if "script" in found:
         _script_formulas(tree, found["script"])
-    steps = {"math": _mathml, "img": _image, "pre": _code_block, "code": _code, "sup": _index, "time": _time}
-    for tag, step in (steps | {"table": _table}).items():
+    for tag, step in {
+        "math": _mathml,
+        "img": _image,
+        "pre": _code_block,
+        "code": _code,
+        "sup": _index,
+        "time": _time,
+        "label": _label,
+        "table": _table,
+    }.items():
         for element in reversed(found.get(tag, ())):  # The inner ones first.
             step(tree, element)
 
@@ -217,20 +226,28 @@ def _index(tree: Node, element: Node) -> None:
 
 def _time(tree: Node, element: Node) -> None:
     """Both extractors drop every date, even from the middle of a sentence."""
-    before = element.prev
-    if before is not None and before.tag == "#text" and len(before.text.strip()) > 12:
+    before, parent = element.prev, element.parent
+    has_words_before = before is not None and bool(before.text.strip())
+    if parent is not None and (parent.matches("td, dd") or (has_words_before and parent.matches("p, li"))):
         _replace_by_text(tree, element, element.text)
-    elif element.parent is not None and element.parent.matches("p, td") and element.next is not None:
-        _replace_by_text(tree, element, element.text)
+
+
+def _label(tree: Node, label: Node) -> None:
+    """Both extractors drop labels, in which recipes have their ingredients."""
+    if len(label.text.split()) > 1 and label.closest("form") is None:
+        renamed(tree, label, "span")
 
 
 def _code(tree: Node, code: Node) -> None:
     """A <code> with lines of its own is a block, though it is in no <pre>."""
     code.delattr("class")  # Such as "email", which an extractor takes for a button.
-    if code.first_element_child is not None and code.query_selector("br, pre, div") is not None:
+    has_breaks = code.first_element_child is not None and code.query_selector("br, pre, div") is not None
+    if has_breaks or ("\n" in code.text.strip() and _is_alone(code)):
         _code_block(tree, code)
-    elif "\n" in code.text.strip() and all(node is None or not node.text.strip() for node in (code.prev, code.next)):
-        _code_block(tree, code)
+
+
+def _is_alone(element: Node) -> bool:
+    return all(node is None or not node.text.strip() for node in (element.prev, element.next))
 
 
 def _code_block(tree: Node, block: Node) -> None:
@@ -257,13 +274,28 @@ def _code_block(tree: Node, block: Node) -> None:
 def _table(tree: Node, table: Node) -> None:
     if table.query_selector(_LINE_NUMBERS) is not None and table.query_selector("pre, .blob-code, .code") is not None:
         _code_block(tree, table)
-        return
-    rows = [_children(row) for row in select(table, "tr")] if _may_hold_data(table) else []
-    has_header = table.query_selector("th") is not None
-    if max(map(len, rows), default=0) < 2 or (not has_header and (len(rows) < 2 or link_share(table) > 0.6)):
-        return _unfold(tree, table)
-    if not has_header and any(len(cell.text) > 600 for row in rows for cell in row):
-        return _unfold(tree, table)
+    elif rows := _data_rows(table):
+        _data_table(tree, table, rows)
+    else:
+        _layout_table(tree, table)
+
+
+def _data_rows(table: Node) -> list[list[Node]]:
+    """Give the cells of a table of data, and none for a table that lays out the page or a menu."""
+    if table.matches("[role=presentation], [role=none], .navbox-inner, #wp-calendar"):
+        return []
+    if table.query_selector("table, [data-layout], pre, h1, h2, h3, form, blockquote") is not None:
+        return []
+    rows = [_children(row) for row in select(table, "tr")]
+    if max(map(len, rows), default=0) < 2:
+        return []
+    if table.query_selector("th") is not None:
+        return rows
+    has_long_cell = any(len(cell.text) > _LONGEST_CELL for row in rows for cell in row)
+    return [] if len(rows) < 2 or has_long_cell or link_share(table) > 0.6 else rows
+
+
+def _data_table(tree: Node, table: Node, rows: list[list[Node]]) -> None:
     for element in select(table, f"button, span:is({_HIDDEN})"):
         remove(element)
     for element in select(table, "br, p, div, li, dt, dd"):
@@ -272,16 +304,9 @@ def _table(tree: Node, table: Node) -> None:
     caption = table.query_selector("caption")
     lines = [] if caption is None else [" ".join(caption.text.split())]
     _replace_by_lines(tree, table, "p", [line for line in (*lines, *_row_lines(rows)) if line])
-    return None
 
 
-def _may_hold_data(table: Node) -> bool:
-    if table.matches("[role=presentation], [role=none], .navbox-inner, #wp-calendar"):
-        return False
-    return table.query_selector("table, [data-layout], pre, h1, h2, h3, form, blockquote") is None
-
-
-def _unfold(tree: Node, table: Node) -> None:
+def _layout_table(tree: Node, table: Node) -> None:
     """Make blocks of a table that only lays out the page."""
     parts = [table]
     for part in parts:

@@ -70,6 +70,7 @@ def test_an_article_is_its_paragraphs_on_a_line_each(method):
             "a | b | | c\n| d | e | f",
         ),
         ("<ul><li>Two cups of flour</li><li>One egg</li></ul>", "Two cups of flour\nOne egg"),
+        ('<ul class="ingredients"><li><label><input type=checkbox>One egg</label></ul>', "One egg"),
         ("<p>- Is it ready? she asked.</p>", "- Is it ready? she asked."),
     ],
 )
@@ -199,8 +200,11 @@ def test_the_version_names_the_library():
     assert "trafilatura" in extractor_version("precise")
 
 
+TAGS = "div p b a pre code table tr td th ul li sup sub math mi svg script select figure main time br h1"
+
+
 def test_any_markup_gives_the_same_clean_text_in_any_order_and_thread(method):
-    tags = "div p b a pre code table tr td th ul li sup sub math mi svg script select figure main time br h1".split()
+    tags = TAGS.split()
     pieces = [*(f"<{tag}>" for tag in tags), *(f"</{tag}>" for tag in tags), *PROSE, "\0", "\udc00", "<!--", "水", "\n"]
     generator = random.Random(29)
     pages = ["".join(generator.choices(pieces, k=40)) for _ in range(100)]
