@@ -44,6 +44,8 @@ _POSTS = (
 _THREAD_TITLES = (".topic-title, .threadtitle, .titleline, a.title, #question-header h1, #topic-title h1", "h1")
 _THREADS = "[itemtype*=Forum], [itemtype*=QAPage], .thread, .forum, #thread, #topic, #forum"
 _COMMENTS = ("#comments", ".comments-area", ".comment-list", ".commentlist")
+# A gallery repeats its captions, for which the rules on repetition would drop the article.
+_CAPTIONS = (".caption", ".wp-caption-text")
 _HIDDEN = ("[hidden]", '[style*="display:none"]', '[style*="display: none"]')
 _NAVIGATION = (
     "nav, aside, body > header, footer, #header, #footer, .footer, .menu, .nav, #nav, #menu, .sidebar, #sidebar, "
@@ -154,7 +156,7 @@ def _plain_text(tree: Node, **options: Any) -> str:
 def _by_resiliparse(tree: Node, kind: _Kind) -> str:
     if kind is _Kind.DISCUSSION:
         return _plain_text(tree, main_content=True, post_meta=False)
-    return _plain_text(tree, main_content=True, post_meta=False, comments=False, skip_elements=_COMMENTS)
+    return _plain_text(tree, main_content=True, post_meta=False, comments=False, skip_elements=_COMMENTS + _CAPTIONS)
 
 
 def _by_trafilatura(html: str) -> str:

@@ -75,7 +75,7 @@ def _with_white_space(text: str) -> str:
 
 
 def _plain(line: str) -> str:
-    return " ".join(_CONTROLS.sub("", line).split())
+    return " ".join(_CONTROLS.sub("", line).strip("\u200b").split())
 
 
 def select(root: Node, selector: str) -> list[Node]:
