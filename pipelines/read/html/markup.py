@@ -107,6 +107,8 @@ _BLOCKS = _HEADINGS | _names(
     "header hgroup li listing main menu nav ol p pre search section summary ul"
 )
 _TABLE_PARTS = _names("caption colgroup tbody td tfoot th thead tr")
+_BETWEEN_CELLS = _names("colgroup table tbody tfoot thead tr")
+_MAYBE_IGNORED = _ROOTS | _TABLE_PARTS | _names("col form frame frameset")
 _MARKERS = _names("applet caption marquee object td template th")
 _SCOPES = _MARKERS | _names(
     f"table select xmp plaintext foreignobject desc mi mo mn ms mtext annotation-xml {_RAW_TEXT}"
@@ -171,6 +173,8 @@ def _follow_tags(markup: bytes) -> None:
     for count, tag in enumerate(_TAG.finditer(markup)):
         slash, name, rest = tag.groups()
         elements.read(tag.end() - position)
+        if text := markup[position + 1 : tag.start()]:
+            elements.add_text(text)
         position = tag.end()
         if name:
             name = name.lower()
@@ -242,13 +246,25 @@ class _OpenElements:
         self._outer_formatting = 0
         self._reread = 0
         self._options = 0
+        self._text = 0
+        self._text_before_table = 0
 
     def read(self, size: int) -> None:
         depth = len(self._stack) + self._outer_formatting + self._formatting.depth
         self.work += self._reread * (size + _NODE_WORK) + depth * (4 + size // 4)
 
+    def add_text(self, text: bytes) -> None:
+        """The parser copies a text to add to it: after a tag that it ignores, and from between a table's cells."""
+        if self._stack[-1] in _BETWEEN_CELLS and not text.isspace():
+            self._text_before_table += len(text)
+            self.work += 2 * self._text_before_table
+        self.work += 2 * self._text
+        self._text += len(text)
+
     def start(self, name: bytes, attributes: bytes) -> None:
         stack, places = self._stack, self._places
+        if name not in _MAYBE_IGNORED or (name in _TABLE_PARTS and places[b"table"][-1] > 0):
+            self._text = 0
         while name in _NEVER_FOREIGN and self._is_foreign():
             self._close(max(places[b"svg"][-1], places[b"math"][-1]))
         if name in _FORMATTING:

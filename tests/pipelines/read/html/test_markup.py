@@ -22,6 +22,8 @@ STALLING = {
     "depth times text": ("<div>" * 1000 + "word " * 200_000, "too complex"),
     "copies": ("<p>" + "".join(f"<b id={number}>" for number in range(800)) + "<p>x" * 1000, "too complex"),
     "copied attributes": (f'<p><a href="{"x" * 100_000}">' + "<p>x" * 1000, "too complex"),
+    "text between ignored tags": ("some more words </x a=b>" * 10_000, "too complex"),
+    "text between cells": ("<table>" + "some more words <tr><td>a</td>" * 10_000, "too complex"),
     "options": ("<select>" + "<option>x" * 30_000, "too complex"),
     "attributes": (f"<p {attributes(30_000)}>", "attributes"),
     "names": ("".join(f"<br a{number}>" for number in range(11_000)), "names"),
