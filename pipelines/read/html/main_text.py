@@ -9,7 +9,7 @@ from enum import Enum, auto
 from importlib.metadata import version
 from typing import Any, Literal
 
-from pipelines.read.html.markup import article_part, check_cost, main_part, without_unread
+from pipelines.read.html.markup import article_part, check_cost, from_headline, main_part, without_unread
 from pipelines.read.html.structure import NOTHING, Node, keep_structure, link_share, remove, renamed, select, tidied
 from pipelines.read.records import BadRecord
 
@@ -18,14 +18,16 @@ Method = Literal["fast", "precise"]
 _RULES = 1  # Raise it with any change in this package that changes a page's text.
 _SHORTEST_PART = 100
 _SHORTEST_ARTICLE = 400
-_MAX_NESTED_LINKS = 1000
+_MAX_NESTED_LINKS = 10_000
 # Past these trafilatura takes seconds, and lxml drops what is deeper than 255. Such a page gets the fast text.
-_PRECISE_MAX_TAGS = 20_000
-_PRECISE_MAX_LENGTH = 1_000_000
+_PRECISE_MAX_TAGS = 15_000
+_PRECISE_MAX_LENGTH = 600_000
 _PRECISE_MAX_DEPTH = 64
 
 # resiliparse drops most texts of three bytes as icons: a dash between two links, or one Chinese character in bold.
-_THREE_BYTES = re.compile(rb">\s*+(?:[^\xee<][^<][\x80-\xbf]|&(?!nbsp|para)#?\w{2,8};)(?=\s*+<)")
+_THREE_BYTES = re.compile(
+    rb">\s*+(?:[^\xee<][^<][\x80-\xbf](?<!\xef[\x80-\xa3].)|&(?!nbsp|para|#x[eEfF]...;)#?\w{2,8};)(?=\s*+<)"
+)
 
 # phpBB, vBulletin, XenForo, MyBB, SMF, Discourse, Stack Exchange, Reddit, Hacker News, bbPress and Invision.
 _FORUM_SOFTWARE = (
@@ -42,6 +44,8 @@ _POSTS = (
 _THREAD_TITLES = (".topic-title, .threadtitle, .titleline, a.title, #question-header h1, #topic-title h1", "h1")
 _THREADS = "[itemtype*=Forum], [itemtype*=QAPage], .thread, .forum, #thread, #topic, #forum"
 _COMMENTS = ("#comments", ".comments-area", ".comment-list", ".commentlist")
+# A gallery repeats its captions, for which the rules on repetition would drop the article.
+_CAPTIONS = (".caption", ".wp-caption-text")
 _HIDDEN = ("[hidden]", '[style*="display:none"]', '[style*="display: none"]')
 _NAVIGATION = (
     "nav, aside, body > header, footer, #header, #footer, .footer, .menu, .nav, #nav, #menu, .sidebar, #sidebar, "
@@ -59,18 +63,13 @@ class _Kind(Enum):
 
 # trafilatura takes one container, which may be only the first post or product. With less than this share of the fast
 # text it has missed the content.
-_PRECISE_LEAST_SHARE = {_Kind.ARTICLE: 0.4, _Kind.OTHER: 0.7, _Kind.DISCUSSION: 0.9}
+_PRECISE_LEAST_SHARE = {_Kind.ARTICLE: 0.4, _Kind.OTHER: 0.7}
 
 
 def main_text(html: str, method: Method) -> str:
     """Give a page's main text, or "" if it has none. Raise `BadRecord` for a page that would stall the extractor."""
     page = _encoded(without_unread(html))
-    part = main_part(page)
-    kind = _Kind.OTHER
-    if "DiscussionForumPosting" in html or "answerCount" in html:
-        kind = _Kind.DISCUSSION
-    elif b'content="article"' in page and (article := article_part(part or page)) and b"bbp-" not in article:
-        kind, part = _Kind.ARTICLE, article
+    kind, part = _kind_and_part(page, method)
     # resiliparse takes any list that is less than four elements deep for a menu.
     if part and len(text := _extract(b"<main><main><main>" + part, kind, method)) >= _SHORTEST_PART:
         return text
@@ -81,6 +80,18 @@ def extractor_version(method: Method) -> str:
     """Name all that decides the text, for a task's receipt."""
     libraries = ("resiliparse",) if method == "fast" else ("trafilatura", "lxml", "resiliparse")
     return ", ".join([*(f"{library} {version(library)}" for library in libraries), f"rules {_RULES}"])
+
+
+def _kind_and_part(page: bytes, method: Method) -> tuple[_Kind, bytes]:
+    if b"DiscussionForumPosting" in page or b"answerCount" in page:
+        return _Kind.DISCUSSION, main_part(page)
+    main = main_part(page)
+    if b'content="article"' not in page:
+        return _Kind.OTHER, main
+    if (article := article_part(main or page)) and b"bbp-" not in article:  # bbPress puts its threads in an article.
+        return _Kind.ARTICLE, article
+    # trafilatura needs the elements around the headline.
+    return _Kind.OTHER, (from_headline(main or page) if method == "fast" else b"") or main
 
 
 def _encoded(html: str) -> bytes:
@@ -97,17 +108,23 @@ def _extract(markup: bytes, kind: _Kind, method: Method) -> str:
     check_cost(markup)
     try:
         tree = HTMLTree.parse(markup.decode())
-        return "" if tree.body is None else tidied(_tree_text(tree, kind, method))
+        return "" if tree.body is None or tree.body.tag != "body" else tidied(_tree_text(tree, kind, method))
     except (BadRecord, ImportError, MemoryError):  # The last two say nothing about the page.
         raise
-    except Exception as error:
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust's is no Exception.
+            raise
         raise BadRecord(f"its markup made the extractor fail ({type(error).__name__})") from error
 
 
 def _tree_text(tree: Node, kind: _Kind, method: Method) -> str:
     body = tree.body
-    if len(body.query_selector_all("a a")) > _MAX_NESTED_LINKS:
+    # A link's text is read again for each link around it. Only a table or the like between them lets links nest.
+    nested = body.query_selector_all("a a")
+    if len(nested) > _MAX_NESTED_LINKS:
         raise BadRecord(f"its markup has more than {_MAX_NESTED_LINKS:,} links inside links")
+    for link in nested.values():
+        renamed(tree, link, "span")
     keep_structure(tree)
     if kind is not _Kind.ARTICLE and body.query_selector(_FORUM_SOFTWARE) is not None and _keep_only_posts(tree):
         return _plain_text(tree, noscript=True, skip_elements=[".signature", *_HIDDEN])
@@ -121,12 +138,12 @@ def _tree_text(tree: Node, kind: _Kind, method: Method) -> str:
     if has_comments and len(text) < _SHORTEST_ARTICLE:  # There is no article apart from the comments.
         kind = _Kind.DISCUSSION
         text = _by_resiliparse(tree, kind)
-    if method == "precise":
-        precise = _without_bullets(_by_trafilatura(body.html, kind), text)
+    if method == "precise" and kind is not _Kind.DISCUSSION:  # trafilatura drops posts, or changes their order.
+        precise = _without_bullets(_by_trafilatura(body.html), text)
         if len(precise) >= len(text) * _PRECISE_LEAST_SHARE[kind]:
             text = precise
-    if len(text) < _SHORTEST_ARTICLE:
-        return max(text, _all_but_navigation(tree), key=lambda found: len(found) * (1.5 if found is text else 1))
+    if len(text) < _SHORTEST_ARTICLE and len(more := _all_but_navigation(tree)) > 1.5 * len(text):
+        return more
     return text
 
 
@@ -139,12 +156,12 @@ def _plain_text(tree: Node, **options: Any) -> str:
 def _by_resiliparse(tree: Node, kind: _Kind) -> str:
     if kind is _Kind.DISCUSSION:
         return _plain_text(tree, main_content=True, post_meta=False)
-    return _plain_text(tree, main_content=True, post_meta=False, comments=False, skip_elements=_COMMENTS)
+    return _plain_text(tree, main_content=True, post_meta=False, comments=False, skip_elements=_COMMENTS + _CAPTIONS)
 
 
-def _by_trafilatura(html: str, kind: _Kind) -> str:
-    from lxml import etree
-    from lxml.html import HTMLParser, document_fromstring
+def _by_trafilatura(html: str) -> str:
+    from lxml import etree  # type: ignore[import-untyped, unused-ignore]
+    from lxml.html import HTMLParser, document_fromstring  # type: ignore[import-untyped, unused-ignore]
     from trafilatura import extract
 
     if len(html) > _PRECISE_MAX_LENGTH or html.count("<") > _PRECISE_MAX_TAGS:
@@ -156,10 +173,9 @@ def _by_trafilatura(html: str, kind: _Kind) -> str:
     for element in root.iter("span", "i", "b", "em", "strong"):
         if element.text is None and not len(element):  # trafilatura would drop the rest of its sentence with it.
             element.tag = "empty"
-    etree.strip_tags(root, "empty")
+    etree.strip_tags(root, "empty", "code")  # What is left of code is inline, and would get a line of its own.
     # fast=True leaves out two further extractors, which take 40% of the time and add 0.002 to F1.
-    is_discussion = kind is _Kind.DISCUSSION
-    return extract(root, fast=True, favor_precision=not is_discussion, include_comments=is_discussion) or ""
+    return extract(root, fast=True, favor_precision=True, include_comments=False) or ""
 
 
 def _without_bullets(text: str, fast_text: str) -> str:
@@ -191,14 +207,21 @@ def _keep_only_posts(tree: Node) -> bool:
 
 def _keep_lists(tree: Node) -> None:
     """resiliparse drops a <ul> that is near the top or a fifth links, but no <ol>."""
-    for element in select(tree.body, "ul:not([class]), ul.simple"):
+    for element in select(tree.body, "ul:not([class*=menu], [class*=nav], [class*=share], [class*=social], ul ul *)"):
         links = len(element.query_selector_all("a"))
         if links:
-            is_at_risk = len(element.text.split()) > 3 * links and link_share(element) < 0.5
+            is_at_risk = (
+                len(element.text.split()) > 3 * links and _starts_with_prose(element) and link_share(element) < 0.5
+            )
         else:
             is_at_risk = not element.matches("body > * > * > * ul")
         if is_at_risk:
             renamed(tree, element, "ol")
+
+
+def _starts_with_prose(element: Node) -> bool:
+    """Most lists are menus, and one item tells so at less cost than all links."""
+    return bool(element.first_element_child is None or link_share(element.first_element_child) < 0.9)
 
 
 def _mend_manuals(body: Node) -> None:
@@ -213,9 +236,10 @@ def _mend_manuals(body: Node) -> None:
 def _all_but_navigation(tree: Node) -> str:
     for element in select(tree.body, _NAVIGATION):
         remove(element)
-    for element in reversed(select(tree.body, "ul, ol, div:not(:has(div))")):
+    for element in reversed(select(tree.body, ":is(ul, ol):not(ul *, ol *), div:not(:has(div))")):
         if link_share(element) > 0.7:
             remove(element)
-    for element in select(tree.body, "figure"):
-        renamed(tree, element, "div")
+    for element in select(tree.body, "figure, noscript"):
+        if element.tag == "figure" or len(element.text) >= _SHORTEST_ARTICLE:  # A short one asks for JavaScript.
+            renamed(tree, element, "div")
     return "" if link_share(tree.body) > 0.7 else _plain_text(tree, skip_elements=_HIDDEN)

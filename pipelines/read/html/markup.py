@@ -22,37 +22,37 @@ MAX_NAMES = 10_000  # Of tags and attributes: the parser keeps them in hash tabl
 MAX_WORK = 800_000_000
 _NODE_WORK = 40
 _COPY_WORK = 1500
-_EDIT_WORK = 6000
 _COPIED_BYTE_WORK = 20
 _MAX_UNCHECKED_WORDS = 25_000  # As the attributes of one tag they take 1.5 s.
 
 _RAW_TEXT = "script style title textarea iframe noembed noframes"
 _TAG_REST = r"""[^>=]*+(?:=\s*+(?:"[^"]*+"?|'[^']*+'?|[^\s>]*+)[^>=]*+)*+"""
 # Each branch either runs to the page's end and matches, or gives up at the next tag of its name, so the time is linear.
+# To ignore the case of start tags would cost a third more. What is not cut here is left out later.
 _UNREAD = re.compile(
     rf"""
-    <(?=[!abfilmnst][-acefimnostuv])
+    <(?=!-|s(?:cr|ty|vg|el)|n(?:av|oe|of)|t(?:it|ex)|ifr|asi|but|f(?:ig|oo)|SCR|STY)  # Most tags fail here, early.
     (?<![="'(]<) (?<!\w[ ]<)  # Those may be inside an attribute's value.
     (?: !(?=--) [^>]*+ (?:(?<!--)(?<!--!)>[^>]*+)*+ >?
-      | (?:script|title|textarea|iframe) \b [^<>]*+ (?<=/)> (?=\s*+<(?!/(?:script|title|textarea|iframe)|!--))  # XHTML
-      | ({_RAW_TEXT.replace(" ", "|")}) (?=[\s>]) (?![^<>]{{0,40}}?math/)
-        (?: [^<]*+ <!-- (?:[^<-]++|-(?!->)|<(?!/?\1))*+ <script .*? (?:-->|\Z) )?  # It writes a script, with an end tag.
-        [^<]*+ (?:<(?!/\1[\s/>])[^<]*+)*+ (?:</\1[^>]*+>?)?
-      | (svg|select|nav|aside|button|figure) (?=[\s>])
-        [^<]*+ (?:<(?!/?\2[\s/>]|!--|script|pre|code|table|math|blockquote|main|h1)[^<]*+)*+ </\2\s*+>
-      | (?:img|link|source|input) (?:\s++[\w-]++=(?!"(?:la)?tex\b)"[^"<]*+")++ \s*+/?>
+      | (?:script|title|textarea|iframe) \b [^<>]*+ (?<=/)>  # Empty in XHTML, but to the parser never closed.
+        (?=\s*+<(?!/(?:script|title|textarea|iframe)|!--))
+      | ({_RAW_TEXT.replace(" ", "|")}|SCRIPT|STYLE) (?=[\s>]) (?![^<>]{{0,40}}?(?:math/|ld\+json)) [^<]*+
+        (?: <!-- (?:[^<-]++|-(?!->)|<(?!/?(?i:\1)))*+ <(?i:script) .*? (?:-->|\Z) )?  # It writes another script.
+        [^<]*+ (?:<(?!/(?i:\1)[\s/>])[^<]*+)*+ (?:</[^>]*+>?)?
+      | (svg|select|nav|aside|button|figure|footer) (?=[\s>]) [^<]*+
+        (?:<(?!/?\2[\s/>]|!--|script|pre|code|table|math|blockquote|main|h1)[^<]*+)*+ </\2\s*+>
     )""",
-    re.IGNORECASE | re.ASCII | re.DOTALL | re.VERBOSE,
+    re.ASCII | re.DOTALL | re.VERBOSE,
 )
 
 
 def without_unread(html: str) -> str:
-    """Cut scripts, styles, comments, drawings and menus, which are 60% of a page. In doubt the parser decides."""
+    """Cut scripts, styles, comments, drawings and menus, which are most of a page. Formulas and JSON-LD stay."""
     return _UNREAD.sub("", html)
 
 
 _START_TAG = re.compile(rb"<(main|article|div|section)(?:\s[^<>]*+)?>")
-_MAX_INNER_TAGS = 2000
+_MAX_INNER_TAGS = 2000  # Of the element's own name. With more, the whole page is read.
 
 
 def main_part(markup: bytes) -> bytes:
@@ -62,11 +62,17 @@ def main_part(markup: bytes) -> bytes:
 
 def article_part(markup: bytes) -> bytes:
     """Give what the page marks as its one article's text, or b""."""
-    for mark in b'"articleBody"', b"entry-content", b"article-body", b"post-content":
+    for mark in b'="articleBody"', b"entry-content", b"article-body", b"post-content":
         if part := _only_element(markup, mark):
             return part
     part = _only_element(markup, b"<article")
     return part if b"<h1" in part else b""
+
+
+def from_headline(markup: bytes) -> bytes:
+    """Give an article's page from its first headline on, or b"" if paragraphs come before that."""
+    start = markup.find(b"<h1")
+    return markup[start:] if start >= 0 and 5 * markup.count(b"</p>", 0, start) < markup.count(b"</p>", start) else b""
 
 
 def _only_element(markup: bytes, mark: bytes) -> bytes:
@@ -101,16 +107,24 @@ _BLOCKS = _HEADINGS | _names(
     "header hgroup li listing main menu nav ol p pre search section summary ul"
 )
 _TABLE_PARTS = _names("caption colgroup tbody td tfoot th thead tr")
+_BETWEEN_CELLS = _names("colgroup table tbody tfoot thead tr")
+_MAYBE_IGNORED = _ROOTS | _TABLE_PARTS | _names("col form frame frameset")
 _MARKERS = _names("applet caption marquee object td template th")
 _SCOPES = _MARKERS | _names(
     f"table select xmp plaintext foreignobject desc mi mo mn ms mtext annotation-xml {_RAW_TEXT}"
 )
 _SPECIAL = _BLOCKS | _TABLE_PARTS | _SCOPES | _names("button noscript frameset")
+_NEVER_FOREIGN = (_FORMATTING - {b"a"}) | _names("body br embed head hr img meta ruby span sub sup var")
 _ITEM_SCOPES = _SPECIAL - _names("address div p")
 # All that these hold is read again for each of them, by the extractor or by `structure`.
-_REREAD = _names("article div footer ul ol table pre sub sup math figure time")
+_REREAD = _names("article div footer ul ol table pre sub sup math figure time label")
 
-_EDITED = _names("code math mi mn mo mrow pre sub sup table td th time tr ul")
+# What `structure` spends on an element, in Python.
+_EDIT_WORK = {
+    **dict.fromkeys(_names("br img mi mn mo mrow td th tr"), 2000),
+    **dict.fromkeys(_names("code label script sub sup time"), 6000),
+    **dict.fromkeys(_names("math pre table ul"), 10_000),
+}
 
 _TAG = re.compile(rf"<(?:(/?)([a-zA-Z][^\s/>]*+)({_TAG_REST})|[!?/][^>]*+)".encode())
 _ATTRIBUTE = re.compile(rb"""([^\s/][^\s/=]*+)(?:\s*+=\s*+(?:"[^"]*+"?|'[^']*+'?|\S*+))?""")
@@ -135,16 +149,21 @@ def _is_too_small_to_stall(markup: bytes) -> bool:
     tags = int(np.count_nonzero(codes == ord("<")))
     if tags > MAX_DEPTH or tags * len(markup) > MAX_WORK:
         return False
+    if _worst_work(len(markup), tags, tags // 2, len(markup)) <= MAX_WORK and len(markup) <= 2 * _MAX_UNCHECKED_WORDS:
+        return True
     separators = (codes <= ord('"')) | (codes == ord("'")) | (codes == ord("/"))
     if np.count_nonzero(separators[:-1] > separators[1:]) > _MAX_UNCHECKED_WORDS:
         return False
     left_open = _LEFT_OPEN.findall(markup)
     longest_link = max((len(rest) for name, rest in left_open if name in b"aA"), default=0)  # A link ends the last.
     others = [len(rest) for name, rest in left_open if name not in b"aA"]
-    copies = 1 + len(others)
-    copying = copies * _COPY_WORK + (longest_link + sum(others)) * _COPIED_BYTE_WORK
-    # The worst is half of the tags nested, around the other half.
-    return tags * (len(markup) + copying + tags * (1 + copies) * _NODE_WORK // 4) <= MAX_WORK
+    return _worst_work(len(markup), tags, 1 + len(others), longest_link + sum(others)) <= MAX_WORK
+
+
+def _worst_work(size: int, tags: int, copies: int, copied_bytes: int) -> int:
+    """The worst is half of the tags nested around the other half, each of which copies the formatting elements."""
+    copying = copies * _COPY_WORK + copied_bytes * _COPIED_BYTE_WORK
+    return tags * (size + copying + tags * (1 + copies) * _NODE_WORK // 4)
 
 
 def _follow_tags(markup: bytes) -> None:
@@ -154,6 +173,8 @@ def _follow_tags(markup: bytes) -> None:
     for count, tag in enumerate(_TAG.finditer(markup)):
         slash, name, rest = tag.groups()
         elements.read(tag.end() - position)
+        if text := markup[position + 1 : tag.start()]:
+            elements.add_text(text)
         position = tag.end()
         if name:
             name = name.lower()
@@ -170,7 +191,7 @@ def _follow_tags(markup: bytes) -> None:
                 elements.end(name)
             else:
                 elements.start(name, rest)
-                elements.work += _EDIT_WORK if name in _EDITED else 0
+                elements.work += _EDIT_WORK.get(name, 0)
             elements.work += len(names) // 2
         if count >= MAX_TAGS:
             raise BadRecord(f"its markup has more than {MAX_TAGS:,} tags")
@@ -225,18 +246,32 @@ class _OpenElements:
         self._outer_formatting = 0
         self._reread = 0
         self._options = 0
+        self._text = 0
+        self._text_before_table = 0
 
     def read(self, size: int) -> None:
         depth = len(self._stack) + self._outer_formatting + self._formatting.depth
-        self.work += self._reread * (size + _NODE_WORK) + 4 * depth
+        self.work += self._reread * (size + _NODE_WORK) + depth * (4 + size // 4)
+
+    def add_text(self, text: bytes) -> None:
+        """The parser copies a text to add to it: after a tag that it ignores, and from between a table's cells."""
+        if self._stack[-1] in _BETWEEN_CELLS and not text.isspace():
+            self._text_before_table += len(text)
+            self.work += 2 * self._text_before_table
+        self.work += 2 * self._text
+        self._text += len(text)
 
     def start(self, name: bytes, attributes: bytes) -> None:
         stack, places = self._stack, self._places
+        if name not in _MAYBE_IGNORED or (name in _TABLE_PARTS and places[b"table"][-1] > 0):
+            self._text = 0
+        while name in _NEVER_FOREIGN and self._is_foreign():
+            self._close(max(places[b"svg"][-1], places[b"math"][-1]))
         if name in _FORMATTING:
             self._formatting.start(name, attributes)
             self.work += self._formatting.copying // 100  # It is compared with each of the others.
             return
-        if name in _VOID or name in _ROOTS:
+        if (name in _VOID or name in _ROOTS) and not self._is_foreign():
             return
         if name in _BLOCKS:
             if name in (b"li", b"dd", b"dt"):
@@ -245,7 +280,7 @@ class _OpenElements:
                     self._close(self._item_scopes[-1])
             if places[b"p"][-1] > max(self._scopes[-1], places[b"button"][-1]):
                 self._close(places[b"p"][-1])
-            if name in _HEADINGS and stack[-1] in _HEADINGS:
+            if name in _HEADINGS and stack[-1] in _HEADINGS and not self._formatting.depth:
                 self._close(len(stack) - 1)
         elif name in _TABLE_PARTS:
             table = places[b"table"][-1]
@@ -256,7 +291,7 @@ class _OpenElements:
         elif name in (b"option", b"optgroup"):
             self._options += places[b"select"][-1] > 0
             self.work += 3 * self._options  # The parser looks for the selected one anew.
-            if stack[-1] == b"option":
+            if stack[-1] == b"option" and not self._formatting.depth:
                 self._close(len(stack) - 1)
         elif attributes.endswith(b"/") and self._is_foreign():
             return
