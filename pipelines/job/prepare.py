@@ -35,7 +35,7 @@ from pipelines.job.packing.plan import cut_chats, plan_tasks
 from pipelines.job.packing.replacing import as_known, known_sources
 from pipelines.job.process import MapProcesses
 from pipelines.job.stage import PlannedJob, Stages
-from pipelines.read.html.main_text import extractor_version
+from pipelines.read.extraction.main_text import extractor_version
 from pipelines.read.pages import has_pages
 from pipelines.read.pieces import cut_records
 from pipelines.read.token_files import TokenSources

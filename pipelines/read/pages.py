@@ -41,7 +41,7 @@ def page_of(
     body: bytes, reading: ReadingOptions, content_type: str, fields: Mapping[str, Any], columns: tuple[str, ...]
 ) -> Page:
     _require_extractors()
-    from pipelines.read.html.charset import decode_page
+    from pipelines.read.extraction.charset import decode_page
 
     html = decode_page(body, content_type, reading.encoding)
 
@@ -54,7 +54,7 @@ def page_of(
 
 
 def _main_text(html: str, reading: ReadingOptions) -> str | Dropped:
-    from pipelines.read.html.main_text import main_text
+    from pipelines.read.extraction.main_text import main_text
 
     return main_text(html, reading.extract) or NO_TEXT
 

@@ -3,7 +3,7 @@
 import pytest
 
 import tokenmill
-from pipelines.read.html import main_text
+from pipelines.read.extraction import main_text
 from tests.support import commands
 from tests.support.crawls import crawl_of, fetched, gzipped, html, made_up_texts, prose, response, words_of
 from tests.support.curation import curate, reasons_of, texts_of

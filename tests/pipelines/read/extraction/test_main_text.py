@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pipelines.read.html.main_text import extractor_version, main_text
+from pipelines.read.extraction.main_text import extractor_version, main_text
 from pipelines.read.records import BadRecord
 
 PROSE = [

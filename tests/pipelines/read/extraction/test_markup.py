@@ -1,7 +1,7 @@
 import pytest
 
-from pipelines.read.html import markup
-from pipelines.read.html.main_text import main_text
+from pipelines.read.extraction import markup
+from pipelines.read.extraction.main_text import main_text
 from pipelines.read.records import BadRecord
 
 

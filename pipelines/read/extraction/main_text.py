@@ -9,8 +9,17 @@ from enum import Enum, auto
 from importlib.metadata import version
 from typing import Any, Literal
 
-from pipelines.read.html.markup import article_part, check_cost, from_headline, main_part, without_unread
-from pipelines.read.html.structure import NOTHING, Node, keep_structure, link_share, remove, renamed, select, tidied
+from pipelines.read.extraction.markup import article_part, check_cost, from_headline, main_part, without_unread
+from pipelines.read.extraction.structure import (
+    NOTHING,
+    Node,
+    keep_structure,
+    link_share,
+    remove,
+    renamed,
+    select,
+    tidied,
+)
 from pipelines.read.records import BadRecord
 
 Method = Literal["fast", "precise"]

@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from pipelines.read.html.charset import decode_page
+from pipelines.read.extraction.charset import decode_page
 
 # Python's codec, a text that tells it from its neighbours, and the labels that pages use.
 CASES = [
