@@ -18,6 +18,9 @@ from datatrove.utils.lid import FT176LID
 
 
 class Resiliparse(BaseExtractor):
+    def __init__(self):
+        super().__init__(timeout=30)
+
     def extract(self, text):
         from resiliparse.extract.html2text import extract_plain_text
 
@@ -34,7 +37,7 @@ if __name__ == "__main__":
     tokenizer, folder, out, extractor = sys.argv[1:]
     use_packaged_model()
     # The input has each page several times, and trafilatura's own deduplication would empty the later ones.
-    extract = Trafilatura(deduplicate=False, timeout=30) if extractor == "trafilatura" else Resiliparse(timeout=30)
+    extract = Trafilatura(deduplicate=False, timeout=30) if extractor == "trafilatura" else Resiliparse()
     filters = [LanguageFilter(["en"]), GopherRepetitionFilter(), GopherQualityFilter(), PIIFormatter()]
     tokenize = DocumentTokenizer(
         f"{out}/tokens", tokenizer_name_or_path=tokenizer, eos_token="<|endoftext|>", shuffle_documents=False

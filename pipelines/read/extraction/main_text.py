@@ -9,7 +9,8 @@ from enum import Enum, auto
 from importlib.metadata import version
 from typing import Any, Literal
 
-from pipelines.read.extraction.markup import article_part, check_cost, from_headline, main_part, without_unread
+from pipelines.read.extraction.cost import check_cost
+from pipelines.read.extraction.markup import article_part, from_headline, main_part, without_unread
 from pipelines.read.extraction.structure import (
     NOTHING,
     Node,
@@ -169,8 +170,8 @@ def _by_resiliparse(tree: Node, kind: _Kind) -> str:
 
 
 def _by_trafilatura(html: str) -> str:
-    from lxml import etree  # type: ignore[import-untyped, unused-ignore]
-    from lxml.html import HTMLParser, document_fromstring  # type: ignore[import-untyped, unused-ignore]
+    from lxml import etree
+    from lxml.html import HTMLParser, document_fromstring
     from trafilatura import extract
 
     if len(html) > _PRECISE_MAX_LENGTH or html.count("<") > _PRECISE_MAX_TAGS:

@@ -1,6 +1,6 @@
 import pytest
 
-from pipelines.read.extraction import markup
+from pipelines.read.extraction import cost
 from pipelines.read.extraction.main_text import main_text
 from pipelines.read.records import BadRecord
 
@@ -40,7 +40,7 @@ def test_a_page_that_would_stall_is_a_bad_record(name):
 
 @pytest.mark.parametrize(("limit", "reason"), [("MAX_TAGS", "tags"), ("MAX_BYTES", "longer")])
 def test_size_has_a_limit(monkeypatch, limit, reason):
-    monkeypatch.setattr(markup, limit, 5000)
+    monkeypatch.setattr(cost, limit, 5000)
     with pytest.raises(BadRecord, match=reason):
         main_text("<p>word" * 6000, "precise")
 
@@ -58,7 +58,7 @@ def test_size_has_a_limit(monkeypatch, limit, reason):
     ],
 )
 def test_unclosed_tags_are_ordinary(start, repeated):
-    markup.check_cost((start + repeated * 5000).encode())
+    cost.check_cost((start + repeated * 5000).encode())
 
 
 def test_a_span_is_limited():
