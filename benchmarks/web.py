@@ -1,9 +1,11 @@
 """From a crawl to tokens: speed beside datatrove, growth, and how right the extractors, language and filters are."""
 
+import gzip
 import json
 import re
 import shutil
 import statistics
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,13 +17,25 @@ from benchmarks.packing import pack
 _STEPS = "--language en --filter gopher --filter repetition --mask email --mask ip --dedup near".split()  # noqa: SIM905
 _FINEWEB = [part for name in ("gopher", "repetition", "c4", "fineweb") for part in ("--filter", name)]
 _RATE, _SNIPPET = "pages a CPU-second", 100
+_RESPONSE, _PAYLOAD_TYPE = b"WARC-Type: response\r\n", b"WARC-Identified-Payload-Type: text/html\r\n"
 
 
 def _copies(bench: Bench, name: str, count: int) -> Path:
-    """Gzip members may follow each other, so a WARC that is written several times is one."""
+    """Write a WARC several times, with the type of each page as Common Crawl states it.
+
+    Without that header datatrove guesses the type, and passes over more than half of the articles.
+    """
     path = bench.scratch / f"{name}-{count}" / f"{name}.warc.gz"
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes((bench.crawl / path.name).read_bytes() * count)
+    if path.exists():
+        return path
+    path.parent.mkdir()
+    rest, members = memoryview((bench.crawl / path.name).read_bytes()), list[bytes]()
+    while rest:
+        member = zlib.decompressobj(wbits=31)
+        record = member.decompress(part := rest[: 1 << 20])
+        rest = rest[len(part) - len(member.unused_data) :]
+        members.append(gzip.compress(record.replace(_RESPONSE, _RESPONSE + _PAYLOAD_TYPE, 1), 6))
+    path.write_bytes(b"".join(members) * count)
     return path
 
 

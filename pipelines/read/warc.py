@@ -27,7 +27,7 @@ from schemas.units import format_size
 _COLUMNS = ("url", "domain", "date")
 _HTML_TYPE = re.compile(r"\b(text/html|application/xhtml)", re.IGNORECASE)
 _HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(?!\?xml[^>]*>\s*<(?!!|html))", re.IGNORECASE)
-_SUCCESS = re.compile(r"\S+ +20[03]\b")
+_SUCCESS, _HEADER_END = re.compile(rb"HTTP\S* +20[03]\b"), re.compile(rb"\n\r?\n")
 _CHUNK_START = re.compile(rb"[0-9a-fA-F]+\r\n")
 _LONGEST_HEADER, _LARGEST_BODY = 1 << 20, 256 << 20
 # Pages cost far more than as many bytes of JSONL, so a file is cut into 16 pieces, of at least a 32nd of a task.
@@ -158,26 +158,34 @@ def _url(headers: Any) -> str:
 
 
 def _payload(block: bytes) -> tuple[bytes, str]:
-    """Give a successful response's body and its type. Give nothing for another, or for one that cannot be decoded.
+    """Give a successful response's body and its type. Give nothing for another, or for one that cannot be decoded."""
+    end = _HEADER_END.search(block, 0, _LONGEST_HEADER)
+    if not (end and _SUCCESS.match(block)):
+        return b"", ""
+    headers = _parsed(block[: end.end()], "none").http_headers
+    if "Content-Encoding" not in headers and "Transfer-Encoding" not in headers:
+        return block[end.end() :], headers.get("Content-Type", "")
+    return (body, headers.get("Content-Type", "")) if (body := _decoded(block)) else (b"", "")
 
-    Some crawlers decode the body and leave the headers as they were, so each encoding that those name may be gone.
-    """
+
+def _decoded(block: bytes) -> bytes:
+    """Some crawlers decode the body and leave the headers as they were, so each encoding that those name may be gone."""
+    for encodings in ("all", "content", "transfer", "none"):
+        with contextlib.suppress(OSError):
+            body: bytes = _parsed(block, encodings).reader.read(_LARGEST_BODY)
+            is_in_chunks = encodings in ("content", "none") and _CHUNK_START.match(body)
+            return b"" if is_in_chunks or len(body) == _LARGEST_BODY else body
+    return b""
+
+
+def _parsed(response: bytes, encodings: Any) -> Any:
     from fastwarc.warc import WarcRecord
 
-    for encodings in ("all", "content", "transfer", "none"):
-        record = WarcRecord()
-        record.set_bytes_content(block)
-        record.is_http = True
-        with contextlib.suppress(OSError):
-            record.parse_http(encodings, _LONGEST_HEADER, quirks_mode=True)
-            headers, body = record.http_headers, record.reader.read(_LARGEST_BODY)
-            is_in_chunks = (
-                "Transfer-Encoding" in headers and encodings in ("content", "none") and _CHUNK_START.match(body)
-            )
-            if _SUCCESS.match(headers.status_line or "") and not is_in_chunks and len(body) < _LARGEST_BODY:
-                return body, headers.get("Content-Type") or ""
-            break
-    return b"", ""
+    record = WarcRecord()
+    record.set_bytes_content(response)
+    record.is_http = True
+    record.parse_http(encodings, 2 * _LONGEST_HEADER, quirks_mode=True)
+    return record
 
 
 class _Ending(io.RawIOBase):

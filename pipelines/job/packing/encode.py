@@ -31,6 +31,7 @@ from pipelines.job.packing.counts import FindingLog, PieceCounts, RejectLog
 from pipelines.job.packing.shards import ShardSeries, files_of, is_intact
 from pipelines.job.stage import Stage, TaskContext
 from pipelines.job.state import read_data
+from pipelines.read.pages import has_pages
 from pipelines.read.pieces import check_unchanged, place, read_pieces
 from pipelines.read.records import BATCH_BYTES, RecordBatch, joined
 from schemas.curation_stages import CurationSettings, WorksOn
@@ -152,7 +153,8 @@ def _batches(
     with contextlib.closing(read_pieces(task.pieces, selector.parser, settings.max_record_size)) as numbered:
         batches: Iterable[RecordBatch] = starmap(enter, numbered)
         if curation.curators:  # Each has a fixed cost too, and a megabyte of HTML has little text.
-            batches = joined(batches, 4 * BATCH_BYTES)
+            are_pages = has_pages([piece.source for piece in task.pieces])
+            batches = joined(batches, (16 if are_pages else 2) * BATCH_BYTES)
         # In an import, one record with a mask gives its whole batch one, so joining could change a shard.
         elif settings.recipe.command == "pack" and len(task.pieces) > 1:
             batches = joined(batches)
