@@ -63,7 +63,7 @@ class Target(StrEnum):
 @app.command()
 @with_flags(PackConfig)
 def pack(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
-    """Tokenize JSONL, JSON, Parquet, Arrow, CSV or text files, or archives of them, into a dataset.
+    """Tokenize JSONL, JSON, Parquet, Arrow, CSV, text, WARC or HTML files, or archives of them, into a dataset.
 
     A rerun resumes, and appends new files. Options after `--` go to Beam.
     """
