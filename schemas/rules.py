@@ -66,7 +66,7 @@ C4_EDITS = (
     Rule("c4:remove-unpunctuated-lines", 0),  # C4 itself removes them, and FineWeb does not.
 )
 
-# `quality/source_code.py` gives its measures in this order. The rules that name a kind of file come first, as better reasons.
+# `quality/source_code.py` gives its measures in this order. A kind of file is the better reason, so those come first.
 CODE_RULES = (
     Rule("code:max-lock-file", 0),
     Rule("code:max-generated-notice", 0),

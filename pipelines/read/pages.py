@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import IO, Any
 
 from formats.sniff import Content
+from pipelines.read.extraction.charset import as_utf8, encoded
 from pipelines.read.file_format import FileFormat, FileRank
 from pipelines.read.heads import Head, check_content, decompressed, head_of, suffix_of
 from pipelines.read.jsonl import is_json
@@ -41,9 +42,7 @@ def page_of(
     body: bytes, reading: ReadingOptions, content_type: str, fields: Mapping[str, Any], columns: tuple[str, ...]
 ) -> Page:
     _require_extractors()
-    from pipelines.read.extraction.charset import decode_page
-
-    html = decode_page(body, content_type, reading.encoding)
+    html = as_utf8(body, content_type, reading.encoding)
 
     def text() -> str | Dropped:
         found = _main_text(html, reading)
@@ -53,7 +52,7 @@ def page_of(
     return Page(fields, columns, html, text)
 
 
-def _main_text(html: str, reading: ReadingOptions) -> str | Dropped:
+def _main_text(html: bytes, reading: ReadingOptions) -> str | Dropped:
     from pipelines.read.extraction.main_text import main_text
 
     return main_text(html, reading.extract) or NO_TEXT
@@ -109,7 +108,7 @@ class Html(FileFormat):
             raise InputError(
                 f"{source.url} is one page, and is over {format_size(max_record)}. Raise --max-record-size."
             )
-        page = Page({}, (), "", lambda: NOT_A_PAGE) if is_binary(body) else page_of(body, source.reading, "", {}, ())
+        page = Page({}, (), b"", lambda: NOT_A_PAGE) if is_binary(body) else page_of(body, source.reading, "", {}, ())
         batch = RecordBatch(size=len(body), stored=source.size)
         batch.counts.lines = 1
         add_page(batch, 0, page, parser)
@@ -137,4 +136,5 @@ class HtmlField(ParserWrapper):
             raise BadRecord(f"its field {self.paths[0]!r} is {describe(html)}, not HTML")
         for path in self._replaced:
             record = without_field(record, path)
-        return self.inner.parse_page(Page(record, (), html, partial(_main_text, html, self._reading)))
+        markup = encoded(html)
+        return self.inner.parse_page(Page(record, (), markup, partial(_main_text, markup, self._reading)))

@@ -118,12 +118,12 @@ class Dropped(NamedTuple):
 class Page(NamedTuple):
     """A web page's record. Finding its `text` is costly, so a parser may drop it by its `fields` first.
 
-    `columns` names the fields that are kept unasked. `html` is empty where the text comes from none.
+    `columns` names the fields that are kept unasked. `html` is in UTF-8, and empty where the text comes from none.
     """
 
     fields: Mapping[str, Any]
     columns: tuple[str, ...]
-    html: str
+    html: bytes
     text: Callable[[], str | Dropped]
 
     def named_text(self) -> str | Dropped:

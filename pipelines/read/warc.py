@@ -140,7 +140,7 @@ def _page(response: _Response, source: Source) -> Page:
 
     body, content_type = response.block, headers.get("Content-Type", "")
     if response.kind == "conversion" and content_type.lower().startswith("text/plain"):
-        return Page(fields, _COLUMNS, "", lambda: body.decode("utf-8", "replace") or NO_TEXT)
+        return Page(fields, _COLUMNS, b"", lambda: body.decode("utf-8", "replace") or NO_TEXT)
     if content_type.lower().startswith("application/http"):
         body, content_type = _payload(body)
     # Common Crawl has looked at the bytes, which counts for more than what the server says of a PDF.
@@ -148,7 +148,7 @@ def _page(response: _Response, source: Source) -> Page:
     is_html = bool(_HTML_TYPE.search(f"{found_type} {content_type}") or (not content_type and _HTML_START.match(body)))
     is_other = found_type.startswith(("application/pdf", "image/", "audio/", "video/")) or is_binary(body)
     if response.kind == "revisit" or is_other or not is_html:
-        return Page(fields, _COLUMNS, "", lambda: NOT_A_PAGE)
+        return Page(fields, _COLUMNS, b"", lambda: NOT_A_PAGE)
     return page_of(body, source.reading, content_type, fields, _COLUMNS)
 
 
@@ -169,7 +169,7 @@ def _payload(block: bytes) -> tuple[bytes, str]:
 
 
 def _decoded(block: bytes) -> bytes:
-    """Some crawlers decode the body and leave the headers as they were, so each encoding that those name may be gone."""
+    """Some crawlers decode the body and keep its headers, so each encoding that those name may be gone."""
     for encodings in ("all", "content", "transfer", "none"):
         with contextlib.suppress(OSError):
             body: bytes = _parsed(block, encodings).reader.read(_LARGEST_BODY)

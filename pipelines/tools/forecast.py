@@ -19,7 +19,7 @@ from pipelines.read.records import Page, ParserWrapper, RecordBatch, RecordParse
 from schemas.results import PageExample
 
 _SHOWN_PAGES, _SHOWN_CHARACTERS = 3, 400
-_BODY = re.compile(r"<body\b", re.IGNORECASE)
+_BODY = re.compile(rb"<body\b", re.IGNORECASE)
 
 
 class Forecast(NamedTuple):
@@ -84,7 +84,8 @@ class PageLog(ParserWrapper):
                 self.seconds += time.thread_time() - started
                 self.characters += len(text)
             body = match.start() if (match := _BODY.search(page.html)) else 0
-            self._pages[text] = page.fields.get("url"), page.html[body : body + 20 * _SHOWN_CHARACTERS]
+            start = page.html[body : body + 20 * _SHOWN_CHARACTERS].decode("utf-8", "replace")
+            self._pages[text] = page.fields.get("url"), start
         return parsed
 
     def examples(self, sample: Sample, expected: Forecast, mask: Callable[[list[str]], list[str]]) -> list[PageExample]:

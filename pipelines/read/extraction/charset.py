@@ -1,4 +1,4 @@
-"""A page's bytes as text, by the rule of the HTML and Encoding standards."""
+"""A page in UTF-8, by the rule of the HTML and Encoding standards."""
 
 import re
 
@@ -6,14 +6,23 @@ import re
 _LABEL = re.compile(r"""charset\s*=\s*["']?\s*([\w.:-]+)""", re.IGNORECASE | re.ASCII)
 
 
-def decode_page(body: bytes, content_type: str = "", default: str = "") -> str:
-    """Decode by the byte order mark, else the HTTP header, else a meta tag or XML declaration, else `default`.
+def as_utf8(body: bytes, content_type: str = "", default: str = "") -> bytes:
+    """Convert by the byte order mark, else the HTTP header, else a meta tag or XML declaration, else `default`.
 
-    Nothing is guessed from the bytes, and those that are invalid become U+FFFD.
+    Nothing is guessed from the bytes. A page in UTF-8 is left unchecked, since most of it is cut before it is decoded.
     """
     from w3lib import encoding
 
     marked, mark = encoding.read_bom(body)
     label = _LABEL.search(content_type)
     name = marked or (label and encoding.resolve_encoding(label[1])) or encoding.html_body_declared_encoding(body)
-    return encoding.to_unicode(body[len(mark or b"") :], name or default or "utf-8")
+    name, content = name or default or "utf-8", body[len(mark or b"") :]
+    return content if name == "utf-8" else encoded(encoding.to_unicode(content, name))
+
+
+def encoded(html: str) -> bytes:
+    """Give a text as UTF-8, with U+FFFD for a lone surrogate."""
+    try:
+        return html.encode()
+    except UnicodeEncodeError:
+        return html.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()

@@ -76,9 +76,9 @@ class _Kind(Enum):
 _PRECISE_LEAST_SHARE = {_Kind.ARTICLE: 0.4, _Kind.OTHER: 0.7}
 
 
-def main_text(html: str, method: Method) -> str:
-    """Give a page's main text, or "" if it has none. Raise `BadRecord` for a page that would stall the extractor."""
-    page = _encoded(without_unread(html))
+def main_text(html: bytes, method: Method) -> str:
+    """Give the main text of a page in UTF-8, or "". Raise `BadRecord` for a page that would stall the extractor."""
+    page = without_unread(html)
     kind, part = _kind_and_part(page, method)
     # resiliparse takes any list that is less than four elements deep for a menu.
     if part and len(text := _extract(b"<main><main><main>" + part, kind, method)) >= _SHORTEST_PART:
@@ -104,20 +104,13 @@ def _kind_and_part(page: bytes, method: Method) -> tuple[_Kind, bytes]:
     return _Kind.OTHER, (from_headline(main or page) if method == "fast" else b"") or main
 
 
-def _encoded(html: str) -> bytes:
-    try:
-        return html.encode()
-    except UnicodeEncodeError:
-        return html.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
-
-
 def _extract(markup: bytes, kind: _Kind, method: Method) -> str:
     from resiliparse.parse.html import HTMLTree
 
     markup = _THREE_BYTES.sub(lambda match: match[0] + NOTHING.encode(), markup)
     check_cost(markup)
     try:
-        tree = HTMLTree.parse(markup.decode())
+        tree = HTMLTree.parse(markup.decode("utf-8", "replace"))
         return "" if tree.body is None or tree.body.tag != "body" else tidied(_tree_text(tree, kind, method))
     except (BadRecord, ImportError, MemoryError):  # The last two say nothing about the page.
         raise
@@ -220,9 +213,8 @@ def _keep_lists(tree: Node) -> None:
     for element in select(tree.body, "ul:not([class*=menu], [class*=nav], [class*=share], [class*=social], ul ul *)"):
         links = len(element.query_selector_all("a"))
         if links:
-            is_at_risk = (
-                len(element.text.split()) > 3 * links and _starts_with_prose(element) and link_share(element) < 0.5
-            )
+            has_words = len(element.text.split(None, 3 * links)) > 3 * links
+            is_at_risk = has_words and _starts_with_prose(element) and link_share(element) < 0.5
         else:
             is_at_risk = not element.matches("body > * > * > * ul")
         if is_at_risk:

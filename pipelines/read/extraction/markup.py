@@ -18,14 +18,14 @@ _UNREAD = re.compile(
         [^<]*+ (?:<(?!/(?i:\1)[\s/>])[^<]*+)*+ (?:</[^>]*+>?)?
       | (svg|select|nav|aside|button|figure|footer) (?=[\s>]) [^<]*+
         (?:<(?!/?\2[\s/>]|!--|script|pre|code|table|math|blockquote|main|h1)[^<]*+)*+ </\2\s*+>
-    )""",
-    re.ASCII | re.DOTALL | re.VERBOSE,
+    )""".encode(),
+    re.DOTALL | re.VERBOSE,
 )
 
 
-def without_unread(html: str) -> str:
+def without_unread(html: bytes) -> bytes:
     """Cut scripts, styles, comments, drawings and menus, which are most of a page. Formulas and JSON-LD stay."""
-    return _UNREAD.sub("", html)
+    return _UNREAD.sub(b"", html)
 
 
 _START_TAG = re.compile(rb"<(main|article|div|section)(?:\s[^<>]*+)?>")

@@ -101,7 +101,7 @@ def test_a_page_that_its_url_rules_out_is_never_extracted(crawl, tmp_path, monke
     monkeypatch.setattr(main_text, "main_text", lambda page, method: seen.append(page) or extract(page, method))
     conditions = ("--where", "domain != news.example", "--where", "text contains ferry", "--where", "date > 2020-01-01")
     assert pack(crawl, tmp_path / "out", *conditions).ok
-    assert set(seen) == {html(prose("de")), html(prose("en"))}
+    assert {page.decode() for page in seen} == {html(prose("de")), html(prose("en"))}
     assert reasons_of(tmp_path / "out") == dict.fromkeys((1, 2, 3, 5, 6), "where")
     assert pack(crawl, tmp_path / "blocked", "--block-domains", put(tmp_path / "list", b"news.example")).ok
     assert "taken down" not in stored_text(tmp_path / "blocked")

@@ -2,7 +2,12 @@ import codecs
 
 import pytest
 
-from pipelines.read.extraction.charset import decode_page
+from pipelines.read.extraction.charset import as_utf8
+
+
+def decode_page(*arguments, **keywords):
+    return as_utf8(*arguments, **keywords).decode("utf-8", "replace")
+
 
 # Python's codec, a text that tells it from its neighbours, and the labels that pages use.
 CASES = [

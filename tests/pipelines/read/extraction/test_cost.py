@@ -35,14 +35,14 @@ STALLING = {
 def test_a_page_that_would_stall_is_a_bad_record(name):
     html, reason = STALLING[name]
     with pytest.raises(BadRecord, match=f"^its .*{reason}"):
-        main_text(html, "fast")
+        main_text(html.encode(), "fast")
 
 
 @pytest.mark.parametrize(("limit", "reason"), [("MAX_TAGS", "tags"), ("MAX_BYTES", "longer")])
 def test_size_has_a_limit(monkeypatch, limit, reason):
     monkeypatch.setattr(cost, limit, 5000)
     with pytest.raises(BadRecord, match=reason):
-        main_text("<p>word" * 6000, "precise")
+        main_text(b"<p>word" * 6000, "precise")
 
 
 @pytest.mark.parametrize(
@@ -62,4 +62,4 @@ def test_unclosed_tags_are_ordinary(start, repeated):
 
 
 def test_a_span_is_limited():
-    assert len(main_text("<table><tr><th colspan=999999999 rowspan=999999>a<td>b<tr><td>c</table>", "fast")) < 200
+    assert len(main_text(b"<table><tr><th colspan=999999999 rowspan=999999>a<td>b<tr><td>c</table>", "fast")) < 200

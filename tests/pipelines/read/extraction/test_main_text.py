@@ -3,8 +3,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pipelines.read.extraction.main_text import extractor_version, main_text
+from pipelines.read.extraction import main_text as extraction
+from pipelines.read.extraction.charset import encoded
+from pipelines.read.extraction.main_text import extractor_version
 from pipelines.read.records import BadRecord
+
+
+def main_text(html, method):
+    return extraction.main_text(encoded(html), method)
+
 
 PROSE = [
     "The mill on the river was built in stone, and its wheel turned for two hundred years without a long pause.",
