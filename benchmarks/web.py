@@ -53,7 +53,10 @@ def _extracted(bench: Bench, name: str, extractor: str) -> dict[str, str]:
 
 
 def crawl_speed(bench: Bench) -> Iterator[Finding]:
-    """A rate is that of the copies beyond the first, which leaves the start-up aside."""
+    """A rate is that of the copies that a long run has over a short one, which leaves the start-up aside.
+
+    Tokenmill's short run has three, since a pack of under 16 MB does not load gigatoken.
+    """
 
     def tokenmill_on(count: int, extractor: str) -> Command:
         return pack(bench, _copies(bench, "articles", count), None, *_STEPS, "--extract", extractor, "--workers", 1)
@@ -63,20 +66,20 @@ def crawl_speed(bench: Bench) -> Iterator[Finding]:
         return peer("datatrove", "crawl_datatrove", hub_file(GPT2), folder, bench.out, extractor)
 
     runs = {
-        "fast": (tokenmill_on, "fast", 31),
-        "datatrove": (datatrove_on, "trafilatura", 4),
-        "precise": (tokenmill_on, "precise", 4),
-        "datatrove with resiliparse": (datatrove_on, "resiliparse", 4),
+        "fast": (tokenmill_on, "fast", 3, 53),
+        "datatrove": (datatrove_on, "trafilatura", 1, 4),
+        "precise": (tokenmill_on, "precise", 3, 9),
+        "datatrove with resiliparse": (datatrove_on, "resiliparse", 1, 4),
     }
     shutil.rmtree(bench.out, ignore_errors=True)
     run(tokenmill_on(1, "fast"))  # So that the loops are compiled.
     found = bench.compare(
-        {f"{name} {count}": on(count, how) for name, (on, how, most) in runs.items() for count in (1, most)}
+        {f"{name} {count}": on(count, how) for name, (on, how, *counts) in runs.items() for count in counts}
     )
     pages = len(_truths(bench, "text"))
     rates = {
-        name: (most - 1) * pages / (found[f"{name} {most}"]["cpu_seconds"] - found[f"{name} 1"]["cpu_seconds"])
-        for name, (_, _, most) in runs.items()
+        name: (most - few) * pages / (found[f"{name} {most}"]["cpu_seconds"] - found[f"{name} {few}"]["cpu_seconds"])
+        for name, (_, _, few, most) in runs.items()
     }
     work = "the articles' WARC to curated tokens"
     yield Finding(work, "datatrove", rates["fast"], rates["datatrove"], _RATE, 20, at_least=True)
@@ -86,6 +89,8 @@ def crawl_speed(bench: Bench) -> Iterator[Finding]:
 
 def crawl_growth(bench: Bench) -> Iterator[Finding]:
     commands = {str(count): pack(bench, _copies(bench, "handbook", count), None, *_STEPS) for count in (1, 10)}
+    shutil.rmtree(bench.out, ignore_errors=True)
+    run(commands["1"])  # So that the loops are compiled.
     one, ten = bench.compare(commands).values()
     work = "ten times the handbook's WARC"
     yield Finding(work, "the WARC itself", ten["seconds"], one["seconds"], "s", 11)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from formats.documents import Int64, offsets_of
 from formats.hashes import hash_bytes
-from pipelines.curate.compiled import helper, kernel, signed
+from pipelines.curate.compiled import helper, kernel
 from pipelines.curate.languages.codes import UNKNOWN, language_code
 from schemas.errors import require_extra
 
@@ -136,14 +136,16 @@ def _judge(
     bests, scores = np.full(texts, no_language), np.zeros(texts)
     counts, seen = np.zeros(len(tables.weights), np.uint8), np.empty(len(tables.weights), np.int32)
     sums, nats = np.empty(classes, np.int32), np.empty((most_windows, classes))
+    rows, grams = np.empty(most_windows, np.int32), np.empty(len(data), np.int32)
     leads, prose = np.empty(most_windows), np.empty(most_windows)
     votes, pooled, chances = np.empty(classes), np.empty(classes), np.empty(classes)
     for text in range(texts):
         borders = offsets[firsts[text] : firsts[text + 1] + 1]
+        _find_grams(data, borders, tables, rows, grams)
         votes[:], whole = 0.0, 0.0
         for window in range(len(borders) - 1):
             size = borders[window + 1] - borders[window]
-            _add_up(data[borders[window] : borders[window + 1]], tables, counts, seen, sums)
+            _add_up(grams[borders[window] : borders[window + 1]], tables, counts, seen, sums)
             for column in range(classes):
                 nats[window, column] = sums[column] / (_STEPS_IN_A_NAT * _COUNT_UNIT)
             leads[window] = nats[window].max() - nats[window].mean()
@@ -175,18 +177,33 @@ def _judge(
 
 
 @helper
+def _find_grams(
+    data: NDArray[np.uint8], borders: Int64, tables: _Tables, rows: NDArray[np.int32], grams: NDArray[np.int32]
+) -> None:
+    """Note the n-gram that ends at each byte of some windows. They advance in turn, so that cache misses overlap."""
+    longest = 0
+    for window in range(len(borders) - 1):
+        rows[window] = tables.states[0, 0]
+        longest = max(longest, borders[window + 1] - borders[window])
+    for step in range(longest):
+        for window in range(len(borders) - 1):
+            place = borders[window] + step
+            if place < borders[window + 1]:
+                state = tables.next_states[rows[window], data[place]]
+                rows[window], grams[place] = tables.states[state, 0], tables.states[state, 1]
+
+
+@helper
 def _add_up(
-    window: NDArray[np.uint8],
+    grams: NDArray[np.int32],
     tables: _Tables,
     counts: NDArray[np.uint8],
     seen: NDArray[np.int32],
     sums: NDArray[np.int32],
 ) -> None:
     """Sum each class's weights of a window's n-grams. One that occurs n times counts log(1 + n) times."""
-    row, distinct = signed(tables.states[0, 0]), 0
-    for place in range(len(window)):
-        state = tables.next_states[row, window[place]]
-        row, gram = signed(tables.states[state, 0]), signed(tables.states[state, 1])
+    distinct = 0
+    for gram in grams:
         if gram >= 0:
             seen[distinct] = gram
             distinct += counts[gram] == 0
