@@ -237,5 +237,6 @@ def _language_data(flags: Filters.Flags, context: Context) -> bytes:
 def _shared_rules_warning(languages: list[str]) -> str:
     return (
         f"The filters have no thresholds for {some(languages, 6)}, so only the loose rules that hold in any language "
-        "judge those documents. Give FineWeb-2's files with --filter-config, or choose languages with --language."
+        "judge those documents. Give --filter-config a file for each language and script, such as FineWeb-2's, or "
+        "choose languages with --language."
     )
