@@ -2,7 +2,7 @@
 #   tokenmill pack CRAWL --config examples/fineweb.yaml --output out/fineweb
 # CRAWL is WARC files, their folder, or a list of them such as Common Crawl's warc.paths.gz.
 tokenizer: openai-community/gpt2
-extract: precise  # FineWeb uses trafilatura. `--extract fast` is about 10 times as fast.
+extract: precise  # FineWeb uses trafilatura. `--extract fast` is about 4 times as fast.
 languages: [en]
 min_language_score: 0.65
 filters: [gopher, repetition, c4, fineweb]

@@ -84,7 +84,7 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
     text_field: Annotated[str, about("The field with the text; a dotted path reaches a nested one.")] = "text"
     html_field: Annotated[str | None, about("The field with a web page, whose main text is packed.")] = None
     extract: Annotated[
-        Extractor, about("For web pages: find the main text with resiliparse, or 10 times slower with trafilatura.")
+        Extractor, about("For web pages: find the main text with resiliparse, or 4 times slower with trafilatura.")
     ] = "fast"
     input_field: Annotated[
         tuple[str, ...],
