@@ -71,8 +71,7 @@ def crawl_speed(bench: Bench) -> Iterator[Finding]:
         "precise": (tokenmill_on, "precise", 3, 9),
         "datatrove with resiliparse": (datatrove_on, "resiliparse", 1, 4),
     }
-    shutil.rmtree(bench.out, ignore_errors=True)
-    run(tokenmill_on(1, "fast"))  # So that the loops are compiled.
+    bench.compare({"compiling the loops": tokenmill_on(1, "fast")}, repeats=1)
     found = bench.compare(
         {f"{name} {count}": on(count, how) for name, (on, how, *counts) in runs.items() for count in counts}
     )
@@ -89,8 +88,7 @@ def crawl_speed(bench: Bench) -> Iterator[Finding]:
 
 def crawl_growth(bench: Bench) -> Iterator[Finding]:
     commands = {str(count): pack(bench, _copies(bench, "handbook", count), None, *_STEPS) for count in (1, 10)}
-    shutil.rmtree(bench.out, ignore_errors=True)
-    run(commands["1"])  # So that the loops are compiled.
+    bench.compare({"compiling the loops": commands["1"]}, repeats=1)
     one, ten = bench.compare(commands).values()
     work = "ten times the handbook's WARC"
     yield Finding(work, "the WARC itself", ten["seconds"], one["seconds"], "s", 11)

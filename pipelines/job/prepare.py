@@ -35,8 +35,7 @@ from pipelines.job.packing.plan import cut_chats, plan_tasks
 from pipelines.job.packing.replacing import as_known, known_sources
 from pipelines.job.process import MapProcesses
 from pipelines.job.stage import PlannedJob, Stages
-from pipelines.read.extraction.main_text import extractor_version
-from pipelines.read.pages import has_pages
+from pipelines.read.pages import extractor_versions, has_pages
 from pipelines.read.pieces import cut_records
 from pipelines.read.token_files import TokenSources
 from schemas.curation_stages import CurationSettings
@@ -117,8 +116,8 @@ def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes:
     tasks = plan_tasks(sources, recipe, tokenizer.info.fingerprint, cut, encoder.version)
     early_curators = [plan for plan in draft.curation.planned if plan.works_on != "documents"]
     if recipe.where or recipe.maps or kept or early_curators:
-        extractor = [extractor_version(config.extract)] if has_pages(sources) else []
-        selection = hash_json([_SELECTION_VERSION, kept, msgspec.to_builtins(early_curators), *extractor])
+        curators = msgspec.to_builtins(early_curators)
+        selection = hash_json([_SELECTION_VERSION, kept, curators, *extractor_versions(sources)])
         tasks = [msgspec.structs.replace(task, key=hash_json([task.key, selection])) for task in tasks]
     settings = _pack_settings(
         config,

@@ -89,6 +89,15 @@ def has_pages(sources: Sequence[Source]) -> bool:
     return bool(reading.html_field) or (may_have and any(suffix_of(source.name) in suffixes for source in sources))
 
 
+def extractor_versions(sources: Sequence[Source]) -> list[str]:
+    """Name what decides the text of a job's pages. A job with none does not load the extractor."""
+    if not has_pages(sources):
+        return []
+    from pipelines.read.extraction.main_text import extractor_version
+
+    return [extractor_version(sources[0].reading.extract)]
+
+
 class Html(FileFormat):
     name = "HTML"
     suffixes = (".html", ".htm", ".xhtml")

@@ -8,7 +8,7 @@ import re
 import warnings
 from enum import Enum, auto
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Any
 
 from pipelines.read.extraction.cost import check_cost
 from pipelines.read.extraction.markup import article_part, from_headline, main_part, without_unread
@@ -23,8 +23,7 @@ from pipelines.read.extraction.structure import (
     tidied,
 )
 from pipelines.read.records import BadRecord
-
-Method = Literal["fast", "precise"]
+from schemas.sources import Extractor
 
 _RULES = 1  # Raise it with any change in this package that changes a page's text.
 _SHORTEST_PART = 100
@@ -80,7 +79,7 @@ class _Kind(Enum):
 _PRECISE_LEAST_SHARE = {_Kind.ARTICLE: 0.4, _Kind.OTHER: 0.7}
 
 
-def main_text(html: bytes, method: Method) -> str:
+def main_text(html: bytes, method: Extractor) -> str:
     """Give the main text of a page in UTF-8, or "". Raise `BadRecord` for a page that would stall the extractor."""
     page = without_unread(html)
     kind, part = _kind_and_part(page, method)
@@ -90,13 +89,13 @@ def main_text(html: bytes, method: Method) -> str:
     return _extract(page, _Kind.OTHER if kind is _Kind.ARTICLE else kind, method)
 
 
-def extractor_version(method: Method) -> str:
+def extractor_version(method: Extractor) -> str:
     """Name all that decides the text, for a task's receipt."""
     libraries = ("resiliparse",) if method == "fast" else ("trafilatura", "lxml", "resiliparse")
     return ", ".join([*(f"{library} {version(library)}" for library in libraries), f"rules {_RULES}"])
 
 
-def _kind_and_part(page: bytes, method: Method) -> tuple[_Kind, bytes]:
+def _kind_and_part(page: bytes, method: Extractor) -> tuple[_Kind, bytes]:
     if b"DiscussionForumPosting" in page or b"answerCount" in page:
         return _Kind.DISCUSSION, main_part(page)
     main = main_part(page)
@@ -108,7 +107,7 @@ def _kind_and_part(page: bytes, method: Method) -> tuple[_Kind, bytes]:
     return _Kind.OTHER, (from_headline(main or page) if method == "fast" else b"") or main
 
 
-def _extract(markup: bytes, kind: _Kind, method: Method) -> str:
+def _extract(markup: bytes, kind: _Kind, method: Extractor) -> str:
     from resiliparse.parse.html import HTMLTree
 
     markup = _THREE_BYTES.sub(lambda match: match[0] + NOTHING.encode(), markup)
@@ -124,7 +123,7 @@ def _extract(markup: bytes, kind: _Kind, method: Method) -> str:
         raise BadRecord(f"its markup made the extractor fail ({type(error).__name__})") from error
 
 
-def _tree_text(tree: Node, kind: _Kind, method: Method) -> str:
+def _tree_text(tree: Node, kind: _Kind, method: Extractor) -> str:
     body = tree.body
     # A link's text is read again for each link around it. Only a table or the like between them lets links nest.
     nested = body.query_selector_all("a a")

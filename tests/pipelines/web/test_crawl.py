@@ -89,7 +89,7 @@ def test_filtering_later_gives_the_same_dataset(crawl, tmp_path):
 def test_another_extractor_or_version_of_it_reuses_no_task(crawl, tmp_path, monkeypatch):
     first = pack(crawl, tmp_path, *SKIP).json
     assert pack(crawl, tmp_path, *SKIP).json["tasks"]["run"] == 0
-    monkeypatch.setattr("pipelines.job.prepare.extractor_version", lambda method: "next")
+    monkeypatch.setattr(main_text, "extractor_version", lambda method: "next")
     assert pack(crawl, tmp_path, *SKIP).json["tasks"]["run"] > 0
     pack(crawl, tmp_path, *SKIP, "--extract", "precise").refused("--overwrite")
     assert pack(crawl, tmp_path, *SKIP, "--extract", "precise", "--overwrite").json["id"] != first["id"]
