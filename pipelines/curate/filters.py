@@ -15,6 +15,7 @@ from pipelines.curate.measure import (
     count_not_english,
     measure_texts,
     not_english_warnings,
+    refuse_other_languages,
     store_measures,
     warn_of_lost_lines,
 )
@@ -123,6 +124,7 @@ class Filters(Curator):
     @classmethod
     def review(cls, settings: Mapping[str, Any], counts: Counter[str]) -> list[str]:
         if "by_language" not in settings:
+            refuse_other_languages(settings["thresholds"], counts)
             return not_english_warnings("--filter", counts)
         found = [(key.split()[-1], count) for key, count in counts.most_common() if key.startswith("shared rules")]
         warnings = [_shared_rules_warning([f"{code} ({count:,})" for code, count in found])] if found else []

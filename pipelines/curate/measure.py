@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pipelines.curate.curator import Context, Curator, Plan
 from pipelines.curate.sample import ANNOTATION_SEED
 from pipelines.curate.thresholds import column_names, thresholds_of
+from schemas.errors import SettingsError
 from schemas.rules import RULES, SHORT_LINE, Thresholds
 from schemas.settings import Config, about
 
@@ -94,7 +95,10 @@ def store_measures(batch: "Batch", measures: Any, names: Mapping[int, str], stor
 
 
 def count_not_english(batch: "Batch", flag: str, reads_text: bool) -> None:
-    """Estimate how many documents have hardly any of the commonest English words. It needs no language model."""
+    """Estimate how many documents are not English prose, by their words and letters. It needs no language model.
+
+    Code and lists also lack the commonest English words, so only letters beyond ASCII show another language.
+    """
     import random
 
     import numpy as np
@@ -107,13 +111,19 @@ def count_not_english(batch: "Batch", flag: str, reads_text: bool) -> None:
             batch.counts[f"{flag} not English"] += int(lacks_them[left].sum())
         return
     (data, starts, stops), chosen = batch.utf8, random.Random(0).sample(left, min(len(left), _LOOKED_AT))
-    found = 0
+    found = Counter[str]()
     for start, stop in zip(starts[chosen].tolist(), stops[chosen].tolist(), strict=True):
         start += max(stop - start - _LOOKED_AT_BYTES, 0) // 2
         text = str(data.data[start : min(stop, start + _LOOKED_AT_BYTES)], "utf-8", "ignore")
-        letters = len(_LETTER.findall(text))
-        found += letters >= 60 and 200 * len(_ENGLISH_WORDS.findall(text)) < letters
-    batch.counts[f"{flag} not English"] += found and found * len(left) // len(chosen)
+        letters = "".join(_LETTER.findall(text))
+        if len(letters) < 60:
+            continue
+        lacks_words = 200 * len(_ENGLISH_WORDS.findall(text)) < len(letters)
+        beyond_ascii = len(letters) - len(letters.encode("ascii", "ignore"))
+        is_other = 10 * beyond_ascii > len(letters) or (lacks_words and beyond_ascii > 0)
+        found["not English"] += lacks_words or is_other
+        found["another language"] += is_other
+    batch.counts.update({f"{flag} {kind}": count * len(left) // len(chosen) for kind, count in found.items()})
 
 
 def not_english_warnings(flag: str, counts: Counter[str]) -> list[str]:
@@ -125,6 +135,17 @@ def not_english_warnings(flag: str, counts: Counter[str]) -> list[str]:
         "thresholds and stop words on them. For other languages, add --language, --filter-config or, in `pack`, "
         "--measure language. For code, use --filter code."
     ]
+
+
+def refuse_other_languages(thresholds: Thresholds, counts: Counter[str]) -> None:
+    """In a mixture, English stop words may be meant to choose the English. Here they could only drop the corpus."""
+    share = counts["--filter another language"] / max(counts["--filter judged"], 1)
+    if share > 0.75 and thresholds.get("gopher:min-stop-words"):
+        raise SettingsError(
+            f"About {share:.0%} of the documents do not look like English prose, and --filter gopher would drop them "
+            "for lack of English stop words. To judge each by the rules for its language, add --language, "
+            "--filter-config or, in `pack`, --measure language. To keep only the English, add --language en."
+        )
 
 
 def warn_of_lost_lines(context: Context) -> None:

@@ -116,6 +116,18 @@ def test_english_rules_never_judge_another_language_unsaid(mixed, tmp_path):
     assert not pack(put(tmp_path / "en.jsonl", [prose("en")]), tmp_path / "english", "--filter", "gopher").ok.err
 
 
+@pytest.mark.parametrize("code", ["ja", "de"])
+def test_english_stop_words_are_refused_for_a_corpus_in_another_language(tmp_path, code):
+    texts, out = [*[prose(code)] * 9, prose("en")], tmp_path / "out"
+    source = put(tmp_path / "a.jsonl", texts)
+    pack(source, out, "--filter", "gopher").refused("for lack of English stop words")
+    assert not (out / "manifest.json").exists()
+    assert pack(source, out, "--filter", "gopher", "--measure", "language").ok
+    assert texts_of(out) == texts
+    assert pack(source, tmp_path / "english", "--filter", "gopher", "--language", "en").ok
+    assert texts_of(tmp_path / "english") == [prose("en")]
+
+
 @pytest.mark.parametrize("flags", [("--language", "en,de,ja"), ("--measure", "language"), ()])
 def test_a_known_language_with_no_config_gets_the_shared_rules(tmp_path, flags):
     texts = [*TEXTS, PROSE["de"][0]]
