@@ -56,6 +56,7 @@ def set_up_process() -> Parent:
     # Without awkward, gigatoken returns numpy arrays, which saves half a second of imports.
     sys.modules["awkward"] = None  # type: ignore[assignment]
     warnings.filterwarnings("ignore", "Numba extension module 'awkward")
+    warnings.filterwarnings("ignore", "SOCKS support in urllib3")  # From trafilatura, whose downloads are not used.
     parent = Parent(clean_up=storage.discard_staged)
     use_one_thread()
     return parent

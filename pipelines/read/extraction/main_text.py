@@ -5,7 +5,6 @@ markup, and a page of which a library keeps little is read again with fewer rule
 """
 
 import re
-import warnings
 from enum import Enum, auto
 from importlib.metadata import version
 from typing import Any
@@ -61,9 +60,6 @@ _NAVIGATION = (
     "nav, aside, body > header, footer, #header, #footer, .footer, .menu, .nav, #nav, #menu, .sidebar, #sidebar, "
     "[role=navigation], [role=banner], [role=dialog], [role=contentinfo], [class*=cookie], [id*=cookie]"
 )
-
-# Importing trafilatura would print this, about its downloads, which are not used.
-warnings.filterwarnings("ignore", "SOCKS support in urllib3")
 
 
 class _Kind(Enum):
