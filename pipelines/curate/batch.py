@@ -134,6 +134,13 @@ class Batch:
         """The texts, for compiled loops."""
         return self.reading.texts
 
+    def utf8_of(self, documents: Int64) -> "Texts":
+        """Spell only some documents, in the batch's order. A batch that is cut for its columns may be very large."""
+        from pipelines.curate.text.reading import Reading
+
+        is_chosen = np.isin(np.arange(len(self.lengths)), documents)
+        return Reading(self._read().select(is_chosen), self._text_reader()).texts
+
     @property
     def texts(self) -> list[str]:
         """Each document's text, without its special tokens."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pipelines.curate.curator import Context, Curator, Plan
 from pipelines.curate.sample import ANNOTATION_SEED
 from pipelines.curate.thresholds import column_names, thresholds_of
-from schemas.errors import SettingsError
+from schemas.errors import SettingsError, require_extra
 from schemas.rules import RULES, SHORT_LINE, Thresholds
 from schemas.settings import Config, about
 
@@ -97,7 +97,8 @@ def store_measures(batch: "Batch", measures: Any, names: Mapping[int, str], stor
 def count_not_english(batch: "Batch", flag: str, reads_text: bool) -> None:
     """Estimate how many documents are not English prose, by their words and letters. It needs no language model.
 
-    Code and lists also lack the commonest English words, so only letters beyond ASCII show another language.
+    Code and lists also lack the commonest English words, so only letters beyond ASCII show another language. A job
+    on stored measures looks at the text only where most documents lack stop words.
     """
     import random
 
@@ -106,13 +107,17 @@ def count_not_english(batch: "Batch", flag: str, reads_text: bool) -> None:
     left = batch.left.tolist()
     batch.counts[f"{flag} judged"] += len(left)
     if not reads_text:
-        if batch.has_column("gopher_stop_words"):
-            lacks_them = (np.asarray(batch.column("gopher_stop_words"), float) < 2) & (batch.lengths > 200)
-            batch.counts[f"{flag} not English"] += int(lacks_them[left].sum())
-        return
-    (data, starts, stops), chosen = batch.utf8, random.Random(0).sample(left, min(len(left), _LOOKED_AT))
+        if not batch.has_column("gopher_stop_words"):
+            return
+        lacks_them = np.asarray(batch.column("gopher_stop_words"), float)[left] < 2
+        if 2 * lacks_them.sum() <= len(left):
+            batch.counts[f"{flag} not English"] += int((lacks_them & (batch.lengths[left] > 200)).sum())
+            return
+        require_extra("curate", "Curation", "numba")
+    chosen = np.array(random.Random(0).sample(left, min(len(left), _LOOKED_AT)), np.int64)
+    data, starts, stops = batch.utf8.chosen(chosen) if reads_text else batch.utf8_of(chosen)
     found = Counter[str]()
-    for start, stop in zip(starts[chosen].tolist(), stops[chosen].tolist(), strict=True):
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
         start += max(stop - start - _LOOKED_AT_BYTES, 0) // 2
         text = str(data.data[start : min(stop, start + _LOOKED_AT_BYTES)], "utf-8", "ignore")
         letters = "".join(_LETTER.findall(text))

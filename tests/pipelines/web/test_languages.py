@@ -122,6 +122,11 @@ def test_english_stop_words_are_refused_for_a_corpus_in_another_language(tmp_pat
     source = put(tmp_path / "a.jsonl", texts)
     pack(source, out, "--filter", "gopher").refused("for lack of English stop words")
     assert not (out / "manifest.json").exists()
+    pack(source, out, "--measure", "gopher", "--filter", "gopher").refused("for lack of English stop words")
+    assert pack(source, tmp_path / "measured", "--measure", "gopher").ok
+    curate(tmp_path / "measured", tmp_path / "cut", "--filter", "gopher").refused("for lack of English stop words")
+    assert curate(tmp_path / "measured", tmp_path / "cut", "--filter", "gopher", "--language", code).ok
+    assert texts_of(tmp_path / "cut") == texts[:9]
     assert pack(source, out, "--filter", "gopher", "--measure", "language").ok
     assert texts_of(out) == texts
     assert pack(source, tmp_path / "english", "--filter", "gopher", "--language", "en").ok
