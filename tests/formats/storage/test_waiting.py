@@ -36,7 +36,8 @@ def store(request):
         server = request.getfixturevalue("hub_here" if request.param == "hub" else "web")
         url = "hf://datasets/org/name/a.jsonl" if request.param == "hub" else f"{server.url}/a.jsonl"
         put(server.folder / "a.jsonl", DATA)
-    storage.stat(url)  # The first use of a client may make requests of its own.
+    # The first use of a client may make requests of its own. A `stat` on GCS would leave one in flight.
+    storage.read(url, 0, 1)
     return SimpleNamespace(server=server, url=url)
 
 
