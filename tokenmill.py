@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         pack,
         query,
         show,
+        train_tokenizer,
         verify,
         why,
     )
@@ -59,6 +60,7 @@ __all__ = [
     "sample",
     "show",
     "train",
+    "train_tokenizer",
     "verify",
     "why",
 ]
@@ -79,6 +81,7 @@ _NAMES_BY_MODULE = {
         "pack",
         "query",
         "show",
+        "train_tokenizer",
         "verify",
         "why",
     ),

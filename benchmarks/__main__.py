@@ -17,6 +17,7 @@ from benchmarks import (
     running,
     searching,
     shapes,
+    vocabulary,
     web,
 )
 from benchmarks.measure import Bench, Finding
@@ -28,6 +29,7 @@ CASES |= {case.__name__: case for case in (curation.curation_kernels, curation.c
 CASES |= {case.__name__: case for case in (curation.near_duplicates, deduplication.many_documents)}
 CASES |= {case.__name__: case for case in (deduplication.templates, deduplication.notices, deduplication.billion)}
 CASES |= {one_file.one_file.__name__: one_file.one_file}
+CASES |= {vocabulary.vocabulary.__name__: vocabulary.vocabulary}
 CASES |= {case.__name__: case for case in (columns.kept_fields, columns.stored_measure, columns.queries)}
 CASES |= {case.__name__: case for case in (running.loader, running.scale, running.start, searching.find)}
 CASES |= {case.__name__: case for case in (running.record, running.cpu, gpu.gpu)}

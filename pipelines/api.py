@@ -13,6 +13,7 @@ from formats.dataset import Snapshot, open_dataset
 from formats.dataset.manifest import parse_location
 from formats.keywords import Location, Locations, configure, notes_waits, takes_settings
 from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
+from pipelines.learn.vocabulary.config import TokenizerConfig
 from pipelines.tools import inspection
 from schemas.errors import DamagedError, SettingsError, require_extra
 from schemas.pack import WRITING_SETTINGS, ImportConfig
@@ -31,6 +32,7 @@ from schemas.results import (
     WhyResult,
 )
 from schemas.units import plural
+from schemas.vocabulary import TokenizerResult
 
 if TYPE_CHECKING:
     from pipelines.tools.query import QueryResult
@@ -73,6 +75,15 @@ def annotate(
 ) -> PackResult:
     """Add columns to a dataset. Its shards and its id stay. The keywords are the flags of `tokenmill annotate`."""
     return _committed(configure(AnnotateConfig, {"url": url, **settings}), beam_options, reporter)
+
+
+@notes_waits
+@takes_settings(TokenizerConfig)
+def train_tokenizer(inputs: Locations = None, *, reporter: Reporter | None = None, **settings: Any) -> TokenizerResult:
+    """Train a byte-level BPE on a sample of raw files. The keywords are the flags of `tokenmill train-tokenizer`."""
+    from pipelines.learn.vocabulary.process import train_tokenizer
+
+    return train_tokenizer(configure(TokenizerConfig, {"inputs": inputs, **settings}), reporter)
 
 
 def query(url: Location, sql: str) -> "QueryResult":

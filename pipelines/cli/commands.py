@@ -28,8 +28,9 @@ from formats.console.command import (
 from formats.console.terminal import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line
-from pipelines.cli import display
+from pipelines.cli import display, vocabulary
 from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
+from pipelines.learn.vocabulary.config import TokenizerConfig
 from schemas.errors import require_extra
 from schemas.pack import WRITING_SETTINGS, ImportConfig
 from schemas.results import Submission
@@ -98,6 +99,17 @@ def annotate(flags: Keywords, context: typer.Context, as_json: AsJson = False) -
     Options after `--` go to Beam.
     """
     _run_job(configure(AnnotateConfig, flags), context.obj, as_json)
+
+
+@app.command("train-tokenizer")
+@with_flags(TokenizerConfig)
+def train_tokenizer(flags: Keywords, as_json: AsJson = False) -> None:
+    """Train a byte-level BPE on a sample of the inputs, and measure it on held-out text."""
+    from pipelines import api
+
+    with ConsoleReporter() as reporter:
+        result = api.train_tokenizer(reporter=reporter, **flags)
+    show_result(result, as_json, vocabulary.trained)
 
 
 @app.command()
