@@ -5,7 +5,7 @@ from schemas.stored import Frozen
 
 
 class SourceCompression(Frozen, frozen=True, kw_only=True):
-    """Bytes a token on the held-out text of one file, or of the smallest `files` together.
+    """Bytes a token on the held-out text of one file, or of several `files` where there are many.
 
     `compared` has the same figure for each tokenizer of `--compare`. With no held-out text there are no figures.
     """

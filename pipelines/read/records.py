@@ -30,6 +30,9 @@ _ADVICE = {
     "it has no field 'text' [(]fields found: (?:[^;]*, )?((?i:[a-z_.]*html[a-z_]*))[,;]": (
         r"If \1 has web pages, give --html-field \1"
     ),
+    "it has no field 'text' [(]fields found: (?:[^;]*, )?(?:messages|conversations?)[,;]": (
+        "If the records are conversations, give --kind chat"
+    ),
     "it is a list, not a JSON object": 'A record needs names for its fields: from pandas, save with orient="records"',
     rf"it has no field .*? [(]fields found: (?:[^;]*, )?({'|'.join(RECORDS_KEYS)})[,;]": (
         r"If \1 is a list of the records, give --records-key \1"

@@ -12,7 +12,7 @@ from schemas.errors import SettingsError
 from schemas.reporter import Progress, Reporter
 from schemas.units import format_size
 
-_BLOCK = 256  # Bytes. A merge takes time for the whole of each word that has its pair, so a word has two at most.
+_BLOCK = 256  # Bytes. A merge takes time for the whole of each word that has its pair, so long runs are cut.
 _BATCH = 1024  # Passages.
 
 
@@ -59,5 +59,5 @@ def _split_first(token: str) -> tuple[bytes, bytes]:
 def _cuts_in_runs(passage: bytes) -> list[int]:
     """Cut before each block that has no white space or nothing else."""
     blocks = np.frombuffer(passage, np.uint8, len(passage) // _BLOCK * _BLOCK).reshape(-1, _BLOCK)
-    spaces = ((blocks == 32) | (blocks == 10)).sum(axis=1)
+    spaces = (blocks <= ord(" ")).sum(axis=1)
     return [character_start(passage, block * _BLOCK) for block in np.flatnonzero(spaces % _BLOCK == 0).tolist()]

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from itertools import compress
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
+from numpy.typing import ArrayLike, NDArray
 
 _LONGEST = 4096  # Bytes.
 _LEAST_COST = 32  # Bytes that a passage counts as, since each takes memory beside its text.
@@ -32,41 +34,63 @@ def character_start(text: bytes, place: int) -> int:
     return place
 
 
+def text_hash(passage: bytes, seed: int) -> float:
+    """Give a number from 0 to 1, which is the same for each copy of a passage."""
+    return xxhash.xxh3_64_intdigest(passage, seed) / 2**64
+
+
+class Choice(msgspec.Struct):
+    """Passages in the order of their keys, each with the number of its group. None from `limit` on has been kept."""
+
+    passages: list[bytes]
+    keys: list[float]
+    groups: list[int]
+    limit: float
+
+
 class Reservoir:
     """The passages with the lowest keys that fit into `capacity` bytes, in whatever order they are added.
 
-    Each has the number of its `group`. The lowest is always kept.
+    The lowest is always kept, and only one of those with the same key.
     """
 
     def __init__(self, capacity: int, limit: float = np.inf) -> None:
-        self._capacity, self._limit = capacity, limit
+        self.capacity, self._limit, self.size = capacity, limit, 0
         self._passages: list[bytes] = []
         self._keys, self._groups, self._costs = [np.empty(0)], [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-        self.size = 0
 
-    def add(self, passages: list[bytes], keys: Keys, group: int = 0) -> None:
+    @property
+    def is_full(self) -> bool:
+        self._trim()
+        return self.size > max(0.9 * self.capacity - _LONGEST, 0)
+
+    def add(self, passages: list[bytes], keys: Keys, groups: ArrayLike) -> None:
         is_low = keys < self._limit
         if not (chosen := list(compress(passages, is_low))):
             return
         self._passages += chosen
         self._keys.append(keys[is_low])
-        self._groups.append(np.full(len(chosen), group))
+        self._groups.append(np.broadcast_to(groups, len(keys))[is_low])
         self._costs.append(np.fromiter(map(len, chosen), np.int64).clip(_LEAST_COST))
         self.size += int(self._costs[-1].sum())
-        if self.size > 1.25 * self._capacity:
-            self._trim(self._capacity)
+        if self.size > 1.25 * self.capacity:
+            self._trim()
 
-    def take(self, capacity: float = np.inf) -> tuple[list[bytes], list[int]]:
-        """Give the passages in the order of their keys, and their groups."""
-        self._trim(min(capacity, self._capacity))
-        return self._passages, self._groups[0].tolist()
+    def merge(self, other: Choice) -> None:
+        self._limit = min(self._limit, other.limit)
+        self.add(other.passages, np.array(other.keys), other.groups)
 
-    def _trim(self, capacity: float) -> None:
-        keys, groups, costs = np.concatenate(self._keys), np.concatenate(self._groups), np.concatenate(self._costs)
-        order = np.argsort(keys)
-        count = max(1, int(np.cumsum(costs[order]).searchsorted(capacity, "right")))
-        if count < len(order):
-            self._limit, order = keys[order[count]], order[:count]
-        self._passages = [self._passages[number] for number in order.tolist()]
-        self._keys, self._groups, self._costs = [keys[order]], [groups[order]], [costs[order]]
+    def choice(self) -> Choice:
+        self._trim()
+        return Choice(self._passages, self._keys[0].tolist(), self._groups[0].tolist(), self._limit)
+
+    def _trim(self) -> None:
+        keys, order = np.unique(np.concatenate(self._keys), return_index=True)
+        groups, costs = np.concatenate(self._groups)[order], np.concatenate(self._costs)[order]
+        fitting = max(1, int(np.cumsum(costs).searchsorted(self.capacity, "right")))
+        if fitting < len(keys):
+            self._limit = min(self._limit, float(keys[fitting]))
+        count = int(keys.searchsorted(self._limit))
+        self._passages = [self._passages[number] for number in order[:count].tolist()]
+        self._keys, self._groups, self._costs = [keys[:count]], [groups[:count]], [costs[:count]]
         self.size = int(self._costs[0].sum())

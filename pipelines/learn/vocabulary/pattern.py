@@ -37,7 +37,7 @@ _TRIALS = (
     "हिन्दी भाषा ภาษาไทย 한국어 日本語のカナ、中文。 עִבְרִית می\u200cخواهم ١٢٣ Ελληνικά e\u0301 \u0301 ǅ ʰ",
     "x² ½ Ⅷ €5 «a» — \u00a0\u3000\u2028\u0085 \u00ad\ufeff\ufffd\ue000\U0010ffff 👩\u200d🔬 ❤\ufe0f",
 )
-_ADVICE = "Mend it, or name one of " + ", ".join(PATTERNS) + "."
+_NAMES = "name one of " + ", ".join(PATTERNS)
 
 
 def choose_pattern(given: str | None) -> str:
@@ -46,44 +46,52 @@ def choose_pattern(given: str | None) -> str:
         return DEFAULT_PATTERN
     if given in PATTERNS:
         return PATTERNS[given]
+    if re.fullmatch(r"[\w/-]*", given):
+        raise SettingsError(f"--split-pattern cannot be {given!r}. Give a regular expression, or {_NAMES}.")
     for spelling, remedy in _UNPORTABLE.items():
         if found := re.match(rf"(?s)(?:\\.|[^\\])*?({spelling})", given):
             raise SettingsError(
                 f"--split-pattern has {found[1]}, which the releases of `tokenizers` do not read alike. {remedy}."
             )
     pattern = re.sub(r"\\.", lambda escape: _RESPELLED.get(escape[0], escape[0]), given)
-    _try(pattern)
+    _check_coverage(pattern)
+    _check_agreement(pattern)
     return pattern
 
 
-def _try(pattern: str) -> None:
-    """Train until each word of the trials is one token, so that the ids show how the trainer has split them."""
+def _check_coverage(pattern: str) -> None:
+    """With no merges, the trainer's ids are the bytes that it has matched."""
     trainer = rustbpe.Tokenizer()
     try:
-        trainer.train_from_iterator(iter(_TRIALS), 1 << 20, pattern=pattern)
-    except BaseException as error:  # A match that backtracks too far is a panic, which is no Exception.
-        raise SettingsError(f"--split-pattern cannot be used ({error}). {_ADVICE}") from None
-    tokens = [token for token, _ in trainer.get_mergeable_ranks()]
-    expected = [[tokens[token] for token in trainer.encode(text)] for text in _TRIALS]
-    for text, words in zip(_TRIALS, expected, strict=True):
-        if (matched := b"".join(words).decode()) != text:
+        trainer.train_from_iterator(iter(()), 256, pattern=pattern)
+    except ValueError as error:
+        raise SettingsError(f"--split-pattern cannot be used ({error}). Mend it, or {_NAMES}.") from None
+    for text in _TRIALS:
+        if (matched := bytes(trainer.encode(text)).decode()) != text:
             lost = next(letter for letter, kept in zip(text, [*matched, ""], strict=False) if letter != kept)
             raise SettingsError(
-                f"--split-pattern does not match all text: it leaves out {lost!r} of {text[:40]!r}. "
-                rf"End it with |[\s\S], or name one of {', '.join(PATTERNS)}."
+                rf"--split-pattern must match all text, and leaves out {lost!r}. End it with |[\s\S], let no branch "
+                f"match nothing, and put no repeat within a repeat. Or {_NAMES}."
             )
+
+
+def _check_agreement(pattern: str) -> None:
+    """Train until each word of the trials is one token, so that the ids show how each engine has split them."""
+    trainer = rustbpe.Tokenizer()
+    trainer.train_from_iterator(iter(_TRIALS), 1 << 20, pattern=pattern)
+    tokens = [token for token, _ in trainer.get_mergeable_ranks()]
+    expected = [[tokens[token] for token in trainer.encode(text)] for text in _TRIALS]
     # With a token for each two neighbours, a split that the tokenizer misses shows too.
     tokens = list(dict.fromkeys([*tokens, *(left + right for words in expected for left, right in pairwise(words))]))
     try:
         spec = tokenizer_json({token: rank for rank, token in enumerate(tokens)}, pattern, {})
         encoded = HuggingFace(spec, (), lowercase=False).encode(_TRIALS)
     except Exception as error:  # The library raises bare Exceptions.
-        raise SettingsError(f"`tokenizers` cannot use --split-pattern ({error}). {_ADVICE}") from None
+        raise SettingsError(f"`tokenizers` cannot use --split-pattern ({error}). Mend it, or {_NAMES}.") from None
     for words, ids in zip(expected, encoded, strict=True):
         for word, token in zip(words, ids.tolist(), strict=False):
             if word != tokens[token]:
                 raise SettingsError(
                     f"--split-pattern means something else to the trainer, which finds the word {word.decode()!r}, "
-                    rf"than to `tokenizers`. Write classes as in \p{{L}}, use no \b, or name one of "
-                    f"{', '.join(PATTERNS)}."
+                    rf"than to `tokenizers`. Write classes as in \p{{L}}, use no \b, or {_NAMES}."
                 )

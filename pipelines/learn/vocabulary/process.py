@@ -3,27 +3,18 @@
 rustbpe starts a pool of threads that never ends, and heeds no Ctrl-C while it merges. `--map` imports the user's code.
 """
 
+import contextlib
 import logging
-import os
 import re
 from typing import Any
 
-import msgspec
-
-from formats.children import RESULT, Child, ChildFailedError
-from formats.machine import available_cores
-from formats.storage import urls
-from pipelines.job import process
-from pipelines.job.stage import import_path
+from pipelines.job.process import Send
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from pipelines.learn.vocabulary.folder import Folder, settings_key
-from schemas.errors import TokenmillError, require_extra
+from pipelines.learn.vocabulary.worker import Worker
+from schemas.errors import require_extra
 from schemas.reporter import Relay, Reporter, WarningKeeper
 from schemas.vocabulary import TokenizerResult
-
-Trained = tuple[TokenizerResult, dict[str, str]]
-
-_POLL_SECONDS = 0.5
 
 
 def train_tokenizer(config: TokenizerConfig, reporter: Reporter | None) -> TokenizerResult:
@@ -32,37 +23,17 @@ def train_tokenizer(config: TokenizerConfig, reporter: Reporter | None) -> Token
     folder.check_writable()
     folder.check_free(settings_key(config))
 
-    def hear(method: str, *arguments: Any) -> None:
+    def hear(call: list[Any]) -> None:
+        method, *arguments = call
         (folder.check_free if method == "sampled" else getattr(listener, method))(*arguments)
 
-    threads = min(config.workers or available_cores(), available_cores())
-    environment = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **os.environ, "RAYON_NUM_THREADS": str(threads)}
-    child = process.start_process(process.__name__, environment)
-    try:
-        child.send(import_path(_train), urls.known_credentials(), config)
-        while True:
-            if Child.with_news([child], _POLL_SECONDS):
-                event, (value,) = child.receive()
-                if event == RESULT:
-                    break
-                hear(*value)
-    except ChildFailedError as error:
-        if error.trace:
-            raise RuntimeError(f"The process that trains the tokenizer failed:\n{error.trace}") from None
-        raise TokenmillError(
-            f"The process that trains the tokenizer {error}, as one does when memory runs out. "
-            f"Give a smaller --sample-size{', or mend the function of --map' if config.as_pack.maps else ''}."
-        ) from None
-    finally:
-        child.reap(0)  # It writes nothing, so it has nothing to clean up.
-        child.close()
-    trained: Trained = msgspec.convert(value, Trained)
-    result, files = trained
+    with contextlib.closing(Worker(config)) as worker:
+        result, files = worker.call(_train, hear=hear)
     folder.write(files)
     return result
 
 
-def _train(config: TokenizerConfig, send: process.Send) -> Trained:
+def _train(config: TokenizerConfig, send: Send) -> tuple[TokenizerResult, dict[str, str]]:
     from pipelines.learn.vocabulary.train import train
 
     reporter = WarningKeeper(merges := _MergeProgress(lambda *call: send(call)))

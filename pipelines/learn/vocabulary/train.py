@@ -18,9 +18,10 @@ from formats.tokenizer.tiktoken import tokenizer_json
 from pipelines.encode import fidelity
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from pipelines.learn.vocabulary.folder import CONFIG_FILE, TRAINING_KEY, settings_key
+from pipelines.learn.vocabulary.held_out import Group
 from pipelines.learn.vocabulary.merges import learn_tokens
 from pipelines.learn.vocabulary.pattern import choose_pattern
-from pipelines.learn.vocabulary.sample import Group, draw_sample
+from pipelines.learn.vocabulary.sample import draw_sample
 from pipelines.read.inputs import find_sources
 from schemas.errors import InputError, TokenizerError, TokenmillError
 from schemas.reporter import Reporter, WarningKeeper
@@ -127,24 +128,21 @@ def _measure(
         found = fidelity.measure(other, [text for own in texts for text in own[:16]])
         if found.lost_share > _NOTABLE_LOSS:
             reporter.warn(f"{name} loses {found.lost_share:.0%} of the characters, which raises its bytes a token.")
-    rows = []
-    for group, own in zip(groups, texts, strict=True):
-        size = sum(map(len, group.held_out))
-
-        def rate(each: Tokenizer, own: list[str] = own, size: int = size) -> float:
-            return size / max(sum(map(len, each.engine.encode(own))), 1)
-
-        rows.append(
-            SourceCompression(
-                source=group.name,
-                files=len(group.sources),
-                sample_bytes=group.sample_bytes,
-                held_out_bytes=size,
-                bytes_per_token=rate(tokenizer) if size else None,
-                compared={name: rate(other) for name, other in others.items() if size},
-            )
+    return [
+        SourceCompression(
+            source=group.name,
+            files=len(group.sources),
+            sample_bytes=group.sample_bytes,
+            held_out_bytes=sum(map(len, group.held_out)),
+            bytes_per_token=_bytes_per_token(tokenizer, own) if own else None,
+            compared={name: _bytes_per_token(other, own) for name, other in others.items() if own},
         )
-    return rows
+        for group, own in zip(groups, texts, strict=True)
+    ]
+
+
+def _bytes_per_token(tokenizer: Tokenizer, texts: list[str]) -> float:
+    return sum(len(text.encode()) for text in texts) / max(sum(map(len, tokenizer.engine.encode(texts))), 1)
 
 
 def _overall(rates: Sequence[float | None], sizes: Sequence[float]) -> float | None:

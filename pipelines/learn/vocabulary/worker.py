@@ -1,0 +1,56 @@
+"""A process that calls our functions, and in which the user's `--map` may run."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from formats.children import RESULT, Child, ChildFailedError
+from formats.machine import available_cores
+from formats.storage import urls
+from pipelines.job import process
+from pipelines.job.stage import import_path
+from pipelines.learn.vocabulary.config import TokenizerConfig
+from schemas.errors import TokenmillError
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.5
+
+
+def cores_for(config: TokenizerConfig) -> int:
+    return min(config.workers or available_cores(), available_cores())
+
+
+class Worker:
+    def __init__(self, config: TokenizerConfig) -> None:
+        self._config = config
+        for_rust = {"RAYON_NUM_THREADS": str(cores_for(config)), "RUST_BACKTRACE": "0"}
+        environment = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **os.environ, **for_rust}
+        self._child = process.start_process(process.__name__, environment)
+
+    def call(self, function: Callable[..., T], *arguments: Any, hear: process.Send) -> T:
+        """Call a module's function with the config, the arguments and a `Send` that reaches `hear`."""
+        self._child.send(import_path(function), urls.known_credentials(), self._config, *arguments)
+        try:
+            while True:
+                if Child.with_news([self._child], _POLL_SECONDS):
+                    event, (value,) = self._child.receive()
+                    if event == RESULT:
+                        result: T = msgspec.convert(value, inspect.signature(function).return_annotation)
+                        return result
+                    hear(value)
+        except ChildFailedError as error:
+            if error.trace:
+                raise RuntimeError(f"A process of train-tokenizer failed:\n{error.trace}") from None
+            remedy = ", or mend the function of --map" if self._config.as_pack.maps else ""
+            raise TokenmillError(
+                f"A process of train-tokenizer {error}, as one does when memory runs out. "
+                f"Give a smaller --sample-size or fewer --workers{remedy}."
+            ) from None
+
+    def close(self) -> None:
+        self._child.reap(0)  # It writes nothing, so it has nothing to clean up.
+        self._child.close()
