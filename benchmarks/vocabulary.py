@@ -13,7 +13,10 @@ _IDS, _TEST_EVERY = 32_768, 20
 
 
 def vocabulary(bench: Bench) -> Iterator[Finding]:
-    """Both tools get the same files and split pattern, and are judged on documents that neither was given."""
+    """Both tools get the same files and split pattern, and are judged on documents that neither was given.
+
+    Ours also holds out 4 MB of those files, and its time includes its report on them.
+    """
     folder = bench.scratch / "vocabulary"
     texts = _split(bench.prose, folder / "train")
     flags = ("--vocab-size", _IDS, "--sample-size", "2GB", "--output", folder / "ours", "--overwrite")

@@ -16,7 +16,12 @@ TEXTS = [*MULTILINGUAL, *stories(5), "a , b . don 't", "".join(map(chr, range(0x
 
 
 @pytest.mark.parametrize(
-    "flags", [{}, {"bos": "<s>", "eos": "</s>", "split_pattern": "cl100k_base"}, {"split_pattern": r"\w+|\s+|[^\w\s]+"}]
+    "flags",
+    [
+        {},
+        {"bos": "<s>", "eos": "<｜end▁of▁text｜>", "split_pattern": "cl100k_base"},
+        {"split_pattern": r"\w+|\s+|[^\w\s]+"},
+    ],
 )
 def test_transformers_gives_the_ids_of_a_pack(tmp_path, flags):
     source = put(tmp_path / "a.jsonl", TEXTS)
@@ -26,6 +31,8 @@ def test_transformers_gives_the_ids_of_a_pack(tmp_path, flags):
     assert pack(source, tmp_path / "data", tokenizer=result.url).ok
     assert documents_of(tmp_path / "data") == [[*theirs.encode(text), theirs.eos_token_id] for text in TEXTS]
     assert [theirs.decode(theirs.encode(text), skip_special_tokens=True) for text in TEXTS] == TEXTS
+    assert theirs.decode([theirs.eos_token_id]) == result.eos
+    assert theirs.eos_token_id not in theirs.encode(result.eos, split_special_tokens=True)
 
 
 def test_transformers_renders_a_chat_as_a_pack_does(tmp_path):

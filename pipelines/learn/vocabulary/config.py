@@ -17,6 +17,7 @@ _READING_FLAGS = (
     *("where", "maps", "block_domains", "url_field", "masks", "languages", "language_model", "min_language_score"),
 )
 _LARGEST_VOCABULARY = 1 << 22
+_DEFAULT_SAMPLE = 200_000_000
 _LARGEST_SAMPLE = 2_000_000_000  # rustbpe counts pairs in 31 bits, and does not notice an overflow.
 
 
@@ -33,7 +34,10 @@ class _OwnFlags(Config, frozen=True, kw_only=True):
         str | None,
         about("A regular expression that matches each word, or r50k_base, cl100k_base or o200k_base. Default: Qwen's."),
     ] = None
-    sample_size: Annotated[Size, about("The most text to train on.")] = 200_000_000
+    sample_size: Annotated[
+        Size | None,
+        about("The most text to train on. Default: 200MB, or less where most is Chinese, Japanese or Thai."),
+    ] = None
     seed: Annotated[Natural, about("Chooses the sample and the held-out text.")] = 0
     val: Annotated[tuple[str, ...], about("An input to measure on, and not to train on. Repeatable.")] = ()
     compare: Annotated[
@@ -68,9 +72,9 @@ class TokenizerConfig(_Flags, frozen=True, kw_only=True):
                 f"{plural(len(self.specials), 'special token')}, so give {256 + len(self.specials)} to "
                 f"{_LARGEST_VOCABULARY}, such as 32768."
             )
-        if self.sample_size > _LARGEST_SAMPLE:
+        if self.sample_limit > _LARGEST_SAMPLE:
             raise SettingsError(
-                f"--sample-size cannot be {format_size(self.sample_size)}, which would overflow the trainer's counts. "
+                f"--sample-size cannot be {format_size(self.sample_limit)}, which would overflow the trainer's counts. "
                 "Give 2GB or less."
             )
 
@@ -81,6 +85,10 @@ class TokenizerConfig(_Flags, frozen=True, kw_only=True):
         if flags["kind"] == "chat":  # A conversation with no answer still has text.
             flags["train_on"] = "all"
         return PackConfig(inputs=self.inputs, val=self.val, output="", tokenizer="", **flags)
+
+    @property
+    def sample_limit(self) -> int:
+        return self.sample_size or _DEFAULT_SAMPLE
 
     @property
     def start_token(self) -> str | None:

@@ -23,7 +23,8 @@ def learn_tokens(
     size = sum(map(len, passages))
     progress = Progress(reporter, "Counting words", size)
     # Text is cut within each spelling, so that no merge makes a second token with a special one's name.
-    spelled = re.compile(b"|".join(b"%s(?=%s)" % _split_first(token) for token in specials if token.isascii()) or b"$^")
+    spellings = (f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in specials if token.isascii())
+    spelled = re.compile("|".join(spellings).encode() or b"(?!)")
 
     def texts() -> Iterator[str]:
         for number, passage in enumerate(passages):
@@ -50,10 +51,6 @@ def learn_tokens(
             f"text (more inputs, or a larger --sample-size if that was the limit), or --vocab-size {most} or less."
         )
     return tokens
-
-
-def _split_first(token: str) -> tuple[bytes, bytes]:
-    return re.escape(token[:1].encode()), re.escape(token[1:].encode())
 
 
 def _cuts_in_runs(passage: bytes) -> list[int]:

@@ -34,6 +34,14 @@ def character_start(text: bytes, place: int) -> int:
     return place
 
 
+def unspaced_size(passage: bytes) -> int:
+    """Count the bytes of Chinese, Japanese and Thai, which have no spaces between their words."""
+    if passage.isascii():
+        return 0
+    chinese_or_japanese = len(passage) - len(passage.translate(None, bytes(range(0xE3, 0xEA))))
+    return 3 * (chinese_or_japanese + passage.count(b"\xe0\xb8") + passage.count(b"\xe0\xb9"))
+
+
 def text_hash(passage: bytes, seed: int) -> float:
     """Give a number from 0 to 1, which is the same for each copy of a passage."""
     return xxhash.xxh3_64_intdigest(passage, seed) / 2**64

@@ -116,7 +116,7 @@ class _TaskReader:
         self._lock = threading.Lock()
         self.selector = self._parsers.selector()
         self.counts = Counts(seen=[0] * len(task.capacities), estimated=[0] * len(task.capacities))
-        self.training = Reservoir(config.sample_size, limit=task.share)
+        self.training = Reservoir(config.sample_limit, limit=task.share)
         self.candidates = list(map(Reservoir, task.capacities))
 
     def read(self, run: list[ChosenPiece]) -> None:

@@ -4,10 +4,12 @@ import contextlib
 import queue
 import threading
 import time
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
 
 from pipelines.curate.curators import commonest_reasons, in_order_of_reasons, most_dropped_warning, review
 from pipelines.curate.selector import absence_message, idle_warnings
@@ -16,7 +18,7 @@ from pipelines.job.packing.plan import group_pieces
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from pipelines.learn.vocabulary.coverage import choose_pieces
 from pipelines.learn.vocabulary.held_out import Group, hold_out, make_groups
-from pipelines.learn.vocabulary.passages import Reservoir
+from pipelines.learn.vocabulary.passages import Reservoir, unspaced_size
 from pipelines.learn.vocabulary.reading import ChosenPiece, Reading, Task, parsers_for, read_task
 from pipelines.learn.vocabulary.worker import Worker, cores_for
 from pipelines.read.pages import has_pages
@@ -24,9 +26,10 @@ from pipelines.read.records import with_advice
 from schemas.errors import InputError, without_quotes
 from schemas.reporter import Progress, Reporter
 from schemas.sources import Piece, Source
-from schemas.units import plural, some
+from schemas.units import format_size, plural, some
 
 _LEAST_READ = 64_000_000  # Stored bytes, so that even a small sample comes from many places.
+_MOST_UNSPACED = 50_000_000  # Bytes, by default. Nearly each phrase is a word of its own, which the trainer holds.
 _TASK_SIZE = 4_000_000  # Stored bytes.
 _ALONE_SECONDS, _ALONE_SIZE = 3.0, 64_000_000  # For less reading than this, more processes do not pay.
 
@@ -46,17 +49,17 @@ def draw_sample(config: TokenizerConfig, sources: list[Source], reporter: Report
         reporter.warn(warning)
     stored = sum(source.size for source in sources if source.split == "train")
     # A page's share of text is unknown and costly to find, so a small first reading measures it.
-    share = max(0 if has_pages(sources) else 2 * config.sample_size, _LEAST_READ) / max(stored, 1)
+    share = max(0 if has_pages(sources) else 2 * config.sample_limit, _LEAST_READ) / max(stored, 1)
     while True:
         draw = _Draw(config, sources, min(share, 1.0))
         draw.read(reporter)
         draw.check_rejects()
         if share >= 1 or draw.training.is_full:
             break
-        share *= min(1.25 * config.sample_size / max(draw.training.size, 1), 64)
-        reporter.note(f"That is too little text, so {min(share, 1):.1%} of the input is read instead.")
+        share *= min(1.25 * config.sample_limit / max(draw.training.size, 1), 64)
+        reporter.note(f"What was read has too little text for the sample, so {min(share, 1):.1%} of the input is read.")
     draw.review(reporter)
-    return draw.finish()
+    return draw.finish(reporter)
 
 
 class _Draw:
@@ -65,7 +68,7 @@ class _Draw:
     def __init__(self, config: TokenizerConfig, sources: list[Source], share: float) -> None:
         self._config, self._sources, self._share, self._parsers = config, sources, share, parsers_for(config)
         self._selector, self._groups, self._lock = self._parsers.selector(), make_groups(sources), threading.Lock()
-        self.training = Reservoir(config.sample_size)
+        self.training = Reservoir(config.sample_limit)
         self._records = self._rejected = 0
         self._first_rejects: dict[int, tuple[Piece, int, str]] = {}
         self._dropped_by, self._with_pages = Counter[str](), set[str]()
@@ -162,8 +165,16 @@ class _Draw:
         for warning in filter(None, [*warnings, most_dropped_warning(self._dropped_by, self._records, "were dropped")]):
             reporter.warn(warning)
 
-    def finish(self) -> Sample:
+    def finish(self, reporter: Reporter) -> Sample:
         choice, passages = self.training.choice(), []
+        if self._config.sample_size is None:
+            count = bisect_right(list(accumulate(map(unspaced_size, choice.passages))), _MOST_UNSPACED)
+            if count < len(choice.passages):  # They are in random order, so the first ones are a fair sample too.
+                del choice.passages[count:], choice.groups[count:]
+                reporter.note(
+                    f"The sample is cut to {format_size(sum(map(len, choice.passages)))}, since text without spaces "
+                    "takes about 50 times its size in memory. --sample-size sets another size."
+                )
         hold_out(self._groups, choice.passages, self._config.seed)
         held_out = {passage for group in self._groups for passage in group.held_out}
         for passage, number in zip(choice.passages, choice.groups, strict=True):

@@ -106,6 +106,17 @@ def test_the_sample_follows_the_seed_and_neither_the_folder_nor_the_processes(tm
     monkeypatch.setattr(sample, "_ALONE_SIZE", 0)
     monkeypatch.setattr(sample, "cores_for", lambda config: 3)
     assert drawn(shutil.copytree(tmp_path / "a", tmp_path / "else/where")) == first
+    put(tmp_path / "a/more.jsonl", b'{"text": "a"}\n{oops\n')
+    with pytest.raises(InputError, match="more.jsonl, line 2"):
+        drawn(tmp_path / "a")
+
+
+def test_the_default_sample_is_smaller_where_text_has_no_spaces(tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "_MOST_UNSPACED", 30_000)
+    for name, text, least, most in (("zh", "中文かな", 25, 32), ("th", "ภาษา", 25, 32), ("ru", "яблоко", 110, 125)):
+        source = put(tmp_path / f"{name}.jsonl", [f"{number} {text * 20}" for number in range(500)])
+        assert least < sum(map(len, sample_of([source]).passages)) / 1000 < most
+        assert sum(map(len, sample_of([source], sample_size="1MB").passages)) > 110_000
 
 
 def test_held_out_text_and_its_copies_are_not_trained_on(tmp_path):
