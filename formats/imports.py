@@ -9,12 +9,18 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from typing import Any
 
 _PACKAGES = ("schemas", "formats", "pipelines", "runner")
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+def import_path(function: Callable[..., Any]) -> str:
+    """Name a module's function so that another process can find it."""
+    return f"{function.__module__}:{function.__name__}"
 
 
 @contextlib.contextmanager

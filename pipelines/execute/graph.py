@@ -21,10 +21,10 @@ from formats.storage import urls
 from pipelines.execute.pool import Pool
 from pipelines.execute.runners import RunnerChoice, submitting, warn_of_deadlocks
 from pipelines.job import exchange
-from pipelines.job.process import use_hub_token
 from pipelines.job.stage import Stage, needed_by, sender_of, stages_of
 from pipelines.job.state import PlanSlice, read_job, read_plan
 from pipelines.job.worker import Done, Worker, in_brief, threads_for
+from pipelines.process import use_hub_token
 from schemas import errors
 from schemas.errors import without_quotes
 from schemas.job import Job, Task

@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from formats.imports import import_path
 from pipelines.execute.pool import Pool
 from pipelines.execute.runners import RunnerChoice, capturing_beam_logs
 from pipelines.execute.watch import watching
-from pipelines.job.stage import PlannedJob, import_path
+from pipelines.job.stage import PlannedJob
 from pipelines.job.state import collect
 from schemas.errors import TokenmillError
 from schemas.job import Job, Receipt

@@ -21,10 +21,10 @@ import msgspec
 from formats import storage
 from formats.children import ChildFailedError, OnEvent, ProcessPool
 from formats.storage import urls
-from pipelines.job.process import set_up_process, start_process
 from pipelines.job.stage import ANY_CORE, Core, sender_of, stages_of
 from pipelines.job.state import PlanSlice, read_plan
 from pipelines.job.worker import Done, Worker, threads_for
+from pipelines.process import set_up_process, start_process
 from schemas.errors import TokenmillError
 from schemas.job import Job, Task
 from schemas.reporter import Progress, Reporter

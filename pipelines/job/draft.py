@@ -79,22 +79,14 @@ class JobDraft:
             settings["curation"], plan = msgspec.to_builtins(curation), hash_json([plan, curation.recipe])
         if self._carried:
             settings["carried"] = self._carried
-        contents = self.curation.context.tokenizer.stored_files()
-        contents |= {data_path(name): data for name, data in self.curation.data.items()}
         width, size = len(tasks), sum(task.size for task in tasks)
         if self._source:
             splits = self._source.splits.values()
             width, size = sum(split.shards for split in splits), sum(split.bytes for split in splits)
-        job = new_job(
-            stages,
-            output=self._layout.root,
-            plan=plan,
-            files=tuple(contents),
-            width=width,
-            size=size,
-            settings=settings,
-        )
-        return PlannedJob(job, tasks, contents)
+        job = new_job(stages, output=self._layout.root, plan=plan, width=width, size=size, settings=settings)
+        contents = self.curation.context.tokenizer.stored_files()
+        contents |= {data_path(job.name, name): data for name, data in self.curation.data.items()}
+        return PlannedJob(msgspec.structs.replace(job, files=tuple(contents)), tasks, contents)
 
     def _settings(self) -> CurationSettings:
         return CurationSettings(

@@ -34,8 +34,8 @@ from pipelines.job.packing import shards
 from pipelines.job.packing.commit import COMMIT, tokenizing_stages
 from pipelines.job.packing.plan import bounded_task_size, cut_chats, plan_tasks
 from pipelines.job.packing.replacing import as_known, known_sources
-from pipelines.job.process import MapProcesses
 from pipelines.job.stage import PlannedJob, Stages
+from pipelines.process import UserProcesses
 from pipelines.read.pages import extractor_versions, has_pages
 from pipelines.read.pieces import cut_records
 from pipelines.read.token_files import TokenSources
@@ -83,13 +83,13 @@ def prepare_pack(config: PackConfig, sources: list[Source], warn: Warn) -> Plann
     if not config.maps:
         return _plan_pack(config, sources, warn, None)
     with contextlib.ExitStack() as on_failure:
-        processes = on_failure.enter_context(contextlib.closing(MapProcesses()))
+        processes = on_failure.enter_context(contextlib.closing(UserProcesses("--map")))
         planned = _plan_pack(config, sources, warn, processes)
         on_failure.pop_all()
     return planned._replace(tools=processes)
 
 
-def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes: MapProcesses | None) -> PlannedJob:
+def _plan_pack(config: PackConfig, sources: list[Source], warn: Warn, processes: UserProcesses | None) -> PlannedJob:
     layout, tokenizer = Layout(urls.normalize(config.output)), choose_tokenizer(config, warn)
     draft = JobDraft(
         layout, config, Context("pack", tokenizer, None, warn, kind=config.kind, has_pages=has_pages(sources))

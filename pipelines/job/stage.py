@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from formats.imports import import_path
 from schemas.job import Job, Receipt, Task
 
 T = TypeVar("T", bound=Task)
@@ -120,11 +121,6 @@ def needed_by(stages: Stages, stage: int) -> list[int]:
 
 def sender_of(stages: Stages, stage: int) -> int | None:
     return next((number for number in range(stage) if stages[number] is stages[stage].receives), None)
-
-
-def import_path(function: Callable[..., Any]) -> str:
-    """Name a module's function so that another process can find it."""
-    return f"{function.__module__}:{function.__name__}"
 
 
 def new_job(pipeline: Callable[[Job], Stages], **fields: Any) -> Job:

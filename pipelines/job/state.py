@@ -100,7 +100,8 @@ def collect(job: Job) -> Receipt | None:
     except NotFoundError:
         return None
     plans = [layout.job_plan(job.name, stage) for stage in range(len(stages) - 1)]
-    for url in (*plans, layout.job(job.name), layout.job_done(job.name)):
+    data = [layout.url(path) for path in job.files if path.startswith(data_path(job.name, ""))]
+    for url in (*data, *plans, layout.job(job.name), layout.job_done(job.name)):
         storage.delete(url)
     return receipt
 
@@ -122,13 +123,13 @@ def has_its_files(layout: Layout, receipt: Receipt) -> bool:
     return True
 
 
-def data_path(name: str) -> str:
-    """Name a file that is stored with a job for its workers, by its hash."""
-    return work_path(name, "data")
+def data_path(job: str, name: str) -> str:
+    """Name, by its hash, a file that is stored with a job for its workers. It lasts as long as the job."""
+    return f"jobs/{job}.data_{name}"
 
 
 def read_data(job: Job, name: str) -> bytes:
-    return read_checked(Layout(job.output).url(data_path(name)), name, RERUN)
+    return read_checked(Layout(job.output).url(data_path(job.name, name)), name, RERUN)
 
 
 def write_parts(

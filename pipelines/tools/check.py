@@ -30,7 +30,7 @@ from pipelines.encode.choice import choose_accelerator, choose_recipe, choose_to
 from pipelines.encode.encoder import TokenizingEncoder
 from pipelines.encode.findings import dropped_reason, finding_warning
 from pipelines.encode.sample import Sample, SampledRecord, draw_sample, quick_place
-from pipelines.job.process import MapProcesses, Send
+from pipelines.process import Send, UserProcesses
 from pipelines.read.inputs import find_sources
 from pipelines.read.pages import has_pages
 from pipelines.read.pieces import common_fields
@@ -59,7 +59,7 @@ def check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     require_extra("pack", "`tokenmill check`", "isal", "pyarrow")
     if not config.maps:
         return _check(config, reporter)
-    with contextlib.closing(MapProcesses()) as processes:
+    with contextlib.closing(UserProcesses("--map")) as processes:
         return processes.call(_check_mapped, config, hear=reporter.warn)
 
 

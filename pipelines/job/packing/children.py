@@ -20,11 +20,11 @@ import numpy as np
 from formats.children import Child, ChildFailedError, Parent
 from formats.dataset.columns import Column, Columns
 from formats.documents import Documents
+from formats.imports import import_path
 from formats.storage import urls
 from pipelines.job.packing.batches import BatchEncoder, BatchGroup, EncodedBatch, PlacedBatch, load_text_encoder
 from pipelines.job.packing.counts import Kept
-from pipelines.job.process import allow_user_code, map_failure, set_up_process, start_process
-from pipelines.job.stage import import_path
+from pipelines.process import allow_user_code, set_up_process, start_process, user_failure
 from pipelines.read.records import RawBatch
 from schemas.errors import TokenmillError
 from schemas.job import Job
@@ -129,7 +129,7 @@ class BatchChildren:
                 child.receive()
                 raise
         except ChildFailedError as error:
-            raise (map_failure(error) if self._has_maps else _failure(error)) from None
+            raise (user_failure("--map", error) if self._has_maps else _failure(error)) from None
         finally:
             self._idle.put((child, data))
 

@@ -19,9 +19,9 @@ from pipelines.encode.encoder import Encoder
 from pipelines.job.packing.batches import BatchEncoder
 from pipelines.job.packing.encode import TOKENIZE, encode_task
 from pipelines.job.packing.parallel import encoded_batches
-from pipelines.job.process import MapProcesses, Send
 from pipelines.job.stage import Earlier, Stage, TaskContext
 from pipelines.job.state import has_its_files, read_receipt
+from pipelines.process import Send, UserProcesses
 from pipelines.read.pieces import check_unchanged
 from schemas.errors import InputError
 from schemas.job import Job, Receipt
@@ -32,7 +32,7 @@ R = TypeVar("R", bound=Receipt)
 
 
 def _in_own_process(work: Callable[..., R], task: EncodeTask, context: TaskContext) -> R:
-    processes: MapProcesses = context.tools
+    processes: UserProcesses = context.tools
     # A pool that was closed ends a task when it next reports.
     heartbeat = partial(context.advance, 0)
     return processes.call(work, task, context.job, context.threads, hear=context.advance, waiting=heartbeat)
@@ -93,8 +93,8 @@ MAP = Stage(
     receipt_type=MapReceipt,
     plan=None,
     run=partial(_in_own_process, _map),
-    load=lambda job: MapProcesses(),
-    unload=MapProcesses.close,
+    load=lambda job: UserProcesses("--map"),
+    unload=UserProcesses.close,
     accepts=_is_of_this_job,
 )
 TOKENIZE_MAPPED = Stage(

@@ -8,10 +8,10 @@ import logging
 import re
 from typing import Any
 
-from pipelines.job.process import Send
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from pipelines.learn.vocabulary.folder import Folder, settings_key
 from pipelines.learn.vocabulary.worker import Worker
+from pipelines.process import Send
 from schemas.errors import require_extra
 from schemas.reporter import Relay, Reporter, WarningKeeper
 from schemas.vocabulary import TokenizerResult

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from formats.children import RESULT, Child, ChildFailedError
+from formats.imports import import_path
 from formats.machine import available_cores
 from formats.storage import urls
-from pipelines.job import process
-from pipelines.job.stage import import_path
+from pipelines import process
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from schemas.errors import TokenmillError
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import tokenmill
-from pipelines.job import process
+from pipelines import process
 from schemas.errors import TokenmillError
 from tests.support import commands
 from tests.support.commands import pack_arguments, spawn

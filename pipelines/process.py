@@ -1,7 +1,7 @@
-"""The processes that do tasks on this machine: how one starts and sets itself up, and those in which `--map` runs.
+"""The processes that work on this machine: how one starts and sets itself up, and those that run a user's function.
 
 The caller's process, or a cluster's worker, may have imported an earlier version of the user's code, or hold what that
-has read. So `--map` runs in new processes, whose standard output is not the command's either.
+has read. So `--map` and `--score` run it in new processes, whose standard output is not the command's either.
 """
 
 import contextlib
@@ -22,20 +22,19 @@ import msgspec
 
 from formats import storage
 from formats.children import RESULT, Child, ChildFailedError, Parent
-from formats.imports import allow_imports_from, is_installed, is_ours
+from formats.imports import allow_imports_from, import_path, is_installed, is_ours
 from formats.storage import urls
 from formats.storage.secret_manager import hub_token_in
 from formats.storage.waiting import Wait
 from formats.text import visible
 from formats.tokenizer.engines import use_one_thread
-from pipelines.job.stage import import_path
 from schemas.errors import TokenmillError
 
 T = TypeVar("T")
 Send = Callable[[Any], None]
 
 # With a fixed seed, a set of texts has the same order in each process. And a process ends without flushing.
-_MAP_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
+_USER_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
 _EXIT_SECONDS, _POLL_SECONDS = 2.0, 0.5
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _STANDARD_ERROR = 2
@@ -68,10 +67,12 @@ def use_hub_token(secret: str) -> None:
     os.environ["HF_TOKEN"] = hub_token_in(secret)
 
 
-class MapProcesses:
+class UserProcesses:
     """Starts a process for each call that is under way at once, and keeps them for later calls until it is closed."""
 
-    def __init__(self) -> None:
+    def __init__(self, flag: str, environment: Mapping[str, str] = {}) -> None:
+        """`flag` names the function in messages. This process's own variables win over the `environment`."""
+        self._flag, self._environment = flag, {**_USER_ENVIRONMENT, **environment}
         self._idle: list[Child] = []
 
     def call(
@@ -86,14 +87,17 @@ class MapProcesses:
         `waiting` is called while the process is silent, and may raise to end it. Without it, the wait is like one for
         a store: it is noted when long, and ends when the caller has left.
         """
-        waiting = waiting or partial(Wait("run", "--map", patience=0).sleep, 0.01, "it is loading, or trying a sample")
+        waiting = waiting or partial(Wait("run", self._flag, patience=0).sleep, 0.01, "it is loading or working")
         try:
             child = self._idle.pop()
         except IndexError:
-            child = start_process(__name__, _MAP_ENVIRONMENT | dict(os.environ))
+            child = start_process(__name__, self._environment | dict(os.environ))
         try:
             child.send(import_path(function), urls.known_credentials(), *arguments)
             result = _result(child, hear, waiting)
+        except ChildFailedError as error:
+            _end(child)
+            raise user_failure(self._flag, error) from None
         except BaseException:
             _end(child)
             raise
@@ -108,24 +112,21 @@ class MapProcesses:
 
 
 def _result(child: Child, hear: Send, waiting: Callable[[], None]) -> Any:
-    try:
-        while True:
-            if not Child.with_news([child], _POLL_SECONDS):
-                waiting()
-                continue
-            event, (value,) = child.receive()
-            if event == RESULT:
-                return value
-            hear(value)
-    except ChildFailedError as error:
-        raise map_failure(error) from None
+    while True:
+        if not Child.with_news([child], _POLL_SECONDS):
+            waiting()
+            continue
+        event, (value,) = child.receive()
+        if event == RESULT:
+            return value
+        hear(value)
 
 
-def map_failure(error: ChildFailedError) -> Exception:
+def user_failure(flag: str, error: ChildFailedError) -> Exception:
     if error.trace:
-        return RuntimeError(f"The process that runs --map failed:\n{error.trace}")
+        return RuntimeError(f"The process that runs {flag} failed:\n{error.trace}")
     return TokenmillError(
-        f"The process that runs --map {error}, as one does when the function crashes or memory runs out. "
+        f"The process that runs {flag} {error}, as one does when the function crashes or memory runs out. "
         "Mend the function, or give fewer --workers, and run the command again."
     )
 
