@@ -31,6 +31,7 @@ from schemas.results import (
     Submission,
     WhyResult,
 )
+from schemas.scorer import ScorerConfig, ScorerResult
 from schemas.units import plural
 from schemas.vocabulary import TokenizerResult
 
@@ -84,6 +85,17 @@ def train_tokenizer(inputs: Locations = None, *, reporter: Reporter | None = Non
     from pipelines.learn.vocabulary.process import train_tokenizer
 
     return train_tokenizer(configure(TokenizerConfig, {"inputs": inputs, **settings}), reporter)
+
+
+@notes_waits
+@takes_settings(ScorerConfig)
+def train_scorer(url: Location | None = None, *, reporter: Reporter | None = None, **settings: Any) -> ScorerResult:
+    """Learn a score from two sides or from a column. The keywords are the flags of `tokenmill train-scorer`."""
+    config = configure(ScorerConfig, {"url": url, **settings})
+    require_extra("curate", "`tokenmill train-scorer`", "numba", "pyarrow")
+    from pipelines.learn.scorer.train import train_scorer
+
+    return train_scorer(config, WarningKeeper(reporter))
 
 
 def query(url: Location, sql: str) -> "QueryResult":

@@ -9,6 +9,7 @@ from schemas.manifest import ColumnFiles, ColumnOrigin, DropList, Hash, Kind, Ma
 from schemas.stages import PackSummary, RepeatedLine, ShardEntry, document_counters
 from schemas.stored import Frozen
 
+_TRACED_DOCUMENTS = 8
 Dedup = Literal["exact", "near"]
 USUAL_THRESHOLD = 0.75  # Of `--dedup near`. It is not among the settings that decide an id.
 # What a curator is given: a pack's raw records one by one, batches of its texts before tokenizing, or those of a shard.
@@ -35,6 +36,8 @@ class PlannedCurator(Frozen, frozen=True, kw_only=True):
     works_on: WorksOn
     is_private: bool
     origin: ColumnOrigin
+    annotations: tuple[str, ...]
+    calls_function: bool
 
 
 class CurationSettings(Frozen, frozen=True, kw_only=True):
@@ -76,6 +79,19 @@ class CurationSettings(Frozen, frozen=True, kw_only=True):
     def max_line_repeats(self) -> int:
         """The limit, or 0 where no line is removed."""
         return int(self.recipe.get("max_line_repeats", 0))
+
+    @property
+    def top(self) -> dict[str, Any] | None:
+        """The `column` and the `share` of `--top`, and whether its `lowest` values are best."""
+        return self.recipe.get("top")
+
+    @property
+    def calls_function(self) -> bool:
+        return any(curator.calls_function for curator in self.curators)
+
+    @property
+    def annotations(self) -> list[str]:
+        return [name for curator in self.curators for name in curator.annotations]
 
     @property
     def against(self) -> list[str]:
@@ -145,6 +161,21 @@ class ScanTask(Task, frozen=True, kw_only=True):
         return self.key if self.removes_lines else self.shard.hash
 
 
+class FunctionTrace(msgspec.Struct, kw_only=True):
+    """The hashes of the `files` that a user's function has read, and some documents' `scores`, spelled as in Python."""
+
+    files: list[Hash] = []
+    scores: dict[int, str] = {}
+
+    def add(self, other: "FunctionTrace") -> None:
+        self.files, self.scores = sorted({*self.files, *other.files}), self.scores | other.scores
+
+    def thinned(self) -> "FunctionTrace":
+        """Keep a few scores from all over the shard."""
+        step = max(len(self.scores) // _TRACED_DOCUMENTS, 1)
+        return FunctionTrace(files=self.files, scores=dict(list(self.scores.items())[::step]))
+
+
 class ScanReceipt(Receipt, frozen=True, kw_only=True):
     """The lines of a shard's first and last document, the `columns` that the curators added, and what they counted.
 
@@ -160,6 +191,7 @@ class ScanReceipt(Receipt, frozen=True, kw_only=True):
     curator_counts: dict[str, int] = {}
     removed_lines: int = 0
     commonest_lines: tuple[RepeatedLine, ...] = ()
+    traces: dict[str, FunctionTrace] = {}
 
 
 class ScannedShard(Frozen, frozen=True, kw_only=True):
@@ -250,10 +282,33 @@ class RewriteInput(Frozen, frozen=True, kw_only=True):
     added: ColumnFiles
 
 
+# A document's place in the order of `--top`: a key for its value, and one for its line. The lowest comes first.
+Rank = tuple[int, int]
+
+
+class RankTask(Task, frozen=True, kw_only=True):
+    """The documents of a shard that come `after` one rank, up to the `last`. It tells of about `most` of them."""
+
+    scanned: ScannedShard
+    decided: tuple[DecidedSlice, ...]
+    after: Rank | None
+    last: Rank | None
+    most: int | None
+
+
+class RankReceipt(Receipt, frozen=True, kw_only=True):
+    """The shard's `tokens`, those `before` the task's documents, and `marks`: see `job/curating/cut.py`."""
+
+    tokens: int
+    before: int
+    marks: bytes
+
+
 class RewriteTask(Task, frozen=True, kw_only=True):
     """The lines from `edges[0]` to `edges[-1]`. The edges part them by source, from the one numbered `first_source`.
 
     `earlier_drops` are the lists, in the dataset at `root`, that may have such lines, each with its columns.
+    `cut` is the rank of the last document that `--top` keeps.
     """
 
     edges: tuple[int, ...]
@@ -263,6 +318,7 @@ class RewriteTask(Task, frozen=True, kw_only=True):
     earlier_drops: tuple[tuple[DropList, ColumnFiles], ...]
     shard_size: int
     spares_cache: bool
+    cut: Rank | None = None
 
 
 class RewriteReceipt(Receipt, frozen=True, kw_only=True):

@@ -29,7 +29,11 @@ from tests.support.runs import same_bits, saved_steps
 SMALL = {"seq_len": 32, "batch_size": 6, "device": "cpu"}
 WORDS = ROOT / "tests/golden/words.json"
 FUNCTIONS = {
-    pipelines.cli.commands.app: {"import": "import_", "train-tokenizer": "train_tokenizer"},
+    pipelines.cli.commands.app: {
+        "import": "import_",
+        "train-scorer": "train_scorer",
+        "train-tokenizer": "train_tokenizer",
+    },
     runner.cli.commands.app: {"eval": "evaluate", "export": "export_model", "find": "find_steps"},
 }
 

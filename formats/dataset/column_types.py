@@ -42,6 +42,16 @@ def _is_number(value_type: pa.DataType) -> bool:
     return bool(pa.types.is_integer(value_type) or pa.types.is_floating(value_type) or pa.types.is_decimal(value_type))
 
 
+def holds_numbers(value_type: pa.DataType) -> bool:
+    """Tell whether `as_floats` takes a type."""
+    return _is_number(value_type) or bool(pa.types.is_boolean(value_type))
+
+
+def as_floats(values: Any) -> Any:
+    """Give numbers or booleans as a numpy array, with NaN for null."""
+    return pc.cast(values, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
 def _is_instant(value_type: pa.DataType) -> bool:
     return bool(pa.types.is_timestamp(value_type) or pa.types.is_date(value_type))
 

@@ -30,18 +30,25 @@ _PROBES = {
 }
 
 
+def lost_by(tokenizer: Tokenizer) -> list[str]:
+    """Name what a tokenizer changes in a text, apart from unknown tokens. Composing accents (NFC) loses nothing."""
+    lost = []
+    for what, text in _PROBES.items():
+        ids = tokenizer.encode(text)
+        is_unknown = tokenizer.info.unk_id in ids.tolist()
+        if not is_unknown and unicodedata.normalize("NFC", tokenizer.decode(ids)) != text:
+            lost.append(what)
+    return lost
+
+
 def check_lossless(tokenizer: Tokenizer, manifest: Manifest, allows_loss: bool) -> None:
-    """Refuse tokens that do not decode to the text they were made from. Composing accents (NFC) loses nothing."""
+    """Refuse tokens that do not decode to the text they were made from."""
     if not tokenizer.files:
         raise TokenizerError(
             "The dataset was imported without its tokenizer, so it has no text. Import it again with --tokenizer."
         )
     lost = [f"what became {manifest.unknown_tokens:,} unknown tokens"] if manifest.unknown_tokens else []
-    for what, text in _PROBES.items():
-        ids = tokenizer.encode(text)
-        is_counted = tokenizer.info.unk_id in ids.tolist()
-        if not is_counted and unicodedata.normalize("NFC", tokenizer.decode(ids)) != text:
-            lost.append(what)
+    lost += lost_by(tokenizer)
     if lost and not allows_loss:
         raise TokenizerError(
             f"This dataset's tokenizer loses {', '.join(lost)}, so the export would not be the text that was packed. "

@@ -28,12 +28,13 @@ from formats.console.command import (
 from formats.console.terminal import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line
-from pipelines.cli import display, vocabulary
+from pipelines.cli import display, scorer, vocabulary
 from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from schemas.errors import require_extra
 from schemas.pack import WRITING_SETTINGS, ImportConfig
 from schemas.results import Submission
+from schemas.scorer import ScorerConfig
 from schemas.units import plural
 
 app = application("Turn raw text into a checksummed token dataset, and look after it.")
@@ -110,6 +111,17 @@ def train_tokenizer(flags: Keywords, as_json: AsJson = False) -> None:
     with ConsoleReporter() as reporter:
         result = api.train_tokenizer(reporter=reporter, **flags)
     show_result(result, as_json, vocabulary.trained)
+
+
+@app.command("train-scorer")
+@with_flags(ScorerConfig)
+def train_scorer(flags: Keywords, as_json: AsJson = False) -> None:
+    """Learn a quality score for --score, from good and bad datasets or from a column."""
+    from pipelines import api
+
+    with ConsoleReporter() as reporter:
+        result = api.train_scorer(reporter=reporter, **flags)
+    show_result(result, as_json, scorer.trained)
 
 
 @app.command()

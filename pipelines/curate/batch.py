@@ -16,6 +16,7 @@ from formats.dataset.columns import Column, Columns
 from formats.documents import Documents, Int64, Mask
 from formats.tokenizer import Tokenizer
 from pipelines.curate.fields import column_of
+from schemas.curation_stages import FunctionTrace
 from schemas.manifest import ColumnOrigin, Counterpart
 from schemas.stored import dump, load
 
@@ -103,7 +104,7 @@ class Batch:
     ) -> None:
         """`first` is the first document's number in its shard, and `columns` gives the shard's by name."""
         self.lengths, self.is_training = lengths, is_training
-        self._read, self._text_reader, self._first = read, text_reader, first
+        self._read, self._text_reader, self.first = read, text_reader, first
         self._is_kept = np.ones(len(lengths), bool)
         self._columns = columns
         self.verdicts: list[Verdicts] = []
@@ -111,6 +112,9 @@ class Batch:
         self.edited = np.empty(0, np.int64)  # The documents that got new tokens while no curator had dropped them.
         self.origin: ColumnOrigin = "measure"  # That of the columns which are added next.
         self.counts = Counter[str]()  # For `Curator.review`, which gets the sums.
+        self.traces: dict[str, FunctionTrace] = {}  # For `Curator.confirms`, in a later job.
+        self.ranked_by: NDArray[np.float64] | None = None  # For `--top`.
+        self.threads = 1  # The cores that its task may use.
 
     @classmethod
     def of(cls, documents: Documents, tokenizer: Tokenizer, columns: Columns | None = None) -> "Batch":
@@ -147,6 +151,10 @@ class Batch:
         """Each document's text, without its special tokens."""
         return [str(text, "utf-8", "replace") for text in self._encoded_texts()]
 
+    def texts_of(self, documents: Int64) -> list[str]:
+        encoded = self._encoded_texts()
+        return [str(encoded[number], "utf-8", "replace") for number in documents.tolist()]
+
     def column(self, name: str, *keys: str) -> Any:
         """Give a column as an Arrow array, or with `keys` a field within it. The curator's plan `reads_columns`."""
         from formats.dataset.column_types import nested
@@ -155,7 +163,7 @@ class Batch:
             values = self.added[name].values
         else:
             assert self._columns, "its plan must say that the curator reads columns"
-            values = self._columns(name).slice(self._first, len(self.lengths))
+            values = self._columns(name).slice(self.first, len(self.lengths))
         return reduce(nested, keys, values)
 
     def has_column(self, name: str) -> bool:
@@ -191,7 +199,7 @@ class Batch:
         the `threshold` too, which is needed only where the dataset's settings do not give it.
         """
         numbers = np.arange(len(self.lengths))[which]
-        verdicts = Verdicts.on(self._first + numbers, reason)
+        verdicts = Verdicts.on(self.first + numbers, reason)
         verdicts.rows["measure"], verdicts.rows["threshold"] = measures, threshold
         if counterparts:
             verdicts.rows["counterpart"] = range(len(counterparts))

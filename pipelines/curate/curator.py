@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import msgspec
 
-from schemas.curation_stages import WorksOn
+from schemas.curation_stages import FunctionTrace, WorksOn
 from schemas.errors import SettingsError, TokenizerError
 from schemas.manifest import ColumnOrigin, Kind
 from schemas.settings import Config
@@ -49,7 +49,8 @@ class Plan(NamedTuple):
     `settings` go into the manifest, and so into the id. `options` and `data`, such as a model or a list, go only to
     the workers. A curator that `works_on` records gets `drops_record` in place of `apply`, and one on texts may edit
     them. `measures` names the columns that it adds for later curators, and `origin` says what they are, if not what the
-    command implies.
+    command implies. `annotations` names columns that it makes anew, so that a rerun carries no earlier values over.
+    One that `calls_function` depends on more than its plan, so a task is reused only once it `confirms` that.
     """
 
     settings: Mapping[str, Any]
@@ -60,6 +61,8 @@ class Plan(NamedTuple):
     works_on: WorksOn = "documents"
     measures: tuple[str, ...] = ()
     origin: ColumnOrigin | None = None
+    annotations: tuple[str, ...] = ()
+    calls_function: bool = False
 
 
 class Curator:
@@ -93,6 +96,13 @@ class Curator:
         """Give the reason for which a raw record goes, if it does."""
         raise NotImplementedError
 
+    def confirms(self, traces: Mapping[str, FunctionTrace], batch_of: Callable[[list[int]], "Batch"]) -> bool:
+        """Tell whether it would again give the result that left these traces in a shard's batches."""
+        return True
+
+    def close(self) -> None:
+        """End the processes that it has started."""
+
     @classmethod
     def review(cls, settings: Mapping[str, Any], counts: Counter[str]) -> list[str]:
         """Look at what the job's tasks counted, before it commits. Give warnings, or raise an error to stop it."""
@@ -102,8 +112,24 @@ class Curator:
 def without_column(flag: str, name: str, known: list[str]) -> SettingsError:
     return SettingsError(
         f"{flag} needs the column {name!r}, and the dataset has only: {', '.join(known)}. A field becomes a column "
-        "with `pack --keep-field`, and a measure with `annotate --measure`."
+        "with `pack --keep-field`, a measure with `annotate --measure`, and a score with `annotate --score`."
     )
+
+
+def path_of_numbers(flag: str, name: str, schema: Any) -> list[str]:
+    """Find a column of numbers in a dataset's schema, and the keys that lead to them within it."""
+    from formats.dataset.column_types import holds_numbers
+    from formats.dataset.columns import column_path
+    from pipelines.read.arrow_rows import column_paths
+
+    if (path := column_path(schema, name)) is None:
+        raise without_column(flag, name, column_paths(schema))
+    found = schema.field(path[0]).type
+    for key in path[1:]:
+        found = found.field(key).type if hasattr(found, "names") else found
+    if not holds_numbers(found):
+        raise SettingsError(f"{flag} needs a column of numbers, and {name!r} has the type {found}. Name another.")
+    return path
 
 
 def without_text(subject: str) -> TokenizerError:

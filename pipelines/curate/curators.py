@@ -19,7 +19,9 @@ from pipelines.curate.mask import Mask
 from pipelines.curate.measure import Measure
 from pipelines.curate.repeated_lines import RepeatedLines
 from pipelines.curate.sample import Sample
+from pipelines.curate.score import Score
 from pipelines.curate.sql import Select
+from pipelines.curate.top import Top
 from pipelines.curate.where import Where
 from schemas import pack
 from schemas.curation_stages import PlannedCurator, WorksOn
@@ -41,7 +43,9 @@ CURATORS: list[type[Curator]] = [
     Measure,
     Filters,
     Decontaminate,
+    Score,
     Duplicates,
+    Top,
 ]
 REASONS = [reason for curator in CURATORS for reason in curator.reasons]
 _AFTER_WHERE = REASONS.index("where") + 1
@@ -96,16 +100,16 @@ class AnnotateConfig(_AnnotateFlags, frozen=True, kw_only=True):
     """Settings of `tokenmill annotate`."""
 
     url: Annotated[str, about("The dataset. URL#ID names an earlier version.", positional="URL")]
-    sample: Annotated[Share | None, about("Measure only this share of the documents, and leave the rest null.")] = None
+    sample: Annotated[Share | None, about("Measure or score only this share, and leave the rest null.")] = None
     forget_damaged: Annotated[bool, about("Give up the column files that are missing or damaged.")] = False
     workers: pack.WorkersFlag = None
 
     def __post_init__(self) -> None:
         chosen = chosen_curators(self, "annotate")
         if not (chosen or self.forget_damaged):
-            raise SettingsError("No setting says what to add. Give --measure or --join.")
+            raise SettingsError("No setting says what to add. Give --measure, --score or --join.")
         if self.sample == 0 or (self.sample and chosen.keys() <= {Join}):
-            raise SettingsError("--sample is the share that --measure measures. Give both, and a share such as 0.1.")
+            raise SettingsError("--sample is the share for --measure or --score. Give one, and a share such as 0.1.")
 
 
 def chosen_curators(config: Config, command: str) -> dict[type[Curator], Config]:

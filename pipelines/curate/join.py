@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _LINE_BITS = 40
 _LARGEST_ROW = 256 << 20
+_EVALUATION_FIELDS = ("url", "split", "document", "file", "line", "tokens", "loss")
 
 
 class Join(Curator):
@@ -55,7 +56,7 @@ class Join(Curator):
 
         assert context.dataset
         manifest = context.dataset.manifest
-        rows = _placed(_read_rows(flags.join), context.dataset)
+        rows = _placed(_only_losses(_read_rows(flags.join), context.dataset), context.dataset)
         spellings = first_spellings(manifest.column_names("annotation"))
         rows = rows.rename_columns([spellings.get(name.lower(), name) for name in rows.column_names])
         taken = {*RESERVED, *(name.lower() for name in manifest.column_names("field", "measure"))}
@@ -172,6 +173,23 @@ def _read_rows(files: Sequence[str]) -> Any:
     if not (columns := writer.take()):
         raise InputError("--join found no row. Give a file with the fields `file`, `line` and those to add.")
     return pa.table({name: converted(column.values, column.type) for name, column in columns.items()})
+
+
+def _only_losses(rows: Any, dataset: "Snapshot") -> Any:
+    """Take from a file of `runner eval --per-document` the losses on this dataset. Its `url` is no page's."""
+    import pyarrow.compute as pc
+
+    if tuple(rows.column_names) != _EVALUATION_FIELDS:
+        return rows
+    evaluated, root = rows["url"].unique().to_pylist(), dataset.layout.root
+    if root in evaluated:
+        rows = rows.filter(pc.equal(rows["url"], root))
+    elif len(evaluated) > 1:  # A single other one may be this dataset on another machine, or the one that it came from.
+        raise InputError(
+            f"--join has the losses on several datasets, and none is {root}: {some(list(map(str, evaluated)))}. "
+            "Run `runner eval` on this one."
+        )
+    return rows.select(["file", "line", "loss"])
 
 
 def _placed(rows: Any, dataset: "Snapshot") -> Any:

@@ -100,7 +100,9 @@ class JobDraft:
     def _carry_annotations(self, current: Snapshot, sources: Sequence[KnownSource]) -> None:
         """Join the annotations by file and line. Those of a file that has changed may be of other records now."""
         inherited = self._source.column_names() if self._source else []
-        self._carried = [name for name in current.manifest.column_names("annotation") if name not in inherited]
+        made_anew = [name.lower() for name in self._settings().annotations]
+        annotations = current.manifest.column_names("annotation")
+        self._carried = [name for name in annotations if name not in inherited and name.lower() not in made_anew]
         if not self._carried:
             return
         import pyarrow as pa

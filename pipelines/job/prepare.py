@@ -25,6 +25,7 @@ from pipelines.encode.fidelity import loss_warning
 from pipelines.encode.sample import draw_sample
 from pipelines.job.curating.commit import CHECK_CURATED, COMMIT_COLUMNS, COMMIT_CURATED
 from pipelines.job.curating.count_lines import COUNT_LINES, SUM_LINES
+from pipelines.job.curating.cut import RANKING
 from pipelines.job.curating.deduplicate import DEDUPLICATE
 from pipelines.job.curating.opening import OPEN, open_task
 from pipelines.job.curating.rewrite import REWRITE
@@ -62,7 +63,8 @@ def stages(job: Job) -> Stages:
         return [*tokenizing, OPEN, SCAN, CHECK_CURATED.stage, COMMIT_COLUMNS]
     counting: Stages = [COUNT_LINES, SUM_LINES] if settings.max_line_repeats else []
     deduplicating = DEDUPLICATE if settings.dedup else []
-    return [*tokenizing, OPEN, *counting, SCAN, *deduplicating, REWRITE, CHECK_CURATED.stage, COMMIT_CURATED]
+    ranking = RANKING if settings.top else []
+    return [*tokenizing, OPEN, *counting, SCAN, *deduplicating, *ranking, REWRITE, CHECK_CURATED.stage, COMMIT_CURATED]
 
 
 def prepare_curate(config: CurateConfig, url: str, warn: Warn) -> PlannedJob:

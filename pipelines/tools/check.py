@@ -76,7 +76,9 @@ def _check(config: PackConfig, reporter: WarningKeeper) -> CheckResult:
     curation = Curation(context, chosen_curators(config, "pack"))
 
     def curators(given: WorksOn) -> list[Curator]:
-        return load_curators(working_on(given, curation.planned), curation.data.__getitem__)
+        """A score drops nothing, and its model may be costly."""
+        planned = [plan for plan in working_on(given, curation.planned) if not plan.annotations]
+        return load_curators(planned, curation.data.__getitem__)
 
     recipe = choose_recipe(config, (UserFunction(name).identity for name in config.maps))
     encoder = make_encoder(recipe, tokenizer)

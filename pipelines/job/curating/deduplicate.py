@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 
 from formats.dataset.layout import Layout
 from formats.hashes import hash_bytes, hash_json
+from pipelines.curate.batch import Verdicts
 from pipelines.job import exchange
 from pipelines.job.curating.opening import OPEN
 from pipelines.job.curating.scan import SCAN, datasets_of, scanned_shards
 from pipelines.job.stage import Earlier, Stage, Stages, TaskContext
-from pipelines.job.state import write_parts
+from pipelines.job.state import read_part, read_parts, write_parts
 from schemas.curation_stages import (
     BlockTask,
     CurationSettings,
@@ -237,10 +238,18 @@ SETTLING: list[Settle] = [stage for stage in DEDUPLICATE if stage.run is _settle
 
 def decided_slices(earlier: Earlier, shards: int) -> list[list[DecidedSlice]]:
     """List, for each shard in the order of precedence, where the verdicts on its slices are."""
-    assert not any(receipt.open for receipt in earlier[SETTLING[-1]].receipts), "the last round settles all"
     by_shard: list[list[DecidedSlice]] = [[] for _ in range(shards)]
+    if SEND_KEYS not in earlier:
+        return by_shard
+    assert not any(receipt.open for receipt in earlier[SETTLING[-1]].receipts), "the last round settles all"
     for stage in SETTLING:
         for task, receipt in zip(earlier[stage].tasks, earlier[stage].receipts, strict=True):
             for number, (part, name) in enumerate(zip(task.slices, receipt.decisions, strict=False)):
                 by_shard[part.number].append(DecidedSlice(part.start, part.stop, task.key, number, name))
     return [sorted(slices, key=lambda decided: decided.start) for slices in by_shard]
+
+
+def read_verdicts(layout: Layout, scanned: ScannedShard, decided: Iterable[DecidedSlice]) -> Verdicts:
+    """Read the verdicts of a shard's scan, and those on the duplicates in some of its slices."""
+    parts = [*read_parts(layout, scanned.scan, 1), *(read_part(layout, each.key, each.part) for each in decided)]
+    return Verdicts.joined(list(map(Verdicts.decode, parts)))

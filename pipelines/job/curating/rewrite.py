@@ -25,15 +25,16 @@ from formats.documents import Documents, Int64
 from formats.hashes import hash_json
 from formats.peers.arrays import even_edges
 from pipelines.curate.batch import NO_COUNTERPART, OPENING_TOKENS, Verdicts, stored_number
-from pipelines.job.curating.deduplicate import SEND_KEYS, SETTLING, decided_slices
+from pipelines.job.curating.cut import RANKING, cut_of
+from pipelines.job.curating.deduplicate import SETTLING, decided_slices, read_verdicts
 from pipelines.job.curating.edits import Edits
 from pipelines.job.curating.opening import OPEN, READ_AHEAD, open_shard, opened_dataset
+from pipelines.job.curating.ranks import Ranks
 from pipelines.job.curating.scan import SCAN, scanned_shards
 from pipelines.job.curating.signature_files import SignatureFile, SignatureWriter, SignedRun, taker_of
 from pipelines.job.packing.plan import group_pieces
 from pipelines.job.packing.shards import SPARE_CACHE_FROM, ShardSeries, files_of, is_intact
 from pipelines.job.stage import Earlier, Stage, TaskContext
-from pipelines.job.state import read_part, read_parts
 from schemas.curation_stages import CurationSettings, Dedup, RewriteInput, RewriteReceipt, RewriteTask
 from schemas.job import Job
 from schemas.manifest import ColumnFiles, Counterpart, DropList, StoredDrop
@@ -70,6 +71,7 @@ def plan_rewrite(job: Job, earlier: Earlier) -> Iterator[RewriteTask]:
     earlier_drops, is_private = _LineIndex[tuple[DropList, ColumnFiles]](), CurationSettings.of(job).is_private
     for listed, files in zip(dataset.drop_lists, dataset.column_files[None], strict=True):
         earlier_drops.add((listed, files), listed.first_line, listed.first_line + listed.lines - 1)
+    cut = cut_of(job, earlier)
     for index, (first_source, edges, size) in enumerate(_ranges(dataset, max(shard_size // 2, _LEAST_RANGE))):
         start, stop = edges[0], edges[-1]
         inputs = [found for split in inputs_by_split for found in split.touching(start, stop)]
@@ -83,11 +85,10 @@ def plan_rewrite(job: Job, earlier: Earlier) -> Iterator[RewriteTask]:
         columns = msgspec.to_builtins(
             [[found.columns, found.added] for found in inputs] + [files for _, files in lists]
         )
+        key = ["rewrite", shard_size, [edge - start for edge in edges], read, carried, columns, is_private]
         yield RewriteTask(
             index=index,
-            key=hash_json(
-                ["rewrite", shard_size, [edge - start for edge in edges], read, carried, columns, is_private]
-            ),
+            key=hash_json([*key, cut, start] if cut else key),  # Ties go by the line among those of all sources.
             size=size,
             edges=tuple(edges),
             first_source=first_source,
@@ -96,13 +97,14 @@ def plan_rewrite(job: Job, earlier: Earlier) -> Iterator[RewriteTask]:
             earlier_drops=tuple(lists),
             shard_size=shard_size,
             spares_cache=sum(split.bytes for split in dataset.manifest.splits.values()) >= SPARE_CACHE_FROM,
+            cut=cut,
         )
 
 
 def _inputs(job: Job, earlier: Earlier) -> list[_LineIndex[RewriteInput]]:
     """Index each split's shards by their lines."""
     shards = scanned_shards(job, earlier)
-    decided = decided_slices(earlier, len(shards)) if SEND_KEYS in earlier else [[]] * len(shards)
+    decided = decided_slices(earlier, len(shards))
     by_split: dict[str, _LineIndex[RewriteInput]] = defaultdict(_LineIndex)
     columns = {split: iter(files) for split, files in opened_dataset(earlier).column_files.items()}
     for number, (scanned, scan) in enumerate(shards):
@@ -244,10 +246,12 @@ class _SplitCopy(contextlib.ExitStack):
 
     def _verdicts(self, found: RewriteInput, start: int, stop: int) -> Verdicts:
         """Read at least the verdicts on the documents from `start` to `stop`."""
-        parts = read_parts(self._layout, found.scanned.scan, 1)
-        touched = (decided for decided in found.decided if decided.start < stop and start < decided.stop)
-        parts += [read_part(self._layout, decided.key, decided.part) for decided in touched]
-        return Verdicts.joined(list(map(Verdicts.decode, parts)))
+        touched = [decided for decided in found.decided if decided.start < stop and start < decided.stop]
+        verdicts = read_verdicts(self._layout, found.scanned, touched)
+        if self._task.cut is None:
+            return verdicts
+        ranks = Ranks(self._layout, found.scanned, self._settings)
+        return Verdicts.joined([verdicts, ranks.verdicts(self._task.cut, verdicts.keeps(start, stop), start)])
 
     def _signatures(self, kind: str) -> Iterator[SignedRun]:
         for found, runs in groupby(self._copied, key=itemgetter(0)):
@@ -309,6 +313,6 @@ REWRITE = Stage(
     receipt_type=RewriteReceipt,
     plan=plan_rewrite,
     run=_run,
-    needs=(OPEN, SCAN, *SETTLING),
+    needs=(OPEN, SCAN, *SETTLING, *RANKING),
     accepts=_accepts,
 )

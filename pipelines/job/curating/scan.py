@@ -1,7 +1,7 @@
 """The stage that reads each shard once: it applies the curators, and computes the signatures for deduplication."""
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache, partial
 from itertools import count, repeat
@@ -16,20 +16,23 @@ from formats.dataset.columns import ColumnWriter, DocumentColumns, paths_of, wri
 from formats.dataset.layout import Layout, signatures_path
 from formats.dataset.open import read_table
 from formats.dataset.tables import SourceTable
+from formats.documents import Documents
 from formats.hashes import hash_json
 from formats.shard.reader import Shard
 from formats.tokenizer import Tokenizer
 from pipelines.curate.batch import Batch, Verdicts, text_reader_for
 from pipelines.curate.curators import load_curators, working_on
 from pipelines.curate.repeated_lines import RepeatedLines
+from pipelines.curate.score import taken_name
 from pipelines.job.curating.count_lines import SUM_LINES, lines_key
 from pipelines.job.curating.edits import EditWriter, edits_path
 from pipelines.job.curating.opening import OPEN, TOKEN_RUNS, open_shard, opened_dataset, places_of
+from pipelines.job.curating.ranks import ranked_rows, write_ranked
 from pipelines.job.curating.signature_files import SignatureFile, SignatureWriter
 from pipelines.job.packing.shards import is_intact
 from pipelines.job.stage import Earlier, Stage, TaskContext
-from pipelines.job.state import read_data, write_parts
-from schemas.curation_stages import CurationSettings, ScannedShard, ScanReceipt, ScanTask
+from pipelines.job.state import has_its_files, read_data, read_receipt, write_parts
+from schemas.curation_stages import CurationSettings, FunctionTrace, ScannedShard, ScanReceipt, ScanTask
 from schemas.job import Job
 from schemas.manifest import ColumnFiles
 
@@ -110,6 +113,10 @@ def _placed(job: Job, earlier: Earlier) -> Iterator[_Placed]:
 
 
 def _plan(job: Job, earlier: Earlier) -> list[ScanTask]:
+    fields = {name.lower() for name in opened_dataset(earlier).manifest.column_names("field", "measure")}
+    for name in CurationSettings.of(job).annotations:
+        if name.lower() in fields:  # A pack knows its fields only now.
+            raise taken_name(name)
     distinct = {placed.task.key: placed.task for placed in _placed(job, earlier)}
     return [msgspec.structs.replace(task, index=index) for index, task in enumerate(distinct.values())]
 
@@ -147,6 +154,19 @@ class _Scanner:
             batch.origin = plan.origin
             (remover if remover and isinstance(curator, RepeatedLines) else curator).apply(batch)
 
+    def confirms(self, task: ScanTask, shard: Shard, receipt: ScanReceipt, threads: int) -> bool:
+        def batch_of(numbers: list[int]) -> Batch:
+            documents = Documents.joined([shard.documents(number, number + 1) for number in numbers])
+            batch = Batch(documents.lengths, lambda: documents, partial(self._text_reader, task))
+            batch.threads = threads
+            return batch
+
+        return all(curator.confirms(receipt.traces, batch_of) for curator in self._curators)
+
+    def close(self) -> None:
+        for curator in self._curators:
+            curator.close()
+
     def _text_reader(self, task: ScanTask) -> Any:
         fingerprint = task.tokenizer.fingerprint
         if fingerprint not in self._text_readers:
@@ -159,15 +179,26 @@ def _run(task: ScanTask, context: TaskContext) -> ScanReceipt:
     dedup = settings.dedup
     scanner: _Scanner = context.tools
     shard = open_shard(task.shard, task.tokenizer)
+    if settings.calls_function and (earlier := read_receipt(layout, task.key, ScanReceipt)):
+        is_whole = _is_whole(context.job, task, earlier) and has_its_files(layout, earlier)
+        if is_whole and (not task.split or scanner.confirms(task, shard, earlier, context.threads)):
+            context.advance(task.size)
+            return earlier
     stored = _stored_signatures(task, layout, dedup) if dedup else None
+    traces, ranked = defaultdict[str, FunctionTrace](FunctionTrace), []
     verdicts, columns, counts = list[Verdicts](), ColumnWriter(), Counter[str]()
     remover = scanner.line_remover(task, context.received) if task.removes_lines else None
     with contextlib.ExitStack() as stack:
         signatures = stack.enter_context(SignatureWriter(layout, task.signed, dedup)) if dedup and not stored else None
         edits = stack.enter_context(EditWriter(layout, task.key, task.tokenizer))
         for batch, start, stop in scanner.batches(task, shard):
+            batch.threads = context.threads
             if task.split:
                 scanner.apply(batch, remover)
+            for name, trace in batch.traces.items():
+                traces[name].add(trace)
+            if batch.ranked_by is not None:
+                ranked.append(ranked_rows(batch.ranked_by, batch.lengths, shard.lines(start, stop)))
             if len(batch.edited):
                 is_edited = np.isin(np.arange(stop - start), batch.edited)
                 edits.add(start + batch.edited, batch.reading.documents.select(is_edited))
@@ -186,6 +217,8 @@ def _run(task: ScanTask, context: TaskContext) -> ScanReceipt:
     files |= dict.fromkeys(paths_of(added))
     if settings.rewrites:
         files |= write_parts(layout, task.key, 1, [Verdicts.joined(verdicts).encode()])
+    if ranked:
+        files |= write_ranked(layout, task.key, ranked)
     return ScanReceipt(
         key=task.key,
         job=context.job.name,
@@ -199,6 +232,7 @@ def _run(task: ScanTask, context: TaskContext) -> ScanReceipt:
         curator_counts=dict(counts),
         removed_lines=remover.removed if remover else 0,
         commonest_lines=tuple(remover.commonest if remover else ()),
+        traces={name: trace.thinned() for name, trace in traces.items()},
     )
 
 
@@ -210,6 +244,12 @@ def _stored_signatures(task: ScanTask, layout: Layout, dedup: str) -> SignatureF
 
 
 def _accepts(job: Job, task: ScanTask, receipt: ScanReceipt) -> bool:
+    """With a user's function, `_run` reuses another job's receipt once the function has confirmed it."""
+    is_certain = receipt.job == job.name or not CurationSettings.of(job).calls_function
+    return is_certain and _is_whole(job, task, receipt)
+
+
+def _is_whole(job: Job, task: ScanTask, receipt: ScanReceipt) -> bool:
     """Refuse a receipt whose columns are damaged, or whose signatures were in another dataset's folder and are gone."""
     if not is_intact(Layout(job.output), receipt, (), task.tokenizer):
         return False
@@ -229,5 +269,6 @@ SCAN = Stage(
     needs=(OPEN,),
     receives=SUM_LINES,
     load=_Scanner,
+    unload=_Scanner.close,
     accepts=_accepts,
 )

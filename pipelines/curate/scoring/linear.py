@@ -1,0 +1,163 @@
+"""Tokenmill's own scorer: a linear model on tokens and hashed pairs of them, and its file. See docs/format.md.
+
+A pair counts once in a document, so repeating a phrase gains nothing. The weights are integers, so a score is the same
+on every machine.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from formats.documents import Documents, Ids, Int64, Mask
+from formats.hashes import hash_bytes, hash_json
+from formats.tokenizer import Tokenizer
+from formats.tokenizer.spelling import spelling_of
+from formats.tokenizer.tokenizer import PROBES
+from pipelines.curate.compiled import helper, kernel
+from schemas.errors import DamagedError
+from schemas.stored import Frozen, dump, load
+
+MAGIC = b"tokenmill-scorer "
+_VERSION = b"1"
+START = 2**32 - 1  # What comes before a document's first token.
+
+Floats = NDArray[np.float64]
+Slots = NDArray[np.uint32]
+
+
+class Header(Frozen, frozen=True, kw_only=True):
+    """A scorer that learned a column has `knots`: its raw scores, and the column's values for those."""
+
+    vocabulary: str
+    vocab_size: int
+    pair_bits: Annotated[int, Meta(ge=1, le=28)]
+    scale: float
+    bias: float
+    knots: list[tuple[float, float]] = []
+    better_than_chance: bool
+
+
+class Scorer(NamedTuple):
+    """`weights` has those of the pairs' slots, and then those of the tokens."""
+
+    header: Header
+    weights: NDArray[np.int16]
+
+    @classmethod
+    def decode(cls, content: bytes | memoryview, unusable: Callable[[str], Exception]) -> "Scorer":
+        first_line, _, body = bytes(content).partition(b"\n")
+        version, _, checksum = first_line.removeprefix(MAGIC).partition(b" ")
+        if version.isdigit() and version != _VERSION:
+            raise unusable(f"has format {version.decode()[:9]}, which needs a later release of Tokenmill")
+        if checksum != hash_bytes(body).encode():
+            raise unusable("is cut short or damaged")
+        line, _, weights = body.partition(b"\n")
+        try:
+            header = load(line, Header)
+        except ValueError:
+            raise unusable("has a damaged header") from None
+        if header.vocab_size < 1 or len(weights) != 2 * ((1 << header.pair_bits) + header.vocab_size):
+            raise unusable("does not have the weights that its header counts")
+        return cls(header, np.frombuffer(weights, "<i2"))
+
+    def encode(self) -> bytes:
+        body = dump(self.header) + b"\n" + self.weights.astype("<i2").tobytes()
+        return MAGIC + _VERSION + b" " + hash_bytes(body).encode() + b"\n" + body
+
+
+def vocabulary_of(tokenizer: Tokenizer) -> str:
+    """Hash what decides the ids of a text. BOS, EOS, added special tokens and chat templates do not."""
+    if not tokenizer.files:
+        return tokenizer.info.fingerprint
+    pieces = {str(token): piece.hex() for token, piece in enumerate(spelling_of(tokenizer).pieces) if piece}
+    return hash_json([pieces, [tokenizer.encode(text).tolist() for text in PROBES]])
+
+
+def specials_of(tokenizer: Tokenizer) -> list[int]:
+    specials = set(tokenizer.engine.specials.values()) - {tokenizer.info.unk_id} if tokenizer.files else set()
+    return sorted(specials | {token for token in (tokenizer.info.bos_id, tokenizer.info.eos_id) if token is not None})
+
+
+def special_flags(specials: list[int], vocab_size: int) -> Mask:
+    is_special = np.zeros(vocab_size, bool)
+    is_special[specials] = True
+    return is_special
+
+
+def checked_tokens(documents: Documents, vocab_size: int) -> Ids:
+    """Give ids that a compiled loop may look up. They are read-only as a shard's are, so one version serves."""
+    if (highest := documents.tokens.max(initial=0)) >= vocab_size:
+        raise DamagedError(f"A shard holds id {highest}, which is beyond its vocabulary. Run `tokenmill verify`.")
+    tokens = documents.tokens.view()
+    tokens.flags.writeable = False
+    return tokens
+
+
+class LinearModel:
+    """A scorer for one dataset, whose special tokens may be others than those that it was trained with."""
+
+    def __init__(self, scorer: Scorer, is_special: Mask) -> None:
+        self._header, self._is_special = scorer.header, is_special
+        self._weights = np.pad(scorer.weights, (0, max(len(is_special) - scorer.header.vocab_size, 0)))
+
+    def scores(self, documents: Documents, chosen: Int64) -> Floats:
+        header, tokens = self._header, checked_tokens(documents, len(self._is_special))
+        sums = _sums(tokens, documents.offsets, chosen, self._is_special, self._weights, header.pair_bits)
+        raw = sums * header.scale + header.bias
+        if header.knots:
+            found: Floats = np.interp(raw, *np.transpose(header.knots))
+            return found
+        return 0.5 + raw / np.sqrt(1 + 4 * raw * raw)  # Unlike the logistic function, it makes no ties at the ends.
+
+
+@helper
+def slot_of_pair(before: Any, token: Any, bits: int) -> Any:
+    combined = np.uint32(np.uint32(before) * np.uint32(0x85EBCA6B) + np.uint32(token))
+    return np.uint32(np.uint32(combined * np.uint32(0x9E3779B1)) >> np.uint32(32 - bits))
+
+
+@helper
+def inner_range(tokens: Ids, start: int, stop: int, is_special: Mask) -> tuple[int, int]:
+    """Leave out the special tokens at both ends of a document."""
+    while start < stop and is_special[tokens[start]]:
+        start += 1
+    while start < stop and is_special[tokens[stop - 1]]:
+        stop -= 1
+    return start, stop
+
+
+@helper
+def place_pairs(tokens: Ids, bits: int, slots: Slots, last_places: Slots) -> None:
+    """Give each token's pair its slot, and each of those slots the last place that has it.
+
+    A loop that only writes and one that only reads take half the time of one that tests and sets a flag.
+    """
+    if len(tokens):
+        slots[0] = slot_of_pair(START, tokens[0], bits)
+    following, later_slots = tokens[1:], slots[1:]
+    for place in range(len(following)):
+        later_slots[place] = slot_of_pair(tokens[place], following[place], bits)
+    for place in range(len(tokens)):
+        last_places[slots[place]] = place
+
+
+@kernel
+def _sums(
+    all_tokens: Ids, offsets: Int64, chosen: Int64, is_special: Mask, weights: NDArray[np.int16], bits: int
+) -> Floats:
+    sums, token_weights = np.empty(len(chosen)), weights[1 << bits :]
+    slots, last_places = np.empty(np.diff(offsets).max(), np.uint32), np.empty(1 << bits, np.uint32)
+    for number, document in enumerate(chosen):
+        start, stop = inner_range(all_tokens, offsets[document], offsets[document + 1], is_special)
+        tokens, total, pairs = all_tokens[start:stop], np.int64(0), np.int64(0)
+        place_pairs(tokens, bits, slots, last_places)
+        for place in range(len(tokens)):
+            slot = slots[place]
+            counts = -np.int64(last_places[slot] == place)  # All bits or none, which spares a branch.
+            total += (weights[slot] + token_weights[tokens[place]]) & counts
+            pairs -= counts
+        sums[number] = total / np.sqrt(max(int(pairs), 1))
+    return sums

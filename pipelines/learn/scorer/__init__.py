@@ -1,0 +1,1 @@
+"""`tokenmill train-scorer`: from examples to a scorer's file and a report."""

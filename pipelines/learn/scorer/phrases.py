@@ -1,0 +1,70 @@
+"""The n-grams that do most to part the two sides, as text. A footer's many n-grams become one phrase."""
+
+import numpy as np
+
+from formats.documents import Int64
+from formats.tokenizer import Tokenizer
+from pipelines.curate.compiled import kernel
+from pipelines.curate.scoring.linear import START, Slots, slot_of_pair
+from pipelines.learn.scorer.examples import Examples
+from pipelines.learn.scorer.fit import Fit
+from schemas.scorer import Phrase
+
+_SHOWN, _TRIED = 15, 200
+_MOST_ADDED = 24  # Tokens on each side of an n-gram.
+_LEAST_PLACES, _MOST_PLACES, _AGREEING = 5, 200, 0.9  # So many of an n-gram's places must have an added token.
+
+
+def phrases_of(fit: Fit, examples: Examples, tokenizer: Tokenizer, sign: int) -> list[Phrase]:
+    """List those that raise a score, or with a `sign` of -1 those that lower it."""
+    tokens, first_token = examples.excerpts, 1 << examples.bits
+    slots = _slots_of(tokens, examples.bits)
+    gains = np.maximum(sign * fit.weights, 0) * sign * (fit.rates[:, 1] - fit.rates[:, 0])
+    phrases, covered = list[Phrase](), set[int]()
+    for feature in np.argsort(-gains, kind="stable")[:_TRIED].tolist():
+        if gains[feature] <= 0 or len(phrases) == _SHOWN:
+            break
+        is_pair = feature < first_token
+        places = np.flatnonzero((slots == feature) & (tokens != START) if is_pair else tokens == feature - first_token)
+        if feature in covered or not len(places):
+            continue
+        start, stop = _phrase_at(tokens, places[:: -(-len(places) // _MOST_PLACES)], is_pair)
+        ids = tokens[start:stop][tokens[start:stop] != START]
+        covered.update(slots[start + 1 : stop].tolist(), (first_token + ids.astype(np.int64)).tolist())
+        text = tokenizer.decode(ids) if tokenizer.files else " ".join(map(str, ids))
+        text = text.strip("\ufffd")  # A token may be a part of a character.
+        if text and text not in (phrase.text for phrase in phrases):
+            in_bad, in_good = fit.rates[feature].round(4).tolist()
+            weight = round(fit.weights.item(feature), 4)
+            phrases.append(Phrase(text=text, weight=weight, in_good=in_good, in_bad=in_bad))
+    return phrases
+
+
+def _phrase_at(tokens: Slots, places: Int64, is_pair: bool) -> tuple[int, int]:
+    """Give the range of the n-gram that ends at most of these places, and of what nearly always surrounds it."""
+    for shift in (0, -1) if is_pair else ():  # Other pairs may share its slot.
+        places = _commonest(tokens, places, shift)
+    least, edges = max(_AGREEING * len(places), _LEAST_PLACES), []
+    for step, edge in ((-1, -is_pair), (1, 0)):
+        for _ in range(_MOST_ADDED):
+            agreeing = _commonest(tokens, places, edge + step)
+            if len(agreeing) < least or START in (tokens[places[0] + edge], tokens[agreeing[0] + edge + step]):
+                break
+            places, edge = agreeing, edge + step
+        edges.append(edge)
+    return int(places[0]) + edges[0], int(places[0]) + edges[1] + 1
+
+
+def _commonest(tokens: Slots, places: Int64, shift: int) -> Int64:
+    """Keep the places that have the commonest token at a distance."""
+    places = places[(places + shift >= 0) & (places + shift < len(tokens))]
+    found, counts = np.unique(tokens[places + shift], return_counts=True)
+    return places[tokens[places + shift] == found[counts.argmax()]] if len(places) else places
+
+
+@kernel
+def _slots_of(tokens: Slots, bits: int) -> Slots:
+    slots = np.zeros(len(tokens), np.uint32)
+    for place in range(1, len(tokens)):
+        slots[place] = slot_of_pair(tokens[place - 1], tokens[place], bits)
+    return slots

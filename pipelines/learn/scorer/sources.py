@@ -1,0 +1,75 @@
+"""The datasets that a scorer learns from, and a seeded sample of their documents with the value of each."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from formats.dataset import Snapshot
+from formats.dataset.column_types import as_floats, nested
+from formats.dataset.columns import DocumentColumns
+from formats.documents import Documents, Mask
+from pipelines.curate.scoring.linear import Floats
+
+_MOST_SHARDS = 256  # Of a large dataset, so that few are opened.
+_RUN_TOKENS, _RUN_DOCUMENTS = 1 << 19, 8192
+_LEAST_RUNS = 1000  # In a sample, so that it comes from all over a dataset that is sorted.
+
+
+class Size(NamedTuple):
+    documents: int
+    tokens: int
+
+
+class Source:
+    """A dataset whose documents all have one `value`, or else each that in the column at a `path`."""
+
+    def __init__(self, dataset: Snapshot, value: float = 0.0, path: list[str] | None = None) -> None:
+        self.dataset, self._value, self._path = dataset, value, path
+        self._tables = {split: dataset.shards(split) for split in sorted(dataset.manifest.splits)}
+        documents, tokens = (
+            np.concatenate([getattr(table, name) for table in self._tables.values()]) for name in Size._fields
+        )
+        self._counts = documents
+        if path:
+            self._counts = np.array([np.isfinite(self._values(columns)).sum() for _, _, columns in self._shards()])
+        self.size = Size(int(self._counts.sum()), round(float(tokens @ (self._counts / documents))))
+
+    def sample(self, share: float, chance: np.random.Generator) -> Iterator[tuple[Documents, Floats]]:
+        """Yield runs of documents that have a value, which make up about a share of all those."""
+        shard_share = min(max(share, _MOST_SHARDS / np.count_nonzero(self._counts)), 1)
+        takes_shard, takes_run = evenly(shard_share, chance), evenly(share / shard_share, chance)
+        run_tokens = _RUN_TOKENS if share == 1 else min(int(share * self.size.tokens) // _LEAST_RUNS, _RUN_TOKENS)
+        for count, (split, index, columns) in zip(self._counts, self._shards(), strict=True):
+            if int(count) == 0 or not next(takes_shard):
+                continue
+            shard, values = self.dataset.open_shard(self._tables[split], index), self._values(columns)
+            for start, stop in shard.runs(0, len(shard), run_tokens, _RUN_DOCUMENTS):
+                has_value: Mask = np.isfinite(values[start:stop])
+                if has_value.any() and next(takes_run):
+                    yield shard.documents(start, stop).select(has_value), values[start:stop][has_value]
+
+    def _shards(self) -> Iterator[tuple[str, int, DocumentColumns]]:
+        by_split = (self._shards_of(split) for split in self._tables)
+        return chain.from_iterable(by_split)
+
+    def _shards_of(self, split: str) -> Iterator[tuple[str, int, DocumentColumns]]:
+        return ((split, index, columns) for index, columns in enumerate(self.dataset.columns(split)))
+
+    def _values(self, columns: DocumentColumns) -> Floats:
+        if not self._path:
+            return np.full(columns.rows, self._value)
+        values = columns[self._path[0]]
+        for key in self._path[1:]:
+            values = nested(values, key)
+        floats: Floats = as_floats(values)
+        return floats
+
+
+def evenly(share: float, chance: np.random.Generator) -> Iterator[bool]:
+    """Say yes at even steps, for that share of all answers."""
+    credit = chance.random()
+    while True:
+        is_taken, credit = divmod(credit + share, 1)
+        yield bool(is_taken)
