@@ -15,6 +15,7 @@ from benchmarks import (
     one_file,
     packing,
     running,
+    scoring,
     searching,
     shapes,
     vocabulary,
@@ -31,6 +32,7 @@ CASES |= {case.__name__: case for case in (deduplication.templates, deduplicatio
 CASES |= {one_file.one_file.__name__: one_file.one_file}
 CASES |= {vocabulary.vocabulary.__name__: vocabulary.vocabulary}
 CASES |= {case.__name__: case for case in (columns.kept_fields, columns.stored_measure, columns.queries)}
+CASES |= {case.__name__: case for case in (scoring.scorer_speed, scoring.scorer_quality, scoring.scorer_judge)}
 CASES |= {case.__name__: case for case in (running.loader, running.scale, running.start, searching.find)}
 CASES |= {case.__name__: case for case in (running.record, running.cpu, gpu.gpu)}
 _WEB_CASES = {case.__name__: case for case in (web.crawl_speed, web.crawl_growth, web.crawl_quality)}

@@ -18,10 +18,10 @@ _RATE = "MB a CPU-second"
 
 
 def _probe(name: str, *arguments: object) -> Command:
-    return _as_a_worker([sys.executable, "-m", "benchmarks.curation_probes", name, *arguments])
+    return as_a_worker([sys.executable, "-m", "benchmarks.curation_probes", name, *arguments])
 
 
-def _as_a_worker(command: Command) -> Command:
+def as_a_worker(command: Command) -> Command:
     """Give a command, ours or a peer's, the allocator's settings of the local pool."""
     return ["env", *(f"{name}={value}" for name, value in ALLOCATOR.items()), *command]
 
@@ -47,7 +47,7 @@ def curation_kernels(bench: Bench) -> Iterator[Finding]:
     for step, peers in (("minhash", ("gaoya", "datatrove")), ("filters", ("datatrove",)), ("quotes", ("datatrove",))):
         commands[step] = _probe(step, data, bench.scratch)
         commands |= {
-            f"{name} {step}": _as_a_worker(peer("datatrove", "curate_texts", f"{name}_{step}", texts, bench.scratch))
+            f"{name} {step}": as_a_worker(peer("datatrove", "curate_texts", f"{name}_{step}", texts, bench.scratch))
             for name in peers
         }
     rates = {name: figures["rate"] for name, figures in bench.compare(commands).items()}

@@ -24,7 +24,7 @@ class BenchmarkInfo(Frozen, frozen=True, kw_only=True):
     unchecked: int
 
 
-class PlannedCurator(Frozen, frozen=True, kw_only=True):
+class PlannedCurator(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """A curator's class `name` and its `Plan`, with the hash of its `data`, which is among the job's files."""
 
     name: str
@@ -36,8 +36,8 @@ class PlannedCurator(Frozen, frozen=True, kw_only=True):
     works_on: WorksOn
     is_private: bool
     origin: ColumnOrigin
-    annotations: tuple[str, ...]
-    calls_function: bool
+    annotations: tuple[str, ...] = ()
+    calls_function: bool = False
 
 
 class CurationSettings(Frozen, frozen=True, kw_only=True):

@@ -96,6 +96,10 @@ def jobs(folder: Path, tokenizer: Path) -> Iterator[tuple[str, Settings]]:
             )
             yield "curate", {"url": plain, "select": ["tokens > 2"]}
             yield "annotate", {"url": plain, "join": [folder / "joined.jsonl"]}
+            scorer = plain.with_suffix(".scorer")
+            yield "train_scorer", {"url": plain, "column": "tokens", "output": scorer}
+            yield "annotate", {"url": plain, "score": [f"quality={scorer}"]}
+            yield "curate", {"url": plain, "top": ["quality=0.5"]}
         yield "annotate", {"url": plain, **measures}
 
 

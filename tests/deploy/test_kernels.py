@@ -47,7 +47,8 @@ def test_the_script_switches_on_every_curator(tmp_path):
     switched_on = set()
     for command, settings in compile_kernels.jobs(tmp_path, tmp_path / "tokenizer.json"):
         output = {} if command == "annotate" else {"output": tmp_path}
-        switched_on |= chosen_curators(configure(_CONFIGS[command], output | settings), command).keys()
+        if command in _CONFIGS:
+            switched_on |= chosen_curators(configure(_CONFIGS[command], output | settings), command).keys()
     assert switched_on == set(CURATORS), "Add a job to scripts/compile_kernels.py."
 
 

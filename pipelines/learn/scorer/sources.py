@@ -1,7 +1,6 @@
 """The datasets that a scorer learns from, and a seeded sample of their documents with the value of each."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -41,21 +40,19 @@ class Source:
         shard_share = min(max(share, _MOST_SHARDS / np.count_nonzero(self._counts)), 1)
         takes_shard, takes_run = evenly(shard_share, chance), evenly(share / shard_share, chance)
         run_tokens = _RUN_TOKENS if share == 1 else min(int(share * self.size.tokens) // _LEAST_RUNS, _RUN_TOKENS)
-        for count, (split, index, columns) in zip(self._counts, self._shards(), strict=True):
-            if int(count) == 0 or not next(takes_shard):
+        for count, (split, index, columns) in zip(self._counts.tolist(), self._shards(), strict=True):
+            if not (count and next(takes_shard)):
                 continue
             shard, values = self.dataset.open_shard(self._tables[split], index), self._values(columns)
             for start, stop in shard.runs(0, len(shard), run_tokens, _RUN_DOCUMENTS):
                 has_value: Mask = np.isfinite(values[start:stop])
-                if has_value.any() and next(takes_run):
+                if bool(has_value.any()) and next(takes_run):
                     yield shard.documents(start, stop).select(has_value), values[start:stop][has_value]
 
     def _shards(self) -> Iterator[tuple[str, int, DocumentColumns]]:
-        by_split = (self._shards_of(split) for split in self._tables)
-        return chain.from_iterable(by_split)
-
-    def _shards_of(self, split: str) -> Iterator[tuple[str, int, DocumentColumns]]:
-        return ((split, index, columns) for index, columns in enumerate(self.dataset.columns(split)))
+        for split in self._tables:
+            for index, columns in enumerate(self.dataset.columns(split)):
+                yield split, index, columns
 
     def _values(self, columns: DocumentColumns) -> Floats:
         if not self._path:
