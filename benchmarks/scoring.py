@@ -75,7 +75,9 @@ def _fasttext(*arguments: object) -> Command:
 
 def _fasttext_lines(path: Path, examples: Sequence[Example], limit: float = 0.5) -> Path:
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(f"__label__{int(value > limit)} {' '.join(text.split())}\n" for text, value, _ in examples)
+        for text, value, _ in examples:
+            words = text.replace("__label__", "").split()  # That is also a keyword of GNU C.
+            file.write(f"__label__{int(value > limit)} {' '.join(words)}\n")
     return path
 
 
@@ -175,10 +177,8 @@ def scorer_speed(bench: Bench) -> Iterator[Finding]:
     yield Finding(f"{work}, peak memory", "its target", found["megabytes"], 1000, "MB", 1)
 
     texts = [record["text"] for record in _records(bench.prose)]
-    megabytes, data = (
-        sum(len(text.encode()) for text in texts) / 1e6,
-        shutil.copytree(bench.packed_prose(), folder / "data"),
-    )
+    megabytes = sum(len(text.encode()) for text in texts) / 1e6
+    data = shutil.copytree(bench.packed_prose(), folder / "data")
     probe = as_a_worker([sys.executable, "-m", "benchmarks.scoring_probe", data, folder / "scorer"])
     peers = _fasttext("score", folder / "model", write_texts(folder / "prose.jsonl", texts), folder / "scores")
     found, theirs = bench.compare({"ours": probe, "fastText": peers}).values()

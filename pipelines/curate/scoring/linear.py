@@ -4,6 +4,7 @@ A pair counts once in a document, so repeating a phrase gains nothing. The weigh
 on every machine.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
@@ -101,11 +102,16 @@ class LinearModel:
 
     def __init__(self, scorer: Scorer, is_special: Mask) -> None:
         self._header, self._is_special = scorer.header, is_special
-        self._weights = np.pad(scorer.weights, (0, max(len(is_special) - scorer.header.vocab_size, 0)))
+        self._pair_weights, token_weights = np.split(scorer.weights, [1 << scorer.header.pair_bits])
+        self._token_weights = np.pad(token_weights, (0, max(len(is_special) - len(token_weights), 0)))
+        self._of_thread = threading.local()
 
     def scores(self, documents: Documents, chosen: Int64) -> Floats:
         header, tokens = self._header, checked_tokens(documents, len(self._is_special))
-        sums = _sums(tokens, documents.offsets, chosen, self._is_special, self._weights, header.pair_bits)
+        if not hasattr(self._of_thread, "table"):
+            self._of_thread.table = self._pair_weights.astype("<i4") << 16
+        model = self._of_thread.table, self._token_weights, header.pair_bits
+        sums = _sums(tokens, documents.offsets, chosen, self._is_special, *model)
         raw = sums * header.scale + header.bias
         if header.knots:
             found: Floats = np.interp(raw, *np.transpose(header.knots))
@@ -130,34 +136,50 @@ def inner_range(tokens: Ids, start: int, stop: int, is_special: Mask) -> tuple[i
 
 
 @helper
-def place_pairs(tokens: Ids, bits: int, slots: Slots, last_places: Slots) -> None:
-    """Give each token's pair its slot, and each of those slots the last place that has it.
-
-    A loop that only writes and one that only reads take half the time of one that tests and sets a flag.
-    """
+def fill_slots(tokens: Ids, bits: int, slots: Slots) -> None:
+    """Give the slot of the pair that each token ends."""
     if len(tokens):
         slots[0] = slot_of_pair(START, tokens[0], bits)
     following, later_slots = tokens[1:], slots[1:]
     for place in range(len(following)):
         later_slots[place] = slot_of_pair(tokens[place], following[place], bits)
-    for place in range(len(tokens)):
-        last_places[slots[place]] = place
 
 
 @kernel
 def _sums(
-    all_tokens: Ids, offsets: Int64, chosen: Int64, is_special: Mask, weights: NDArray[np.int16], bits: int
+    all_tokens: Ids,
+    offsets: Int64,
+    chosen: Int64,
+    is_special: Mask,
+    table: NDArray[np.int32],
+    token_weights: NDArray[np.int16],
+    bits: int,
 ) -> Floats:
-    sums, token_weights = np.empty(len(chosen)), weights[1 << bits :]
-    slots, last_places = np.empty(np.diff(offsets).max(), np.uint32), np.empty(1 << bits, np.uint32)
+    """A pair counts at the last place that has its slot. One loop writes those places, and a second reads them.
+
+    That takes half the time of testing and setting a flag. `table` has a slot's weight above 16 bits for the place, so
+    that one load gives both, which saves another fifth.
+    """
+    sums, slots = np.empty(len(chosen)), np.empty(np.diff(offsets).max(), np.uint32)
+    halves, long_places = table.view(np.uint16), np.empty(len(table), np.uint32)
     for number, document in enumerate(chosen):
         start, stop = inner_range(all_tokens, offsets[document], offsets[document + 1], is_special)
         tokens, total, pairs = all_tokens[start:stop], np.int64(0), np.int64(0)
-        place_pairs(tokens, bits, slots, last_places)
-        for place in range(len(tokens)):
-            slot = slots[place]
-            counts = -np.int64(last_places[slot] == place)  # All bits or none, which spares a branch.
-            total += (weights[slot] + token_weights[tokens[place]]) & counts
-            pairs -= counts
+        fill_slots(tokens, bits, slots)
+        if len(tokens) <= 1 << 16:
+            for place in range(len(tokens)):
+                halves[np.uint64(slots[place]) << np.uint64(1)] = place
+            for place in range(len(tokens)):
+                entry = np.int64(table[slots[place]])
+                counts = -np.int64(np.uint16(entry) == np.uint16(place))  # All bits or none, which spares a branch.
+                total += ((entry >> 16) + token_weights[tokens[place]]) & counts
+                pairs -= counts
+        else:
+            for place in range(len(tokens)):
+                long_places[slots[place]] = place
+            for place in range(len(tokens)):
+                counts = -np.int64(long_places[slots[place]] == place)
+                total += ((table[slots[place]] >> 16) + token_weights[tokens[place]]) & counts
+                pairs -= counts
         sums[number] = total / np.sqrt(max(int(pairs), 1))
     return sums

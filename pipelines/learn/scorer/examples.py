@@ -17,8 +17,8 @@ from pipelines.curate.scoring.linear import (
     START,
     Slots,
     checked_tokens,
+    fill_slots,
     inner_range,
-    place_pairs,
     special_flags,
     specials_of,
 )
@@ -118,7 +118,9 @@ def _distinct_pairs(all_tokens: Ids, offsets: Int64, is_special: Mask, bits: int
     for document in range(len(counts)):
         start, stop = inner_range(all_tokens, offsets[document], offsets[document + 1], is_special)
         tokens, size_before = all_tokens[start:stop], size
-        place_pairs(tokens, bits, slots, last_places)
+        fill_slots(tokens, bits, slots)
+        for place in range(len(tokens)):
+            last_places[slots[place]] = place
         for place in range(len(tokens)):
             features[size], features[size + 1] = slots[place], (1 << bits) + tokens[place]
             size += 2 * (last_places[slots[place]] == place)
