@@ -93,7 +93,7 @@ class Score(Curator):
             batch.counts[f"asked {name}"] += len(chosen)
             batch.counts[f"unscored {name}"] += int(np.isnan(values[chosen]).sum())
             if name in self._functions:
-                traced = {batch.first + number: repr(values.item(number)) for number in chosen[:_TRACED].tolist()}
+                traced = [(batch.first + number, repr(values.item(number))) for number in chosen[:_TRACED].tolist()]
                 batch.traces[name] = FunctionTrace(files=sorted(self._functions[name].files_read), scores=traced)
 
     def confirms(self, traces: Mapping[str, FunctionTrace], batch_of: Callable[[list[int]], "Batch"]) -> bool:
@@ -101,7 +101,7 @@ class Score(Curator):
         import numpy as np
 
         for name, function in self._functions.items():
-            if trace := traces[name].scores:
+            if trace := dict(traces[name].scores):
                 batch = batch_of(list(trace))
                 scores = self._models[name](batch, batch.left)
                 # A neural model's last digits depend on the other texts in a call.

@@ -136,11 +136,12 @@ class _ReadFiles:
         sys.addaudithook(self._hear)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not isinstance(arguments[0], int):
+        if event in ("open", "sqlite3.connect") and not isinstance(arguments[0], int):
             path = os.path.abspath(os.fsdecode(arguments[0]))
             if path not in self._is_written:
                 self._waiting.append(path)
-            self._is_written[path] = self._is_written.get(path) or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+            is_written = event == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+            self._is_written[path] = self._is_written.get(path) or is_written
 
     def take_hashes(self) -> list[str]:
         paths, self._waiting, hashes = self._waiting, [], []

@@ -53,7 +53,7 @@ class Scorer(NamedTuple):
         version, _, checksum = first_line.removeprefix(MAGIC).partition(b" ")
         if version.isdigit() and version != _VERSION:
             raise unusable(f"has format {version.decode()[:9]}, which needs a later release of Tokenmill")
-        if checksum != hash_bytes(body).encode():
+        if version != _VERSION or checksum != hash_bytes(body).encode():
             raise unusable("is cut short or damaged")
         line, _, weights = body.partition(b"\n")
         try:

@@ -20,24 +20,35 @@ def phrases_of(fit: Fit, examples: Examples, tokenizer: Tokenizer, sign: int) ->
     tokens, first_token = examples.excerpts, 1 << examples.bits
     slots = _slots_of(tokens, examples.bits)
     gains = np.maximum(sign * fit.weights, 0) * sign * (fit.rates[:, 1] - fit.rates[:, 0])
-    phrases, covered = list[Phrase](), set[int]()
+    ranked, covered = list[tuple[float, Phrase]](), set[int]()
     for feature in np.argsort(-gains, kind="stable")[:_TRIED].tolist():
-        if gains[feature] <= 0 or len(phrases) == _SHOWN:
+        if gains[feature] <= 0 or len(ranked) == 2 * _SHOWN:
             break
+        if feature in covered:
+            continue
         is_pair = feature < first_token
         places = np.flatnonzero((slots == feature) & (tokens != START) if is_pair else tokens == feature - first_token)
-        if feature in covered or not len(places):
+        if not len(places):
             continue
         start, stop = _phrase_at(tokens, places[:: -(-len(places) // _MOST_PLACES)], is_pair)
         ids = tokens[start:stop][tokens[start:stop] != START]
-        covered.update(slots[start + 1 : stop].tolist(), (first_token + ids.astype(np.int64)).tolist())
+        features = {*slots[start + 1 : stop].tolist(), *(first_token + ids.astype(np.int64)).tolist()}
+        covered |= features
         text = tokenizer.decode(ids) if tokenizer.files else " ".join(map(str, ids))
-        text = text.strip("\ufffd")  # A token may be a part of a character.
-        if text and text not in (phrase.text for phrase in phrases):
+        if text := text.strip("\ufffd"):  # A token may be a part of a character.
             in_bad, in_good = fit.rates[feature].round(4).tolist()
-            weight = round(fit.weights.item(feature), 4)
-            phrases.append(Phrase(text=text, weight=weight, in_good=in_good, in_bad=in_bad))
-    return phrases
+            phrase = Phrase(text=text, weight=round(fit.weights.item(feature), 4), in_good=in_good, in_bad=in_bad)
+            ranked.append((float(gains[sorted(features)].sum()), phrase))
+    phrases = list[Phrase]()
+    for _, phrase in sorted(ranked, key=lambda entry: -entry[0]):
+        if not any(_is_part(phrase, earlier) for earlier in phrases):
+            phrases.append(phrase)
+    return phrases[:_SHOWN]
+
+
+def _is_part(phrase: Phrase, other: Phrase) -> bool:
+    """Tell whether a phrase is only ever found within another."""
+    return phrase.text in other.text and phrase.in_good + phrase.in_bad <= 1.1 * (other.in_good + other.in_bad)
 
 
 def _phrase_at(tokens: Slots, places: Int64, is_pair: bool) -> tuple[int, int]:

@@ -59,19 +59,22 @@ def train_scorer(config: ScorerConfig, reporter: WarningKeeper) -> ScorerResult:
         for cost in costs:
             fit.train(cost, chance)
 
-    wanted, lengths = values[judged.numbers], examples.lengths[judged.numbers].astype(float)
+    found, wanted = judged.predictions, values[judged.numbers]
+    lengths = examples.lengths[judged.numbers].astype(float)
     if _correlation(lengths, wanted) < 0:
         lengths = -lengths
     measure = _auc if has_sides else _correlation
-    figure, length_alone = (round(measure(found, wanted), 4) for found in (judged.predictions, lengths))
-    is_better = _correlation(judged.predictions, wanted) * math.sqrt(len(wanted) - 1) > _STANDARD_ERRORS
+    figure, length_alone = (round(measure(scores, wanted), 4) for scores in (found, lengths))
+    is_better = _correlation(found, wanted) * math.sqrt(len(wanted) - 1) > _STANDARD_ERRORS
     scale = float(np.abs(fit.weights).max()) / (2**15 - 1) or 1.0
+    # Small weights rank best, but put all scores near the middle. The held-out documents show by how much.
+    stretch = max(float(found @ targets[judged.numbers] / (found @ found)), 1.0) if is_better else 1.0
     header = Header(
         vocabulary=vocabulary_of(tokenizer),
         vocab_size=examples.vocab_size,
         pair_bits=examples.bits,
-        scale=scale,
-        bias=fit.bias,
+        scale=scale * stretch,
+        bias=fit.bias * stretch,
         knots=[] if has_sides else _knots(values, targets),
         better_than_chance=is_better,
     )

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tokenmill
 from runner.train.pretrained import open_pretrained
 from tests.support.commands import pack, runner
 from tests.support.files import SENTENCEPIECE, TOKENIZER, numbered, put, stories, write_dataset
@@ -77,3 +78,28 @@ def test_tokens_without_a_tokenizer_have_no_bytes_and_a_bad_file_is_refused(tmp_
     assert " - " in runner("eval", tmp_path / "run", data).ok.out
     runner("eval", tmp_path / "run", data, "--per-document", data / "manifest.json/x.jsonl").refused("Cannot")
     runner("eval", tmp_path / "run", data, "--per-document", data).refused(data)
+
+
+def test_the_losses_become_a_column_to_cut_on(trained, story_data, tmp_path):
+    data, losses = tmp_path / "data", tmp_path / "losses.jsonl"
+    assert pack(put(tmp_path / "stories.jsonl", stories(30)), data, "--val-fraction", 0.5).ok
+    lines = []
+    for split in ("train", "val"):
+        flags = ("--split", split, "--per-document", tmp_path / f"{split}.jsonl", "--eval-tokens", 8000)
+        assert runner("eval", trained, data, story_data, *flags, "--device", "cpu").ok
+        lines += (tmp_path / f"{split}.jsonl").read_text().splitlines()
+    expected = {row["line"]: row["loss"] for row in map(json.loads, lines) if row["url"] == str(data)}
+    result = tokenmill.annotate(data, join=[tmp_path / "train.jsonl", tmp_path / "val.jsonl"])
+    assert (result.columns, result.warnings) == ({"loss": "double"}, [])
+    assert {row["line"]: row["loss"] for row in tokenmill.query(data, "SELECT * FROM documents")} == expected
+    tokenmill.curate(data, output=tmp_path / "easy", top="-loss=0.5")
+    assert tokenmill.query(tmp_path / "easy", "SELECT min(loss) AS loss FROM documents")[0]["loss"] == min(
+        expected.values()
+    )
+
+    losses.write_text("\n".join(lines))
+    moved = data.rename(tmp_path / "moved")
+    with pytest.raises(tokenmill.TokenmillError, match="several datasets"):
+        tokenmill.annotate(moved, join=losses)
+    losses.write_text("\n".join(line for line in lines if str(data) in line))
+    assert tokenmill.annotate(moved, join=losses).warnings == []
