@@ -11,7 +11,7 @@ from pipelines.learn.scorer.fit import Fit
 from schemas.scorer import Phrase
 
 _SHOWN, _TRIED = 15, 200
-_MOST_ADDED = 24  # Tokens on each side of an n-gram.
+_MOST_ADDED = 64  # Tokens on each side of an n-gram.
 _LEAST_PLACES, _MOST_PLACES, _AGREEING = 5, 200, 0.9  # So many of an n-gram's places must have an added token.
 
 

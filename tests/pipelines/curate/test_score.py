@@ -176,7 +176,7 @@ def test_no_change_to_what_a_function_reads_leaves_old_scores(tmp_path, monkeypa
         change(1)
         assert annotate(data, "q=judge:f").ok
         assert column(data, "q")[-1] == count
-    assert annotate(data, "q=judge:f").json["tasks"]["run"] == 0
+    assert annotate(data, "q=judge:f").json["tasks"]["reused"] == 1
 
 
 @pytest.mark.slow
