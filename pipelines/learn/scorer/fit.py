@@ -1,7 +1,7 @@
 """Fit the linear model by dual coordinate descent, as LIBLINEAR does, which needs no learning rate.
 
-Two sides take the squared hinge loss, and a column's ranks the squared error. A feature's weight is freer the rarer it
-is, and the more its rates on the two sides differ: idf, and the log-count ratio of Wang and Manning (2012).
+Two sides take the squared hinge loss, and a column's ranks the squared error. A feature's weight is freer the more its
+rates on the two sides differ, by the log-count ratio of Wang and Manning (2012).
 """
 
 from collections.abc import Iterator
@@ -41,8 +41,7 @@ class Fit:
         self._importance = (len(numbers) / 2 / sides if has_sides else np.ones(2))[(targets > 0).astype(int)]
         # Two made-up examples pull the ratio of a rare feature toward 1.
         smoothed = counts / ((counts.sum(axis=0) + 1) / (counts.sum() + 2)) + 2
-        rarity = np.log((len(numbers) + 1) / (counts.sum(axis=1) + 1)) + 0.5
-        freedom = rarity**2 * (np.log(smoothed[:, 1] / smoothed[:, 0]) ** 2 + 0.25)
+        freedom = np.log(smoothed[:, 1] / smoothed[:, 0]) ** 2 + 0.25
         self._table: Table = np.zeros((examples.features, 2), np.float32)
         self._table[:, 1] = freedom * len(numbers) / max((freedom * squares).sum(), 1)  # The mean square is then 1.
         self._duals, self.bias = np.zeros(len(examples)), 0.0

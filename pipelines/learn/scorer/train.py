@@ -27,7 +27,8 @@ from schemas.units import plural
 _MOST_DOCUMENTS = 1_000_000
 _LEAST_JUDGED = 10  # Of each side.
 _ENOUGH_JUDGED = 5_000  # Fold after fold is held out until so many are, or all.
-_STANDARD_ERRORS = 3.5  # So far from chance a result must be. Folds share their training, so 3 is too few.
+_STANDARD_ERRORS = 3.5  # So far from chance a result must be. Random labels get there in about 1 of 200 trainings.
+_WEAK = 0.2  # A correlation, or an AUC of 0.6.
 _KNOTS = 32
 _FAR = 1e6  # A raw score that none reaches.
 
@@ -82,13 +83,16 @@ def train_scorer(config: ScorerConfig, reporter: WarningKeeper) -> ScorerResult:
     _write(url, content, config.overwrite)
 
     good, bad = (phrases_of(fit, examples, tokenizer, sign) for sign in (1, -1))
-    if is_better:
-        _warn_of_shortcuts(figure, length_alone, good + bad, has_sides, reporter)
-    else:
+    name = "AUC" if has_sides else "correlation"
+    if not is_better:
         reporter.warn(
-            f"The scorer is no better than chance: its {'AUC' if has_sides else 'correlation'} is {figure:.2f} on "
-            f"{len(wanted):,} held-out documents. Do not filter with it. Give more examples, or other ones."
+            f"The scorer is no better than chance: on {len(wanted):,} held-out documents, luck could give its {name} "
+            f"of {figure:.2f}. Do not filter with it. Give more examples, or other ones."
         )
+    elif (2 * figure - 1 if has_sides else figure) < _WEAK:
+        reporter.warn(f"The scorer is barely better than chance: its {name} is {figure:.2f}.")
+    else:
+        _warn_of_shortcuts(figure, length_alone, good + bad, has_sides, reporter)
     return ScorerResult(
         url=url,
         bytes=len(content),

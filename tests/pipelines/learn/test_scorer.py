@@ -35,7 +35,7 @@ def test_its_auc_is_that_on_new_documents(trained, tmp_path):
     scores = column(tmp_path / "new", "q")
     auc = np.mean([good > bad for good, bad in product(scores[:300], scores[300:])])
     assert result["auc"] == pytest.approx(auc, abs=0.03)
-    assert auc > 0.9
+    assert auc > 0.97
     assert np.median(scores[:300]) > 0.5 > np.median(scores[300:])
     assert (result["better_than_chance"], result["warnings"], result["held_out"]) == (True, [], 400)
     assert "correlation" not in result
