@@ -27,7 +27,7 @@ from pipelines.curate.text.reading import Reading
 from pipelines.learn.scorer.sources import Source, evenly
 from schemas.reporter import Progress, Reporter
 
-_LEAST_BITS, _MOST_BITS = 12, 20
+_LEAST_BITS, _MOST_BITS = 12, 19  # With 20, scoring is a tenth slower, for 0.002 more AUC from 160,000 examples.
 _BATCH_PAIRS = 1 << 19
 _PAIR_BYTES = 8
 _EXCERPTS, _EXCERPT_EDGE = 3000, 512  # For the report: so many documents, with so many tokens from each end.
