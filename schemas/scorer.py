@@ -28,6 +28,8 @@ class ScorerConfig(Config, frozen=True, kw_only=True):
             raise SettingsError(
                 "Say what to learn: give either --good URL and --bad URL, or a dataset's URL and --column NAME."
             )
+        if self.output.endswith("/") or not self.output:
+            raise SettingsError(f"--output names the scorer's file. Give one such as {self.output}quality.scorer.")
 
 
 class Phrase(Frozen, frozen=True, kw_only=True):

@@ -188,7 +188,8 @@ def commonest_reasons(counts: Mapping[str, float]) -> str:
 
 
 def most_dropped_warning(dropped_by: Mapping[str, int], records: int, verb: str) -> str | None:
-    """Say so where over half of the records go."""
+    """Say so where over half of the records go, apart from those of `--top`, whose share was asked for."""
+    dropped_by = {reason: count for reason, count in dropped_by.items() if reason not in Top.reasons}
     dropped = sum(dropped_by.values())
     if 2 * dropped <= records:
         return None

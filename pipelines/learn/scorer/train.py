@@ -51,7 +51,7 @@ def train_scorer(config: ScorerConfig, reporter: WarningKeeper) -> ScorerResult:
     with file:
         examples = Examples(sample, file, chance, reporter)
         folds, values = deal(examples, has_sides, chance), examples.values
-        _check_enough(config, values[folds.judged])
+        _check_enough(config.column, values[folds.judged])
         targets = values if has_sides else _centred_ranks(values)
         judged = _judge(examples, folds, targets, has_sides, chance, reporter)
         costs = COSTS[: COSTS.index(judged.cost) + 1]
@@ -115,7 +115,7 @@ def _sample(config: ScorerConfig) -> list[tuple[Source, float]]:
     if config.url and config.column:
         dataset = Snapshot.open(config.url)
         sources = [Source(dataset, path=path_of_numbers("--column", config.column, document_schema(dataset.manifest)))]
-        _check_enough(config, np.arange(min(sources[0].size.documents, 2 * _LEAST_JUDGED), dtype=float))
+        _check_filled(config.column, sources[0].size.documents)
     else:
         sides = ((config.good, 1.0), (config.bad, -1.0))
         sources = [Source(Snapshot.open(url), value) for side, value in sides for url in side]
@@ -131,22 +131,27 @@ def _sample(config: ScorerConfig) -> list[tuple[Source, float]]:
     return list(zip(sources, shares, strict=True))
 
 
-def _check_enough(config: ScorerConfig, values: Floats) -> None:
+def _check_enough(column: str | None, values: Floats) -> None:
     """`values` are those of the examples, with near copies counted once."""
-    if not config.column:
-        for flag, value in (("--good", 1), ("--bad", -1)):
-            if (count := int((values == value).sum())) < _LEAST_JUDGED:
-                raise InputError(
-                    f"{flag} gives {plural(count, 'document')}, with near copies counted once. A scorer needs "
-                    f"{_LEAST_JUDGED} of each side, and does better with thousands. Give more, or a larger --tokens."
-                )
-    elif len(values) < 2 * _LEAST_JUDGED:
+    if column:
+        _check_filled(column, len(values))
+        if values.min() == values.max():
+            raise InputError(f"--column {column} is {values[0]:g} throughout, so there is nothing to learn.")
+        return
+    for flag, value in (("--good", 1), ("--bad", -1)):
+        if (count := int((values == value).sum())) < _LEAST_JUDGED:
+            raise InputError(
+                f"{flag} gives {plural(count, 'document')}, with near copies counted once. A scorer needs "
+                f"{_LEAST_JUDGED} of each side, and does better with thousands. Give more, or a larger --tokens."
+            )
+
+
+def _check_filled(column: str, count: int) -> None:
+    if count < 2 * _LEAST_JUDGED:
         raise InputError(
-            f"--column {config.column} gives a number for {plural(len(values), 'document')}, with near copies counted "
-            f"once. A scorer needs {2 * _LEAST_JUDGED}, and does better with thousands. Fill it for more."
+            f"--column {column} gives a number for {plural(count, 'document')}, with near copies counted once. A "
+            f"scorer needs {2 * _LEAST_JUDGED}, and does better with thousands. Fill it for more."
         )
-    elif values.min() == values.max():
-        raise InputError(f"--column {config.column} is {values[0]:g} throughout, so there is nothing to learn.")
 
 
 def _judge(

@@ -64,6 +64,7 @@ def test_ties_are_spread_evenly_whatever_tasks_packed_them(tmp_path):
     lines = [row["line"] for row in rows(tmp_path / "top-1MB")]
     assert len([line for line in lines if line <= 200]) == pytest.approx(len(lines) / 2, abs=2)
     assert curate(tmp_path / "1MB", tmp_path / "top-1MB", "--top", "q=0.25").json["tasks"]["run"] == 0
+    assert "warning" not in curate(tmp_path / "1MB", tmp_path / "few", "--top", "q=0.01").ok.err
 
 
 def test_the_share_is_of_what_the_other_curators_leave(tmp_path):

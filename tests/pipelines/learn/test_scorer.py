@@ -53,6 +53,7 @@ def test_a_seed_gives_one_file_and_no_other_file_is_replaced(trained, tmp_path):
     assert (tmp_path / "same").read_bytes() != (folder / "scorer").read_bytes()
     again(folder, folder / "good.jsonl", "--overwrite").refused("no scorer")
     again(folder, folder / "good").refused("a folder")
+    again(folder, f"{tmp_path}/new/").refused("new/quality.scorer")
 
 
 def test_scores_follow_the_format_for_documents_of_any_length(trained, tmp_path):
