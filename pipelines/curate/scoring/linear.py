@@ -33,7 +33,7 @@ class Header(Frozen, frozen=True, kw_only=True):
     """A scorer that learned a column has `knots`: its raw scores, and the column's values for those."""
 
     vocabulary: str
-    vocab_size: int
+    vocab_size: Annotated[int, Meta(ge=1)]
     pair_bits: Annotated[int, Meta(ge=1, le=28)]
     scale: float
     bias: float
@@ -51,22 +51,29 @@ class Scorer(NamedTuple):
     def decode(cls, content: bytes | memoryview, unusable: Callable[[str], Exception]) -> "Scorer":
         first_line, _, body = bytes(content).partition(b"\n")
         version, _, checksum = first_line.removeprefix(MAGIC).partition(b" ")
-        if version.isdigit() and version != _VERSION:
+        if version.isdigit() and version not in READERS:
             raise unusable(f"has format {version.decode()[:9]}, which needs a later release of Tokenmill")
-        if version != _VERSION or checksum != hash_bytes(body).encode():
+        if version not in READERS or checksum != hash_bytes(body).encode():
             raise unusable("is cut short or damaged")
-        line, _, weights = body.partition(b"\n")
         try:
-            header = load(line, Header)
-        except ValueError:
-            raise unusable("has a damaged header") from None
-        if header.vocab_size < 1 or len(weights) != 2 * ((1 << header.pair_bits) + header.vocab_size):
-            raise unusable("does not have the weights that its header counts")
-        return cls(header, np.frombuffer(weights, "<i2"))
+            return READERS[version](body)
+        except ValueError as error:
+            raise unusable(f"is damaged ({error})") from None
 
     def encode(self) -> bytes:
         body = dump(self.header) + b"\n" + self.weights.astype("<i2").tobytes()
         return MAGIC + _VERSION + b" " + hash_bytes(body).encode() + b"\n" + body
+
+
+def _read_version_1(body: bytes) -> Scorer:
+    line, _, content = body.partition(b"\n")
+    header, weights = load(line, Header), np.frombuffer(content, "<i2")
+    if len(weights) != (1 << header.pair_bits) + header.vocab_size:
+        raise ValueError("it does not have the weights that its header counts")
+    return Scorer(header, weights)
+
+
+READERS = {_VERSION: _read_version_1}
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> str:
