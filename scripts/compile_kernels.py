@@ -110,7 +110,8 @@ def main() -> None:
         for tokenizer in (folder / "2-bytes.json", folder / "4-bytes.json"):
             for command, settings in jobs(folder, tokenizer):
                 output = {} if command == "annotate" else {"output": tempfile.mkdtemp(dir=folder)}
-                getattr(tokenmill, command)(workers=1, **output | settings)
+                workers = {} if command == "train_scorer" else {"workers": 1}
+                getattr(tokenmill, command)(**workers | output | settings)
         # Some kernels run only where there are several blocks. So small a job runs in this process, and sees this.
         deduplicate.BLOCK_DOCUMENTS = 20
         for kind in ("exact", "near"):

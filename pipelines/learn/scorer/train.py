@@ -69,7 +69,7 @@ def train_scorer(config: ScorerConfig, reporter: WarningKeeper) -> ScorerResult:
     is_better = _correlation(found, wanted) * math.sqrt(len(wanted) - 1) > _STANDARD_ERRORS
     scale = float(np.abs(fit.weights).max()) / (2**15 - 1) or 1.0
     # Small weights rank best, but put all scores near the middle. The held-out documents show by how much.
-    stretch = max(float(found @ targets[judged.numbers] / (found @ found)), 1.0) if is_better else 1.0
+    stretch = max(float((found * targets[judged.numbers]).sum() / (found * found).sum()), 1.0) if is_better else 1.0
     header = Header(
         vocabulary=vocabulary_of(tokenizer),
         vocab_size=examples.vocab_size,
