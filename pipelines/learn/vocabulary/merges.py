@@ -8,12 +8,13 @@ import numpy as np
 import rustbpe
 
 from pipelines.learn.vocabulary.passages import character_start
+from pipelines.learn.vocabulary.pattern import for_trainer
 from schemas.errors import SettingsError
 from schemas.reporter import Progress, Reporter
 from schemas.units import format_size
 
 _BLOCK = 256  # Bytes. A merge takes time for the whole of each word that has its pair, so long runs are cut.
-_BATCH = 1024  # Passages.
+_BATCH = 4096  # Passages.
 
 
 def learn_tokens(
@@ -37,7 +38,7 @@ def learn_tokens(
 
     trainer = rustbpe.Tokenizer()
     try:
-        trainer.train_from_iterator(texts(), vocab_size - len(specials), _BATCH, pattern)
+        trainer.train_from_iterator(texts(), vocab_size - len(specials), _BATCH, for_trainer(pattern))
     except BaseException as error:
         if "regex match failed" not in str(error):
             raise

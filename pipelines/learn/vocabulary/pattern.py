@@ -59,6 +59,14 @@ def choose_pattern(given: str | None) -> str:
     return pattern
 
 
+def for_trainer(pattern: str) -> str:
+    """Spell a known pattern so that rustbpe matches all before its lookahead in one step, which saves a fifth."""
+    if pattern not in (DEFAULT_PATTERN, *PATTERNS.values()):
+        return pattern
+    plain, lookahead, rest = pattern.partition(r"|\s+(?!\S)")
+    return f"(?:{plain}){lookahead}{rest}"
+
+
 def _check_coverage(pattern: str) -> None:
     """With no merges, the trainer's ids are the bytes that it has matched."""
     trainer = rustbpe.Tokenizer()

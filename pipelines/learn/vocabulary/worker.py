@@ -18,6 +18,8 @@ from schemas.errors import TokenmillError
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
+# The merges visit small allocations all over a gigabyte, which goes faster on huge pages.
+_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.trim_threshold=67108864"}
 
 
 def cores_for(config: TokenizerConfig) -> int:
@@ -28,7 +30,7 @@ class Worker:
     def __init__(self, config: TokenizerConfig) -> None:
         self._config = config
         for_rust = {"RAYON_NUM_THREADS": str(cores_for(config)), "RUST_BACKTRACE": "0"}
-        environment = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **os.environ, **for_rust}
+        environment = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **_ALLOCATOR, **os.environ, **for_rust}
         self._child = process.start_process(process.__name__, environment)
 
     def call(self, function: Callable[..., T], *arguments: Any, hear: process.Send) -> T:
