@@ -162,18 +162,19 @@ class ScanTask(Task, frozen=True, kw_only=True):
 
 
 class FunctionTrace(msgspec.Struct, kw_only=True):
-    """The hashes of the `files` that a user's function has read, and some documents' `scores`, spelled as in Python."""
+    """The hashes of a user's function's `dependencies`, and some documents' `scores`, spelled as in Python."""
 
-    files: list[Hash] = []
+    dependencies: list[Hash] = []
     scores: list[tuple[int, str]] = []
 
     def add(self, other: "FunctionTrace") -> None:
-        self.files, self.scores = sorted({*self.files, *other.files}), self.scores + other.scores
+        self.dependencies = sorted({*self.dependencies, *other.dependencies})
+        self.scores += other.scores
 
     def thinned(self) -> "FunctionTrace":
         """Keep a few scores from all over the shard."""
         step = max(len(self.scores) // _TRACED_DOCUMENTS, 1)
-        return FunctionTrace(files=self.files, scores=self.scores[::step])
+        return FunctionTrace(dependencies=self.dependencies, scores=self.scores[::step])
 
 
 class ScanReceipt(Receipt, frozen=True, kw_only=True):

@@ -94,10 +94,12 @@ class Score(Curator):
             batch.counts[f"unscored {name}"] += int(np.isnan(values[chosen]).sum())
             if name in self._functions:
                 traced = [(batch.first + number, repr(values.item(number))) for number in chosen[:_TRACED].tolist()]
-                batch.traces[name] = FunctionTrace(files=sorted(self._functions[name].files_read), scores=traced)
+                batch.traces[name] = FunctionTrace(
+                    dependencies=sorted(self._functions[name].dependencies), scores=traced
+                )
 
     def confirms(self, traces: Mapping[str, FunctionTrace], batch_of: Callable[[list[int]], "Batch"]) -> bool:
-        """A function must give a few documents their scores again, and meanwhile read the same files."""
+        """A function must give a few documents their scores again, and meanwhile have the same dependencies."""
         import numpy as np
 
         for name, function in self._functions.items():
@@ -107,7 +109,7 @@ class Score(Curator):
                 # A neural model's last digits depend on the other texts in a call.
                 if not np.allclose(scores, list(map(float, trace.values())), rtol=1e-4, atol=0, equal_nan=True):
                     return False
-                if not function.files_read.issuperset(traces[name].files):
+                if not function.dependencies.issuperset(traces[name].dependencies):
                     return False
         return True
 

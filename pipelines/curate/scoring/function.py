@@ -1,12 +1,8 @@
-"""A user's function as a score. It runs in processes of its own, each of which imports it once.
-
-A function depends on more than its source, so such a process notes the hash of each file of the user's that it reads.
-"""
+"""A user's function as a score. It runs in processes of its own, each of which imports it once."""
 
 import contextlib
 import functools
 import math
-import os
 import sys
 import tempfile
 import threading
@@ -16,18 +12,17 @@ from typing import Any
 
 import msgspec
 
-from formats.hashes import hash_file, hash_json
+from formats.hashes import hash_json
 from formats.storage.faults import reporting
+from pipelines.curate.scoring.dependencies import Dependencies
 from pipelines.curate.user_code import UserCode, is_users
 from pipelines.process import Send, UserProcesses
 from pipelines.read.records import describe
-from schemas.errors import InputError, SettingsError, StorageError
+from schemas.errors import InputError, SettingsError
 from schemas.stages import MapFunction
 from schemas.stored import Frozen
 
 _MOST_TEXTS, _MOST_CHARACTERS = 64, 4 << 20  # Of one call.
-_MOST_HASHED = 64 << 20  # Bytes. A larger file is known by its size and time.
-_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
 
 
 class PlannedFunction(Frozen, frozen=True):
@@ -43,11 +38,11 @@ def plan_function(name: str) -> PlannedFunction:
 
 
 class FunctionModel:
-    """`files_read` has the hashes of what the function has read so far, in all its processes."""
+    """`dependencies` has the hashes of what the function has read so far, in all its processes."""
 
     def __init__(self, planned: PlannedFunction) -> None:
         self._identity, self._modules = planned.identity, hash_json(planned.modules)
-        self.files_read: frozenset[str] = frozenset()
+        self.dependencies: frozenset[str] = frozenset()
         self._processes: dict[int, UserProcesses] = {}
         self._lock = threading.Lock()
         with reporting("write to", tempfile.gettempdir()):
@@ -71,7 +66,7 @@ class FunctionModel:
 
     def _note_read(self, hashes: list[str]) -> None:
         with self._lock:
-            self.files_read |= {*hashes}
+            self.dependencies |= {*hashes}
 
 
 def _calls(texts: list[str]) -> Iterator[list[str]]:
@@ -127,37 +122,6 @@ class _Function(UserCode):
         return f"on a list of {len(texts):,} texts, though on none of them alone"
 
 
-class _ReadFiles:
-    """Hears of each file that Python opens in this process, for good. One that the process writes is no input."""
-
-    def __init__(self) -> None:
-        self._is_written: dict[str, bool] = {}
-        self._waiting: list[str] = []
-        sys.addaudithook(self._hear)
-
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in ("open", "sqlite3.connect") and not isinstance(arguments[0], int):
-            path = os.path.abspath(os.fsdecode(arguments[0]))
-            if path not in self._is_written:
-                self._waiting.append(path)
-            is_written = event == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
-            self._is_written[path] = self._is_written.get(path) or is_written
-
-    def take_hashes(self) -> list[str]:
-        paths, self._waiting, hashes = self._waiting, [], []
-        for path in paths:
-            if is_users(path) and not (self._is_written[path] or path.startswith(_SYSTEM_FOLDERS)):
-                with contextlib.suppress(OSError, StorageError):
-                    hashes.append(_hash_of(path) if os.path.isfile(path) else hash_json(path))
-        return hashes
-
-
-def _hash_of(path: str) -> str:
-    found = os.stat(path)
-    is_large = found.st_size > _MOST_HASHED
-    return hash_json([found.st_size, found.st_mtime_ns]) if is_large else hash_file(path, found.st_size)
-
-
 def _import(name: str) -> tuple[_Function, dict[str, str]]:
     known, function, modules = set(sys.modules), _Function(name), {}
     for module_name in sorted(sys.modules.keys() - known):
@@ -180,19 +144,22 @@ def _plan(name: str, send: Send) -> PlannedFunction:
 
 
 @functools.cache
-def _loaded(identity: MapFunction, modules_hash: str, folder: str) -> tuple[_Function, _ReadFiles]:
+def _loaded(identity: MapFunction, modules_hash: str, folder: str) -> tuple[_Function, Dependencies]:
     sys.path.append(folder)
-    files = _ReadFiles()
+    dependencies = Dependencies()
     function, modules = _import(identity.name)
     if (function.identity, hash_json(modules)) != (identity, modules_hash):
         raise function.changed(identity.name)
-    return function, files
+    for path in modules:
+        module = sys.modules[path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")]
+        dependencies.name_files(list(vars(module).values()))
+    return function, dependencies
 
 
 def _score(identity: MapFunction, modules_hash: str, folder: str, texts: list[str], send: Send) -> list[float]:
-    function, files = _loaded(identity, modules_hash, folder)
+    function, dependencies = _loaded(identity, modules_hash, folder)
     scores = function.scores(texts)
-    if hashes := files.take_hashes():
+    if hashes := dependencies.take_hashes():
         send(hashes)
     return scores
 

@@ -11,6 +11,7 @@ from pipelines.learn.scorer.fit import Fit
 from schemas.scorer import Phrase
 
 _SHOWN, _TRIED = 15, 200
+_ONLY_WITHIN = 1.1  # A part of a phrase that is more common than the phrase by this factor is listed on its own.
 _MOST_ADDED = 64  # Tokens on each side of an n-gram.
 _LEAST_PLACES, _MOST_PLACES, _AGREEING = 5, 200, 0.9  # So many of an n-gram's places must have an added token.
 
@@ -20,6 +21,7 @@ def phrases_of(fit: Fit, examples: Examples, tokenizer: Tokenizer, sign: int) ->
     tokens, first_token = examples.excerpts, 1 << examples.bits
     slots = _slots_of(tokens, examples.bits)
     gains = np.maximum(sign * fit.weights, 0) * sign * (fit.rates[:, 1] - fit.rates[:, 0])
+    rates = fit.rates.sum(axis=1)
     ranked, covered = list[tuple[float, Phrase]](), set[int]()
     for feature in np.argsort(-gains, kind="stable")[:_TRIED].tolist():
         if gains[feature] <= 0 or len(ranked) == 2 * _SHOWN:
@@ -33,6 +35,7 @@ def phrases_of(fit: Fit, examples: Examples, tokenizer: Tokenizer, sign: int) ->
         start, stop = _phrase_at(tokens, places[:: -(-len(places) // _MOST_PLACES)], is_pair)
         ids = tokens[start:stop][tokens[start:stop] != START]
         features = {*slots[start + 1 : stop].tolist(), *(first_token + ids.astype(np.int64)).tolist()}
+        features = {each for each in features if rates[each] <= _ONLY_WITHIN * rates[feature]}
         covered |= features
         text = tokenizer.decode(ids) if tokenizer.files else " ".join(map(str, ids))
         if text := text.strip("\ufffd"):  # A token may be a part of a character.
@@ -48,7 +51,7 @@ def phrases_of(fit: Fit, examples: Examples, tokenizer: Tokenizer, sign: int) ->
 
 def _is_part(phrase: Phrase, other: Phrase) -> bool:
     """Tell whether a phrase is only ever found within another."""
-    return phrase.text in other.text and phrase.in_good + phrase.in_bad <= 1.1 * (other.in_good + other.in_bad)
+    return phrase.text in other.text and phrase.in_good + phrase.in_bad <= _ONLY_WITHIN * (other.in_good + other.in_bad)
 
 
 def _phrase_at(tokens: Slots, places: Int64, is_pair: bool) -> tuple[int, int]:

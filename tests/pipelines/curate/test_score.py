@@ -147,14 +147,18 @@ def test_a_function_is_not_asked_about_what_is_dropped(tmp_path):
 
 @pytest.mark.slow
 def test_no_change_to_what_a_function_reads_leaves_old_scores(tmp_path, monkeypatch):
-    """Each file decides only the last document's score, and the variable those of all."""
+    """Each decides only the last document's score, but for the file in a folder, which decides those of all."""
     Path("judge.py").write_text(
-        "import os, sqlite3, helper\n"
+        "import os, pathlib, sqlite3, helper, pyarrow as pa\n"
+        "BESIDE = pathlib.Path(__file__).parent / 'beside'.upper()\n"
+        "def native(path):\n"
+        "    return int(pa.OSFile(str(path)).read())\n"
         "def f(texts):\n"
         "    import lazy\n"
-        "    (stored,) = sqlite3.connect('a.db').execute('select * from t').fetchone()\n"
-        "    last = helper.X + lazy.X + int(open('x.txt').read()) + stored\n"
-        f"    return [int(os.environ['X']) + last * (text == {TEXTS[-1]!r}) for text in texts]\n"
+        "    (stored,) = sqlite3.connect('A.DB'.lower()).execute('select * from t').fetchone()\n"
+        "    last = helper.X + lazy.X + int(open('X.TXT'.lower()).read()) + stored + int(os.getenv('X'))\n"
+        "    last += native('named') + native(BESIDE)\n"
+        f"    return [native(os.path.join('in', 'all')) + last * (text == {TEXTS[-1]!r}) for text in texts]\n"
     )
 
     def store(value):
@@ -166,6 +170,9 @@ def test_no_change_to_what_a_function_reads_leaves_old_scores(tmp_path, monkeypa
         lambda value: Path("lazy.py").write_text(f"X = {value}"),
         lambda value: Path("x.txt").write_text(str(value)),
         store,
+        lambda value: Path("named").write_text(str(value)),
+        lambda value: Path("BESIDE").write_text(str(value)),
+        lambda value: put(Path("in/all"), b"%d" % value),
         lambda value: monkeypatch.setenv("X", str(value)),
     ]
     for change in changes:
