@@ -14,7 +14,7 @@ from formats.dataset.columns import LOST_COLUMNS, DocumentColumns, decode_file_t
 from formats.dataset.drops import decode_drop_table
 from formats.dataset.layout import Layout, column_table_path
 from formats.dataset.manifest import RESTORE_VERSION, explain_absence, parse_location, read_manifest
-from formats.dataset.tables import ShardTable, SourceTable
+from formats.dataset.tables import LocationTable, ShardTable, SourceTable
 from formats.documents import Documents, Ids, Int64, offsets_of
 from formats.hashes import REPACK, damaged_file, read_checked
 from formats.shard.header import damaged
@@ -67,6 +67,12 @@ class Snapshot:
     @cached_property
     def sources(self) -> SourceTable:
         return self.table(self.manifest.sources, SourceTable.decode)
+
+    @property
+    def source_sizes(self) -> dict[str, int]:
+        """The bytes of each source, by its name."""
+        sizes = self.table(self.manifest.provenance.locations, LocationTable.decode).size.tolist()
+        return dict(zip(self.sources.name, sizes, strict=True))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

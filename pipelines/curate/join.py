@@ -6,11 +6,11 @@ A job that replaces a version carries that one's annotations over in the same wa
 import io
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pipelines.curate.curator import Context, Curator, Plan
-from schemas.errors import InputError
+from schemas.errors import InputError, TokenmillError
 from schemas.settings import Config, about
 from schemas.units import plural, some
 
@@ -56,7 +56,7 @@ class Join(Curator):
 
         assert context.dataset
         manifest = context.dataset.manifest
-        rows = _placed(_only_losses(_read_rows(flags.join), context.dataset), context.dataset)
+        rows = _placed(_only_losses(_read_rows(flags.join), context.dataset, context.warn), context.dataset)
         spellings = first_spellings(manifest.column_names("annotation"))
         rows = rows.rename_columns([spellings.get(name.lower(), name) for name in rows.column_names])
         taken = {*RESERVED, *(name.lower() for name in manifest.column_names("field", "measure"))}
@@ -175,7 +175,7 @@ def _read_rows(files: Sequence[str]) -> Any:
     return pa.table({name: converted(column.values, column.type) for name, column in columns.items()})
 
 
-def _only_losses(rows: Any, dataset: "Snapshot") -> Any:
+def _only_losses(rows: Any, dataset: "Snapshot", warn: Callable[[str], None]) -> Any:
     """Take from a file of `runner eval --per-document` the losses on this dataset. Its `url` is no page's."""
     import pyarrow.compute as pc
 
@@ -184,12 +184,30 @@ def _only_losses(rows: Any, dataset: "Snapshot") -> Any:
     evaluated, root = rows["url"].unique().to_pylist(), dataset.layout.root
     if root in evaluated:
         rows = rows.filter(pc.equal(rows["url"], root))
-    elif len(evaluated) > 1:  # A single other one may be this dataset on another machine, or the one that it came from.
+    elif len(evaluated) > 1:
         raise InputError(
             f"--join has the losses on several datasets, and none is {root}: {some(list(map(str, evaluated)))}. "
             "Run `runner eval` on this one."
         )
+    else:
+        _check_same_sources(str(evaluated[0]), dataset, warn)
     return rows.select(["file", "line", "loss"])
+
+
+def _check_same_sources(url: str, dataset: "Snapshot", warn: Callable[[str], None]) -> None:
+    """Another dataset may be this one on another machine, or another pack of the same files."""
+    from formats.dataset import Snapshot
+
+    try:
+        theirs = Snapshot.open(url).source_sizes
+    except TokenmillError:
+        warn(f"--join has the losses on {url}, which cannot be opened here. It is taken for a pack of the same files.")
+        return
+    if other := [name for name, size in dataset.source_sizes.items() if theirs.get(name, size) != size]:
+        raise InputError(
+            f"--join has the losses on {url}, whose {some(other)} is another file of that name. Run `runner eval` on "
+            f"{dataset.layout.root}."
+        )
 
 
 def _placed(rows: Any, dataset: "Snapshot") -> Any:

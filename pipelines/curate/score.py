@@ -1,28 +1,23 @@
 """`--score NAME=MODEL`: a column of what a model makes of each document. The kinds of model are in `scoring/`."""
 
-import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pipelines.curate.curator import Context, Curator, Plan
 from pipelines.curate.language import LANGUAGE_COLUMNS
 from pipelines.curate.sample import ANNOTATION_SEED
+from pipelines.curate.scoring import MODELS
 from schemas.curation_stages import FunctionTrace
-from schemas.errors import SettingsError, TokenizerError, require_extra
+from schemas.errors import SettingsError, require_extra
 from schemas.settings import Config, about
 from schemas.units import plural
 
 if TYPE_CHECKING:
     from formats.dataset import Snapshot
-    from formats.documents import Int64
     from pipelines.curate.batch import Batch
 
-_MODELS = "a file of `tokenmill train-scorer`, a fastText model as FILE:LABEL, or your package.module:function"
-_FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
-_MODEL_SUFFIXES = (".bin", ".ftz")
 _TRACED = 8  # Documents of each batch, for `confirms`.
 _CHECKED_SHARDS, _CHECKED_DOCUMENTS = 16, 256
 
@@ -32,7 +27,7 @@ class Score(Curator):
 
     class Flags(Config, frozen=True, kw_only=True):
         scores: Annotated[
-            tuple[str, ...], about(f"Add a column, as NAME=MODEL. MODEL is {_MODELS}. Repeatable.", flag="--score")
+            tuple[str, ...], about(f"Add a column, as NAME=MODEL. MODEL is {MODELS}. Repeatable.", flag="--score")
         ] = ()
 
         def __post_init__(self) -> None:
@@ -41,7 +36,7 @@ class Score(Curator):
                 if not re.fullmatch(r"[^\W\d][\w-]*=.+", score, re.DOTALL):
                     raise SettingsError(
                         "--score needs NAME=MODEL, as in --score quality=quality.scorer. NAME is the new column's, of "
-                        f"letters, digits and _. MODEL is {_MODELS}."
+                        f"letters, digits and _. MODEL is {MODELS}."
                     )
                 if names.count(name) > 1:
                     raise SettingsError(f"--score names the column {name!r} twice. Give each model its own.")
@@ -49,19 +44,25 @@ class Score(Curator):
     commands = ("pack", "annotate")
 
     def __init__(self, settings: Mapping[str, Any], data: bytes = b"") -> None:
+        from pipelines.curate.scoring.function import FunctionModel
+        from pipelines.curate.scoring.models import load_model
+
         super().__init__(settings)
-        self._models, self._functions, rest = dict[str, Any](), dict[str, Any](), memoryview(data)
-        for model in settings["models"]:
-            content, rest = rest[: model["size"]], rest[model["size"] :]
-            self._models[model["name"]] = self._load(model, content)
+        self._models, rest = {}, memoryview(data)
+        for planned in settings["models"]:
+            content, rest = rest[: planned["size"]], rest[planned["size"] :]
+            self._models[planned["name"]] = load_model(planned, content)
+        self._functions = {name: model for name, model in self._models.items() if isinstance(model, FunctionModel)}
 
     @classmethod
     def plan(cls, flags: Flags, context: Context) -> Plan:
         require_extra("curate", "--score", "numba")
+        from pipelines.curate.scoring.models import plan_model
+
         models, contents = [], []
         for name, _, location in (score.partition("=") for score in flags.scores):
             _check_name(name, context)
-            model, content = _plan_model(name, location, context)
+            model, content = plan_model(name, location, context)
             models.append({"name": name, "size": len(content), **model})
             contents.append(content)
         kinds = {model["kind"] for model in models}
@@ -81,14 +82,16 @@ class Score(Curator):
         import numpy as np
         import pyarrow as pa
 
+        from pipelines.curate.scoring.models import scores_of
+
         chosen = batch.left
         if share := self.settings["share"]:
             chosen = chosen[batch.in_sample(share, ANNOTATION_SEED)[chosen]]
-        for name, score in self._models.items():
+        for name, model in self._models.items():
             if name.lower() in map(str.lower, batch.added):
                 raise taken_name(name)
             values = np.full(len(batch.lengths), np.nan)
-            values[chosen] = score(batch, chosen)
+            values[chosen] = scores_of(model, batch, chosen)
             batch.add_column(name, pa.array(values, mask=np.isnan(values)))
             batch.counts[f"asked {name}"] += len(chosen)
             batch.counts[f"unscored {name}"] += int(np.isnan(values[chosen]).sum())
@@ -102,10 +105,12 @@ class Score(Curator):
         """A function must give a few documents their scores again, and meanwhile have the same dependencies."""
         import numpy as np
 
+        from pipelines.curate.scoring.models import scores_of
+
         for name, function in self._functions.items():
             if trace := dict(traces[name].scores):
                 batch = batch_of(list(trace))
-                scores = self._models[name](batch, batch.left)
+                scores = scores_of(function, batch, batch.left)
                 # A neural model's last digits depend on the other texts in a call.
                 if not np.allclose(scores, list(map(float, trace.values())), rtol=1e-4, atol=0, equal_nan=True):
                     return False
@@ -127,31 +132,9 @@ class Score(Curator):
                 warnings.append(f"--score {name} gave None or NaN for {plural(unscored, 'document')}, which are null.")
         return warnings
 
-    def _load(self, model: Mapping[str, Any], content: memoryview) -> Callable[["Batch", "Int64"], Any]:
-        unusable = partial(_unusable, f"The file of --score {model['name']}")
-        if model["kind"] == "scorer":
-            from pipelines.curate.scoring.linear import LinearModel, Scorer, special_flags
-
-            is_special = special_flags(model["specials"], model["vocab_size"])
-            linear = LinearModel(Scorer.decode(content, unusable), is_special)
-            return lambda batch, chosen: linear.scores(batch.reading.documents, chosen)
-        if model["kind"] == "fasttext":
-            from pipelines.curate.scoring.classifier import Classifier
-
-            classifier = Classifier(content, model["label"], unusable)
-            return lambda batch, chosen: classifier.scores(batch.texts_of(chosen))
-        from pipelines.curate.scoring.function import FunctionModel, decode_function
-
-        self._functions[model["name"]] = function = FunctionModel(decode_function(content))
-        return lambda batch, chosen: function.scores(batch.texts_of(chosen), batch.threads)
-
 
 def taken_name(name: str) -> SettingsError:
     return SettingsError(f"--score cannot add the column {name!r}, since that name is taken. Give another NAME.")
-
-
-def _unusable(subject: str, fault: str) -> SettingsError:
-    return SettingsError(f"{subject} {fault}. Give {_MODELS}.")
 
 
 def _check_name(name: str, context: Context) -> None:
@@ -187,80 +170,6 @@ def _has_values_outside(dataset: "Snapshot", column: str, share: float) -> bool:
                 if not Batch.of(documents, dataset.tokenizer).in_sample(share, ANNOTATION_SEED).all():
                     return True
     return False
-
-
-def _plan_model(name: str, location: str, context: Context) -> tuple[dict[str, Any], bytes]:
-    """Tell which kind of model a location names, and give what the workers need of it."""
-    from pipelines.curate.fasttext_file import is_fasttext
-    from pipelines.curate.scoring.classifier import plan_classifier
-    from pipelines.curate.scoring.function import plan_function
-    from pipelines.curate.scoring.linear import MAGIC
-    from schemas.stored import dump
-
-    url, size, label = _file_and_label(location)
-    if url.endswith(".py") or (size is None and _FUNCTION.fullmatch(location) and not url.endswith(_MODEL_SUFFIXES)):
-        return {"kind": "function"}, dump(plan_function(location))
-    unusable = partial(_unusable, f"--score {name}: {url}")
-    if not size:
-        raise unusable("is no file" if size is None else "is empty")
-    with _mapped(url, size) as content:
-        if is_fasttext(content):
-            label, narrowed = plan_classifier(content, label, f"--score {name}", unusable)
-            return {"kind": "fasttext", "label": label}, narrowed
-        if content[: len(MAGIC)] != MAGIC:
-            raise unusable("is no model that Tokenmill knows")
-        if label:
-            raise SettingsError(f"--score {name}: {url} has no labels. Leave out :{label}.")
-        return _plan_scorer(name, bytes(content), context, unusable), bytes(content)
-
-
-def _plan_scorer(name: str, content: bytes, context: Context, unusable: Callable[[str], Exception]) -> dict[str, Any]:
-    from pipelines.curate.scoring.linear import Scorer, specials_of, vocabulary_of
-
-    header, tokenizer = Scorer.decode(content, unusable).header, context.tokenizer
-    if header.vocabulary != vocabulary_of(tokenizer):
-        raise TokenizerError(
-            f"The scorer of --score {name} was trained on the ids of another tokenizer, which has "
-            f"{header.vocab_size:,} tokens where this one has {tokenizer.info.vocab_size:,}. Pack its examples with "
-            "this tokenizer, and run `tokenmill train-scorer` again."
-        )
-    if not header.better_than_chance:
-        context.warn(f"The scorer of --score {name} did no better than chance on the documents that it held out.")
-    return {"kind": "scorer", "specials": specials_of(tokenizer), "vocab_size": tokenizer.info.vocab_size}
-
-
-def _file_and_label(location: str) -> tuple[str, int | None, str]:
-    """Give a URL, the size of the file there if there is one, and the label. A colon may also be part of a name."""
-    from formats import storage
-    from formats.storage import urls
-
-    before, _, label = location.rpartition(":")
-    readings = [(before, label), (location, "")] if before and "/" not in label else [(location, "")]
-    for file, label in readings:
-        found = storage.stat(url := urls.normalize(file))
-        if found and not found.is_folder:
-            return url, found.size, label
-    return urls.normalize(readings[0][0]), None, ""
-
-
-@contextlib.contextmanager
-def _mapped(url: str, size: int) -> Iterator[memoryview]:
-    """Map a file into memory, since a published fastText model can have gigabytes."""
-    import tempfile
-
-    import numpy as np
-
-    from formats import storage
-    from formats.storage.faults import reporting
-
-    with contextlib.ExitStack() as stack:
-        path = url
-        if not storage.is_local(url):
-            path = stack.enter_context(storage.staging(tempfile.gettempdir()))
-            storage.download(url, path, size)
-        with reporting("read", url):
-            content = np.memmap(path, mode="r")
-        yield content.data
 
 
 def _warn_of_lost_text(context: Context) -> None:

@@ -10,8 +10,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from formats.hashes import hash_json
 from formats.storage.faults import reporting
 from pipelines.curate.scoring.dependencies import Dependencies
@@ -162,7 +160,3 @@ def _score(identity: MapFunction, modules_hash: str, folder: str, texts: list[st
     if hashes := dependencies.take_hashes():
         send(hashes)
     return scores
-
-
-def decode_function(content: bytes | memoryview) -> PlannedFunction:
-    return msgspec.json.decode(content, type=PlannedFunction)

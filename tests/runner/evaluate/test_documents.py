@@ -102,4 +102,9 @@ def test_the_losses_become_a_column_to_cut_on(trained, story_data, tmp_path):
     with pytest.raises(tokenmill.TokenmillError, match="several datasets"):
         tokenmill.annotate(moved, join=losses)
     losses.write_text("\n".join(line for line in lines if str(data) in line))
+    assert "cannot be opened here" in tokenmill.annotate(moved, join=losses).warnings[0]
+    assert pack(tmp_path / "stories.jsonl", data).ok
     assert tokenmill.annotate(moved, join=losses).warnings == []
+    assert pack(put(tmp_path / "stories.jsonl", stories(60)[30:]), data, "--overwrite").ok
+    with pytest.raises(tokenmill.TokenmillError, match="another file of that name"):
+        tokenmill.annotate(moved, join=losses)
