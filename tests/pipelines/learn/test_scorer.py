@@ -135,6 +135,7 @@ def test_a_sample_comes_from_all_over_a_sorted_dataset_and_spares_the_small_side
     assert min(column(good, "q")) > 0.5
 
 
+@pytest.mark.slow
 def test_special_tokens_are_no_other_tokenizer(trained, tmp_path):
     """So chats can be the good examples for a corpus of plain text."""
     scorer = f"q={trained[0]}/scorer"
@@ -155,6 +156,7 @@ def test_another_tokenizer_is_refused(trained, tmp_path):
         command("train-scorer", *sides, "--output", tmp_path / "s").refused("different tokenizers")
 
 
+@pytest.mark.slow
 def test_tokens_without_their_tokenizer_can_be_learned_and_scored(tmp_path):
     chance = random.Random(0)
     for name, top in (("good", 60), ("bad", 90)):
