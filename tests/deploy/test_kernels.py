@@ -28,8 +28,9 @@ deduplicate.BLOCK_DOCUMENTS = 100
 main()
 """
 _LIST_KERNELS = """
-import importlib, pkgutil, numba, pipelines.curate
-for found in pkgutil.walk_packages(pipelines.curate.__path__, "pipelines.curate."):
+import importlib, pkgutil, numba, pipelines.curate, pipelines.learn
+walks = [pkgutil.walk_packages(each.__path__, f"{each.__name__}.") for each in (pipelines.curate, pipelines.learn)]
+for found in (module for walk in walks for module in walk):
     for value in vars(importlib.import_module(found.name)).values():
         if isinstance(value, numba.core.dispatcher.Dispatcher) and value.stats.cache_path:
             print(value.py_func.__module__.rpartition(".")[2] + "." + value.py_func.__qualname__)
