@@ -202,8 +202,16 @@ def _spread_stages(
     """Have the runner's workers do the tasks. Return what the last stage needs."""
     stages = stages_of(job)
     receipts: list[beam.PCollection] = []
+
+    def created(name: str, elements: Sequence[Any]) -> beam.PCollection:
+        """Dask names data by its content, and fails a job that has a name which it is forgetting from the last one."""
+        if not is_dask:
+            return pipeline | name >> beam.Create(elements, reshuffle=False)
+        own = pipeline | name >> beam.Create([(job.name, element) for element in elements], reshuffle=False)
+        return own | f"Elements of {name}" >> beam.Values()
+
     # Without it, nothing would be gathered after stages with no task, and the next would not be planned.
-    no_task = pipeline | "No task" >> beam.Create([(0, _NO_TASK)], reshuffle=False)
+    no_task = created("No task", [(0, _NO_TASK)])
 
     def in_partitions(elements: beam.PCollection, count: int, name: str) -> beam.PCollection:
         return elements | f"Partitions of {name}" >> _Partitions(count) if is_dask else elements
@@ -221,7 +229,7 @@ def _spread_stages(
         name, sender = stage.name, sender_of(stages, number)
         width = _dask_partitions(job, stage, sender is not None)
         if number == 0:
-            slices = pipeline | "Slices" >> beam.Create(_bounds(first_slices), reshuffle=False)
+            slices = created("Slices", _bounds(first_slices))
         else:
             slices = gather(number, [number - 1]) | f"Plan {name}" >> beam.FlatMap(_plan, address, number)
             if sender is None:

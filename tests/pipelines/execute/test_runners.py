@@ -1,6 +1,7 @@
 """The same graph on other Beam runners."""
 
 import sys
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -65,6 +66,18 @@ def test_a_dask_cluster_of_two_processes_writing_to_s3(local, s3, tmp_path, dask
     broken = put(tmp_path / "broken.jsonl", jsonl(["a"]) + b"{oops\n")
     pack(broken, f"{s3}/broken", *beam).refused("broken.jsonl, line 2: it is not valid JSON")
     assert count_words(tmp_path, ["a b", "b"], beam[1:]).counts == {"a": 1, "b": 2}
+
+
+@pytest.mark.slow
+def test_two_jobs_on_one_dask_cluster_share_no_key(tmp_path, dask_cluster):
+    scheduler, keys = dask_cluster.cluster.scheduler, []
+    for name in ("one", "two"):
+        started = time.time()
+        assert pack(STORIES, tmp_path / name, *dask_cluster.flags).ok
+        log = list(scheduler.transition_log)
+        keys.append({entry.key for entry in log if entry.finish == "processing" and entry.timestamp > started})
+    assert all(keys)
+    assert not keys[0] & keys[1]
 
 
 def _fail_writes(client, folder, times):
