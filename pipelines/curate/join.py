@@ -179,8 +179,10 @@ def _only_losses(rows: Any, dataset: "Snapshot", warn: Callable[[str], None]) ->
     """Take from a file of `runner eval --per-document` the losses on this dataset. Its `url` is no page's."""
     import pyarrow.compute as pc
 
-    if tuple(rows.column_names) != _EVALUATION_FIELDS:
+    names = [name.lower() for name in rows.column_names]
+    if sorted(names) != sorted(_EVALUATION_FIELDS):
         return rows
+    rows = rows.rename_columns(names)
     evaluated, root = rows["url"].unique().to_pylist(), dataset.layout.root
     if root in evaluated:
         rows = rows.filter(pc.equal(rows["url"], root))

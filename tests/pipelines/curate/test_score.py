@@ -10,6 +10,7 @@ import fasttext
 import pytest
 
 import tokenmill
+from formats import storage
 from pipelines import process
 from tests.support import commands
 from tests.support.curation import made_up, made_up_chinese
@@ -218,8 +219,9 @@ def test_each_kind_of_model_reaches_a_cluster_through_the_store(dask_cluster, s3
     put(Path("mine/sizes.py"), "# coding: latin-1\nsize = len  # \u00e9".encode("latin-1"))
     put(Path("mine/judge.py"), b"from .sizes import size\ndef f(texts):\n    return map(size, texts)")
     classifier(tmp_path / "here/m.bin")
-    assert train(tmp_path, TEXTS[:70], TEXTS[70:]).ok
-    scores = ("--score", "a=mine.judge:f", "--score", "b=m.bin:hq", "--score", f"c={tmp_path}/scorer")
+    storage.write(f"{s3}/m.bin", Path("m.bin").read_bytes())
+    assert train(tmp_path, TEXTS[:70], TEXTS[70:], "--output", f"{s3}/scorer").ok
+    scores = ("--score", "a=mine.judge:f", "--score", f"b={s3}/m.bin:hq", "--score", f"c={s3}/scorer")
     local = packed(tmp_path / "local", TEXTS, *scores)
     assert commands.pack(tmp_path / "local.jsonl", f"{s3}/data", *scores, *dask_cluster.flags).ok
     assert tokenmill.open_dataset(f"{s3}/data").columns() == tokenmill.open_dataset(local).columns()

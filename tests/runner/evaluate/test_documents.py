@@ -104,7 +104,10 @@ def test_the_losses_become_a_column_to_cut_on(trained, story_data, tmp_path):
     losses.write_text("\n".join(line for line in lines if str(data) in line))
     assert "cannot be opened here" in tokenmill.annotate(moved, join=losses).warnings[0]
     assert pack(tmp_path / "stories.jsonl", data).ok
-    assert tokenmill.annotate(moved, join=losses).warnings == []
+    rows = list(map(json.loads, losses.read_text().splitlines()))
+    table = [[key.upper() for key in sorted(rows[0])], *([str(row[key]) for key in sorted(row)] for row in rows)]
+    resaved = tokenmill.annotate(moved, join=put(tmp_path / "a.csv", "\n".join(map(";".join, table)).encode()))
+    assert (resaved.columns, resaved.warnings) == ({"loss": "double"}, [])
     assert pack(put(tmp_path / "stories.jsonl", stories(60)[30:]), data, "--overwrite").ok
     with pytest.raises(tokenmill.TokenmillError, match="another file of that name"):
         tokenmill.annotate(moved, join=losses)
