@@ -72,7 +72,7 @@ class UserProcesses:
 
     def __init__(self, flag: str, environment: Mapping[str, str] = {}) -> None:
         """`flag` names the function in messages. This process's own variables win over the `environment`."""
-        self._flag, self._environment = flag, {**_USER_ENVIRONMENT, **environment}
+        self._flag, self._environment = flag, environment
         self._idle: list[Child] = []
 
     def call(
@@ -91,10 +91,9 @@ class UserProcesses:
         try:
             child = self._idle.pop()
         except IndexError:
-            child = start_process(__name__, self._environment | dict(os.environ))
+            child = start_user_process({**self._environment, **os.environ})
         try:
-            child.send(import_path(function), urls.known_credentials(), *arguments)
-            result = _result(child, hear, waiting)
+            result = call_in(child, function, arguments, hear, waiting)
         except ChildFailedError as error:
             _end(child)
             raise user_failure(self._flag, error) from None
@@ -102,8 +101,7 @@ class UserProcesses:
             _end(child)
             raise
         self._idle.append(child)
-        typed: T = msgspec.convert(result, inspect.signature(function).return_annotation)
-        return typed
+        return result
 
     def close(self) -> None:
         idle, self._idle = self._idle, []
@@ -111,14 +109,28 @@ class UserProcesses:
             _end(child)
 
 
-def _result(child: Child, hear: Send, waiting: Callable[[], None]) -> Any:
+def start_user_process(environment: Mapping[str, str]) -> Child:
+    """Start a process for `call_in`, which may import the user's modules."""
+    return start_process(__name__, {**_USER_ENVIRONMENT, **environment})
+
+
+def call_in(
+    child: Child,
+    function: Callable[..., T],
+    arguments: Sequence[Any],
+    hear: Send,
+    waiting: Callable[[], None] = lambda: None,
+) -> T:
+    """Make one call, as `UserProcesses.call` describes. Raises `ChildFailedError` if the process fails."""
+    child.send(import_path(function), urls.known_credentials(), *arguments)
     while True:
         if not Child.with_news([child], _POLL_SECONDS):
             waiting()
             continue
         event, (value,) = child.receive()
         if event == RESULT:
-            return value
+            result: T = msgspec.convert(value, inspect.signature(function).return_annotation)
+            return result
         hear(value)
 
 

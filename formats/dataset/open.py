@@ -68,11 +68,9 @@ class Snapshot:
     def sources(self) -> SourceTable:
         return self.table(self.manifest.sources, SourceTable.decode)
 
-    @property
-    def source_sizes(self) -> dict[str, int]:
-        """The bytes of each source, by its name."""
-        sizes = self.table(self.manifest.provenance.locations, LocationTable.decode).size.tolist()
-        return dict(zip(self.sources.name, sizes, strict=True))
+    @cached_property
+    def locations(self) -> LocationTable:
+        return self.table(self.manifest.provenance.locations, LocationTable.decode)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -149,7 +149,7 @@ class Batch:
     @property
     def texts(self) -> list[str]:
         """Each document's text, without its special tokens."""
-        return [str(text, "utf-8", "replace") for text in self._encoded_texts()]
+        return self.texts_of(np.arange(len(self.lengths)))
 
     def texts_of(self, documents: Int64) -> list[str]:
         encoded = self._encoded_texts()

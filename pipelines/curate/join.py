@@ -200,12 +200,15 @@ def _check_same_sources(url: str, dataset: "Snapshot", warn: Callable[[str], Non
     """Another dataset may be this one on another machine, or another pack of the same files."""
     from formats.dataset import Snapshot
 
+    def sizes_in(snapshot: Snapshot) -> dict[str, int]:
+        return dict(zip(snapshot.sources.name, snapshot.locations.size.tolist(), strict=True))
+
     try:
-        theirs = Snapshot.open(url).source_sizes
+        theirs = sizes_in(Snapshot.open(url))
     except TokenmillError:
         warn(f"--join has the losses on {url}, which cannot be opened here. It is taken for a pack of the same files.")
         return
-    if other := [name for name, size in dataset.source_sizes.items() if theirs.get(name, size) != size]:
+    if other := [name for name, size in sizes_in(dataset).items() if theirs.get(name, size) != size]:
         raise InputError(
             f"--join has the losses on {url}, whose {some(other)} is another file of that name. Run `runner eval` on "
             f"{dataset.layout.root}."

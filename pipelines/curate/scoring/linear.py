@@ -18,7 +18,7 @@ from formats.tokenizer import Tokenizer
 from formats.tokenizer.spelling import spelling_of
 from formats.tokenizer.tokenizer import PROBES
 from pipelines.curate.compiled import helper, kernel
-from schemas.errors import DamagedError
+from pipelines.curate.text.texts import checked_tokens
 from schemas.stored import Frozen, dump, load
 
 MAGIC = b"tokenmill-scorer "
@@ -95,15 +95,6 @@ def special_flags(specials: list[int], vocab_size: int) -> Mask:
     return is_special
 
 
-def checked_tokens(documents: Documents, vocab_size: int) -> Ids:
-    """Give ids that a compiled loop may look up. They are read-only as a shard's are, so one version serves."""
-    if (highest := documents.tokens.max(initial=0)) >= vocab_size:
-        raise DamagedError(f"A shard holds id {highest}, which is beyond its vocabulary. Run `tokenmill verify`.")
-    tokens = documents.tokens.view()
-    tokens.flags.writeable = False
-    return tokens
-
-
 class LinearModel:
     """A scorer for one dataset, whose special tokens may be others than those that it was trained with."""
 
@@ -127,7 +118,7 @@ class LinearModel:
 
 
 @helper
-def slot_of_pair(before: Any, token: Any, bits: int) -> Any:
+def _slot_of_pair(before: Any, token: Any, bits: int) -> Any:
     combined = np.uint32(np.uint32(before) * np.uint32(0x85EBCA6B) + np.uint32(token))
     return np.uint32(np.uint32(combined * np.uint32(0x9E3779B1)) >> np.uint32(32 - bits))
 
@@ -146,10 +137,10 @@ def inner_range(tokens: Ids, start: int, stop: int, is_special: Mask) -> tuple[i
 def fill_slots(tokens: Ids, bits: int, slots: Slots) -> None:
     """Give the slot of the pair that each token ends."""
     if len(tokens):
-        slots[0] = slot_of_pair(START, tokens[0], bits)
+        slots[0] = _slot_of_pair(START, tokens[0], bits)
     following, later_slots = tokens[1:], slots[1:]
     for place in range(len(following)):
-        later_slots[place] = slot_of_pair(tokens[place], following[place], bits)
+        later_slots[place] = _slot_of_pair(tokens[place], following[place], bits)
 
 
 @kernel

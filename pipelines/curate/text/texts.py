@@ -82,12 +82,16 @@ class Speller:
         return Texts(*_spell(tokens, documents.offsets, prefix_ends_of(documents), *vocabulary, self._adds_space))
 
     def checked_tokens(self, documents: Documents) -> Ids:
-        """Give ids that a compiled loop may look up. They are read-only as a shard's are, so one version serves."""
-        if (highest := documents.tokens.max(initial=0)) >= len(self._is_special):
-            raise DamagedError(f"A shard holds id {highest}, which is beyond its vocabulary. Run `tokenmill verify`.")
-        tokens = documents.tokens.view()
-        tokens.flags.writeable = False
-        return tokens
+        return checked_tokens(documents, len(self._is_special))
+
+
+def checked_tokens(documents: Documents, vocab_size: int) -> Ids:
+    """Give ids that a compiled loop may look up. They are read-only as a shard's are, so one version serves."""
+    if (highest := documents.tokens.max(initial=0)) >= vocab_size:
+        raise DamagedError(f"A shard holds id {highest}, which is beyond its vocabulary. Run `tokenmill verify`.")
+    tokens = documents.tokens.view()
+    tokens.flags.writeable = False
+    return tokens
 
 
 def prefix_ends_of(documents: Documents) -> Int64:

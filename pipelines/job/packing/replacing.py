@@ -10,7 +10,6 @@ import xxhash
 from formats.dataset import Snapshot
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import read_manifest
-from formats.dataset.tables import LocationTable
 from formats.hashes import hash_bytes
 from formats.storage import urls
 from formats.tokenizer.chat import CHATML, PLAIN_CHATML
@@ -39,7 +38,7 @@ def as_known(sources: Iterable[Source]) -> Iterator[KnownSource]:
 
 
 def known_sources(snapshot: Snapshot) -> Iterator[KnownSource]:
-    table = snapshot.table(snapshot.manifest.provenance.locations, LocationTable.decode)
+    table = snapshot.locations
     yield from map(KnownSource, map(bytes, table.hash), snapshot.sources.name, table.size.tolist(), table.split)
 
 

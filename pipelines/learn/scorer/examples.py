@@ -16,7 +16,6 @@ from pipelines.curate.compiled import kernel
 from pipelines.curate.scoring.linear import (
     START,
     Slots,
-    checked_tokens,
     fill_slots,
     inner_range,
     special_flags,
@@ -24,6 +23,7 @@ from pipelines.curate.scoring.linear import (
 )
 from pipelines.curate.signatures import EXACT_SIZE, signatures_of
 from pipelines.curate.text.reading import Reading
+from pipelines.curate.text.texts import checked_tokens
 from pipelines.learn.scorer.sources import Source, evenly
 from schemas.reporter import Progress, Reporter
 

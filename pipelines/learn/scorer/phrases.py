@@ -5,7 +5,7 @@ import numpy as np
 from formats.documents import Int64
 from formats.tokenizer import Tokenizer
 from pipelines.curate.compiled import kernel
-from pipelines.curate.scoring.linear import START, Slots, slot_of_pair
+from pipelines.curate.scoring.linear import START, Slots, fill_slots
 from pipelines.learn.scorer.examples import Examples
 from pipelines.learn.scorer.fit import Fit
 from schemas.scorer import Phrase
@@ -78,7 +78,6 @@ def _commonest(tokens: Slots, places: Int64, shift: int) -> Int64:
 
 @kernel
 def _slots_of(tokens: Slots, bits: int) -> Slots:
-    slots = np.zeros(len(tokens), np.uint32)
-    for place in range(1, len(tokens)):
-        slots[place] = slot_of_pair(tokens[place - 1], tokens[place], bits)
+    slots = np.empty(len(tokens), np.uint32)
+    fill_slots(tokens, bits, slots)
     return slots

@@ -1,6 +1,7 @@
 """The datasets that a scorer learns from, and a seeded sample of their documents with the value of each."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -57,10 +58,8 @@ class Source:
     def _values(self, columns: DocumentColumns) -> Floats:
         if not self._path:
             return np.full(columns.rows, self._value)
-        values = columns[self._path[0]]
-        for key in self._path[1:]:
-            values = nested(values, key)
-        floats: Floats = as_floats(values)
+        name, *keys = self._path
+        floats: Floats = as_floats(reduce(nested, keys, columns[name]))
         return floats
 
 

@@ -1,23 +1,17 @@
 """A process that calls our functions, and in which the user's `--map` may run."""
 
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import msgspec
-
-from formats.children import RESULT, Child, ChildFailedError
-from formats.imports import import_path
+from formats.children import ChildFailedError
 from formats.machine import available_cores
-from formats.storage import urls
 from pipelines import process
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from schemas.errors import TokenmillError
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.5
 # The merges visit small allocations all over a gigabyte, which goes faster on huge pages.
 _ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.trim_threshold=67108864"}
 
@@ -30,20 +24,12 @@ class Worker:
     def __init__(self, config: TokenizerConfig) -> None:
         self._config = config
         for_rust = {"RAYON_NUM_THREADS": str(cores_for(config)), "RUST_BACKTRACE": "0"}
-        environment = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **_ALLOCATOR, **os.environ, **for_rust}
-        self._child = process.start_process(process.__name__, environment)
+        self._child = process.start_user_process({**_ALLOCATOR, **os.environ, **for_rust})
 
     def call(self, function: Callable[..., T], *arguments: Any, hear: process.Send) -> T:
         """Call a module's function with the config, the arguments and a `Send` that reaches `hear`."""
-        self._child.send(import_path(function), urls.known_credentials(), self._config, *arguments)
         try:
-            while True:
-                if Child.with_news([self._child], _POLL_SECONDS):
-                    event, (value,) = self._child.receive()
-                    if event == RESULT:
-                        result: T = msgspec.convert(value, inspect.signature(function).return_annotation)
-                        return result
-                    hear(value)
+            return process.call_in(self._child, function, (self._config, *arguments), hear)
         except ChildFailedError as error:
             if error.trace:
                 raise RuntimeError(f"A process of train-tokenizer failed:\n{error.trace}") from None
