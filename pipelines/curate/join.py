@@ -6,7 +6,7 @@ A job that replaces a version carries that one's annotations over in the same wa
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pipelines.curate.curator import Context, Curator, Plan
@@ -56,7 +56,7 @@ class Join(Curator):
 
         assert context.dataset
         manifest = context.dataset.manifest
-        rows = _placed(_only_losses(_read_rows(flags.join), context.dataset, context.warn), context.dataset)
+        rows = _placed(_only_losses(_read_rows(flags.join), context.dataset), context.dataset)
         spellings = first_spellings(manifest.column_names("annotation"))
         rows = rows.rename_columns([spellings.get(name.lower(), name) for name in rows.column_names])
         taken = {*RESERVED, *(name.lower() for name in manifest.column_names("field", "measure"))}
@@ -175,7 +175,7 @@ def _read_rows(files: Sequence[str]) -> Any:
     return pa.table({name: converted(column.values, column.type) for name, column in columns.items()})
 
 
-def _only_losses(rows: Any, dataset: "Snapshot", warn: Callable[[str], None]) -> Any:
+def _only_losses(rows: Any, dataset: "Snapshot") -> Any:
     """Take from a file of `runner eval --per-document` the losses on this dataset. Its `url` is no page's."""
     import pyarrow.compute as pc
 
@@ -192,12 +192,12 @@ def _only_losses(rows: Any, dataset: "Snapshot", warn: Callable[[str], None]) ->
             "Run `runner eval` on this one."
         )
     else:
-        _check_same_sources(str(evaluated[0]), dataset, warn)
+        _check_same_sources(str(evaluated[0]), dataset)
     return rows.select(["file", "line", "loss"])
 
 
-def _check_same_sources(url: str, dataset: "Snapshot", warn: Callable[[str], None]) -> None:
-    """Another dataset may be this one on another machine, or another pack of the same files."""
+def _check_same_sources(url: str, dataset: "Snapshot") -> None:
+    """Another dataset may be a copy of this one, or another pack of the same files."""
     from formats.dataset import Snapshot
 
     def sizes_in(snapshot: Snapshot) -> dict[str, int]:
@@ -206,8 +206,11 @@ def _check_same_sources(url: str, dataset: "Snapshot", warn: Callable[[str], Non
     try:
         theirs = sizes_in(Snapshot.open(url))
     except TokenmillError:
-        warn(f"--join has the losses on {url}, which cannot be opened here. It is taken for a pack of the same files.")
-        return
+        raise InputError(
+            f"--join has the losses on {url}, which cannot be opened here to compare its files. Run `runner eval` on "
+            f"{dataset.layout.root}. If that is a copy of it, join only the fields file, line and loss, as from "
+            "`jq -c '{file, line, loss}' FILE`."
+        ) from None
     if other := [name for name, size in sizes_in(dataset).items() if theirs.get(name, size) != size]:
         raise InputError(
             f"--join has the losses on {url}, whose {some(other)} is another file of that name. Run `runner eval` on "

@@ -1,7 +1,7 @@
 """Run a job of any stages from start to end."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,8 @@ from pipelines.execute.pool import Pool
 from pipelines.execute.runners import RunnerChoice, capturing_beam_logs
 from pipelines.execute.watch import watching
 from pipelines.job.stage import PlannedJob
-from pipelines.job.state import collect
-from schemas.errors import TokenmillError
+from pipelines.job.state import collect, remove_data
+from schemas.errors import StorageError, TokenmillError
 from schemas.job import Job, Receipt
 from schemas.reporter import Reporter
 from schemas.stages import CommitReceipt
@@ -56,14 +56,15 @@ def launch(
         with importing_beam() if runner.pooled else contextlib.nullcontext():
             from pipelines.execute import graph  # Beam takes over a second to import, which the pool spends preparing.
         job, slices = preparing.result()
-        if runner.has_user_options:
-            graph.check_options(runner)
-        if runner.pooled:
-            graph.run(job, slices, runner, pool, reporter)
-        else:
-            reporter.note(f"Submitting the job to the {runner.name} runner.")
-            with watching(job, reporter) if runner.waits else contextlib.nullcontext():
-                graph.run(job, slices, runner, None, reporter)
+        with _removing_data_on_error(job):
+            if runner.has_user_options:
+                graph.check_options(runner)
+            if runner.pooled:
+                graph.run(job, slices, runner, pool, reporter)
+            else:
+                reporter.note(f"Submitting the job to the {runner.name} runner.")
+                with watching(job, reporter) if runner.waits else contextlib.nullcontext():
+                    graph.run(job, slices, runner, None, reporter)
     if not runner.waits:
         return job, None
     receipt = collect(job)
@@ -74,3 +75,16 @@ def launch(
     for warning in receipt.warnings if isinstance(receipt, CommitReceipt) else ():
         reporter.warn(warning)
     return job, receipt
+
+
+@contextlib.contextmanager
+def _removing_data_on_error(job: Job) -> Iterator[None]:
+    """The data may be large, or a user's source with a key in it. A store that has failed is not asked again."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except TokenmillError:
+        with contextlib.suppress(StorageError):
+            remove_data(job)
+        raise

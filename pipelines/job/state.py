@@ -100,8 +100,8 @@ def collect(job: Job) -> Receipt | None:
     except NotFoundError:
         return None
     plans = [layout.job_plan(job.name, stage) for stage in range(len(stages) - 1)]
-    data = [layout.url(path) for path in job.files if path.startswith(data_path(job.name, ""))]
-    for url in (*data, *plans, layout.job(job.name), layout.job_done(job.name)):
+    remove_data(job)
+    for url in (*plans, layout.job(job.name), layout.job_done(job.name)):
         storage.delete(url)
     return receipt
 
@@ -126,6 +126,13 @@ def has_its_files(layout: Layout, receipt: Receipt) -> bool:
 def data_path(job: str, name: str) -> str:
     """Name, by its hash, a file that is stored with a job for its workers. It lasts as long as the job."""
     return f"jobs/{job}.data_{name}"
+
+
+def remove_data(job: Job) -> None:
+    """Remove a job's models and lists. A rerun stores its own."""
+    for path in job.files:
+        if path.startswith(data_path(job.name, "")):
+            storage.delete(Layout(job.output).url(path))
 
 
 def read_data(job: Job, name: str) -> bytes:

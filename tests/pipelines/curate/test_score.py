@@ -199,6 +199,7 @@ def test_what_a_function_returns_is_checked(data):
     run("os._exit(3)").refused("--score", "status 3")
     run(f"[1 / (text != {TEXTS[7]!r}) for text in texts]").refused("ZeroDivisionError in line 3", TEXTS[7][:40])
     assert tokenmill.inspect(data).columns == {}
+    assert not [path for path in data.rglob("*") if path.is_file() and b"def f(texts)" in path.read_bytes()]
     assert "None or NaN for 150 documents" in run("(None if len(text) % 2 else np.nan for text in texts)").ok.err
     assert run("np.array([len(text) > 99 for text in texts])").ok
     assert column(data, "q") == [float(len(text) > 99) for text in TEXTS]

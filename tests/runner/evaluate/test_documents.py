@@ -102,9 +102,12 @@ def test_the_losses_become_a_column_to_cut_on(trained, story_data, tmp_path):
     with pytest.raises(tokenmill.TokenmillError, match="several datasets"):
         tokenmill.annotate(moved, join=losses)
     losses.write_text("\n".join(line for line in lines if str(data) in line))
-    assert "cannot be opened here" in tokenmill.annotate(moved, join=losses).warnings[0]
-    assert pack(tmp_path / "stories.jsonl", data).ok
+    with pytest.raises(tokenmill.TokenmillError, match="cannot be opened here.*file, line and loss"):
+        tokenmill.annotate(moved, join=losses)
     rows = list(map(json.loads, losses.read_text().splitlines()))
+    bare = put(tmp_path / "bare.jsonl", [{key: row[key] for key in ("file", "line", "loss")} for row in rows])
+    assert tokenmill.annotate(moved, join=bare).warnings == []
+    assert pack(tmp_path / "stories.jsonl", data).ok
     table = [[key.upper() for key in sorted(rows[0])], *([str(row[key]) for key in sorted(row)] for row in rows)]
     resaved = tokenmill.annotate(moved, join=put(tmp_path / "a.csv", "\n".join(map(";".join, table)).encode()))
     assert (resaved.columns, resaved.warnings) == ({"loss": "double"}, [])
