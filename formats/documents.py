@@ -60,13 +60,15 @@ class Documents:
 
     @classmethod
     def joined(cls, parts: Sequence["Documents"]) -> "Documents":
-        """Join groups of documents that all have the same kinds of flags."""
-
-        def join(field: str) -> Any:
-            arrays = [getattr(part, field) for part in parts]
-            return None if arrays[0] is None else np.concatenate(arrays)
-
-        return cls(join("tokens"), join("lengths"), join("targets"), join("prefix"))
+        """Join groups of documents. Where only some have flags, the others get those that go without saying."""
+        has_targets = any(part.targets is not None for part in parts)
+        has_prefix = any(part.prefix is not None for part in parts)
+        return cls(
+            np.concatenate([part.tokens for part in parts]),
+            np.concatenate([part.lengths for part in parts]),
+            np.concatenate([part.target_flags() for part in parts]) if has_targets else None,
+            np.concatenate([part.prefix_flags() for part in parts]) if has_prefix else None,
+        )
 
     @classmethod
     def paired(cls, inputs: "Documents", targets: "Documents") -> "Documents":
@@ -111,13 +113,19 @@ class Documents:
         runs = list(map(slice, edges[::2], edges[1::2]))
         return self._take(lambda values: np.concatenate([values[run] for run in runs]), self.lengths[keep])
 
+    def take(self, numbers: Int64) -> "Documents":
+        """Copy one document or more, in any order."""
+        starts, lengths = self.offsets[numbers], self.lengths[numbers]
+        if len(numbers) * _LEAST_SLICE > 4 * lengths.sum():
+            return self._take(itemgetter(places_of(starts, lengths)), lengths)
+        runs = list(map(slice, starts.tolist(), (starts + lengths).tolist()))
+        return self._take(lambda values: np.concatenate([values[run] for run in runs]), lengths)
+
     def replaced(self, numbers: Int64, others: "Documents") -> "Documents":
         """Put other documents in the place of some. None may have flags."""
-        starts, lengths = self.offsets[:-1].copy(), self.lengths.copy()
-        starts[numbers], lengths[numbers] = len(self.tokens) + others.offsets[:-1], others.lengths
-        tokens = np.concatenate([self.tokens, others.tokens])
-        runs = map(slice, starts.tolist(), (starts + lengths).tolist())
-        return Documents(np.concatenate([tokens[run] for run in runs]), lengths)
+        order = np.arange(len(self))
+        order[numbers] = len(self) + np.arange(len(others))
+        return Documents.joined([self, others]).take(order)
 
     def _take(self, pick: Callable[[Any], Any], lengths: Int64) -> "Documents":
         targets, prefix = (None if flags is None else pick(flags) for flags in (self.targets, self.prefix))

@@ -1,5 +1,6 @@
 """Users' text in a form that can be shown: control characters spelled out, and tokens grouped by their role."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from itertools import groupby, repeat
@@ -18,6 +19,11 @@ def visible(text: str) -> str:
 
 def one_line(text: str) -> str:
     return visible(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def printable(name: str) -> str:
+    """Spell a file's name alike in every locale."""
+    return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
 def passages(decode: Callable[[Any], str], tokens: Any, targets: Any, prefix: Any) -> list[Passage]:

@@ -16,6 +16,7 @@ from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from pipelines.tools import inspection
 from schemas.errors import DamagedError, SettingsError, require_extra
+from schemas.mix import MixConfig
 from schemas.pack import WRITING_SETTINGS, ImportConfig
 from schemas.reporter import Progress, Reporter, WarningKeeper
 from schemas.results import (
@@ -36,6 +37,7 @@ from schemas.units import plural
 from schemas.vocabulary import TokenizerResult
 
 if TYPE_CHECKING:
+    from pipelines.submit import AnyJobConfig
     from pipelines.tools.query import QueryResult
 
 
@@ -76,6 +78,15 @@ def annotate(
 ) -> PackResult:
     """Add columns to a dataset. Its shards and its id stay. The keywords are the flags of `tokenmill annotate`."""
     return _committed(configure(AnnotateConfig, {"url": url, **settings}), beam_options, reporter)
+
+
+@notes_waits
+@takes_settings(MixConfig)
+def mix(
+    urls: Locations = None, *, beam_options: Sequence[str] = (), reporter: Reporter | None = None, **settings: Any
+) -> PackResult:
+    """Write several datasets as one, shuffled by document. The keywords are the flags of `tokenmill mix`."""
+    return _committed(configure(MixConfig, {"urls": urls, **settings}), beam_options, reporter)
 
 
 @notes_waits
@@ -220,7 +231,7 @@ def gc(
 
 
 def _committed(
-    config: PackConfig | ImportConfig | CurateConfig | AnnotateConfig,
+    config: "AnyJobConfig",
     beam_options: Sequence[str],
     reporter: Reporter | None,
 ) -> PackResult:

@@ -1,4 +1,4 @@
-"""Run the job of `pack`, `import`, `curate` or `annotate`, from its config to its result."""
+"""Run the job of `pack`, `import`, `curate`, `annotate` or `mix`, from its config to its result."""
 
 import contextlib
 import re
@@ -15,6 +15,8 @@ from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig, 
 from pipelines.encode.findings import finding_warnings
 from pipelines.execute.launch import JobRequest, launch
 from pipelines.execute.runners import choose_runner
+from pipelines.job.mixing.commit import mixture_warnings
+from pipelines.job.mixing.prepare import finished_mixture, prepare_mix
 from pipelines.job.prepare import prepare_annotate, prepare_curate, prepare_import, prepare_pack
 from pipelines.read.inputs import find_sources
 from pipelines.read.pages import has_pages
@@ -22,14 +24,21 @@ from pipelines.read.token_files import find_token_files
 from pipelines.tools import inspection
 from schemas.errors import SettingsError, require_extra
 from schemas.manifest import Manifest
+from schemas.mix import MixConfig
 from schemas.pack import ImportConfig, JobConfig
 from schemas.reporter import Reporter, WarningKeeper
 from schemas.results import CommonLine, PackResult, RepeatedLines, Submission, TaskCounts
 from schemas.stages import CommitReceipt
 
-AnyJobConfig = PackConfig | ImportConfig | CurateConfig | AnnotateConfig
+AnyJobConfig = PackConfig | ImportConfig | CurateConfig | AnnotateConfig | MixConfig
 
-_COMMANDS = {PackConfig: "pack", ImportConfig: "import", CurateConfig: "curate", AnnotateConfig: "annotate"}
+_COMMANDS = {
+    PackConfig: "pack",
+    ImportConfig: "import",
+    CurateConfig: "curate",
+    AnnotateConfig: "annotate",
+    MixConfig: "mix",
+}
 _PAGE_COST = 4  # A byte of web pages counts as so many of text, in choosing how many processes to start.
 
 
@@ -56,7 +65,7 @@ def run_job(
     check_not_a_version(output)
     if isinstance(beam_options, str):
         raise SettingsError(f"beam_options cannot be one string. Give a list, as in {beam_options.split()}.")
-    read_by_workers = [*config.inputs, *config.val] if isinstance(config, JobConfig) else [config.url]
+    read_by_workers = _read_by_workers(config)
     for url in getattr(config, "against", ()):
         parse_location(url)  # So that the pool, once it starts, is told of any credentials in it.
         read_by_workers.append(url)
@@ -65,7 +74,14 @@ def run_job(
         forget_damaged_columns(Snapshot.open(config.url), keeper.warn)
         if not chosen_curators(config, "annotate"):
             return _result(Snapshot.open(config.url), None, [], keeper)
-    work = _find_files(config, keeper) if isinstance(config, JobConfig) else _find_dataset(config)
+    if isinstance(config, MixConfig):
+        datasets = list(map(Snapshot.open, config.urls))
+        if runner.waits and (mixture := finished_mixture(config, datasets)):
+            _warn_of_outcome(mixture.manifest, False, keeper)
+            return _result(mixture, None, [], keeper)
+        work = _find_datasets(config, datasets)
+    else:
+        work = _find_files(config, keeper) if isinstance(config, JobConfig) else _find_dataset(config)
 
     job, receipt = launch(work.request, runner, keeper, importing_beam)
     if not isinstance(receipt, CommitReceipt):
@@ -73,16 +89,22 @@ def run_job(
 
     snapshot = Snapshot.open(f"{job.output}#{receipt.id}")
     if not isinstance(config, AnnotateConfig):
-        _warn_of_outcome(snapshot.manifest, work, keeper)
+        _warn_of_outcome(snapshot.manifest, work.expects_validation, keeper)
     return _result(snapshot, receipt, work.passed_over, keeper)
 
 
-def _warn_of_outcome(manifest: Manifest, work: _FoundWork, keeper: Reporter) -> None:
-    for warning in finding_warnings(manifest.provenance.findings):
+def _read_by_workers(config: AnyJobConfig) -> list[str]:
+    if isinstance(config, JobConfig):
+        return [*config.inputs, *config.val]
+    return [*config.urls] if isinstance(config, MixConfig) else [config.url]
+
+
+def _warn_of_outcome(manifest: Manifest, expects_validation: bool, keeper: Reporter) -> None:
+    for warning in (*finding_warnings(manifest.provenance.findings), *mixture_warnings(manifest)):
         keeper.warn(warning)
     if warning_of_loss := most_dropped_warning(manifest.records.dropped_by, manifest.records.read, "were dropped"):
         keeper.warn(warning_of_loss)
-    if work.expects_validation and "val" not in manifest.splits:
+    if expects_validation and "val" not in manifest.splits:
         keeper.warn(
             "No document is left in validation, so there is no such split. Pack more into it, or drop less."
             if manifest.records.dropped
@@ -141,3 +163,14 @@ def _find_dataset(config: CurateConfig | AnnotateConfig) -> _FoundWork:
         cores=config.workers or available_cores(),
     )
     return _FoundWork(request, [], "val" in dataset.manifest.splits)
+
+
+def _find_datasets(config: MixConfig, datasets: list[Snapshot]) -> _FoundWork:
+    held = sum(split.bytes for dataset in datasets for split in dataset.manifest.splits.values())
+    request = JobRequest(
+        preparer=prepare_mix,
+        arguments=(config, [dataset.url for dataset in datasets]),
+        input_bytes=max(held, 2 * (config.tokens or 0)),
+        cores=config.workers or available_cores(),
+    )
+    return _FoundWork(request, [], False)

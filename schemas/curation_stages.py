@@ -309,7 +309,8 @@ class RewriteTask(Task, frozen=True, kw_only=True):
     """The lines from `edges[0]` to `edges[-1]`. The edges part them by source, from the one numbered `first_source`.
 
     `earlier_drops` are the lists, in the dataset at `root`, that may have such lines, each with its columns.
-    `cut` is the rank of the last document that `--top` keeps.
+    `cut` is the rank of the last document that `--top` keeps. A mixture's task `is_shuffled`: it covers all lines, and
+    has one shard or one list. Only such a task reads the table of `sources`.
     """
 
     edges: tuple[int, ...]
@@ -320,6 +321,8 @@ class RewriteTask(Task, frozen=True, kw_only=True):
     shard_size: int
     spares_cache: bool
     cut: Rank | None = None
+    sources: Hash
+    is_shuffled: bool = False
 
 
 class RewriteReceipt(Receipt, frozen=True, kw_only=True):

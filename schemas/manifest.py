@@ -99,11 +99,27 @@ class ColumnFile(Frozen, frozen=True, kw_only=True):
 ColumnFiles = tuple[ColumnFile, ...]
 
 
+class MixedDataset(Frozen, frozen=True, kw_only=True):
+    """What a mixture took of one dataset for training. Its `validation_copies` are not among the `available_tokens`."""
+
+    id: Hash
+    available_tokens: Count
+    wanted_tokens: Count
+    tokens: Count
+    documents: Count
+    validation_copies: Count
+
+    @property
+    def epochs(self) -> float:
+        return self.tokens / max(self.available_tokens, 1)
+
+
 class Provenance(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """How this version came about. It is no part of the id, and so has a `checksum` of its own.
 
     `commits` maps each Hub dataset among the inputs to the commit that was read. `encoding` is the version of the
     rules that made documents of the records. `kept_fields` and `measures` are the flags that an append goes on with.
+    A mixture has the `mixed_names` of its datasets, which are also the values of its `source_column`.
     """
 
     sequence: Count
@@ -115,6 +131,8 @@ class Provenance(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     columns: tuple[ColumnGroup, ...] = ()
     kept_fields: tuple[str, ...] = ()
     measures: tuple[str, ...] = ()
+    mixed_names: tuple[str, ...] = ()
+    source_column: str | None = None
     checksum: Hash | None = None
 
 
@@ -134,7 +152,18 @@ class Manifest(Frozen, frozen=True, kw_only=True):
     sources: Hash
     rejects: Hash | None
     drops: DropsInfo | UnsetType = UNSET
+    mixture: tuple[MixedDataset, ...] | UnsetType = UNSET
     provenance: Provenance
+
+    @property
+    def is_mixture(self) -> bool:
+        """Whether its documents are shuffled, so that their lines do not rise, and may come several times."""
+        return self.mixture is not UNSET
+
+    @property
+    def mixed(self) -> dict[str, MixedDataset]:
+        """A mixture's datasets, by name."""
+        return dict(zip(self.provenance.mixed_names, self.mixture or (), strict=False))
 
     @property
     def dropped_tokens(self) -> dict[str, int]:

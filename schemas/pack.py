@@ -12,6 +12,7 @@ from schemas.settings import Config, Natural, Positive, Share, Size, about
 from schemas.sources import Extractor, Quoting, ReadAs, ReadingOptions
 
 WorkersFlag = Annotated[Positive | None, about("Cores to use on the local runner. Default: all.")]
+ShardSizeFlag = Annotated[Size, about("Most token bytes in a shard; a larger document gets its own.")]
 OverwriteFlag = Annotated[bool, about("Replace a dataset that has other settings or other sources.")]
 
 
@@ -41,7 +42,7 @@ class JobConfig(Config, frozen=True, kw_only=True):
     max_rejected: Annotated[Share, about("With --on-error skip: the job fails past this share of records.")] = 0.01
     max_record_size: Annotated[Size, about("A larger record stops the job.")] = 256 << 20
     task_size: Annotated[Size, about("Input bytes for one task.")] = 64_000_000
-    shard_size: Annotated[Size, about("Most token bytes in a shard; a larger document gets its own.")] = 128_000_000
+    shard_size: ShardSizeFlag = 128_000_000
     workers: WorkersFlag = None
     overwrite: OverwriteFlag = False
 

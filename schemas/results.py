@@ -8,7 +8,15 @@ from schemas.manifest import Finding, FindingKind, Kind, Records, TokenizerInfo
 from schemas.stages import Reject
 from schemas.stored import Frozen
 
-_ONLY_IF_PRESENT = ("dropped_by", "dropped_tokens", "signatures", "repeated_lines", "columns", "distributions")
+_ONLY_IF_PRESENT = (
+    "dropped_by",
+    "dropped_tokens",
+    "signatures",
+    "repeated_lines",
+    "columns",
+    "distributions",
+    "mixture",
+)
 
 
 class Result(Frozen, frozen=True, kw_only=True):
@@ -29,11 +37,21 @@ class SplitCounts(Frozen, frozen=True, kw_only=True):
     bytes: int
 
 
+class MixedCounts(Frozen, frozen=True, kw_only=True):
+    """What `mix` took of one dataset for training: its `share` of the tokens, and how many `epochs` of it those are."""
+
+    id: str
+    documents: int
+    tokens: int
+    share: float
+    epochs: float
+
+
 class DatasetSummary(Result, frozen=True, kw_only=True):
     """One version of the dataset at `url`. `rejects` is the path, below `url`, of the list of rejected records.
 
     `dropped_by` counts the dropped records by reason, and `dropped_tokens` the tokens of those that had any.
-    `columns` has the type of each stored column.
+    `columns` has the type of each stored column, and `mixture` a mixture's datasets by name.
     """
 
     _BEYOND_JSON: ClassVar[tuple[str, ...]] = ("url",)
@@ -56,6 +74,7 @@ class DatasetSummary(Result, frozen=True, kw_only=True):
     tokenizer: TokenizerInfo
     settings: dict[str, Any]
     columns: dict[str, str] = {}
+    mixture: dict[str, MixedCounts] = {}
     rejects: str | None
     url: str
 
@@ -78,7 +97,7 @@ class RepeatedLines(Frozen, frozen=True, kw_only=True):
 
 
 class PackResult(DatasetSummary, frozen=True, kw_only=True):
-    """What `pack`, `import` or `curate` committed. `passed_over` counts the files that were found and are not data.
+    """What a job committed. `passed_over` counts the files that were found and are not data.
 
     A job that deduplicates counts the shards whose `signatures` it computed, and those whose it found stored.
     """
@@ -226,7 +245,8 @@ class Drop(Result, frozen=True, kw_only=True, omit_defaults=True):
 class WhyResult(Result, frozen=True, kw_only=True, omit_defaults=True):
     """A record's fate, with its `split` and `document` or the fields of its `Drop`. The texts are excerpts.
 
-    Where it was found by its `url`, `others` are further records that have the same.
+    Where it was found by its `url`, `others` are further records that have the same. In a mixture, a kept record has
+    so many `copies`, of which the first is from the dataset `source`. One that it did not take is `unused`.
     """
 
     file: str
@@ -234,9 +254,11 @@ class WhyResult(Result, frozen=True, kw_only=True, omit_defaults=True):
     url: str | None = None
     language: str | None = None
     others: list[RecordPlace] = []
-    fate: Literal["kept", "empty", "rejected", "dropped"]
+    fate: Literal["kept", "empty", "rejected", "dropped", "unused"]
     split: str | None = None
     document: int | None = None
+    copies: int | None = None
+    source: str | None = None
     reason: str | None = None
     tokens: int | None = None
     measure: float | None = None

@@ -284,8 +284,8 @@ class DocumentColumns(ColumnReader):
 
 
 def file_names(sources: tables.SourceTable, numbers: Int64) -> Any:
-    """Give the names of sources whose numbers do not fall, as an Arrow array."""
+    """Give the names of sources, by their numbers, as an Arrow array."""
     import pyarrow as pa
 
-    first, last = int(numbers[0]), int(numbers[-1])
+    first, last = int(numbers.min()), int(numbers.max())
     return pa.array(sources.name[first : last + 1], pa.string()).take(numbers - first)

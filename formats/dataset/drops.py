@@ -52,7 +52,9 @@ class DropWriter(contextlib.ExitStack):
 
     def finish_columns(self) -> ColumnFiles:
         columns = self._columns.take()
-        return write_columns(self._layout, columns and rows_of(columns, np.argsort(np.concatenate(self._lines))))
+        if not columns:
+            return ()
+        return write_columns(self._layout, rows_of(columns, np.concatenate(self._lines).argsort(kind="stable")))
 
     def finish(self) -> str | None:
         """Publish the list and return its hash, or None where nothing was dropped."""

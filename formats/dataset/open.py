@@ -265,7 +265,7 @@ class Dataset:
             yield from map(Origin, map(sources.name.__getitem__, files.tolist()), lines.tolist())
 
     def line(self, index: SupportsIndex) -> int:
-        """Give a document's line among those of all the sources, from 0. It rises with the index."""
+        """Give a document's line among those of all the sources, from 0. It rises, except in a mixture."""
         number, local = self._locate(index)
         return int(self._lines(number, np.array([local]))[0])
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from enum import StrEnum
 from itertools import islice
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -32,10 +32,14 @@ from pipelines.cli import display, scorer, vocabulary
 from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from schemas.errors import require_extra
+from schemas.mix import MixConfig
 from schemas.pack import WRITING_SETTINGS, ImportConfig
 from schemas.results import Submission
 from schemas.scorer import ScorerConfig
 from schemas.units import plural
+
+if TYPE_CHECKING:
+    from pipelines.submit import AnyJobConfig
 
 app = application("Turn raw text into a checksummed token dataset, and look after it.")
 
@@ -100,6 +104,16 @@ def annotate(flags: Keywords, context: typer.Context, as_json: AsJson = False) -
     Options after `--` go to Beam.
     """
     _run_job(configure(AnnotateConfig, flags), context.obj, as_json)
+
+
+@app.command()
+@with_flags(MixConfig)
+def mix(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
+    """Write several datasets as one, shuffled by document, with a given share of the tokens for each.
+
+    Options after `--` go to Beam.
+    """
+    _run_job(configure(MixConfig, flags), context.obj, as_json)
 
 
 @app.command("train-tokenizer")
@@ -315,9 +329,7 @@ def collect_garbage(
         terminal.log(f"Removed {plural(len(result.files), 'file')}.", sys.stdout)
 
 
-def _run_job(
-    config: PackConfig | ImportConfig | CurateConfig | AnnotateConfig, invocation: _Invocation, as_json: bool
-) -> None:
+def _run_job(config: "AnyJobConfig", invocation: _Invocation, as_json: bool) -> None:
     from pipelines.submit import run_job
 
     importing_beam = _without_cloud_clients if invocation.has_the_process else contextlib.nullcontext
@@ -338,7 +350,7 @@ def main(arguments: list[str] | None = None) -> None:
         _tune_process()
     arguments = sys.argv[1:] if arguments is None else arguments
     beam_options: list[str] = []
-    if arguments[:1] in (["pack"], ["import"], ["curate"], ["annotate"]) and "--" in arguments:
+    if arguments[:1] in (["pack"], ["import"], ["curate"], ["annotate"], ["mix"], ["build"]) and "--" in arguments:
         separator = arguments.index("--")
         arguments, beam_options = arguments[:separator], arguments[separator + 1 :]
     run_application(app, "tokenmill", arguments, _Invocation(beam_options, has_the_process))

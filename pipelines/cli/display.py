@@ -150,6 +150,9 @@ def _overview(summary: DatasetSummary) -> TableRows:
         ("tokens", f"{summary.tokens:,} ({by_split})"),
         ("shards", f"{summary.shards:,}, {format_size(summary.bytes)}"),
     ]
+    for number, (name, mixed) in enumerate(summary.mixture.items()):
+        repeats = f"repeated for {mixed.epochs:,.3g} epochs" if mixed.epochs > 1 else f"{mixed.epochs:.3g} epochs"
+        rows.append(("" if number else "mixed", f"{name}: {mixed.share:.2%}, {mixed.tokens:,} tokens, {repeats}"))
     if summary.columns:
         rows.append(("columns", some(list(summary.columns), 8)))
     if summary.unknown_tokens:
@@ -293,7 +296,12 @@ def fate(result: WhyResult) -> str:
 
 def _verdict(result: WhyResult) -> str:
     if result.fate == "kept":
-        return f"kept, as {result.split} document {result.document}"
+        place = f"kept, as {result.split} document {result.document}"
+        if result.source is None:
+            return place
+        return f"{place}, from {result.source}. The mixture has it {plural(result.copies or 1, 'time')}"
+    if result.fate == "unused":
+        return "unused: the mixture did not take it. Ask the dataset that was mixed whether it has it"
     if result.fate == "empty":
         return "empty: no record starts in this line, or it has no text"
     return f"{result.fate}: {result.reason}"

@@ -176,9 +176,9 @@ def read_part(layout: Layout, key: str, number: int, kind: str = "parts", folder
         return _checked_part(storage.read(url, start, stop), number, layout, path)
 
 
-def read_parts(layout: Layout, key: str, count: int) -> list[bytes]:
+def read_parts(layout: Layout, key: str, count: int, kind: str = "parts") -> list[bytes]:
     """Read all `count` parts of a file in one request."""
-    path = work_path(key, "parts")
+    path = work_path(key, kind)
     with _naming_damage(layout, path):
         data = memoryview(storage.read(layout.url(path)))
         edges = pairwise(struct.unpack_from(f"<{count + 1}Q", data))

@@ -15,6 +15,7 @@ import msgspec
 from formats import storage
 from formats.sniff import Content
 from formats.storage import FileInfo, urls
+from formats.text import printable
 from pipelines.read import archives
 from pipelines.read.file_format import FileRank
 from pipelines.read.folders import (
@@ -101,12 +102,12 @@ def find_sources(
     # An archive's members keep its own order.
     matches = sorted(chosen.values(), key=_Match.order)
     names = _distinct(matches)
-    sources = [match.as_source(_printable(name), reading) for match, name in zip(matches, names, strict=True)]
+    sources = [match.as_source(printable(name), reading) for match, name in zip(matches, names, strict=True)]
     if not any(source.split == "train" for source in sources):
         raise InputError("--val matches every input file, which leaves nothing to train on. Narrow --val.")
     for source in sources:
         passed.pop(source.url, None)
-    passed_over = sorted(map(_printable, passed.values()))
+    passed_over = sorted(map(printable, passed.values()))
     return Inputs(sources, passed_over, list(_warnings(sources, passed_over)))
 
 
@@ -242,12 +243,12 @@ class _Finder:
             return storage.in_parallel(lambda number: self._rank(*files[number]), numbers, root)
 
         ranks = choose_files([name for _, name in files], glob, ranks_of, bool(self._reading.read_as))
-        kept, printable_root = [], _printable(root)
+        kept, printable_root = [], printable(root)
         for (file, name), rank in zip(files, ranks, strict=True):
             if rank is None:
                 passed_here[file.url] = name
             else:
-                partition = partitions.get(file.url) or partition_fields(printable_root, _printable(name))
+                partition = partitions.get(file.url) or partition_fields(printable_root, printable(name))
                 kept.append(_Match(file, name, partition, is_archive=rank is FileRank.ARCHIVE))
         check_downloaded(root, (file.url for file, _ in everything), [match.file.url for match in kept], is_wanted)
         passed |= passed_here
@@ -260,7 +261,7 @@ class _Finder:
         if storage.is_local(file.url):
             file = file._replace(target=os.path.realpath(file.url))
             self._named.append(file.url)
-        match = _Match(file, name, partition_fields(_printable(urls.parent(file.url)), ""))
+        match = _Match(file, name, partition_fields(printable(urls.parent(file.url)), ""))
         return msgspec.structs.replace(match, is_archive=is_archive(match.as_source(name)))
 
     def _in_archive(self, archive: _Match, inner: str, passed: dict[str, str]) -> Iterator[_Match]:
@@ -283,7 +284,7 @@ class _Finder:
         for (path, size, member, _), is_read in zip(members, verdicts, strict=True):
             url, name = f"{file.url}/{path}", f"{archive.name}/{path}"
             if is_read:
-                fields = dict(archive.partition) | dict(partition_fields("", _printable(path)))
+                fields = dict(archive.partition) | dict(partition_fields("", printable(path)))
                 inside = file._replace(url=url, size=size, target=file.target and f"{file.target}/{path}")
                 yield _Match(inside, name, tuple(fields.items()), member, False, archive.split, archive.commit)
             else:
@@ -382,8 +383,3 @@ def _with_folders(name: str) -> Iterable[str]:
     while name:
         yield name
         name = name.rpartition("/")[0]
-
-
-def _printable(name: str) -> str:
-    """Spell a name alike in every locale."""
-    return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")

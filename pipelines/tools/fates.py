@@ -4,9 +4,13 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from formats import storage
 from formats.dataset import Dataset, Snapshot
 from formats.dataset.columns import ColumnReader
 from formats.dataset.drops import read_drops, read_rejects
+from formats.documents import Int64, offsets_of
 from pipelines.curate.curators import REASONS, is_of_kind
 from pipelines.tools.page_urls import is_url, places_of_page, text_column
 from schemas.errors import SettingsError
@@ -46,8 +50,11 @@ def why(snapshot: Snapshot, record: str) -> WhyResult:
     told["others"] = [RecordPlace(file=file, line=line) for file, line in others[:_SHOWN_OTHERS]]
     overall_line = _overall_line(snapshot, file, line)
     if kept := _kept(snapshot, overall_line):
-        data, document = kept
-        told |= _page_columns(_document_row(snapshot, data.split, document), snapshot)
+        data, document, copies = kept
+        row = _document_row(snapshot, data.split, document)
+        told |= _page_columns(row, snapshot)
+        if column := snapshot.manifest.provenance.source_column:
+            told |= {"copies": copies, "source": row[0][column][row[1]].as_py()}
         text = _excerpt(snapshot, data[document], len(data[document]))
         return WhyResult(**told, fate="kept", split=data.split, document=document, text=text)
     if dropped := _dropped(snapshot, overall_line):
@@ -64,7 +71,7 @@ def why(snapshot: Snapshot, record: str) -> WhyResult:
     rejects = read_rejects(snapshot.layout, snapshot.manifest)
     if reject := next((each for each in rejects if (each.file, each.line) == (file, line)), None):
         return WhyResult(**told, fate="rejected", reason=reject.reason)
-    return WhyResult(**told, fate="empty")
+    return WhyResult(**told, fate="unused" if snapshot.manifest.is_mixture else "empty")
 
 
 def _told(drop: StoredDrop) -> dict[str, Any]:
@@ -94,13 +101,31 @@ def _overall_line(snapshot: Snapshot, file: str, line: int) -> int:
     return int(first + line - 1)
 
 
-def _kept(snapshot: Snapshot, line: int) -> tuple[Dataset, int] | None:
+def _kept(snapshot: Snapshot, line: int) -> tuple[Dataset, int, int] | None:
+    """Find the first document of a line, and count them all."""
     for split in snapshot.manifest.splits:
         data = Dataset(snapshot, split)
-        document = bisect_left(range(len(data)), line, key=data.line)
-        if document < len(data) and data.line(document) == line:
-            return data, document
+        if snapshot.manifest.is_mixture:
+            documents = list(_documents_of_line(snapshot, split, line))
+        else:
+            first = bisect_left(range(len(data)), line, key=data.line)
+            documents = [first] if first < len(data) and data.line(first) == line else []
+        if documents:
+            return data, documents[0], len(documents)
     return None
+
+
+def _documents_of_line(snapshot: Snapshot, split: str, line: int) -> Iterator[int]:
+    table = snapshot.shards(split)
+    first_documents = offsets_of(table.documents)
+
+    def in_shard(index: int) -> Int64:
+        shard = snapshot.open_shard(table, index)
+        is_its = shard.lines(0, len(shard)) + table.first_line[index] == line
+        return np.flatnonzero(is_its) + int(first_documents[index])
+
+    for documents in storage.in_parallel(in_shard, range(len(table)), snapshot.layout.root):
+        yield from documents.tolist()
 
 
 def _dropped(snapshot: Snapshot, line: int) -> tuple[StoredDrop, _Row] | None:
@@ -148,7 +173,7 @@ def _twin_text(snapshot: Snapshot, twin: Counterpart | None) -> str | None:
     kept = _kept(snapshot, _overall_line(snapshot, twin.file, twin.line))
     if kept is None:  # A later curation has dropped it too.
         return None
-    data, document = kept
+    data, document, _ = kept
     return _excerpt(snapshot, data[document], len(data[document]))
 
 

@@ -13,8 +13,18 @@ from formats.documents import offsets_of
 from formats.search import ShardMatches, pattern_for, scan
 from formats.text import passages
 from schemas.errors import DamagedError, DatasetError, SettingsError, require_extra
+from schemas.manifest import Manifest
 from schemas.reporter import Progress, WarningKeeper
-from schemas.results import Distribution, FindResult, InspectResult, ShowResult, SourceCounts, SplitCounts, TextMatch
+from schemas.results import (
+    Distribution,
+    FindResult,
+    InspectResult,
+    MixedCounts,
+    ShowResult,
+    SourceCounts,
+    SplitCounts,
+    TextMatch,
+)
 from schemas.stages import Reject
 from schemas.stored import load
 
@@ -45,8 +55,19 @@ def summary_fields(snapshot: Snapshot) -> dict[str, Any]:
         "tokenizer": manifest.tokenizer,
         "settings": manifest.settings,
         "columns": manifest.column_types,
+        "mixture": _mixed_counts(manifest),
         "rejects": manifest.rejects and f"rejects/{manifest.rejects}",
         "url": snapshot.layout.root,
+    }
+
+
+def _mixed_counts(manifest: Manifest) -> dict[str, MixedCounts]:
+    total = sum(each.tokens for each in manifest.mixed.values())
+    return {
+        name: MixedCounts(
+            id=each.id, documents=each.documents, tokens=each.tokens, share=each.tokens / total, epochs=each.epochs
+        )
+        for name, each in manifest.mixed.items()
     }
 
 

@@ -62,7 +62,7 @@ def places_of_page(snapshot: Snapshot, url: str) -> list[tuple[str, int]]:
             f"No record of {root} has the URL {url!r}. Look for its spelling with `tokenmill query`, as in "
             "\"SELECT url FROM records WHERE url LIKE '%word%'\"."
         )
-    return [(file, line) for _, file, line in sorted(found, key=itemgetter(0))]
+    return list(dict.fromkeys((file, line) for _, file, line in sorted(found, key=itemgetter(0))))
 
 
 def _spellings(url: str, settings: dict[str, Any]) -> list[str]:

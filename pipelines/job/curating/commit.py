@@ -19,7 +19,7 @@ from pipelines.job.curating.scan import SCAN, added_columns
 from pipelines.job.packing import commit
 from pipelines.job.packing.check import FileCheck
 from pipelines.job.packing.commit import nothing_left, write_column_groups, write_drop_table, write_sources, write_split
-from pipelines.job.packing.counts import PlacedShard, records_of
+from pipelines.job.packing.counts import PlacedShard, added_unknowns, read_source_counts, records_of
 from pipelines.job.packing.replacing import check_replaces, known_sources
 from pipelines.job.packing.shards import adds_up
 from pipelines.job.stage import Earlier, FinishedStage, TaskContext
@@ -33,9 +33,10 @@ from schemas.stages import CommitReceipt, RecordCounts, RepeatedLine
 class _Totals:
     """The sums of the rewriting tasks' receipts."""
 
-    def __init__(self, dataset: Snapshot, written: FinishedStage[RewriteTask, RewriteReceipt]) -> None:
+    def __init__(self, layout: Layout, dataset: Snapshot, written: FinishedStage[RewriteTask, RewriteReceipt]) -> None:
         self.shards: dict[str, list[PlacedShard]] = defaultdict(list)
-        self.by_source = [RecordCounts(lines=lines) for lines in np.diff(dataset.sources.first_line).tolist()]
+        shuffled = [task.key for task in written.tasks if task.is_shuffled]
+        self.by_source = read_source_counts(layout, shuffled, np.diff(dataset.sources.first_line).tolist())
         self.drop_lists: list[DropList] = []
         self.drop_columns: list[ColumnFiles] = []
         self.dropped_tokens, dropped_by = Counter[str](), Counter[str]()
@@ -59,7 +60,7 @@ class _Totals:
 def _run(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
     job, settings, layout = context.job, CurationSettings.of(context.job), Layout(context.job.output)
     dataset = opened_dataset(task.earlier)
-    totals = _Totals(dataset, task.earlier[REWRITE])
+    totals = _Totals(layout, dataset, task.earlier[REWRITE])
     warnings = _reviewed(job, task.earlier) + _takedown_warnings(layout, dataset, settings)
     _check(layout, dataset.manifest, totals, warnings)
     CHECK_CURATED.finish(job, task.earlier)
@@ -158,8 +159,6 @@ def _write_tables(job: Job, dataset: Snapshot, totals: _Totals) -> Manifest:
 
 
 def _unknown_tokens(before: Manifest, totals: _Totals) -> int:
-    """Count the unknown tokens that are left. A BOS or EOS that `pack` added was never counted, even if it is one."""
-    tokenizer, added = before.tokenizer, 0
-    if before.settings["command"] == "pack" and before.kind != "chat" and tokenizer.unk_id is not None:
-        added = [tokenizer.bos_id, tokenizer.eos_id].count(tokenizer.unk_id)
-    return before.unknown_tokens - totals.lost_unknown + added * (before.records.kept - totals.records.kept)
+    """Count the unknown tokens that are left."""
+    added = 0 if before.settings["command"] == "import" else added_unknowns(before.tokenizer, before.kind)
+    return max(before.unknown_tokens - totals.lost_unknown + added * (before.records.kept - totals.records.kept), 0)

@@ -2,6 +2,7 @@
 
 Each task has a range of the sources' lines. The cuts follow from each source's name, lines and tokens alone. So the
 shards, and with them the id, are the same whatever tasks packed the tokens, and a new source moves few cuts.
+A mixture's documents are in no order of lines, so there each task has one shard.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby, islice
 from operator import attrgetter, itemgetter
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -21,6 +22,8 @@ from formats.dataset import Snapshot
 from formats.dataset.columns import ColumnReader, Columns, rows_of, without_prose
 from formats.dataset.drops import DropWriter, read_drops
 from formats.dataset.layout import Layout
+from formats.dataset.open import read_table
+from formats.dataset.tables import SourceTable
 from formats.documents import Documents, Int64
 from formats.hashes import hash_json
 from formats.peers.arrays import even_edges
@@ -32,6 +35,7 @@ from pipelines.job.curating.opening import OPEN, READ_AHEAD, open_shard, opened_
 from pipelines.job.curating.ranks import Ranks
 from pipelines.job.curating.scan import SCAN, scanned_shards
 from pipelines.job.curating.signature_files import SignatureFile, SignatureWriter, SignedRun, taker_of
+from pipelines.job.packing.counts import write_source_counts
 from pipelines.job.packing.plan import group_pieces
 from pipelines.job.packing.shards import SPARE_CACHE_FROM, ShardSeries, files_of, is_intact
 from pipelines.job.stage import Earlier, Stage, TaskContext
@@ -51,31 +55,49 @@ class _LineIndex(Generic[T]):
     """Things that each cover some lines, and were added in the order of those."""
 
     def __init__(self) -> None:
-        self._things: list[T] = []
+        self.things: list[T] = []
         self._firsts: list[int] = []
         self._lasts: list[int] = []
 
     def add(self, thing: T, first: int, last: int) -> None:
-        self._things.append(thing)
+        self.things.append(thing)
         self._firsts.append(first)
         self._lasts.append(last)
 
     def touching(self, start: int, stop: int) -> list[T]:
-        return self._things[bisect_left(self._lasts, start) : bisect_right(self._firsts, stop - 1)]
+        return self.things[bisect_left(self._lasts, start) : bisect_right(self._firsts, stop - 1)]
+
+
+class _Portion(NamedTuple):
+    """What one task covers: see `RewriteTask`."""
+
+    first_source: int
+    edges: list[int]
+    size: int
+    inputs: list[RewriteInput]
+    lists: list[tuple[DropList, ColumnFiles]]
+
+
+def _portions(job: Job, earlier: Earlier, dataset: Snapshot) -> Iterator[_Portion]:
+    inputs_by_split, lists = _inputs(job, earlier), _LineIndex[tuple[DropList, ColumnFiles]]()
+    for listed, files in zip(dataset.drop_lists, dataset.column_files[None], strict=True):
+        lists.add((listed, files), listed.first_line, listed.first_line + listed.lines - 1)
+    if dataset.manifest.is_mixture:
+        edges = [0, int(dataset.sources.first_line[-1])]
+        yield from (_Portion(0, edges, 0, [], [entry]) for entry in lists.things)
+        for split in inputs_by_split:
+            yield from (_Portion(0, edges, found.scanned.shard.size, [found], []) for found in split.things)
+        return
+    for first_source, edges, size in _ranges(dataset, max(dataset.manifest.settings["shard_size"] // 2, _LEAST_RANGE)):
+        inputs = [found for split in inputs_by_split for found in split.touching(edges[0], edges[-1])]
+        yield _Portion(first_source, edges, size, inputs, lists.touching(edges[0], edges[-1]))
 
 
 def plan_rewrite(job: Job, earlier: Earlier) -> Iterator[RewriteTask]:
-    dataset = opened_dataset(earlier)
-    shard_size = dataset.manifest.settings["shard_size"]
-    inputs_by_split = _inputs(job, earlier)
-    earlier_drops, is_private = _LineIndex[tuple[DropList, ColumnFiles]](), CurationSettings.of(job).is_private
-    for listed, files in zip(dataset.drop_lists, dataset.column_files[None], strict=True):
-        earlier_drops.add((listed, files), listed.first_line, listed.first_line + listed.lines - 1)
-    cut = cut_of(job, earlier)
-    for index, (first_source, edges, size) in enumerate(_ranges(dataset, max(shard_size // 2, _LEAST_RANGE))):
-        start, stop = edges[0], edges[-1]
-        inputs = [found for split in inputs_by_split for found in split.touching(start, stop)]
-        lists = earlier_drops.touching(start, stop)
+    dataset, is_private, cut = opened_dataset(earlier), CurationSettings.of(job).is_private, cut_of(job, earlier)
+    shard_size, is_shuffled = dataset.manifest.settings["shard_size"], dataset.manifest.is_mixture
+    for index, (first_source, edges, size, inputs, lists) in enumerate(_portions(job, earlier, dataset)):
+        start = edges[0]
         # No line in the key counts from the first source, so that a new file before these leaves it as it is.
         read = [
             (found.scanned.scan, found.scanned.first_line - start, [part.hash for part in found.decided])
@@ -86,6 +108,8 @@ def plan_rewrite(job: Job, earlier: Earlier) -> Iterator[RewriteTask]:
             [[found.columns, found.added] for found in inputs] + [files for _, files in lists]
         )
         key = ["rewrite", shard_size, [edge - start for edge in edges], read, carried, columns, is_private]
+        if is_shuffled:  # It counts its documents by source.
+            key.append(dataset.manifest.sources)
         yield RewriteTask(
             index=index,
             key=hash_json([*key, cut, start] if cut else key),  # Ties go by the line among those of all sources.
@@ -98,6 +122,8 @@ def plan_rewrite(job: Job, earlier: Earlier) -> Iterator[RewriteTask]:
             shard_size=shard_size,
             spares_cache=sum(split.bytes for split in dataset.manifest.splits.values()) >= SPARE_CACHE_FROM,
             cut=cut,
+            sources=dataset.manifest.sources,
+            is_shuffled=is_shuffled,
         )
 
 
@@ -203,6 +229,7 @@ class _SplitCopy(contextlib.ExitStack):
         self._edges = np.array(task.edges) - task.edges[0]
         self.documents, self.tokens = np.zeros((2, len(task.edges) - 1), np.int64)
         self.lost_unknown = self.edited_out = 0
+        self.kept: list[Int64] = []  # In a mixture, the lines and the lengths of what stays.
         self._copied: list[tuple[RewriteInput, int, NDArray[np.bool_]]] = []  # With each run's start, and what stays.
 
     def copy(self, drops: DropWriter) -> Iterator[StoredDrop]:
@@ -210,7 +237,7 @@ class _SplitCopy(contextlib.ExitStack):
         for found in self._inputs:
             shard, edits = open_shard(found.scanned.shard, self._settings.tokenizer), Edits(self._layout, found.scanned)
             lines = shard.lines(0, len(shard)) + self._shift(found)
-            first, last = np.searchsorted(lines, [0, self._edges[-1]]).tolist()
+            first, last = (int(np.count_nonzero(lines < edge)) for edge in (0, self._edges[-1]))
             verdicts = self._verdicts(found, first, last)
             columns = ColumnReader(Layout(found.scanned.shard.root), found.columns, len(shard)).stored()
             columns |= ColumnReader(self._layout, found.added, len(shard)).stored()
@@ -238,6 +265,8 @@ class _SplitCopy(contextlib.ExitStack):
     def _add(self, documents: Documents, stays: NDArray[np.bool_], lines: Int64, columns: Columns) -> None:
         kept = documents.select(stays)
         self.series.add(kept, lines[stays], columns)
+        if self._task.is_shuffled:
+            self.kept.append(np.stack([lines[stays], kept.lengths]))
         sources = np.searchsorted(self._edges, lines[stays], "right") - 1
         np.add.at(self.documents, sources, 1)
         np.add.at(self.tokens, sources, kept.lengths)
@@ -271,11 +300,13 @@ def _run(task: RewriteTask, context: TaskContext) -> RewriteReceipt:
         splits = sorted({str(found.scanned.split) for found in task.inputs})
         copies = [stack.enter_context(_SplitCopy(task, split, context)) for split in splits]
         writer = stack.enter_context(DropWriter(layout))
-        drops = heapq.merge(
+        drops: Iterator[StoredDrop] = heapq.merge(
             _earlier_drops(task, writer, settings.is_private),
             *(copy.copy(writer) for copy in copies),
             key=attrgetter("line"),
         )
+        if task.is_shuffled:
+            drops = iter(sorted(drops, key=attrgetter("line")))
         while some_drops := list(islice(drops, _RUN_DOCUMENTS)):
             writer.add(some_drops)
         drop_list, drop_columns = writer.finish(), writer.finish_columns()
@@ -285,14 +316,18 @@ def _run(task: RewriteTask, context: TaskContext) -> RewriteReceipt:
         for copy in copies:
             files |= copy.copy_signatures(settings.dedup)
     context.advance(task.size)
-    nothing = np.zeros(len(task.edges) - 1, np.int64)
+    counts = sum((np.stack([copy.documents, copy.tokens]) for copy in copies), np.zeros((2, len(task.edges) - 1), int))
+    if task.is_shuffled:
+        lines, lengths = np.hstack([np.empty((2, 0), np.int64), *(kept for copy in copies for kept in copy.kept)])
+        sources, _ = read_table(Layout(task.root), task.sources, SourceTable.decode).place(lines)
+        files, counts = files | write_source_counts(layout, task.key, sources, lengths), counts[:, :0]
     return RewriteReceipt(
         key=task.key,
         job=context.job.name,
         files=files,
         shards=shards,
-        documents=tuple(sum((copy.documents for copy in copies), nothing).tolist()),
-        tokens=tuple(sum((copy.tokens for copy in copies), nothing).tolist()),
+        documents=tuple(counts[0].tolist()),
+        tokens=tuple(counts[1].tolist()),
         drops=drop_list,
         drop_columns=drop_columns,
         dropped_by=dict(writer.counts),

@@ -26,7 +26,7 @@ from pipelines.job.packing.check import FileCheck
 from pipelines.job.packing.counts import PlacedShard, Totals, read_rejects, write_rejects
 from pipelines.job.packing.encode import CONVERT, TOKENIZE
 from pipelines.job.packing.mapping import MAP, TOKENIZE_MAPPED
-from pipelines.job.packing.replacing import as_known, check_replaces, is_rerun, location_hash
+from pipelines.job.packing.replacing import KnownSource, as_known, check_replaces, is_rerun
 from pipelines.job.packing.shards import adds_up
 from pipelines.job.stage import Earlier, FinishedStage, Stage, TaskContext
 from schemas.curation_stages import CurationSettings
@@ -224,7 +224,7 @@ def write_tables(job: Job, totals: Totals) -> Manifest:
         provenance=Provenance(
             sequence=1,
             plan=job.plan,
-            locations=_write_locations(layout, totals),
+            locations=write_locations(layout, list(as_known(totals.sources))),
             commits=_commits(totals.sources),
             encoding=settings.encoding,
             findings=dict(sorted(totals.findings.items())),
@@ -277,10 +277,10 @@ def write_sources(layout: Layout, names: Sequence[str], by_source: Sequence[Reco
     return layout.put_table(tables.encode({"name": tables.encode_names(names), **columns}))
 
 
-def _write_locations(layout: Layout, totals: Totals) -> str:
+def write_locations(layout: Layout, sources: Sequence[KnownSource]) -> str:
     columns: dict[str, Any] = {
-        "hash": b"".join(map(location_hash, totals.sources)),
-        "size": [source.size for source in totals.sources],
-        "split": tables.encode_names([source.split for source in totals.sources]),
+        "hash": b"".join(source.location for source in sources),
+        "size": [source.size for source in sources],
+        "split": tables.encode_names([source.split for source in sources]),
     }
     return layout.put_table(tables.encode(columns))

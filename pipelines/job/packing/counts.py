@@ -17,13 +17,16 @@ from formats.dataset.layout import Layout, rejects_path
 from formats.documents import Documents, Int64
 from pipelines.curate.curators import in_order_of_reasons
 from pipelines.encode.findings import dropped_reason
+from pipelines.job.state import read_parts, write_parts
 from pipelines.read.pieces import place
 from pipelines.read.records import Notice, with_advice
 from schemas.errors import InputError, without_quotes
-from schemas.manifest import ColumnFiles, DropList, Finding, FindingKind, Records
+from schemas.manifest import ColumnFiles, DropList, Finding, FindingKind, Kind, Records, TokenizerInfo
 from schemas.sources import Piece, Source
 from schemas.stages import EncodeReceipt, EncodeTask, RecordCounts, Reject, ShardEntry, TaskFinding
 from schemas.stored import dump, load
+
+_BY_SOURCE = "by_source"
 
 
 class BatchRead(NamedTuple):
@@ -243,3 +246,32 @@ def records_of(kept: int, empty: int, rejected: int, dropped_by: Mapping[str, in
         dropped=dropped,
         dropped_by=in_order_of_reasons(dropped_by),
     )
+
+
+def added_unknowns(tokenizer: TokenizerInfo, kind: Kind) -> int:
+    """Count the BOS and EOS of a document that are the unknown token. `pack` adds them, and does not count them."""
+    if kind == "chat" or tokenizer.unk_id is None:
+        return 0
+    return [tokenizer.bos_id, tokenizer.eos_id].count(tokenizer.unk_id)
+
+
+def write_source_counts(layout: Layout, key: str, sources: Int64, lengths: Int64) -> dict[str, int | None]:
+    """Store how many of some documents and their tokens each source has, and return the file as a receipt lists it.
+
+    A mixture's shard may have documents of every source, so these counts would make its receipt too large.
+    """
+    distinct, numbers, documents = np.unique(sources, return_inverse=True, return_counts=True)
+    tokens = np.bincount(numbers, lengths).astype(np.int64)
+    return write_parts(layout, key, 3, [distinct, documents, tokens], _BY_SOURCE)
+
+
+def read_source_counts(layout: Layout, keys: Iterable[str], lines: Sequence[int]) -> list[RecordCounts]:
+    """Add up what the tasks with these keys have stored, for sources that have so many `lines`."""
+    counts = np.zeros((2, len(lines)), np.int64)
+    for parts in storage.in_parallel(lambda key: read_parts(layout, key, 3, _BY_SOURCE), keys, layout.root):
+        sources, *own = (np.frombuffer(part, "<i8") for part in parts)
+        counts[:, sources] += own
+    return [
+        RecordCounts(lines=count, documents=documents, tokens=tokens)
+        for count, documents, tokens in zip(lines, *counts.tolist(), strict=True)
+    ]

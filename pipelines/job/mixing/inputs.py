@@ -1,0 +1,80 @@
+"""What a mixture takes over from its datasets beside the tokens: their sources and their columns."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import reduce
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from formats.dataset import Snapshot
+from formats.dataset.columns import first_spellings, stored_types
+from formats.documents import Int64, offsets_of
+from pipelines.job.packing.replacing import KnownSource, known_sources
+from schemas.manifest import ColumnOrigin, Manifest
+
+
+class MergedSources:
+    """The sources of all the datasets. A file that several have is listed once.
+
+    Where two files have one name, each gets the number of its dataset before it, as in `2/part-0.jsonl`. The dataset's
+    name would put a location into the mixture's id.
+    """
+
+    def __init__(self, datasets: Sequence[Snapshot]) -> None:
+        self._datasets = datasets
+        numbers: dict[tuple[KnownSource, int], int] = {}
+        owners: dict[int, int] = {}
+        self._numbers = []
+        for owner, dataset in enumerate(datasets, 1):
+            sources = zip(known_sources(dataset), np.diff(dataset.sources.first_line).tolist(), strict=True)
+            own = [numbers.setdefault(source, len(numbers)) for source in sources]
+            owners = dict.fromkeys(own, owner) | owners
+            self._numbers.append(np.array(own, np.int64))
+        self.known = [source for source, _ in numbers]
+        for _ in datasets:  # A new name may be one that another dataset has.
+            clashes = {name for name, uses in Counter(source.name for source in self.known).items() if uses > 1}
+            self.known = [
+                source._replace(name=f"{owners[number]}/{source.name}") if source.name in clashes else source
+                for number, source in enumerate(self.known)
+            ]
+        self.lines = [lines for _, lines in numbers]
+        self.first_line = offsets_of(self.lines)
+
+    def lines_of(self, dataset: int, lines: Int64) -> Int64:
+        """Turn lines among the sources of one dataset into lines among all."""
+        sources, within = self._datasets[dataset].sources.place(lines)
+        first_lines: Int64 = self.first_line[self._numbers[dataset][sources]]
+        return first_lines + within - 1
+
+
+class MergedColumn(NamedTuple):
+    type: Any
+    origin: ColumnOrigin
+
+
+def merged_columns(manifests: Sequence[Manifest]) -> dict[str, MergedColumn]:
+    """Join the datasets' columns by name. A measure that some dataset lacks is not known for each document."""
+    from formats.dataset.column_types import common_type
+
+    found: dict[str, list[MergedColumn]] = {}
+    for manifest in manifests:
+        types = stored_types(manifest)
+        for group in manifest.provenance.columns:
+            for name in group.types:
+                found.setdefault(name.lower(), []).append(MergedColumn(types[name], group.origin))
+    merged = {}
+    for key, name in first_spellings(name for manifest in manifests for name in manifest.column_names()).items():
+        origins = [column.origin for column in found[key]]
+        is_measure = origins == ["measure"] * len(manifests)
+        origin: ColumnOrigin = "measure" if is_measure else "field" if "field" in origins else "annotation"
+        merged[name] = MergedColumn(reduce(common_type, (column.type for column in found[key])), origin)
+    return merged
+
+
+def source_column(manifests: Sequence[Manifest]) -> str:
+    """Name the column that tells each document's dataset. A dataset's own `source` keeps its name."""
+    taken = {name.lower() for manifest in manifests for name in manifest.column_names()}
+    names = ("source" if number == 1 else f"source_{number}" for number in count(1))
+    return next(name for name in names if name not in taken)
