@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from formats.dataset import Dataset, open_dataset
     from pipelines.api import (
         annotate,
+        build,
         check,
         curate,
         drops,
@@ -44,6 +45,7 @@ __all__ = [
     "TokenmillError",
     "annotate",
     "batch",
+    "build",
     "check",
     "compare",
     "curate",
@@ -74,6 +76,7 @@ _NAMES_BY_MODULE = {
     "formats.dataset": ("Dataset", "open_dataset"),
     "pipelines.api": (
         "annotate",
+        "build",
         "check",
         "curate",
         "drops",

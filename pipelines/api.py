@@ -18,6 +18,7 @@ from pipelines.tools import inspection
 from schemas.errors import DamagedError, SettingsError, require_extra
 from schemas.mix import MixConfig
 from schemas.pack import WRITING_SETTINGS, ImportConfig
+from schemas.recipe import BuildResult
 from schemas.reporter import Progress, Reporter, WarningKeeper
 from schemas.results import (
     CheckResult,
@@ -87,6 +88,21 @@ def mix(
 ) -> PackResult:
     """Write several datasets as one, shuffled by document. The keywords are the flags of `tokenmill mix`."""
     return _committed(configure(MixConfig, {"urls": urls, **settings}), beam_options, reporter)
+
+
+@notes_waits
+def build(
+    recipe: Location,
+    *,
+    dry_run: bool = False,
+    update_lock: bool = False,
+    beam_options: Sequence[str] = (),
+    reporter: Reporter | None = None,
+) -> BuildResult:
+    """Make the datasets of a recipe that are not up to date, and run its trials. A second call resumes."""
+    from pipelines.recipe.build import build
+
+    return build(os.fspath(recipe), dry_run, update_lock, beam_options, WarningKeeper(reporter))
 
 
 @notes_waits

@@ -19,9 +19,11 @@ OverwriteFlag = Annotated[bool, about("Replace a dataset that has other settings
 class JobConfig(Config, frozen=True, kw_only=True):
     """What packing and importing share."""
 
-    inputs: Annotated[tuple[str, ...], about("Files, folders, globs or URLs: the whole dataset.", positional="INPUT")]
+    inputs: Annotated[
+        tuple[str, ...], about("Files, folders, globs or URLs: the whole dataset.", names="inputs", positional="INPUT")
+    ]
     output: Annotated[str, about("The dataset's folder or URL.")]
-    val: Annotated[tuple[str, ...], about("An input for the validation split. Repeatable.")] = ()
+    val: Annotated[tuple[str, ...], about("An input for the validation split. Repeatable.", names="inputs")] = ()
     val_fraction: Annotated[
         Share, about("The share of documents that a hash of their content sends to validation.")
     ] = 0.0
@@ -79,7 +81,10 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
     """The settings of `tokenmill pack`, apart from those that its curators add."""
 
     tokenizer: Annotated[
-        str, about("A tokenizer.json, a SentencePiece .model, a folder, a Hub id or a tiktoken encoding.")
+        str,
+        about(
+            "A tokenizer.json, a SentencePiece .model, a folder, a Hub id or a tiktoken encoding.", names="tokenizer"
+        ),
     ]
     kind: Annotated[Kind, about("What a record holds.")] = "text"
     text_field: Annotated[str, about("The field with the text; a dotted path reaches a nested one.")] = "text"
@@ -105,7 +110,7 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
     ] = ()
     roles: Annotated[tuple[str, ...], about("For chat: rename a role, as FROM=TO. Repeatable.", flag="--role")] = ()
     chat_template: Annotated[
-        str | None, about("A Jinja file, or chatml, which has tools. Default: the tokenizer's.")
+        str | None, about("A Jinja file, or chatml, which has tools. Default: the tokenizer's.", names="template")
     ] = None
     train_on: Annotated[
         TrainOn, about("For chat: loss falls on what the assistant writes, on its last turn, or on every token.")
@@ -133,7 +138,11 @@ class PackConfig(JobConfig, frozen=True, kw_only=True):
     where: Annotated[tuple[str, ...], about("Keep the records for which 'FIELD OP VALUE' holds. Repeatable.")] = ()
     maps: Annotated[
         tuple[str, ...],
-        about("Your package.module:function, from a record to a record or to None. Repeatable.", flag="--map"),
+        about(
+            "Your package.module:function, from a record to a record or to None. Repeatable.",
+            names="function",
+            flag="--map",
+        ),
     ] = ()
     keep_fields: Annotated[
         tuple[str, ...],
@@ -198,7 +207,9 @@ WRITING_SETTINGS = ("val_fraction", "on_error", "max_rejected", "task_size", "sh
 class ImportConfig(JobConfig, frozen=True, kw_only=True):
     """Settings of `tokenmill import`."""
 
-    tokenizer: Annotated[str | None, about("The tokenizer that made the tokens: a file, a folder or a Hub id.")] = None
+    tokenizer: Annotated[
+        str | None, about("The tokenizer that made the tokens: a file, a folder or a Hub id.", names="tokenizer")
+    ] = None
     vocab_size: Annotated[Positive | None, about("Without a tokenizer: the size of its vocabulary.")] = None
     eos_id: Annotated[Natural | None, about("Without a tokenizer: the id that ends a document.")] = None
     ids_field: Annotated[str, about("For Parquet, Arrow and JSON: the field with the ids.")] = "input_ids"

@@ -11,10 +11,12 @@ from schemas.stored import Frozen
 class ScorerConfig(Config, frozen=True, kw_only=True):
     """Settings of `tokenmill train-scorer`."""
 
-    url: Annotated[str | None, about("With --column: the dataset that has it.", positional="URL")] = None
+    url: Annotated[str | None, about("With --column: the dataset that has it.", names="dataset", positional="URL")] = (
+        None
+    )
     column: Annotated[str | None, about("A column of numbers to learn, from the documents that have one.")] = None
-    good: Annotated[tuple[str, ...], about("A dataset of what should score high. Repeatable.")] = ()
-    bad: Annotated[tuple[str, ...], about("A dataset of what should score low. Repeatable.")] = ()
+    good: Annotated[tuple[str, ...], about("A dataset of what should score high. Repeatable.", names="dataset")] = ()
+    bad: Annotated[tuple[str, ...], about("A dataset of what should score low. Repeatable.", names="dataset")] = ()
     output: Annotated[str, about("The scorer's file or URL.")]
     tokens: Annotated[Positive, about("Learn from a sample of about so many tokens, where there are more.")] = (
         500_000_000

@@ -33,7 +33,10 @@ C = TypeVar("C", bound=Config)
 
 
 def about(description: str, **extra: Any) -> Meta:
-    """Give a field its line of help. `flag` renames its flag; `positional` makes it the command's arguments."""
+    """Give a field its line of help. `flag` renames its flag; `positional` makes it the command's arguments.
+
+    `names` says what a value leads to, if it is a location: one of the kinds in `pipelines/recipe/sources.py`.
+    """
     return Meta(description=description, extra=extra)
 
 
@@ -64,6 +67,14 @@ class Setting:
         else:
             value = self._parse(value)
         return msgspec.convert(value, self.annotation)
+
+    def converted(self, value: Any, place: str) -> Any:
+        """Convert a value, or refuse it by the `place` where it was given."""
+        try:
+            return self.convert(value)
+        except (ValueError, msgspec.ValidationError) as error:
+            reason = str(error).replace("`", "").replace("Expected", "expected")
+            raise SettingsError(f"{place} cannot be {value!r}: {reason}.") from None
 
     def _parse(self, value: Any) -> Any:
         if hasattr(value, "__fspath__"):
@@ -143,14 +154,7 @@ def given_values(config: type[Config], flags: Mapping[str, Any], document: bytes
     given = {name: entry for name, entry in in_file.items() if name not in displaced}
     given |= {name: _Given(value, settings[name].flag) for name, value in flags.items()}
 
-    values = {}
-    for name, (value, place) in given.items():
-        try:
-            values[name] = settings[name].convert(value)
-        except (ValueError, msgspec.ValidationError) as error:
-            reason = str(error).replace("`", "").replace("Expected", "expected")
-            raise SettingsError(f"{place} cannot be {value!r}: {reason}.") from None
-    return values
+    return {name: settings[name].converted(value, place) for name, (value, place) in given.items()}
 
 
 def displaced_by(names: Collection[str], settings: Mapping[str, Setting]) -> set[str]:
@@ -194,20 +198,36 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
 
 def read_entries(document: bytes, source: str) -> list[tuple[str, Any, int]]:
     """Give each top-level key with its value, as text or a list of texts, and its line."""
+    root = yaml_tree(document, source)
+    if root is None:
+        return []
+    if root.id != "mapping":
+        raise SettingsError(f"{source} does not hold `key: value` lines. Write one setting a line, as in `seed: 1`.")
+    return [(str(plain_value(key, source, 1)), plain_value(value, source), line_of(key)) for key, value in root.value]
+
+
+def line_of(node: Any) -> int:
+    return int(node.start_mark.line + 1)
+
+
+def plain_value(node: Any, source: str, depth: int = 0) -> str | list[Any] | None:
+    """Give a YAML node as text, or as a list of texts."""
+    if node.id == "scalar":
+        return None if not node.style and node.value in ("", "~", "null", "Null", "NULL") else str(node.value)
+    if node.id == "sequence" and depth == 0:
+        return [plain_value(item, source, 1) for item in node.value]
+    raise SettingsError(
+        f"{source}, line {line_of(node)}: settings do not nest. Write each as `key: value` or `key: [value, value]`, "
+        "and put a value that has `: ` in quotes."
+    )
+
+
+def yaml_tree(document: bytes, source: str) -> Any:
+    """Parse YAML into nodes, which know their lines. An empty document gives None."""
     import yaml
 
-    def plain(node: Any, depth: int = 0) -> str | list[Any] | None:
-        if isinstance(node, yaml.ScalarNode):
-            return None if not node.style and node.value in ("", "~", "null", "Null", "NULL") else str(node.value)
-        if isinstance(node, yaml.SequenceNode) and depth == 0:
-            return [plain(item, 1) for item in node.value]
-        raise SettingsError(
-            f"{source}, line {node.start_mark.line + 1}: settings do not nest. Write each as `key: "
-            "value` at the margin."
-        )
-
     try:
-        root = yaml.compose(document, Loader=yaml.BaseLoader)
+        return yaml.compose(document, Loader=yaml.BaseLoader)
     except yaml.reader.ReaderError as error:
         raise SettingsError(f"{source} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
@@ -216,8 +236,3 @@ def read_entries(document: bytes, source: str) -> list[tuple[str, Any, int]]:
         raise SettingsError(f"{source}, line {line}: not valid YAML: {problem}. Mend that line.") from None
     except RecursionError:
         raise SettingsError(f"{source} nests too deeply. Write each setting as `key: value`.") from None
-    if root is None:
-        return []
-    if not isinstance(root, yaml.MappingNode):
-        raise SettingsError(f"{source} does not hold `key: value` lines. Write one setting a line, as in `seed: 1`.")
-    return [(str(plain(key, 1)), plain(value), key.start_mark.line + 1) for key, value in root.value]

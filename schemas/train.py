@@ -1,5 +1,6 @@
 """The settings of `runner train` and `runner eval`."""
 
+import difflib
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -8,6 +9,7 @@ from schemas.errors import SettingsError
 from schemas.settings import Config, Natural, Positive, Share, Size, about
 from schemas.steps import parse_skips, parse_stages
 
+PRESET_NAMES = ("tiny", "small", "125m", "350m", "1b")
 DEFAULT_WINDOW = 4_000_000_000
 _NO_DATA = "DATA is missing. Name a dataset that `tokenmill pack` wrote."
 
@@ -16,6 +18,21 @@ Packing = Literal["concat", "whole"]
 Overlong = Literal["drop", "truncate"]
 NotNegative = Annotated[float, Meta(ge=0)]
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
+
+
+def is_config_file(model: str) -> bool:
+    return model.partition("?")[0].lower().endswith(".json")
+
+
+def preset_name(model: str) -> str:
+    """Check a `--model` that is neither a config file nor a factory."""
+    if model.lower() not in PRESET_NAMES:
+        near = difflib.get_close_matches(model.lower(), PRESET_NAMES, n=1)
+        hint = f"Did you mean {near[0]}?" if near else "A trained model goes to --init-from."
+        raise SettingsError(
+            f"--model {model} is none of {', '.join(PRESET_NAMES)}, nor CONFIG.json or package.module:factory. {hint}"
+        )
+    return model.lower()
 
 
 class RowConfig(Config, frozen=True, kw_only=True):
@@ -41,7 +58,9 @@ class MachineConfig(Config, frozen=True, kw_only=True):
     ] = "auto"
     compile: Annotated[bool | None, about("Use torch.compile. Default: on CUDA.")] = None
     micro_batch_size: Annotated[Positive | None, about("Rows in one forward pass. Default: by seq-len.")] = None
-    cache_dir: Annotated[str | None, about("Where remote shards are kept. Default: ~/.cache/tokenmill.")] = None
+    cache_dir: Annotated[
+        str | None, about("Where remote shards are kept. Default: ~/.cache/tokenmill.", names="folder")
+    ] = None
     cache_size: Annotated[Size | None, about("The cache's bound. Default: 32GB, or two windows if more.")] = None
 
 
@@ -54,10 +73,15 @@ class TrainConfig(MachineConfig, frozen=True, kw_only=True):
     output: Annotated[str, about("The run's folder or URL. A run that is there resumes.")]
     model: Annotated[
         str | None,
-        about("tiny, small, 125m, 350m, 1b, CONFIG.json or package.module:factory. Default: tiny.", one_of="model"),
+        about(
+            "tiny, small, 125m, 350m, 1b, CONFIG.json or package.module:factory. Default: tiny.",
+            names="model",
+            one_of="model",
+        ),
     ] = None
     init_from: Annotated[
-        str | None, about("Start from the weights of a Hub id, a folder, RUN or RUN#STEP.", one_of="model")
+        str | None,
+        about("Start from the weights of a Hub id, a folder, RUN or RUN#STEP.", names="weights", one_of="model"),
     ] = None
     fork: Annotated[
         str | None, about("Go on from RUN#STEP as a new run, which has that one's settings unless you give others.")

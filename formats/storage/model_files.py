@@ -36,6 +36,11 @@ class ModelFiles:
         return self._shown
 
     @property
+    def hub_id(self) -> str | None:
+        """The model's name on the Hub, if it is there. Once a file was located, this names its very commit."""
+        return self._hub.pinned_name if self._hub else None
+
+    @property
     def assumed_absent(self) -> list[str]:
         """The files asked for so far that the Hub may have, and that count as absent because HF_HUB_OFFLINE is set."""
         return self._hub.assumed_absent if self._hub else []
@@ -84,6 +89,10 @@ class _HubModel:
         self._located: dict[str, str | None] = {}
         self._is_hub_down = False
         self.assumed_absent: list[str] = []
+
+    @property
+    def pinned_name(self) -> str:
+        return f"{self._repository}@{self._commit}" if self._commit else self._name
 
     def locate(self, name: str) -> str | None:
         if name not in self._located:

@@ -29,6 +29,7 @@ from formats.console.terminal import ConsoleReporter
 from formats.keywords import configure
 from formats.text import one_line
 from pipelines.cli import display, scorer, vocabulary
+from pipelines.cli.recipe import built
 from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from schemas.errors import require_extra
@@ -114,6 +115,28 @@ def mix(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> Non
     Options after `--` go to Beam.
     """
     _run_job(configure(MixConfig, flags), context.obj, as_json)
+
+
+@app.command()
+def build(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE.yaml", help="The datasets to make, and the trials to run.")],
+    context: typer.Context,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be built, and why.")] = False,
+    update_lock: Annotated[
+        bool, typer.Option("--update-lock", help="Take the files and the Hub's models as they are now.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Make a recipe's datasets in turn, and run its trials. Only what an edit has changed is made again.
+
+    Options after `--` go to Beam.
+    """
+    from pipelines import api
+
+    with ConsoleReporter() as reporter:
+        options = context.obj.beam_options
+        result = api.build(recipe, dry_run=dry_run, update_lock=update_lock, beam_options=options, reporter=reporter)
+    show_result(result, as_json, built)
 
 
 @app.command("train-tokenizer")

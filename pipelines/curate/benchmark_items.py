@@ -51,8 +51,9 @@ class StoredBenchmarks:
     def __init__(self, data: bytes) -> None:
         stored = msgspec.msgpack.decode(data, type=_Stored)
         starts, stops, texts = (np.frombuffer(column, "<i8").copy() for column in stored.phrases[:3])
-        phrases = Phrases(starts, stops, texts, np.frombuffer(stored.phrases[3], bool).copy())
-        self.index = QuoteIndex(np.frombuffer(stored.words, "<u4").copy(), phrases)
+        self.phrases = Phrases(starts, stops, texts, np.frombuffer(stored.phrases[3], bool).copy())
+        self.words = np.frombuffer(stored.words, "<u4")
+        self.index = QuoteIndex(self.words.copy(), self.phrases)
         self._excerpts, self._edges = stored.excerpts, np.frombuffer(stored.excerpt_edges, "<i8")
 
     def item(self, text: int) -> Counterpart:

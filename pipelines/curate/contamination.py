@@ -13,7 +13,7 @@ from formats.documents import Int64, Mask
 from pipelines.curate.compiled import ODD, VALUE_MASK, Hashes, empty_table, entry_for, helper, kernel, signed, slot_of
 from pipelines.curate.text.words import KIND_MASK, NUMBER, OPERATORS, WordHashes, Words, hash_of_run
 
-LEAST_WORDS, _QUOTE_WORDS = 8, 13
+LEAST_WORDS, QUOTE_WORDS = 8, 13
 _MOST_SPAN = 96  # Words of any kind. 13 words' worth of Thai are 39.
 # A length is in twelfths of a word. By kind, from translations of the same texts: 13 English words are about 22 Han
 # characters, 31 Hangul syllables, or 39 kana or clusters. Operators are not counted.
@@ -198,7 +198,7 @@ def _fill(table: Hashes, bloom: Hashes, words: WordHashes, phrases: Phrases) -> 
         first, stop, text = phrases.starts[phrase], phrases.stops[phrase], phrases.texts[phrase]
         has_quote = False
         for start in range(first, first if phrases.is_whole[phrase] else stop):
-            end, quote = _shortest_run(words, start, stop, _QUOTE_WORDS)
+            end, quote = _shortest_run(words, start, stop, QUOTE_WORDS)
             if end:
                 _add_opening(bloom, words, start)
                 _add(table, quote, text + 1)
@@ -255,7 +255,7 @@ def _quoted_at_start(words: WordHashes, table: Hashes) -> int:
     for place in range(len(words)):
         running = (running + words[place]) * ODD
         length, numbers = _lengthened(length, numbers, words[place])
-        is_quote_length = is_short and length >= _QUOTE_WORDS * _WORD_LENGTH
+        is_quote_length = is_short and length >= QUOTE_WORDS * _WORD_LENGTH
         if is_quote_length or (starts_phrase and place + 1 >= LEAST_WORDS):
             value = signed(table[slot_of(table, running)] & VALUE_MASK)
             if value not in (0, _GOES_ON):

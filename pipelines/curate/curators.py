@@ -84,7 +84,9 @@ class PackConfig(_PackFlags, frozen=True, kw_only=True):
 class CurateConfig(_CurateFlags, frozen=True, kw_only=True):
     """Settings of `tokenmill curate`."""
 
-    url: Annotated[str, about("The dataset to read. URL#ID names an earlier version.", positional="URL")]
+    url: Annotated[
+        str, about("The dataset to read. URL#ID names an earlier version.", names="dataset", positional="URL")
+    ]
     output: Annotated[str, about("The new dataset's folder or URL.")]
     workers: pack.WorkersFlag = None
     overwrite: pack.OverwriteFlag = False
@@ -99,7 +101,7 @@ class CurateConfig(_CurateFlags, frozen=True, kw_only=True):
 class AnnotateConfig(_AnnotateFlags, frozen=True, kw_only=True):
     """Settings of `tokenmill annotate`."""
 
-    url: Annotated[str, about("The dataset. URL#ID names an earlier version.", positional="URL")]
+    url: Annotated[str, about("The dataset. URL#ID names an earlier version.", names="dataset", positional="URL")]
     sample: Annotated[Share | None, about("Measure or score only this share, and leave the rest null.")] = None
     forget_damaged: Annotated[bool, about("Give up the column files that are missing or damaged.")] = False
     workers: pack.WorkersFlag = None

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 class Decontaminate(Curator):
     class Flags(Config, frozen=True, kw_only=True):
         decontaminate: Annotated[
-            tuple[str, ...], about("Drop training documents that quote an item of these benchmark files. Repeatable.")
+            tuple[str, ...],
+            about(
+                "Drop training documents that quote an item of these benchmark files. Repeatable.", names="benchmark"
+            ),
         ] = ()
         decontaminate_field: Annotated[
             tuple[str, ...], about("A field of the benchmarks' items to look for. Repeatable. Default: all their text.")

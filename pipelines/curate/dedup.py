@@ -22,7 +22,9 @@ class Duplicates(Curator):
         dedup_threshold: Annotated[
             float | None, about("With --dedup near: the Jaccard similarity from which a copy goes. Default: 0.75.")
         ] = None
-        against: Annotated[tuple[str, ...], about("With --dedup: also drop what this dataset has. Repeatable.")] = ()
+        against: Annotated[
+            tuple[str, ...], about("With --dedup: also drop what this dataset has. Repeatable.", names="dataset")
+        ] = ()
 
         def __post_init__(self) -> None:
             if self.against and not self.dedup:

@@ -42,7 +42,8 @@ class BlockDomains(Curator):
 
     class Flags(Config, frozen=True, kw_only=True):
         block_domains: Annotated[
-            tuple[str, ...], about("Drop the pages of the domains in this file, and of their subdomains. Repeatable.")
+            tuple[str, ...],
+            about("Drop the pages of the domains in this file, and of their subdomains. Repeatable.", names="records"),
         ] = ()
         url_field: Annotated[str, about("With --block-domains: the field or column with the URL.")] = "url"
 

@@ -58,7 +58,11 @@ class Filters(Curator):
         ] = ()
         filter_configs: Annotated[
             tuple[str, ...],
-            about("FineWeb-2's rules for a language, or a folder of such files. Repeatable.", flag="--filter-config"),
+            about(
+                "FineWeb-2's rules for a language, or a folder of such files. Repeatable.",
+                names="files",
+                flag="--filter-config",
+            ),
         ] = ()
 
         def __post_init__(self) -> None:

@@ -29,7 +29,8 @@ class Join(Curator):
 
     class Flags(Config, frozen=True, kw_only=True):
         join: Annotated[
-            tuple[str, ...], about("Add the fields of this file, whose `file` and `line` name a document. Repeatable.")
+            tuple[str, ...],
+            about("Add the fields of this file, whose `file` and `line` name a document. Repeatable.", names="records"),
         ] = ()
 
     commands = ("annotate",)

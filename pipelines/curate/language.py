@@ -27,7 +27,8 @@ class Language(Curator):
             tuple[str, ...], about("Keep only this language, such as en or deu_Latn. Repeatable.", flag="--language")
         ] = ()
         language_model: Annotated[
-            str | None, about("A fastText model such as lid.176 or GlotLID: a file or URL. Default: py3langid's.")
+            str | None,
+            about("A fastText model such as lid.176 or GlotLID: a file or URL. Default: py3langid's.", names="files"),
         ] = None
         min_language_score: Annotated[
             Share | None, about(f"Drop documents whose language is less sure. Default with --language: {_MIN_SCORE}.")

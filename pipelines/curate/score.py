@@ -27,7 +27,8 @@ class Score(Curator):
 
     class Flags(Config, frozen=True, kw_only=True):
         scores: Annotated[
-            tuple[str, ...], about(f"Add a column, as NAME=MODEL. MODEL is {MODELS}. Repeatable.", flag="--score")
+            tuple[str, ...],
+            about(f"Add a column, as NAME=MODEL. MODEL is {MODELS}. Repeatable.", names="score", flag="--score"),
         ] = ()
 
         def __post_init__(self) -> None:

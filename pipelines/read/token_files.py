@@ -43,6 +43,13 @@ def _main_file(path: str) -> str:
     return re.sub(r"\.idx$", ".bin", re.sub(r"\.ds\.(index|loss|metadata)$", ".ds", path))
 
 
+def companions_of(url: str) -> list[str]:
+    """Name the indexes and other files that a file of tokens may have beside it."""
+    if url.endswith(".ds"):
+        return [f"{url}.{suffix}" for suffix in ("index", "loss", "metadata")]
+    return [url.removesuffix(".bin") + ".idx"] if url.endswith(".bin") else []
+
+
 def _spelled_out(pattern: str) -> list[str]:
     """List the files that an INPUT stands for: Megatron's users name a dataset by its index or by a prefix."""
     url = urls.normalize(pattern)

@@ -72,7 +72,7 @@ def find_garbage(layout: Layout, keep: int | None, grace: float, warn: Callable[
         return first_start is not None and listing.modified(url) >= first_start
 
     kept, retired = _kept_and_retired(versions, keep, lambda version: is_as_new_as_a_job(layout.manifest(version.id)))
-    needed = {url for manifest in kept for url in _named_by(layout, manifest)}
+    needed = {url for manifest in kept for url in files_named_by(layout, manifest)}
     needed |= _reusable(layout, receipts, needed)
     needed.update(*(job.files for job in jobs))
 
@@ -135,7 +135,7 @@ def _kept_and_retired(
     return kept, retired
 
 
-def _named_by(layout: Layout, manifest: Manifest) -> Iterator[str]:
+def files_named_by(layout: Layout, manifest: Manifest) -> Iterator[str]:
     """List a version's files. A missing or damaged table stops gc, since what the version needs is then unknown."""
     snapshot = Snapshot(layout, manifest)
     if manifest.provenance.checksum is None:  # Only the table shows that its name is undamaged.

@@ -1,5 +1,6 @@
 """The subcommands. `api` imports numpy and torch only when a function is called, so `--help` does not wait."""
 
+import json
 import os
 import signal
 import sys
@@ -24,16 +25,15 @@ RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder 
 
 @app.command()
 @with_flags(TrainConfig)
-def train(flags: Keywords) -> None:
+def train(flags: Keywords, as_json: AsJson = False) -> None:
     """Train a model. The same command again resumes the run."""
     config = api.train_request(flags)
     _get_ready_for(config)
-    with display.RunReporter() as reporter:
+    with ConsoleReporter() if as_json else display.RunReporter() as reporter:
         result = api.run_training(config, reporter, process.SignalStopRequest())
-    if config.dry_run or not _is_first_rank():
-        return
-    terminal.log(display.trained(result), sys.stdout)
-    if result.interrupted:  # A scheduler must not take the run for a finished one.
+    if _is_first_rank() and (as_json or not config.dry_run):
+        terminal.log(json.dumps(result.as_dict(), indent=2) if as_json else display.trained(result), sys.stdout)
+    if _is_first_rank() and result.interrupted:  # A scheduler must not take the run for a finished one.
         raise typer.Exit(128 + (result.signal or signal.SIGTERM))  # Without a signal here, another rank had one.
 
 

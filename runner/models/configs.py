@@ -1,14 +1,14 @@
 """Architectures of the built-in decoder: the named presets, and the `config.json` of each `transformers` family."""
 
-import difflib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
 
 from formats.storage.model_files import ModelFiles
-from schemas.errors import RunError, SettingsError
+from schemas.errors import RunError
 from schemas.run import Architecture
+from schemas.train import is_config_file, preset_name
 
 ConfigKeys = dict[str, Any]
 _REQUIRED = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
@@ -253,17 +253,7 @@ def preset_for(model: str | None) -> Preset:
         return preset_like(architecture_of(files.json(files.file or "config.json"), str(files)))
     if ":" in model:
         return CUSTOM
-    if model.lower() not in PRESETS:
-        near = difflib.get_close_matches(model.lower(), PRESETS, n=1)
-        hint = f"Did you mean {near[0]}?" if near else "A trained model goes to --init-from."
-        raise SettingsError(
-            f"--model {model} is none of {', '.join(PRESETS)}, nor CONFIG.json or package.module:factory. {hint}"
-        )
-    return PRESETS[model.lower()]
-
-
-def is_config_file(model: str) -> bool:
-    return model.partition("?")[0].lower().endswith(".json")
+    return PRESETS[preset_name(model)]
 
 
 def preset_like(shape: Architecture) -> Preset:

@@ -18,7 +18,7 @@ from formats.tokenizer.tokenizer import check_compatible
 from runner.data.objectives import OBJECTIVES
 from runner.data.rows import RowSet
 from runner.data.steps import ORDERS, Steps
-from runner.models.configs import Preset, is_config_file, preset_for, preset_like
+from runner.models.configs import Preset, preset_for, preset_like
 from runner.models.model import LOGITS_AT_ONCE, Model
 from runner.train import resume
 from runner.train.folder import Run
@@ -29,7 +29,7 @@ from schemas.errors import DamagedError, NotFoundError, RunError, SettingsError
 from schemas.run import ORDER_VERSION, MixtureSettings, RunRecipe, RunState
 from schemas.run_results import PlannedSplit, RunPlan
 from schemas.steps import Weighting, parse_skips, parse_stages
-from schemas.train import RowConfig, TrainConfig, TrainRequest
+from schemas.train import RowConfig, TrainConfig, TrainRequest, is_config_file
 
 _GPU_SIZED = 80_000_000  # Parameters. `125m` has more with any vocabulary.
 _MOST_EPOCHS = 4  # Up to here, repeated data is nearly as good as new (Muennighoff et al. 2023).

@@ -9,14 +9,13 @@ from formats import storage
 from formats.dataset import Snapshot
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import parse_location, read_manifest
-from runner.models.configs import is_config_file
 from runner.train.folder import STATE_COPY, Run, parse_run
 from runner.train.schedule import changed_mixture, learning_rate, merged_skips, open_recorded, weighting_at
 from schemas.errors import SettingsError
 from schemas.run import Checkpoint, Extension, ForkPoint, RunState
 from schemas.settings import differences, displaced_by, settings_of
 from schemas.steps import shares
-from schemas.train import TrainConfig, TrainRequest
+from schemas.train import TrainConfig, TrainRequest, is_config_file
 
 _SCHEDULE = ("steps", "lr", "schedule", "warmup", "decay_share", "min_lr_ratio")
 _MIXTURE = ("data", "weights", "stages")

@@ -22,7 +22,9 @@ _LARGEST_SAMPLE = 2_000_000_000  # rustbpe counts pairs in 31 bits, and does not
 
 
 class _OwnFlags(Config, frozen=True, kw_only=True):
-    inputs: Annotated[tuple[str, ...], about("Files, folders, globs or URLs, as for pack.", positional="INPUT")]
+    inputs: Annotated[
+        tuple[str, ...], about("Files, folders, globs or URLs, as for pack.", names="inputs", positional="INPUT")
+    ]
     vocab_size: Annotated[Positive, about("The number of ids, with the 256 bytes and the special tokens.")]
     output: Annotated[str, about("The tokenizer's folder or URL.")]
     eos: Annotated[str, about("The special token that ends a document.")] = "<|endoftext|>"
@@ -39,9 +41,12 @@ class _OwnFlags(Config, frozen=True, kw_only=True):
         about("The most text to train on. Default: 200MB, or less where most is Chinese, Japanese or Thai."),
     ] = None
     seed: Annotated[Natural, about("Chooses the sample and the held-out text.")] = 0
-    val: Annotated[tuple[str, ...], about("An input to measure on, and not to train on. Repeatable.")] = ()
+    val: Annotated[
+        tuple[str, ...], about("An input to measure on, and not to train on. Repeatable.", names="inputs")
+    ] = ()
     compare: Annotated[
-        tuple[str, ...], about("A tokenizer to measure on the same text, named as for pack. Repeatable.")
+        tuple[str, ...],
+        about("A tokenizer to measure on the same text, named as for pack. Repeatable.", names="tokenizer"),
     ] = ()
     workers: Annotated[Positive | None, about("Cores to use. Default: all.")] = None
     overwrite: Annotated[bool, about("Replace another tokenizer in the folder.")] = False

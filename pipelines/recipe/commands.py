@@ -1,0 +1,116 @@
+"""Run one step's command into its folder, and tell what is there."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from formats import storage
+from formats.dataset import Snapshot
+from formats.dataset.layout import Layout
+from formats.dataset.manifest import read_manifest, write_manifest
+from formats.hashes import hash_file, hash_json
+from formats.keywords import configure
+from formats.storage import urls
+from pipelines.recipe.file import DATASET_COMMANDS, Step
+from schemas.errors import DatasetError, SettingsError, require_extra
+from schemas.manifest import Manifest
+from schemas.reporter import WarningKeeper
+from schemas.results import Submission
+from schemas.stored import Frozen
+
+
+class Made(Frozen, frozen=True, kw_only=True):
+    """What a step has made. `state` covers a dataset's columns too, which its `id` does not."""
+
+    id: str
+    state: str
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Made":
+        provenance = manifest.provenance
+        state = hash_json(msgspec.to_builtins([manifest.id, provenance.columns, provenance.locations]))
+        return cls(id=manifest.id, state=state)
+
+
+def url_in(step: Step, folder: str) -> str:
+    return urls.join(folder, "model.scorer") if step.command == "train-scorer" else folder
+
+
+def made_in(step: Step, folder: str, version: str | None = None) -> Made | None:
+    """Tell what a step's folder has as its current version, or as another. One that has lost a shard counts as none."""
+    if step.command not in DATASET_COMMANDS:
+        files = sorted(storage.files_in(folder))
+        name = hash_json([(urls.base_name(file.url), hash_file(file.url, file.size)) for file in files])
+        return Made(id=name, state=name) if files else None
+    try:
+        layout = Layout(folder)
+        if (manifest := read_manifest(layout, version)) is None:
+            return None
+        tables = map(Snapshot(layout, manifest).shards, manifest.splits)
+        shards = {
+            (layout.shard(table.name(row)), table.size.item(row)) for table in tables for row in range(len(table))
+        }
+    except DatasetError:
+        return None
+    return Made.of(manifest) if shards <= {file[:2] for file in storage.walk(layout.url("shards"))} else None
+
+
+def make_current(folder: str, version: str) -> None:
+    write_manifest(Layout(folder), Snapshot.open(f"{folder}#{version}").manifest)
+
+
+def run_step(
+    step: Step, values: Mapping[str, Any], folder: str, beam_options: Sequence[str], reporter: WarningKeeper
+) -> None:
+    """The folder is that of the step's settings, so what the command replaces there came of earlier inputs."""
+    if step.command == "annotate":
+        _copy_dataset(Snapshot.open(values["url"]), Layout(folder))
+        config: Any = configure(step.config_type, {**values, "url": folder})
+    else:
+        config = configure(step.config_type, {**values, "output": url_in(step, folder), "overwrite": True})
+    if step.command == "train-tokenizer":
+        from pipelines.learn.vocabulary.process import train_tokenizer
+
+        train_tokenizer(config, reporter)
+    elif step.command == "train-scorer":
+        require_extra("curate", "`train-scorer`", "numba", "pyarrow")
+        from pipelines.learn.scorer.train import train_scorer
+
+        train_scorer(config, reporter)
+    else:
+        from pipelines.submit import run_job
+
+        if isinstance(run_job(config, beam_options, reporter), Submission):
+            raise SettingsError("A recipe waits for each job. Leave out Beam's --dry_run and --template_location.")
+
+
+def _copy_dataset(dataset: Snapshot, layout: Layout) -> None:
+    """`annotate` works in place, and the earlier dataset must stay as it is. On one disk, the files are linked."""
+    from pipelines.tools.garbage import files_named_by
+
+    prefix = dataset.layout.url("")
+    paths = [url.removeprefix(prefix) for url in files_named_by(dataset.layout, dataset.manifest)]
+    paths = [path for path in dict.fromkeys(paths) if not path.startswith(("manifests/", "signatures/"))]
+    list(storage.in_parallel(partial(_copy_file, dataset.layout, layout), paths, layout.root, threads=8))
+    write_manifest(layout, dataset.manifest)
+
+
+def _copy_file(source: Layout, target: Layout, path: str) -> None:
+    if storage.stat(target.url(path)):
+        return
+    if not (
+        storage.is_local(source.root) and storage.is_local(target.root) and _link(source.url(path), target.url(path))
+    ):
+        source.copy_to(target, path)
+
+
+def _link(source: str, target: str) -> bool:
+    try:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.link(source, target)
+    except OSError:  # They are on two disks, or on one that has no links.
+        return False
+    return True
