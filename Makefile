@@ -71,8 +71,8 @@ test-gpu: install ## Hold the CUDA path against the float32 reference; fails wit
 test-compat: .venv-compat/ready ## Compare with transformers, train under it and Lightning, and run the tokenizer tests on tokenizers 0.23
 	.venv-compat/bin/pytest -q tests/compat/test_*.py tests/formats/tokenizer tests/pipelines/encode/test_accelerator.py
 
-test-peers: install .venv-peers/ready ## Read our exports with megatron-core, modalities and datatrove
-	$(BIN)/pytest -q tests/peers/test_readers.py
+test-peers: install .venv-peers/ready .venv-harness/ready ## Give our exports to megatron-core, modalities, datatrove and lm-evaluation-harness
+	$(BIN)/pytest -q tests/peers/test_readers.py tests/peers/test_harness.py
 
 test-install: install ## Install a wheel and a git URL afresh, then pack and train outside the checkout
 	$(BIN)/pytest -q tests/peers/test_install.py
@@ -130,6 +130,7 @@ schemas: install ## Regenerate the JSON Schemas and the Flex Template's metadata
 sample: .venv-compat/ready ## Regenerate the sample and its tokenizers
 	.venv-compat/bin/python scripts/make_sample.py
 	.venv-compat/bin/python scripts/make_sample_crawl.py
+	.venv-compat/bin/python -m scripts.make_study_crawl
 
 constraints: ## Write the versions now in .venv to constraints.txt
 	$(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9]*$$//' > constraints.txt
@@ -151,6 +152,7 @@ BARE_litdata = litdata==0.2.76
 PACKAGES_peers = torch megatron-core==0.16.1 datatrove==0.10.1 'tokenizers<1' transformers==5.27.1 datasets jq \
 	pydantic sentencepiece
 BARE_peers = modalities==0.5.0
+PACKAGES_harness = torch lm_eval accelerate==1.16.0 'tokenizers<1' transformers==5.27.1
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

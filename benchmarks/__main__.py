@@ -14,6 +14,7 @@ from benchmarks import (
     machines,
     one_file,
     packing,
+    recipes,
     running,
     scoring,
     searching,
@@ -35,6 +36,7 @@ CASES |= {case.__name__: case for case in (columns.kept_fields, columns.stored_m
 CASES |= {case.__name__: case for case in (scoring.scorer_speed, scoring.scorer_quality, scoring.scorer_judge)}
 CASES |= {case.__name__: case for case in (running.loader, running.scale, running.start, searching.find)}
 CASES |= {case.__name__: case for case in (running.record, running.cpu, gpu.gpu)}
+CASES |= {case.__name__: case for case in (recipes.mix, recipes.build)}
 _WEB_CASES = {case.__name__: case for case in (web.crawl_speed, web.crawl_growth, web.crawl_quality)}
 CASES |= _WEB_CASES
 _PEERS = ("gigatoken", "datatrove", "gaoya", "litdata", "transformers")

@@ -2,32 +2,87 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from formats.storage.secret_manager import SECRET_NAME
 from pipelines.curate.curators import PackConfig
+from pipelines.recipe.file import COMMANDS, TRIAL, key_of
 from schemas.manifest import Manifest
+from schemas.recipe import TrialConfig
 from schemas.settings import Config, settings_of
 from schemas.train import TrainConfig
 
 ROOT = Path(__file__).parent.parent
 
 
+_DRAFT: dict[str, Any] = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+
+
 def generate() -> dict[str, str]:
-    files = {}
-    for name, kind in {"manifest": Manifest, "pack": PackConfig, "train": TrainConfig}.items():
-        schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(kind)}
-        if issubclass(kind, Config):  # Flags may supply what a file lacks, and one item may stand for a list of it.
-            definition = schema["$defs"][kind.__name__]
-            definition["required"] = []
-            for key, setting in settings_of(kind).items():
-                field = definition["properties"][key]
-                typed = field.get("anyOf", [field])[0]
-                if setting.repeated or setting.scalar is int:  # As in `tokens: 10B`.
-                    typed["type"] = [typed["type"], "string"]
-        files[f"{name}.schema.json"] = json.dumps(schema, indent=2) + "\n"
-    return files
+    schemas = {"manifest": _DRAFT | msgspec.json.schema(Manifest), "recipe": _DRAFT | recipe_schema()}
+    configs: dict[str, type[Config]] = {"pack": PackConfig, "train": TrainConfig}
+    for name, kind in configs.items():
+        schemas[name] = schema = _DRAFT | msgspec.json.schema(kind)
+        # Flags may supply what a file lacks.
+        schema["$defs"][kind.__name__] |= {"properties": _properties(kind), "required": []}
+    return {f"{name}.schema.json": json.dumps(schema, indent=2) + "\n" for name, schema in schemas.items()}
+
+
+def _properties(kind: type[Config]) -> dict[str, Any]:
+    """One item may stand for a list of it, and a whole number may be written as in `tokens: 10B`."""
+    properties: dict[str, Any] = msgspec.json.schema(kind)["$defs"][kind.__name__]["properties"]
+    for key, setting in settings_of(kind).items():
+        typed = properties[key].get("anyOf", [properties[key]])[0]
+        if setting.repeated or setting.scalar is int:
+            typed["type"] = [typed["type"], "string"]
+    return properties
+
+
+def recipe_schema() -> dict[str, Any]:
+    def named(step: dict[str, Any]) -> dict[str, Any]:
+        return {"type": ["object", "null"], "propertyNames": {"pattern": r"^[^\s/#]+$"}, "additionalProperties": step}
+
+    def reference(name: str) -> dict[str, str]:
+        return {"$ref": f"#/$defs/{name}"}
+
+    by_command = [{"if": {"required": [command]}, "then": reference(command)} for command in COMMANDS]
+    dataset = {"type": "object", "anyOf": [{"required": [command]} for command in COMMANDS], "allOf": by_command}
+    output = {"description": "The folder or URL for all results. A path starts from this file.", "type": "string"}
+    return {
+        "title": "A recipe for `tokenmill build`",
+        "type": "object",
+        "properties": {"output": output, "datasets": named(dataset), "trials": named(reference(TRIAL))},
+        "required": ["output"],
+        "additionalProperties": False,
+        "$defs": {command: _step_schema(command, kind) for command, kind in (COMMANDS | {TRIAL: TrialConfig}).items()},
+    }
+
+
+def _step_schema(command: str, kind: type[Config]) -> dict[str, Any]:
+    """A key is a flag's name, or else a config file's key, with dashes or underscores."""
+    settings, properties = settings_of(kind), _properties(kind)
+    settings.pop("output", None)
+    keys = {name: key_of(setting, command) for name, setting in settings.items()}
+    spellings = {}
+    for name, setting in settings.items():
+        if setting.scalar is float:  # YAML 1.1 reads 3e-4 as a text.
+            typed = properties[name].get("anyOf", [properties[name]])[0]
+            typed = typed.get("items", typed)
+            typed["type"] = [typed["type"], "string"]
+        if "positional" not in setting.extra:
+            others = sorted({name, keys[name].replace("-", "_")})
+            pattern = "|".join(dict.fromkeys(other.replace("_", "[-_]") for other in others))
+            spellings[f"^({pattern})$"] = {"$ref": f"#/$defs/{command}/properties/{keys[name]}"}
+    return {
+        "type": "object",
+        "properties": {keys[name]: properties[name] for name in settings},
+        "patternProperties": {
+            pattern: same for pattern, same in spellings.items() if pattern[2:-2] not in keys.values()
+        },
+        "additionalProperties": False,
+    }
 
 
 def template_metadata() -> str:

@@ -29,9 +29,7 @@ def _trial(arms: dict[str, TrialArm], verdict: Verdict) -> str:
             " ".join(map("{:.4f}".format, arm.bits_per_byte)),
         )
         rows.append((name, f"{arm.mean:.4f}", spread, f"{arm.epochs:.2f}", by_seed))
-    lines = [
-        f"Each model was trained on {verdict.tokens:,} tokens, and judged on {verdict.judged_on}. Lower is better."
-    ]
+    lines = [f"Each model saw about {verdict.tokens:,} tokens, and was judged on {verdict.judged_on}. Lower is better."]
     lines += map(_comparison, verdict.comparisons)
     lines += [
         f"{name} is smaller than that, so it was repeated for {arm.epochs:,.2f} epochs to fill the budget."

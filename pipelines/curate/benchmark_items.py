@@ -40,6 +40,7 @@ class _Stored(Frozen, frozen=True):
     """Arrays as their bytes. `excerpts` has each text's `Counterpart` as JSON, between the `excerpt_edges`."""
 
     words: memoryview
+    edges: memoryview
     phrases: tuple[memoryview, memoryview, memoryview, memoryview]
     excerpts: memoryview
     excerpt_edges: memoryview
@@ -51,9 +52,9 @@ class StoredBenchmarks:
     def __init__(self, data: bytes) -> None:
         stored = msgspec.msgpack.decode(data, type=_Stored)
         starts, stops, texts = (np.frombuffer(column, "<i8").copy() for column in stored.phrases[:3])
-        self.phrases = Phrases(starts, stops, texts, np.frombuffer(stored.phrases[3], bool).copy())
-        self.words = np.frombuffer(stored.words, "<u4")
-        self.index = QuoteIndex(self.words.copy(), self.phrases)
+        phrases = Phrases(starts, stops, texts, np.frombuffer(stored.phrases[3], bool).copy())
+        self.words = Words(np.frombuffer(stored.words, "<u4"), np.frombuffer(stored.edges, "<i8"))
+        self.index = QuoteIndex(self.words.hashes.copy(), phrases)
         self._excerpts, self._edges = stored.excerpts, np.frombuffer(stored.excerpt_edges, "<i8")
 
     def item(self, text: int) -> Counterpart:
@@ -131,7 +132,8 @@ class _LongTexts:
         checked = int(np.isin(self._numbers_read, np.take(numbers, phrases.texts)).sum())
         self._digest.update(b"]")
         columns: Any = tuple(column.data for column in phrases)
-        stored = _Stored(words.hashes.data, columns, memoryview(self._excerpts), np.array(self._excerpt_edges).data)
+        excerpts = memoryview(self._excerpts), np.array(self._excerpt_edges).data
+        stored = _Stored(words.hashes.data, words.edges.data, columns, *excerpts)
         info = BenchmarkInfo(hash=self._digest.hexdigest(), items=items, unchecked=items - checked)
         return info, msgspec.msgpack.encode(stored)
 

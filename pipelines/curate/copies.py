@@ -1,20 +1,22 @@
 """Find the documents that copy a held-out text, as opposed to those that share a sentence with it.
 
-A document copies one if it quotes it, as `--decontaminate` defines that, and they also share 50 words in a row or half
-the words of the shorter. So `--decontaminate` always removes what this finds.
+A document copies one if it quotes it, as `--decontaminate` defines that, and they also share 50 words in a row or three
+quarters of the shorter one's words. So `--decontaminate` always removes what this finds.
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
-from formats.documents import Int64, places_of
+from formats.documents import places_of
 from pipelines.curate.benchmark_items import StoredBenchmarks
 from pipelines.curate.compiled import ODD, Hashes
-from pipelines.curate.contamination import LEAST_WORDS, QUOTE_WORDS
+from pipelines.curate.contamination import QUOTE_WORDS
 from pipelines.curate.text.words import WordHashes, Words
 
-PASSAGE_WORDS = 50
+PASSAGE_WORDS, COPIED_SHARE = 50, 0.75
+_MOST_OWNERS = 8  # A run that more held-out documents have does not show which of them is copied.
 
 
 def _run_hashes(words: WordHashes) -> Hashes:
@@ -30,33 +32,41 @@ class CopyFinder:
     """A held-out document is known by its line in the file that the `benchmarks` were read from."""
 
     def __init__(self, benchmarks: StoredBenchmarks) -> None:
-        self._benchmarks = benchmarks
-        starts, stops, texts, _ = benchmarks.phrases
-        lines = np.array([benchmarks.item(text).line for text in texts.tolist()], np.int64)
-        self._sizes = np.bincount(lines, stops - starts)
-        runs = (stops - starts - QUOTE_WORDS + 1).clip(0)
-        self._hashes, firsts = np.unique(_run_hashes(benchmarks.words)[places_of(starts, runs)], return_index=True)
-        self._lines = np.repeat(lines, runs)[firsts]
+        self._benchmarks, (words, edges) = benchmarks, benchmarks.words
+        lengths = np.diff(edges)
+        lines = np.array([benchmarks.item(text).line for text in range(len(lengths))], np.int64)
+        runs = (lengths - QUOTE_WORDS + 1).clip(0)
+        hashes, owners = _run_hashes(words)[places_of(edges[:-1], runs)], np.repeat(lines, runs)
+        self._sizes = np.bincount(lines, lengths)
+        self._pairs, distinct = np.unique(hashes + owners.astype(np.uint64), return_index=True)
+        distinct = distinct[hashes[distinct].argsort()]
+        self._hashes, self._owners = hashes[distinct], owners[distinct]
 
     def copies(self, words: Words) -> Iterator[tuple[int, int]]:
         """Yield the number of each text that is a copy, with the line of its original."""
         quoted = self._benchmarks.index.quoted_texts(words, np.arange(len(words.edges) - 1))
         for number in np.flatnonzero(quoted >= 0).tolist():
             own = words.hashes[words.edges[number] : words.edges[number + 1]]
-            line, shared, longest = self._overlap(own, self._benchmarks.item(quoted[number]).line)
-            if longest >= PASSAGE_WORDS or 2 * shared >= min(len(own), self._sizes[line]):
+            hashes, line = _run_hashes(own), self._benchmarks.item(quoted[number]).line
+            if self._sizes[line] < QUOTE_WORDS:  # Such a text is quoted only with all its words.
                 yield number, line
+                continue
+            originals = (each for each in (*self._likeliest(hashes), line) if self._is_copy(hashes, len(own), each))
+            yield from ((number, original) for original in islice(originals, 1))
 
-    def _overlap(self, words: WordHashes, quoted_line: int) -> tuple[int, int, int]:
-        """Find the held-out document that shares most, and count the shared words: all, and the most in a row."""
-        hashes = _run_hashes(words)
-        found = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
-        places: Int64 = np.flatnonzero(self._hashes[found] == hashes) if len(self._hashes) else found[:0]
-        if not len(places):  # It has all of a text that is shorter than a quote.
-            return quoted_line, LEAST_WORDS, LEAST_WORDS
-        lines = self._lines[found[places]]
-        distinct, counts = np.unique(lines, return_counts=True)
-        line = int(distinct[counts.argmax()])
-        shared = QUOTE_WORDS + np.diff(places[lines == line]).clip(max=QUOTE_WORDS).sum()
-        breaks = np.flatnonzero(np.diff(places, prepend=-2, append=-2) != 1)
-        return line, int(shared), int(np.diff(breaks).max()) + QUOTE_WORDS - 1
+    def _likeliest(self, hashes: Hashes) -> list[int]:
+        """List the few held-out documents that have most of some runs."""
+        starts = self._hashes.searchsorted(hashes)
+        counts = self._hashes.searchsorted(hashes, "right") - starts
+        owners = self._owners[places_of(starts, counts * (counts <= _MOST_OWNERS))]
+        lines, votes = np.unique(owners, return_counts=True)
+        return list(lines[np.argsort(-votes, kind="stable")[:_MOST_OWNERS]].tolist())
+
+    def _is_copy(self, hashes: Hashes, words: int, line: int) -> bool:
+        pairs = hashes + np.uint64(line)
+        places = np.flatnonzero(self._pairs.searchsorted(pairs, "right") > self._pairs.searchsorted(pairs))
+        if not len(places):
+            return False
+        shared = QUOTE_WORDS + np.diff(places).clip(max=QUOTE_WORDS).sum()
+        in_a_row = np.diff(np.flatnonzero(np.diff(places, prepend=-2, append=-2) != 1)).max() + QUOTE_WORDS - 1
+        return bool(in_a_row >= PASSAGE_WORDS or shared >= COPIED_SHARE * min(words, self._sizes[line]))

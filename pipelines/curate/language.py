@@ -57,7 +57,7 @@ class Language(Curator):
         if drops:
             least = _MIN_SCORE if flags.min_language_score is None else flags.min_language_score
             known = None if is_stored else identifier.languages
-            settings = {"languages": _codes(flags.languages, known), "min_language_score": least}
+            settings = {"languages": checked_codes(flags.languages, known), "min_language_score": least}
             settings |= {} if is_stored else {"language_model": identifier.version}
         taken = _taken_names(context.dataset.manifest) if context.dataset and not is_stored else []
         return Plan(
@@ -126,7 +126,7 @@ def _read_model(location: str) -> bytes:
     return storage.read(url)
 
 
-def _codes(names: tuple[str, ...], known: frozenset[str] | None) -> list[str]:
+def checked_codes(names: tuple[str, ...], known: frozenset[str] | None) -> list[str]:
     from pipelines.curate.languages.codes import language_code
 
     codes = set()

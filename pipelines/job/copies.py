@@ -9,7 +9,7 @@ from formats.dataset import Snapshot
 from formats.hashes import hash_bytes, hash_json
 from formats.tokenizer import Tokenizer
 from pipelines.curate.benchmark_items import StoredBenchmarks, read_benchmarks
-from pipelines.curate.copies import PASSAGE_WORDS, CopyFinder
+from pipelines.curate.copies import COPIED_SHARE, PASSAGE_WORDS, CopyFinder
 from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.job.curating.opening import TOKEN_RUNS, open_shard, places_of
 from pipelines.job.packing.commit import COMMIT, CommitTask
@@ -54,7 +54,7 @@ def prepare_copies(url: str, held_out: str, output: str, warn: Callable[[str], N
     tasks = [
         _FindTask(
             index=index,
-            key=hash_json(["copies", PASSAGE_WORDS, settings.held_out, shard.hash, first_line]),
+            key=hash_json(["copies", PASSAGE_WORDS, COPIED_SHARE, settings.held_out, shard.hash, first_line]),
             size=shard.size,
             shard=shard,
             first_line=first_line,

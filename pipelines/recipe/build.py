@@ -16,13 +16,13 @@ from formats.hashes import hash_json
 from formats.imports import importing_from
 from formats.storage import urls
 from pipelines.recipe import lock as locking
-from pipelines.recipe.commands import Made, made_in, make_current, run_step, url_in
+from pipelines.recipe.commands import Made, check_step, made_in, make_current, run_step, url_in
 from pipelines.recipe.file import DATASET_COMMANDS, Recipe, Step, key_of, naming, read_recipe
 from pipelines.recipe.records import read_record, write_record
 from pipelines.recipe.sources import Earlier, Finder, Found, Versions
 from pipelines.recipe.trials.held_out import HeldOut
 from pipelines.recipe.trials.trial import Trial, run_trials
-from schemas.errors import InputError, SettingsError, TokenmillError
+from schemas.errors import InputError, SettingsError, TokenmillError, require_extra
 from schemas.recipe import BuildResult, BuiltDataset, Lock, LockedStep
 from schemas.reporter import WarningKeeper
 from schemas.stored import Frozen
@@ -72,15 +72,8 @@ class _Build:
         recipe = self._recipe
         found = {name: self._finder.find(step) for name, step in recipe.datasets.items()}
         for_trials = {name: self._finder.find(step) for name, step in recipe.trials.items()}
-        differences = [
-            *self._foreign_differences(recipe.datasets, found, self._locked.datasets),
-            *self._foreign_differences(recipe.trials, for_trials, self._locked.trials),
-        ]
-        if differences and not self._update_lock:
-            raise InputError(
-                "\n".join([f"The files here are not those of {locking.lock_path(recipe)}:", *differences])
-                + "\nGet the locked files, or build from these with --update-lock."
-            )
+        self._check_files(found, for_trials)
+        self._check_tools(found)
         if not self._dry_run:
             self._versions.save()
         datasets = {}
@@ -103,6 +96,25 @@ class _Build:
             dry_run=self._dry_run,
             warnings=self._reporter.warnings,
         )
+
+    def _check_files(self, found: dict[str, Found], for_trials: dict[str, Found]) -> None:
+        differences = [
+            *self._foreign_differences(self._recipe.datasets, found, self._locked.datasets),
+            *self._foreign_differences(self._recipe.trials, for_trials, self._locked.trials),
+        ]
+        if differences and not self._update_lock:
+            heading = f"The files here are not those of {locking.lock_path(self._recipe)}:"
+            remedy = "Get the locked files, or build from these with --update-lock."
+            raise InputError("\n".join([heading, *differences, remedy]))
+
+    def _check_tools(self, found: dict[str, Found]) -> None:
+        """Find now what would stop a late step. A tokenizer is slow to load, so one that has served is not."""
+        if self._recipe.trials and not self._dry_run:
+            require_extra("all", "A trial", "torch", "numba", "apache_beam")
+        for name, step in self._recipe.datasets.items():
+            if not self._is_own(step, locking.entry_of(step, found[name], self._locked.datasets)):
+                with naming(f"{step.place}: {name}"):
+                    check_step(step, found[name].values)
 
     def _foreign_differences(
         self, steps: dict[str, Step], found: dict[str, Found], locked: dict[str, LockedStep]

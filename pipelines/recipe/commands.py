@@ -14,11 +14,13 @@ from formats.dataset.manifest import read_manifest, write_manifest
 from formats.hashes import hash_file, hash_json
 from formats.keywords import configure
 from formats.storage import urls
+from pipelines.curate.language import checked_codes
 from pipelines.recipe.file import DATASET_COMMANDS, Step
 from schemas.errors import DatasetError, SettingsError, require_extra
 from schemas.manifest import Manifest
 from schemas.reporter import WarningKeeper
 from schemas.results import Submission
+from schemas.settings import completed
 from schemas.stored import Frozen
 
 
@@ -60,6 +62,23 @@ def made_in(step: Step, folder: str, version: str | None = None) -> Made | None:
 
 def make_current(folder: str, version: str) -> None:
     write_manifest(Layout(folder), Snapshot.open(f"{folder}#{version}").manifest)
+
+
+def check_step(step: Step, values: Mapping[str, Any]) -> None:
+    """Check what takes a library: a step's languages, and its tokenizer unless an earlier step is to train that."""
+    if "languages" in values:
+        require_extra("web", "Identifying languages", "langcodes")
+        checked_codes(values["languages"], None)
+    if isinstance(values.get("tokenizer"), str):
+        from formats.tokenizer.resolve import resolve_tokenizer
+        from pipelines.encode.choice import choose_tokenizer
+
+        located = {name: values[name] for name in ("tokenizer", "chat_template") if name in values}
+        config: Any = completed(step.config_type, {**step.values, **located, "output": "output"})
+        if step.command == "pack":
+            choose_tokenizer(config, lambda message: None)
+        else:
+            resolve_tokenizer(config.tokenizer, eos=config.eos)
 
 
 def run_step(

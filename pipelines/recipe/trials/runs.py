@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from formats.children import Child
 from formats.storage import urls
-from schemas.errors import RunError, require_extra
+from schemas.errors import RunError
 from schemas.reporter import Reporter
 from schemas.settings import settings_of
 from schemas.stored import Frozen
@@ -63,7 +63,6 @@ class _UnderWay:
 
 def run_all(runs: Sequence[Run], on_score: Callable[[Run, Score], None], reporter: Reporter) -> None:
     """On the CPU, a run has all the cores and so runs alone."""
-    require_extra("train", "A trial", "torch")
     gpus = visible_gpus() if len(runs) > 1 and any(run.flags.get("device") != "cpu" for run in runs) else []
     waiting, under_way, warned = list(runs), list[_UnderWay](), set[str]()
     try:
