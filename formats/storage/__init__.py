@@ -145,12 +145,18 @@ def publish(path: str, url: str) -> None:
 
 
 @contextlib.contextmanager
-def writer(url: str) -> Iterator[IO[bytes]]:
-    """Open a file that appears at `url` if the block raises no exception."""
+def writer(url: str, is_durable: bool = True) -> Iterator[IO[bytes]]:
+    """Open a file that appears at `url` if the block raises no exception.
+
+    One that need not be durable does not wait for the disk, so a loss of power may leave it damaged.
+    """
     with staging(urls.parent(url)) as path:
         with open(path, "r+b") as file:
             yield file
-        publish(path, url)
+        if is_durable or not is_local(url):
+            publish(path, url)
+        else:
+            os.replace(path, url)
 
 
 def write(url: str, data: bytes) -> None:

@@ -140,14 +140,14 @@ def read_data(job: Job, name: str) -> bytes:
 
 
 def write_parts(
-    layout: Layout, key: str, count: int, parts: Iterable[Any], kind: str = "parts"
+    layout: Layout, key: str, count: int, parts: Iterable[Any], kind: str = "parts", is_durable: bool = True
 ) -> dict[str, int | None]:
     """Write a file of `count` parts, each of which can be read and checked alone. Return it as a receipt lists it.
 
     A part is bytes, or an array in one piece.
     """
     path, sizes = work_path(key, kind), [8 * (count + 1)]
-    with storage.writer(layout.url(path)) as file:
+    with storage.writer(layout.url(path), is_durable) as file:
         file.seek(sizes[0])
         for number, part in enumerate(parts):
             sizes.append(file.write(_checksum(part, number)) + file.write(part))

@@ -29,7 +29,7 @@ from pipelines.job.packing.counts import write_source_counts
 from pipelines.job.packing.shards import ShardSeries, files_of, is_intact
 from pipelines.job.stage import Earlier, FinishedStage, Stage, TaskContext
 from pipelines.job.state import read_data, read_part, read_parts, write_parts
-from schemas.errors import SettingsError
+from schemas.errors import DamagedError, SettingsError
 from schemas.job import Job, Receipt
 from schemas.manifest import TokenizerInfo
 from schemas.mix import BundleReceipt, BundleTask, MixSettings, SendTask, WriteReceipt, WriteTask
@@ -220,7 +220,8 @@ def _send(task: SendTask, context: TaskContext) -> Receipt:
 
     partitions, bundles = _pairs(task.routes).T
     by_partition = np.split(bundles, np.flatnonzero(np.diff(partitions)) + 1)
-    files = write_parts(layout, task.key, len(by_partition), map(encoded, by_partition))
+    # Waiting for the disk would double the mixture's time, for a file that is removed within the job.
+    files = write_parts(layout, task.key, len(by_partition), map(encoded, by_partition), is_durable=False)
     return Receipt(key=task.key, job=context.job.name, files=files)
 
 
@@ -236,7 +237,21 @@ def _columns_of(task: BundleTask, merged: dict[str, MergedColumn]) -> list[Any]:
     return [values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values for values in arrays]
 
 
-SEND = Stage("Send", "Shuffling", SendTask, Receipt, _plan_send, _send, needs=(BUNDLE,), load=Mixture)
+def _is_still_whole(job: Job, task: SendTask, receipt: Receipt) -> bool:
+    """An earlier job may have ended with its machine, before the file was on the disk."""
+    if receipt.job == job.name or not storage.is_local(job.output):
+        return True
+    try:
+        for part in range(len(np.unique(_pairs(task.routes)[:, 0]))):
+            read_part(Layout(job.output), task.key, part)
+    except DamagedError:
+        return False
+    return True
+
+
+SEND = Stage(
+    "Send", "Shuffling", SendTask, Receipt, _plan_send, _send, needs=(BUNDLE,), load=Mixture, accepts=_is_still_whole
+)
 
 
 def _plan_write(job: Job, earlier: Earlier) -> Iterator[WriteTask]:

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -156,6 +157,17 @@ def test_a_rerun_does_nothing_or_mends_and_no_copy_of_the_tokens_stays(both, tmp
     assert (again["id"], "gopher_words" in again["columns"], again["tasks"]["reused"]) == (first["id"], True, 9)
     assert command("gc", tmp_path).ok
     assert tokenmill.verify(tmp_path).id == first["id"]
+
+
+def test_what_a_loss_of_power_has_damaged_is_sent_again(both, mixed, tmp_path, monkeypatch):
+    flags = ("--weights", "1,3", "--tokens", "100k")
+    with monkeypatch.context() as patch:
+        patch.setattr(sampling, "interleaved", mock.Mock(side_effect=KeyboardInterrupt))
+        assert mix(both, tmp_path, *flags).code
+    sent = max((tmp_path / "jobs").glob("*.work_parts"), key=os.path.getsize)
+    sent.write_bytes(bytes(sent.stat().st_size))
+    result = mix(both, tmp_path, *flags).json
+    assert (result["id"], result["tasks"]["run"]) == (mixed[1]["id"], 11)
 
 
 def test_validation_stays_out_of_training_although_another_dataset_trains_on_it(tmp_path):
