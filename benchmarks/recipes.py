@@ -10,7 +10,6 @@ import numpy as np
 
 import tokenmill
 from benchmarks.measure import GPT2, Bench, Command, Finding, hub_file, ours, run
-from benchmarks.packing import files_of, tenth
 
 _SHARES = {"code": 0.75, "prose": 0.25}
 _RECIPE = """\
@@ -30,37 +29,28 @@ datasets:
 
 
 def mix(bench: Bench) -> Iterator[Finding]:
-    folder, tokenizer = bench.scratch / "mixed", hub_file(GPT2)
-    some_prose = folder / "prose.jsonl"
-    folder.mkdir()
-    lines = [line for path in files_of(bench.prose) for line in path.read_bytes().splitlines(keepends=True)]
-    some_prose.write_bytes(b"".join(lines[::10]))
+    """For ten times the size, each dataset is named ten times, so the mixture reads and writes ten times as much."""
+    tokenizer, datasets = hub_file(GPT2), [bench.scratch / "mixed" / name for name in _SHARES]
+    raw = zip((bench.code, bench.prose), datasets, strict=True)
+    tokens = sum(tokenmill.pack(files, output=url, tokenizer=tokenizer).tokens for files, url in raw)
 
-    def mix_of(size: str, code: Path, prose: Path) -> Command:
-        datasets = [folder / size / name for name in _SHARES]
-        packs = [
-            tokenmill.pack(raw, output=url, tokenizer=tokenizer)
-            for raw, url in zip((code, prose), datasets, strict=True)
-        ]
-        flags = ("--weights", ",".join(map(str, _SHARES.values())), "--tokens", sum(each.tokens for each in packs))
-        return ours("tokenmill", "mix", *datasets, *flags, "--output", bench.out)
+    def mix_of(times: int) -> Command:
+        flags = ("--weights", ",".join(map(str, [*_SHARES.values()] * times)), "--tokens", tokens * times)
+        return ours("tokenmill", "mix", *datasets * times, *flags, "--output", bench.out)
 
-    found = bench.compare(
-        {
-            "tenth": mix_of("tenth", tenth(bench), some_prose),
-            "pack": ours("tokenmill", "pack", bench.code, bench.prose, "--output", bench.out, "--tokenizer", tokenizer),
-            "mix": mix_of("whole", bench.code, bench.prose),
-        }
-    )
-    work = "mix code and prose, 3 to 1"
-    yield Finding(work, "a plain pack of both", found["mix"]["seconds"], found["pack"]["seconds"], "s", 1)
-    yield Finding(
-        "its peak memory", "a tenth of both", found["mix"]["megabytes"], found["tenth"]["megabytes"], "MB", 1.1
-    )
+    pack = ours("tokenmill", "pack", bench.code, bench.prose, "--output", bench.out, "--tokenizer", tokenizer)
+    found = bench.compare({"pack": pack, "mix": mix_of(1)})
     whole, tenths = _misses(bench.out)
-    yield Finding("its shares' largest miss of their weights", "the limit", whole, 1000, "ppm", 1)
-    yield Finding("the same in any tenth of its tokens", "the limit", tenths, 20_000, "ppm", 1)
-    shutil.rmtree(folder)
+    once, large = found["mix"], bench.compare({"ten times": mix_of(10)}, repeats=1)["ten times"]
+    yield Finding(
+        "mix code and prose, 3 to 1", "a plain pack of both", once["seconds"], found["pack"]["seconds"], "s", 1
+    )
+    yield Finding("a share's largest miss of its weight", "the limit", whole, 1000, "ppm", 1)
+    yield Finding("the same in any tenth of the mixture", "the limit", tenths, 20_000, "ppm", 1)
+    yield Finding("mix ten times as much", "once", large["seconds"], once["seconds"], "s")
+    yield Finding("its peak memory", "once", large["megabytes"], once["megabytes"], "MB", 1.1)
+    for folder in (bench.out, bench.scratch / "mixed"):
+        shutil.rmtree(folder)
 
 
 def _misses(url: Path) -> tuple[float, float]:
