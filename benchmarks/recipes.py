@@ -45,7 +45,7 @@ def mix(bench: Bench) -> Iterator[Finding]:
     yield Finding(
         "mix code and prose, 3 to 1", "a plain pack of both", once["seconds"], found["pack"]["seconds"], "s", 1
     )
-    yield Finding("a share's largest miss of its weight", "the limit", whole, 1000, "ppm", 1)
+    yield Finding("a share's largest miss of its weight", "the limit", round(whole), 1000, "ppm", 1)
     yield Finding("the same in any tenth of the mixture", "the limit", tenths, 20_000, "ppm", 1)
     yield Finding("mix ten times as much", "once", large["seconds"], once["seconds"], "s")
     yield Finding("its peak memory", "once", large["megabytes"], once["megabytes"], "MB", 1.1)

@@ -35,7 +35,8 @@ from schemas.mix import BundleTask, MixConfig, MixInput, MixSettings
 
 # These decide a mixture's id. A partition has 16 MB, or a 4,000th of the mixture if that is more, and fits one shard.
 _LEAST_PARTITION, _FEW_PARTITIONS = 16_000_000, 4000
-_BUNDLES_A_PARTITION = 256  # Of each dataset. A tenth then has its share of it to within 0.4%.
+_BUNDLES_A_PARTITION = 64  # So it draws on about as many shards, and needs as many reads.
+_BUNDLES_A_TENTH = 256  # At least, of each dataset. A tenth then has its share of it to within 0.4%.
 _SPARE_DOCUMENTS = 4096  # Offered beyond twice the need, so that a small mixture has enough lengths to choose from.
 
 
@@ -115,7 +116,7 @@ def _settings(config: MixConfig, datasets: Sequence[Snapshot]) -> MixSettings:
     size = sum(wanted) * tokenizer.token_width
     partition_size = max(_LEAST_PARTITION, min(size // _FEW_PARTITIONS, config.shard_size * 9 // 10))
     partitions = TENTHS * (size // (TENTHS * partition_size) + 1)
-    inputs = []
+    inputs, bundle_tokens = [], sum(wanted) // (partitions * _BUNDLES_A_PARTITION)
     for dataset, name, split, tokens in zip(datasets, config.names or _names(datasets), splits, wanted, strict=True):
         check_epochs(name, tokens, split.tokens)
         inputs.append(
@@ -124,7 +125,7 @@ def _settings(config: MixConfig, datasets: Sequence[Snapshot]) -> MixSettings:
                 manifest=dataset.manifest,
                 name=printable(name),
                 offered=min(2 * tokens / split.tokens + _SPARE_DOCUMENTS / split.documents, 1),
-                bundle_tokens=max(tokens // (partitions * _BUNDLES_A_PARTITION), 1),
+                bundle_tokens=max(min(bundle_tokens, tokens // (TENTHS * _BUNDLES_A_TENTH)), 1),
             )
         )
     return msgspec.structs.replace(settings, inputs=tuple(inputs), partitions=partitions, partition_size=partition_size)
