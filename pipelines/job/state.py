@@ -144,13 +144,16 @@ def write_parts(
 ) -> dict[str, int | None]:
     """Write a file of `count` parts, each of which can be read and checked alone. Return it as a receipt lists it.
 
-    A part is bytes, or an array in one piece.
+    A part is bytes, an array in one piece, or a tuple of those, which saves joining them.
     """
     path, sizes = work_path(key, kind), [8 * (count + 1)]
     with storage.writer(layout.url(path), is_durable) as file:
         file.seek(sizes[0])
         for number, part in enumerate(parts):
-            sizes.append(file.write(_checksum(part, number)) + file.write(part))
+            digest, pieces = xxhash.xxh3_64(seed=number), part if isinstance(part, tuple) else (part,)
+            for piece in pieces:
+                digest.update(piece)
+            sizes.append(sum(map(file.write, (digest.hexdigest().encode(), *pieces))))
         file.seek(0)
         file.write(struct.pack(f"<{count + 1}Q", *accumulate(sizes)))
     return {path: sum(sizes)}

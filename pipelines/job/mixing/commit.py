@@ -8,8 +8,9 @@ from formats.dataset.columns import with_groups, with_provenance
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import with_id
 from formats.tokenizer import Tokenizer
-from pipelines.job.mixing.inputs import source_column
-from pipelines.job.mixing.stages import BUNDLE, SEND, WRITE, Mixture, training_receipts, wanted_tokens
+from pipelines.job.mixing.bundles import BUNDLE, training_receipts, wanted_tokens
+from pipelines.job.mixing.inputs import Mixture, source_column
+from pipelines.job.mixing.shuffle import SEND, WRITE
 from pipelines.job.packing import commit
 from pipelines.job.packing.check import FileCheck
 from pipelines.job.packing.counts import PlacedShard, added_unknowns, read_source_counts

@@ -1,18 +1,26 @@
-"""What a mixture takes over from its datasets beside the tokens: their sources and their columns."""
+"""What all of a mixture's tasks know of its datasets: their settings, their sources and their columns."""
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from formats.dataset import Snapshot
 from formats.dataset.columns import first_spellings, stored_types
+from formats.dataset.layout import Layout
 from formats.documents import Int64, offsets_of
+from formats.hashes import hash_json
+from formats.shard.reader import Shard
+from pipelines.job.curating.opening import open_shard
 from pipelines.job.packing.replacing import KnownSource, known_sources
+from pipelines.job.state import read_data
+from schemas.job import Job
 from schemas.manifest import ColumnOrigin, Manifest
+from schemas.mix import BundleTask, MixSettings
 
 
 class MergedSources:
@@ -78,3 +86,33 @@ def source_column(manifests: Sequence[Manifest]) -> str:
     taken = {name.lower() for manifest in manifests for name in manifest.column_names()}
     names = ("source" if number == 1 else f"source_{number}" for number in count(1))
     return next(name for name in names if name not in taken)
+
+
+class Mixture:
+    """What a process's tasks share."""
+
+    def __init__(self, job: Job) -> None:
+        self.settings, self._job = MixSettings.of(job), job
+        self.manifests = [each.manifest for each in self.settings.inputs]
+
+    @cached_property
+    def sources(self) -> MergedSources:
+        return MergedSources([Snapshot(Layout(each.root), each.manifest) for each in self.settings.inputs])
+
+    @cached_property
+    def columns(self) -> dict[str, MergedColumn]:
+        return merged_columns(self.manifests)
+
+    @cached_property
+    def validation(self) -> NDArray[np.uint64]:
+        """The hashes of all validation documents, in order."""
+        name = self.settings.validation
+        return np.frombuffer(read_data(self._job, name) if name else b"", "<u8")
+
+    def open(self, task: BundleTask) -> Shard:
+        return open_shard(task.shard, self.manifests[task.dataset].tokenizer)
+
+
+def task_key(plan: str, stage: str, index: int) -> str:
+    """Any change to a mixture changes all its partitions, so a task's key is the whole plan's."""
+    return hash_json([plan, stage, index])

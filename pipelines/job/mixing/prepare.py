@@ -20,10 +20,11 @@ from formats.text import printable
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.tokenizer import check_compatible
 from pipelines.job.curating.opening import open_shard, places_of
+from pipelines.job.mixing.bundles import BUNDLE, check_epochs, document_hashes, wanted_tokens
 from pipelines.job.mixing.commit import CHECK_MIXED, COMMIT_MIXED
-from pipelines.job.mixing.inputs import MergedSources
+from pipelines.job.mixing.inputs import MergedSources, task_key
 from pipelines.job.mixing.sampling import TENTHS
-from pipelines.job.mixing.stages import BUNDLE, SEND, WRITE, check_epochs, document_hashes, task_key, wanted_tokens
+from pipelines.job.mixing.shuffle import SEND, WRITE
 from pipelines.job.packing.replacing import check_replaces
 from pipelines.job.stage import PlannedJob, Stages, new_job
 from pipelines.job.state import data_path
