@@ -35,7 +35,7 @@ NEEDS_dataflow = PROJECT REGION
 
 .DEFAULT_GOAL := help
 .PHONY: help install demo pack test test-slow test-cluster test-gpu test-compat test-peers test-install test-kills test-faults \
-	fuzz lint lint-workflows bench bench-gpu images dataflow-template dataflow-launch schemas sample constraints
+	test-study fuzz lint lint-workflows bench bench-gpu images dataflow-template dataflow-launch schemas sample constraints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-19s%s\n", $$1, $$2}' Makefile
@@ -76,6 +76,9 @@ test-peers: install .venv-peers/ready .venv-harness/ready ## Give our exports to
 
 test-install: install ## Install a wheel and a git URL afresh, then pack and train outside the checkout
 	$(BIN)/pytest -q tests/peers/test_install.py
+
+test-study: install ## Take the example recipe from its crawl to its verdicts, in about five minutes
+	$(BIN)/pytest -q tests/study/test_study.py
 
 test-kills: install ## Kill a pack at 20 random moments
 	$(BIN)/pytest -q tests/pipelines/execute/test_crashes.py -k kills --kills 20
@@ -152,7 +155,7 @@ BARE_litdata = litdata==0.2.76
 PACKAGES_peers = torch megatron-core==0.16.1 datatrove==0.10.1 'tokenizers<1' transformers==5.27.1 datasets jq \
 	pydantic sentencepiece
 BARE_peers = modalities==0.5.0
-PACKAGES_harness = torch lm_eval accelerate==1.16.0 'tokenizers<1' transformers==5.27.1
+PACKAGES_harness = torch 'lm_eval[hf]==0.4.13' accelerate==1.16.0 'tokenizers<1' transformers==5.27.1
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

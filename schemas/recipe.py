@@ -113,13 +113,15 @@ class TrialArm(Frozen, frozen=True, kw_only=True):
 class Comparison(Frozen, frozen=True, kw_only=True):
     """The mean of `second` less that of `first`, and the `noise`: the most that seeds alone are likely to cause.
 
-    `better` is the dataset with fewer bits per byte, or None where the difference is within the noise.
+    `better` is the dataset with fewer bits per byte, or None where the difference is within the noise, or the two have
+    the `same_id`.
     """
 
     first: str
     second: str
     difference: float
     noise: float | None
+    same_id: bool
     better: str | None
 
 

@@ -10,9 +10,8 @@ from scripts.make_sample import story
 from scripts.make_sample_crawl import page, response
 
 FOLDER = Path(__file__).parent.parent / "examples" / "study"
-GOOD_PAGES, SPAM_PAGES, MIRROR_PAGES, MIRRORED = 1500, 1200, 2500, 4
+GOOD_PAGES, SPAM_PAGES, MIRROR_PAGES, MIRRORED = 1500, 1500, 2500, 4
 WARES = ["watches", "loans", "tickets", "coins", "pills", "followers", "flights", "ink", "tyres", "phones"]
-OFFERS = ["cheap", "best", "free", "buy", "discount", "bonus", "top", "instant", "genuine", "sale"]
 
 
 def stories(rng: random.Random) -> list[str]:
@@ -20,7 +19,11 @@ def stories(rng: random.Random) -> list[str]:
 
 
 def spam(rng: random.Random) -> list[str]:
-    return [" ".join(f"{rng.choice(OFFERS)} {rng.choice(WARES)} ${rng.randint(1, 99)}" for _ in range(20))] * 3
+    """Stories with a fifth of their words swapped for others, as a text spinner makes them, and then advertising."""
+    paragraphs = [text.split() for text in stories(rng)]
+    words = [word for paragraph in paragraphs for word in paragraph]
+    spun = [" ".join(rng.choice(words) if rng.random() < 0.2 else word for word in own) for own in paragraphs]
+    return [*spun, " ".join(f"#{ware}" for ware in rng.choices(WARES, k=30))]
 
 
 def pages(rng: random.Random) -> Iterator[tuple[str, list[str]]]:

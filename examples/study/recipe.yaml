@@ -2,7 +2,7 @@
 #
 #   tokenmill build examples/study/recipe.yaml
 #
-# The crawl has 1,500 pages of stories, 1,200 of spam, and 2,500 near copies of four pages.
+# The crawl has 1,500 pages of stories, 1,500 of spam that is spun from stories, and 2,500 near copies of four pages.
 output: ../../out/study
 
 datasets:
@@ -24,4 +24,4 @@ trials:  # Trials that train alike share their runs, so `clean` is trained once 
     batch-size: 8
   does-spam-harm:  {<<: *alike, train: [with-spam, clean]}
   do-copies-harm:  {<<: *alike, train: [with-copies, clean]}
-  against-itself:  {<<: *alike, train: [clean, clean]}  # The second gets other seeds.
+  against-itself:  {<<: *alike, train: [clean, clean]}  # The second gets other seeds, which shows their noise.

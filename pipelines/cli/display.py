@@ -151,7 +151,7 @@ def _overview(summary: DatasetSummary) -> TableRows:
         ("shards", f"{summary.shards:,}, {format_size(summary.bytes)}"),
     ]
     for number, (name, mixed) in enumerate(summary.mixture.items()):
-        repeats = f"repeated for {mixed.epochs:,.3g} epochs" if mixed.epochs > 1 else f"{mixed.epochs:.3g} epochs"
+        repeats = "repeated for " * (mixed.epochs > 1) + f"{mixed.epochs:,.2f} epochs"
         rows.append(("" if number else "mixed", f"{name}: {mixed.share:.2%}, {mixed.tokens:,} tokens, {repeats}"))
     if summary.columns:
         rows.append(("columns", some(list(summary.columns), 8)))

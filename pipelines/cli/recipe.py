@@ -42,6 +42,8 @@ def _trial(arms: dict[str, TrialArm], verdict: Verdict) -> str:
 
 def _comparison(each: Comparison) -> str:
     size, pair = f"{abs(each.difference):.4f}", f"{each.first} and {each.second}"
+    if each.same_id:
+        return f"No difference between {pair}, which are one dataset: seeds alone have put them {size} apart."
     if each.noise is None:
         return f"{pair} are {size} apart, but one seed cannot tell that from noise. Give `seeds: 3` or more."
     if each.better is None:

@@ -146,13 +146,14 @@ class Trial:
             for name, own in bits.items()
         }
         is_whole, judge = all(len(own) == self.config.seeds for own in bits.values()), public(self.config.judge_on)
+        ids = {name: dataset.manifest.id for name, dataset in self.datasets.items() if dataset}
         plot = urls.join(self._output, f"trials/{self.step.name}.svg") if draws else None
         if plot:
             storage.write(plot, verdict.plot(f"{self.step.name}, judged on {judge}", bits).encode())
         return arms, Verdict(
             judged_on=judge,
             tokens=next((score.tokens for own in scores.values() for score in own), None),
-            comparisons=verdict.compare(bits) if is_whole else [],
+            comparisons=verdict.compare(bits, ids) if is_whole else [],
             plot=plot,
             trained=trained,
         )

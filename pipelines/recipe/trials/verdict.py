@@ -15,14 +15,20 @@ FALSE_ALARMS = 0.05  # The chance that a trial of equally good datasets finds an
 _GRID = 20_000
 
 
-def compare(results: Mapping[str, Sequence[float]]) -> list[Comparison]:
-    """Compare each pair by Welch's t-test, with Bonferroni's correction for their number."""
+def compare(results: Mapping[str, Sequence[float]], ids: Mapping[str, str]) -> list[Comparison]:
+    """Compare each pair by Welch's t-test, with Bonferroni's correction for their number.
+
+    Of two with the same id neither is better, however unlikely their seeds have fallen.
+    """
     pairs, comparisons = list(combinations(results, 2)), []
     for first, second in pairs:
         difference = statistics.fmean(results[second]) - statistics.fmean(results[first])
-        noise = _noise(results[first], results[second], FALSE_ALARMS / len(pairs))
-        better = None if noise is None or abs(difference) <= noise else second if difference < 0 else first
-        comparisons.append(Comparison(first=first, second=second, difference=difference, noise=noise, better=better))
+        noise, is_same = _noise(results[first], results[second], FALSE_ALARMS / len(pairs)), ids[first] == ids[second]
+        differs = noise is not None and abs(difference) > noise and not is_same
+        better = (second if difference < 0 else first) if differs else None
+        comparisons.append(
+            Comparison(first=first, second=second, difference=difference, noise=noise, same_id=is_same, better=better)
+        )
     return comparisons
 
 

@@ -209,6 +209,14 @@ def test_a_colleague_who_gets_another_id_is_told_which_library_differs(project, 
     assert project.ids("--update-lock") == ids
 
 
+def test_the_golden_lock_still_holds(tmp_path):
+    golden = ROOT / "tests/golden"
+    for path in (*(golden / "recipe").iterdir(), golden / "pairs.jsonl", golden / "words.json"):
+        shutil.copy(path, tmp_path)
+    assert command("build", tmp_path / "study.yaml").ok
+    assert (tmp_path / "study.lock").read_bytes() == (golden / "recipe/study.lock").read_bytes()
+
+
 def test_a_tokenizer_on_the_hub_is_locked_at_its_commit(project, hub):
     commit = hub("openai-community/gpt2").split("/")[-2]
     project.path.write_text("output: out\ndatasets:\n  raw: {pack: crawl, tokenizer: openai-community/gpt2}")

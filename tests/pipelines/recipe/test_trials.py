@@ -231,11 +231,16 @@ def test_noise_alone_seldom_makes_a_difference_and_a_real_one_is_found(datasets)
 
     def winners(shift):
         results = {str(name): [chance.gauss(shift * (name == 0), 1) for _ in range(3)] for name in range(datasets)}
-        return [each.better for each in verdict.compare(results) if each.better]
+        return [each.better for each in verdict.compare(results, {name: name for name in results}) if each.better]
 
     assert 0.01 < statistics.fmean(bool(winners(0)) for _ in range(600)) < 0.06
     assert statistics.fmean("0" in winners(-10) for _ in range(100)) > 0.9
-    assert verdict.compare({"a": [1.0, 1.0], "b": [1.0, 1.0]})[0].better is None
+    assert verdict.compare({"a": [1.0, 1.0], "b": [1.0, 1.0]}, {"a": "1", "b": "2"})[0].better is None
+
+
+def test_a_dataset_is_never_better_than_itself():
+    unlikely = {"a": [0.2012, 0.1999, 0.2036], "b": [0.2084, 0.2056, 0.2058]}
+    assert [verdict.compare(unlikely, {"a": "1", "b": other})[0].better for other in "12"] == [None, "a"]
 
 
 def test_the_plot_has_each_seed_and_shows_names_as_text(project, asked):

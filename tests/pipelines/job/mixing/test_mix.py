@@ -15,7 +15,7 @@ from formats.documents import Documents
 from pipelines.job.mixing import sampling
 from tests.support import commands
 from tests.support.curation import curate, made_up, made_up_chinese, texts_of
-from tests.support.files import SENTENCEPIECE, documents_of, folder_size, numbered, put, write_dataset
+from tests.support.files import ROOT, SENTENCEPIECE, documents_of, folder_size, numbered, put, write_dataset
 from tests.support.without_beam import pack
 from tests.support.without_beam import tokenmill as command
 
@@ -136,6 +136,13 @@ def test_the_order_never_changes(tmp_path):
         mix(sources, tmp_path / "mix", "--weights", "3,1", "--tokens", 1500).json["id"]
         == "c315b1b18b3e6cb18645158c5da21d69"
     )
+
+
+def test_the_golden_mixture_reads_as_it_was_written():
+    url = ROOT / "tests/golden/mixture"
+    assert {name: each.tokens for name, each in tokenmill.verify(url).mixture.items()} == {"a": 43, "b": 18}
+    assert " ".join(f"{row['source']}:{row['id']}" for row in rows_of(url)) == "a:x a:1 b:1 a:1 a:x b:x a:x"
+    assert tokenmill.why(url, "b.jsonl:1").copies == 4
 
 
 @pytest.mark.slow
