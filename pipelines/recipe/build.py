@@ -19,7 +19,7 @@ from pipelines.recipe import lock as locking
 from pipelines.recipe.commands import Made, check_step, made_in, make_current, run_step, url_in
 from pipelines.recipe.file import DATASET_COMMANDS, Recipe, Step, key_of, naming, read_recipe
 from pipelines.recipe.records import read_record, write_record
-from pipelines.recipe.sources import Earlier, Finder, Found, Versions
+from pipelines.recipe.sources import Earlier, Finder, Found, Versions, public
 from pipelines.recipe.trials.held_out import HeldOut
 from pipelines.recipe.trials.trial import Trial, run_trials
 from schemas.errors import InputError, SettingsError, TokenmillError, require_extra
@@ -87,7 +87,7 @@ class _Build:
         for name, entry in entries.items():
             self._note_as_own(recipe.trials[name], entry)
         self._write_lock(self._entries, entries)
-        results, verdicts = run_trials(trials, recipe.output, self._dry_run, self._beam_options, self._reporter)
+        results, verdicts = run_trials(trials, self._dry_run, self._beam_options, self._reporter)
         return BuildResult(
             datasets=datasets,
             trials=results,
@@ -129,9 +129,8 @@ class _Build:
         entry = locking.entry_of(step, found, self._entries)
         folder, reason = self._folder(step, found, entry), self._reason(step, entry, found)
         url, used = url_in(step, folder), [self._done[name].made for name in found.uses]
-        states = [each and each.state for each in used] + [
-            Made.of(each.manifest).state for each in found.datasets.values()
-        ]
+        states = [each and each.state for each in used]
+        states += [Made.of(dataset.manifest).state for dataset in found.datasets.values()]
         read = hash_json([states, self._libraries.get("tokenmill")])
         record = read_record(self._record_url(step, entry), _Record)
         before = self._as_recorded(step, folder, record.made) if record and record.read == read else None
@@ -205,10 +204,10 @@ class _Build:
             return value.prefix + (self._dataset_of(value.name).url if is_dataset else self._done[value.name].url)
 
         values = {name: value_of(value) for name, value in found.values.items()}
-        if step.command == "mix" and len({*step.values["urls"]}) == len(values["urls"]):
-            values.setdefault("names", [urls.base_name(url.rstrip("/")) for url in step.values["urls"]])
-            if len({*values["names"]}) < len(values["names"]):
-                del values["names"]
+        if step.command == "mix" and "names" not in values:  # Its datasets' folders are named by hashes.
+            names = [urls.base_name(public(url).rstrip("/")) for url in step.values["urls"]]
+            numbered = [f"{number}/{name}" for number, name in enumerate(names, 1)]
+            values["names"] = names if len({*names}) == len(names) else numbered
         return values
 
     def _dataset_of(self, name: str) -> Snapshot:

@@ -118,15 +118,13 @@ def _copy_dataset(dataset: Snapshot, layout: Layout) -> None:
 
 
 def _copy_file(source: Layout, target: Layout, path: str) -> None:
-    if storage.stat(target.url(path)):
-        return
-    if not (
-        storage.is_local(source.root) and storage.is_local(target.root) and _link(source.url(path), target.url(path))
-    ):
+    if not (storage.stat(target.url(path)) or _link(source.url(path), target.url(path))):
         source.copy_to(target, path)
 
 
 def _link(source: str, target: str) -> bool:
+    if not (storage.is_local(source) and storage.is_local(target)):
+        return False
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.link(source, target)

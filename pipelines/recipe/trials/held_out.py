@@ -15,11 +15,16 @@ from formats.hashes import hash_json
 from formats.storage import urls
 from formats.tokenizer import Tokenizer
 from schemas.errors import SettingsError, TokenizerError, require_extra
-from schemas.manifest import Kind, Manifest, Provenance, Records
+from schemas.manifest import Kind, Manifest, Provenance, Records, TokenizerInfo
 
 _MOST_TOKENS = 30_000_000
 _FILE = "held-out.jsonl"
 _WHOLE = 1 << 40  # As the size of a shard.
+
+
+def splitting_of(info: TokenizerInfo) -> tuple[object, ...]:
+    """Give what decides how a tokenizer splits plain text. Its templates and special tokens do not."""
+    return info.lowercase, *(name for file, name in sorted(info.files.items()) if not file.endswith(".jinja"))
 
 
 class HeldOut:
@@ -61,20 +66,26 @@ class HeldOut:
 
     def check_spelled_by(self, tokenizer: Tokenizer, name: str) -> None:
         """Refuse a tokenizer that changes the text, since its model would then be judged on an easier one."""
-        from formats.peers.jsonl import lost_by
-
-        own = self.dataset.tokenizer
-        if lost := lost_by(own) or ["unknown tokens"] * bool(self.dataset.manifest.unknown_tokens):
-            raise TokenizerError(
-                f"The held-out dataset's tokenizer loses {', '.join(lost)}, so tokenizers cannot be compared on its "
-                "text. Pack it with one that keeps every byte, such as openai-community/gpt2."
-            )
+        self._check_is_as_packed(tokenizer)
         for line, (text, ids) in enumerate(zip(self._texts, tokenizer.engine.encode(self._texts), strict=True), 1):
             if unicodedata.normalize("NFC", tokenizer.decode(ids)) != unicodedata.normalize("NFC", text):
                 raise TokenizerError(
                     f"The tokenizer of {name} changes the held-out text, as in {self.place_of(line)}, so its bits per "
                     "byte do not compare with another's. Give it a trial of its own, or a tokenizer that loses nothing."
                 )
+
+    def _check_is_as_packed(self, tokenizer: Tokenizer) -> None:
+        """Refuse to give another tokenizer a text that the dataset's own has changed."""
+        from formats.peers.jsonl import lost_by
+
+        own = self.dataset.tokenizer
+        if splitting_of(own.info) == splitting_of(tokenizer.info):
+            return
+        if lost := lost_by(own) or ["what became unknown tokens"] * bool(self.dataset.manifest.unknown_tokens):
+            raise TokenizerError(
+                f"The held-out dataset's tokenizer loses {', '.join(lost)}, so no other can be judged on its text. "
+                "Pack it with one that keeps every byte, such as openai-community/gpt2."
+            )
 
     def encoded_by(self, tokenizer: Tokenizer, most_tokens: int | None) -> str:
         """Give a dataset of the text in some tokenizer. A limit takes the same documents for every tokenizer."""
@@ -87,6 +98,7 @@ class HeldOut:
         if info.fingerprint == self.dataset.manifest.tokenizer.fingerprint:
             documents = self._documents.take(numbers)
         elif kind == "text":
+            self._check_is_as_packed(tokenizer)
             ids = tokenizer.engine.encode([self._texts[number] for number in numbers.tolist()])
             documents = Documents.of(ids, bos=info.bos_id, eos=info.eos_id)
             numbers, documents = numbers[documents.lengths > 0], documents.select(documents.lengths > 0)

@@ -16,7 +16,7 @@ from pipelines.recipe.file import Step, naming
 from pipelines.recipe.records import read_record, write_record
 from pipelines.recipe.sources import Found, public
 from pipelines.recipe.trials import verdict
-from pipelines.recipe.trials.held_out import HeldOut
+from pipelines.recipe.trials.held_out import HeldOut, splitting_of
 from pipelines.recipe.trials.runs import Run, Score, run_all
 from schemas.errors import DatasetError
 from schemas.recipe import TrialArm, TrialConfig, Verdict, runner_flags
@@ -74,8 +74,6 @@ class Trial:
         """Check what is still to be trained, and list it by the place of its score. Each seed has its turn."""
         assert self._held_out
         datasets = {name: dataset for name, dataset in self.datasets.items() if dataset}
-        if all(len(self.scores(name)) == self.config.seeds for name in datasets) and not self._compares_tokenizers():
-            return {}
         runs: list[tuple[int, str, Run]] = []
         for name, dataset in datasets.items():
             if self._compares_tokenizers():
@@ -90,16 +88,7 @@ class Trial:
         return {record: run for _, record, run in sorted(runs, key=lambda entry: entry[0])}
 
     def _compares_tokenizers(self) -> bool:
-        infos = [dataset.manifest.tokenizer for dataset in self.datasets.values() if dataset]
-        return (
-            len(
-                {
-                    (info.files.get("tokenizer.json"), info.files.get("tokenizer.model"), info.lowercase)
-                    for info in infos
-                }
-            )
-            > 1
-        )
+        return len({splitting_of(dataset.manifest.tokenizer) for dataset in self.datasets.values() if dataset}) > 1
 
     def _check_tokenizer(self, dataset: Snapshot, name: str) -> None:
         assert self._held_out
@@ -160,7 +149,7 @@ class Trial:
 
 
 def run_trials(
-    trials: Sequence[Trial], output: str, dry_run: bool, beam_options: Sequence[str], reporter: Reporter
+    trials: Sequence[Trial], dry_run: bool, beam_options: Sequence[str], reporter: Reporter
 ) -> tuple[dict[str, dict[str, TrialArm]], dict[str, Verdict]]:
     """Check all the trials, and only then train."""
     missing: dict[str, Run] = {}
@@ -171,10 +160,8 @@ def run_trials(
             continue
         with naming(f"{trial.step.place}: {trial.step.name}"):
             own = trial.missing_runs(beam_options, reporter)
-        counts[trial], missing = (
-            len(own.keys() - missing.keys()),
-            missing | {key: own[key] for key in own if key not in missing},
-        )
+        own = {record: run for record, run in own.items() if record not in missing}
+        counts[trial], missing = len(own), missing | own
     if missing:
         records = {(run.url, run.held_out): record for record, run in missing.items()}
         run_all(

@@ -108,6 +108,9 @@ def test_each_tokenizer_gets_the_same_text_and_one_that_changes_it_is_refused(pr
     assert 1 < len(one) < 24
     project.edit(f"{SENTENCEPIECE}", "tokenizer.json, lowercase: true")
     project.build().refused("tokenizer of clean changes the held-out text", "b.jsonl, line")
+    project.edit("{pack: books,", "{pack: books, lowercase: true,")
+    project.edit("train: [raw, clean]", "train: raw")
+    project.build().refused("held-out dataset's tokenizer loses letter case")
 
 
 def test_only_missing_runs_are_trained(project, asked):
