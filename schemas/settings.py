@@ -233,6 +233,8 @@ def yaml_tree(document: bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = " ".join(part for part in (error.context, error.problem) if part)
-        raise SettingsError(f"{source}, line {line}: not valid YAML: {problem}. Mend that line.") from None
+        is_pasted = ":\u00a0".encode() in document
+        remedy = "A `:` is followed by a no-break space. Type a plain one." if is_pasted else "Mend that line."
+        raise SettingsError(f"{source}, line {line}: not valid YAML: {problem}. {remedy}") from None
     except RecursionError:
         raise SettingsError(f"{source} nests too deeply. Write each setting as `key: value`.") from None

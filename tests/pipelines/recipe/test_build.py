@@ -280,6 +280,7 @@ MISTAKES = [
     ("weights: [3, 1]", "weights: 3,1", "line 8", "in brackets"),
     ("weights: [3, 1]", "weights: [3]", "line 8", "1 weight for 2 datasets"),
     ("1e4}", "1e4", "not valid YAML"),
+    ("output: out", "output:\u00a0out", "no-break space"),
     ("pack: crawl", "pack: crawls", "line 5", "No file matches"),
     ("    tokenizer: tokenizer.json", "    tokenizer: tokeniser.json", "line 6", "tokeniser.json"),
     ("    tokenizer: tokenizer.json", "    tokenizer: books/b.jsonl", "line 4", "not a usable tokenizer"),
