@@ -99,8 +99,11 @@ class ColumnFile(Frozen, frozen=True, kw_only=True):
 ColumnFiles = tuple[ColumnFile, ...]
 
 
-class MixedDataset(Frozen, frozen=True, kw_only=True):
-    """What a mixture took of one dataset for training. Its `validation_copies` are not among the `available_tokens`."""
+class MixedDataset(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """What a mixture took of one dataset for training. Its `validation_copies` are not among the `available_tokens`.
+
+    `own_repeats` are the dataset's `repeats`, if it is a mixture itself.
+    """
 
     id: Hash
     available_tokens: Count
@@ -108,6 +111,7 @@ class MixedDataset(Frozen, frozen=True, kw_only=True):
     tokens: Count
     documents: Count
     validation_copies: Count
+    own_repeats: float = 1.0
 
     @property
     def epochs(self) -> float:
@@ -119,7 +123,8 @@ class Provenance(Frozen, frozen=True, kw_only=True, omit_defaults=True):
 
     `commits` maps each Hub dataset among the inputs to the commit that was read. `encoding` is the version of the
     rules that made documents of the records. `kept_fields` and `measures` are the flags that an append goes on with.
-    A mixture has the `mixed_names` of its datasets, which are also the values of its `source_column`.
+    A mixture has the `mixed_names` of its datasets, which are also the values of its `source_column`. Its
+    `mixed_columns` are those that `mix` wrote.
     """
 
     sequence: Count
@@ -133,6 +138,7 @@ class Provenance(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     measures: tuple[str, ...] = ()
     mixed_names: tuple[str, ...] = ()
     source_column: str | None = None
+    mixed_columns: tuple[str, ...] = ()
     checksum: Hash | None = None
 
 
@@ -162,8 +168,16 @@ class Manifest(Frozen, frozen=True, kw_only=True):
 
     @property
     def mixed(self) -> dict[str, MixedDataset]:
-        """A mixture's datasets, by name."""
-        return dict(zip(self.provenance.mixed_names, self.mixture or (), strict=False))
+        """A mixture's datasets by name, unless it was curated since, and so has other counts."""
+        mixture = () if "curation" in self.settings else self.mixture or ()
+        return dict(zip(self.provenance.mixed_names, mixture, strict=False))
+
+    @property
+    def repeats(self) -> float:
+        """The most epochs that mixing has made of any one dataset, and 1 where it has repeated nothing."""
+        if any("dedup" in curation for curation in self.settings.get("curation", [])):
+            return 1.0
+        return max([1.0, *(each.epochs * each.own_repeats for each in self.mixture or ())])
 
     @property
     def dropped_tokens(self) -> dict[str, int]:

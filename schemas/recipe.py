@@ -99,13 +99,16 @@ class BuiltDataset(Frozen, frozen=True, kw_only=True):
 class TrialArm(Frozen, frozen=True, kw_only=True):
     """One dataset's `runs` in a trial, with the `bits_per_byte` of each, their `mean` and their standard deviation.
 
-    Each run made so many `epochs` over the dataset. A dry run has only the results that are known.
+    Each run had so many `tokens`, in so many `epochs`. `repeats` are those that a mixture has within it. A dry run has
+    only the results that are known.
     """
 
     bits_per_byte: list[float]
     mean: float | None
     spread: float | None
+    tokens: int | None
     epochs: float | None
+    repeats: float | None
     seeds: list[int]
     runs: list[str]
 
@@ -129,7 +132,6 @@ class Verdict(Frozen, frozen=True, kw_only=True):
     """A trial's comparisons, and the file of its `plot`. It `trained` so many runs, or in a dry run would."""
 
     judged_on: str
-    tokens: int | None
     comparisons: list[Comparison]
     plot: str | None
     trained: int

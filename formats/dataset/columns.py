@@ -170,11 +170,16 @@ def _group(origin: ColumnOrigin, types: Mapping[str, Any], table: str) -> Column
 
 def with_groups(manifest: Manifest, added: Sequence[ColumnGroup]) -> Manifest:
     """Add columns to a version. They take the place of any that have the same names."""
-    names, groups = {name.lower() for group in added for name in group.types}, []
+    others = without_columns(manifest, [name for group in added for name in group.types])
+    return with_provenance(manifest, columns=(*others.provenance.columns, *added))
+
+
+def without_columns(manifest: Manifest, names: Iterable[str]) -> Manifest:
+    going, groups = {name.lower() for name in names}, []
     for group in manifest.provenance.columns:
-        if left := {name: found for name, found in _types_in(group.schema).items() if name.lower() not in names}:
+        if left := {name: found for name, found in _types_in(group.schema).items() if name.lower() not in going}:
             groups.append(_group(group.origin, left, group.table))
-    return with_provenance(manifest, columns=(*groups, *added))
+    return with_provenance(manifest, columns=tuple(groups))
 
 
 def with_provenance(manifest: Manifest, **changes: Any) -> Manifest:

@@ -5,6 +5,8 @@ from formats.text import one_line
 from schemas.recipe import BuildResult, Comparison, TrialArm, Verdict
 from schemas.units import plural
 
+_UNEQUAL = 1.05
+
 
 def built(result: BuildResult) -> str:
     verb = "would be built" if result.dry_run else "built"
@@ -22,22 +24,26 @@ def built(result: BuildResult) -> str:
 
 
 def _trial(arms: dict[str, TrialArm], verdict: Verdict) -> str:
-    rows = [("dataset", "bits per byte", "spread", "epochs", "by seed")]
+    rows = [("dataset", "bits per byte", "spread", "tokens", "epochs", "by seed")]
+    lines = [f"Judged on {verdict.judged_on}. Lower is better.", *map(_comparison, verdict.comparisons)]
     for name, arm in arms.items():
-        spread, by_seed = (
-            "" if arm.spread is None else f"{arm.spread:.4f}",
-            " ".join(map("{:.4f}".format, arm.bits_per_byte)),
+        spread = "" if arm.spread is None else f"{arm.spread:.4f}"
+        by_seed = " ".join(f"{bits:.4f}" for bits in arm.bits_per_byte)
+        rows.append((name, f"{arm.mean:.4f}", spread, f"{arm.tokens:,}", f"{arm.epochs:.2f}", by_seed))
+        epochs, repeats = arm.epochs or 0, arm.repeats or 1
+        if round(epochs, 2) > 1:
+            lines.append(f"{name} is too small for the budget, so it was repeated for {epochs:,.2f} epochs to fill it.")
+        if repeats > 1 and round(epochs * repeats, 2) > 1:
+            lines.append(
+                f"{name} is a mixture with repeats: a part of it was repeated for {epochs * repeats:,.2f} epochs."
+            )
+    tokens = [arm.tokens or 0 for arm in arms.values()]
+    if max(tokens) > _UNEQUAL * min(tokens):
+        lines.append(
+            "The rows had unequal padding, so the datasets got unequal tokens. `tokens` in place of `steps` evens them."
         )
-        rows.append((name, f"{arm.mean:.4f}", spread, f"{arm.epochs:.2f}", by_seed))
-    lines = [f"Each model saw about {verdict.tokens:,} tokens, and was judged on {verdict.judged_on}. Lower is better."]
-    lines += map(_comparison, verdict.comparisons)
-    lines += [
-        f"{name} is smaller than that, so it was repeated for {arm.epochs:,.2f} epochs to fill the budget."
-        for name, arm in arms.items()
-        if round(arm.epochs or 0, 2) > 1
-    ]
     lines += [f"The plot is {verdict.plot}."] if verdict.plot else []
-    return "\n".join([table(rows, right=(1, 2, 3)), "", *(f"  {one_line(line)}" for line in lines)])
+    return "\n".join([table(rows, right=(1, 2, 3, 4)), "", *(f"  {one_line(line)}" for line in lines)])
 
 
 def _comparison(each: Comparison) -> str:

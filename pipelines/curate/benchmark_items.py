@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from formats.documents import Documents
 from formats.tokenizer import Tokenizer
 from pipelines.curate.contamination import LEAST_WORDS, Phrases, QuoteIndex, are_long_enough, phrases_of
-from pipelines.curate.text.texts import Speller
-from pipelines.curate.text.words import WordReader, Words
+from pipelines.curate.text.reading import Reading, TextReader
+from pipelines.curate.text.texts import Texts
+from pipelines.curate.text.words import Words
 from pipelines.read.inputs import find_sources
 from pipelines.read.pieces import common_fields, place, read_piece
 from pipelines.read.records import BadRecord, MissingField, RecordParser, lookup
@@ -34,16 +36,22 @@ _IDENTIFIER = re.compile(r"[A-Za-z0-9]+://\S+|[A-Za-z0-9_./\\:#@~%-]+")
 _ADDRESS = re.compile(r"(?:https?://|www\.)[!-~]+")
 # The start of advice to give a flag that holds for the INPUTs alone.
 _READING_ADVICE = re.compile(r"(?:\. | \()[^.(]*--(?:encoding|quoting|records-key|read-as)\b")
+_WHOLE = np.dtype([("hash", "<u8"), ("file", "<u4"), ("line", "<u4")])
 
 
 class _Stored(Frozen, frozen=True):
-    """Arrays as their bytes. `excerpts` has each text's `Counterpart` as JSON, between the `excerpt_edges`."""
+    """Arrays as their bytes. `excerpts` has each text's `Counterpart` as JSON, between the `excerpt_edges`.
+
+    `wholes` has rows of `_WHOLE` in the order of their hashes, with the number of a name in `files`.
+    """
 
     words: memoryview
     edges: memoryview
     phrases: tuple[memoryview, memoryview, memoryview, memoryview]
     excerpts: memoryview
     excerpt_edges: memoryview
+    wholes: memoryview
+    files: list[str]
 
 
 class StoredBenchmarks:
@@ -56,10 +64,35 @@ class StoredBenchmarks:
         self.words = Words(np.frombuffer(stored.words, "<u4"), np.frombuffer(stored.edges, "<i8"))
         self.index = QuoteIndex(self.words.hashes.copy(), phrases)
         self._excerpts, self._edges = stored.excerpts, np.frombuffer(stored.excerpt_edges, "<i8")
+        self._wholes, self._files = np.frombuffer(stored.wholes, _WHOLE), stored.files
+        self._whole_hashes = self._wholes["hash"].copy()
+
+    def equal_items(self, reading: Reading) -> Iterator[tuple[int, Counterpart]]:
+        """Yield each document that is all of an item's text, with that item, if whole texts were asked for."""
+        if len(self._wholes):
+            hashes = _whole_hashes(reading.texts)
+            rows = self._wholes.take(self._whole_hashes.searchsorted(hashes), mode="clip")
+            for number in np.flatnonzero(rows["hash"] == hashes).tolist():
+                _, file, line = rows[number].item()
+                yield number, Counterpart(file=self._files[file], line=line)
 
     def item(self, text: int) -> Counterpart:
         """Give a text's file and line, and its start."""
         return load(bytes(self._excerpts[self._edges[text] : self._edges[text + 1]]), Counterpart)
+
+
+def _whole_hashes(texts: Texts) -> NDArray[np.uint64]:
+    places = zip(texts.starts.tolist(), texts.stops.tolist(), strict=True)
+    return np.array([xxhash.xxh3_64_intdigest(texts.data[a:b].tobytes().strip()) for a, b in places], np.uint64)
+
+
+def _whole_rows(items: list["_BenchmarkItem"], file: int, reader: TextReader) -> NDArray[Any]:
+    texts = [(item.line + 1, text) for item in items for text in item.texts if text.strip()]
+    documents = Documents.of(reader.tokenizer.engine.encode([text for _, text in texts]))
+    rows = np.empty(len(texts), _WHOLE)
+    rows["hash"], rows["file"] = _whole_hashes(Reading(documents, reader).texts), file
+    rows["line"] = [line for line, _ in texts]
+    return rows
 
 
 class _BenchmarkItem(NamedTuple):
@@ -95,8 +128,8 @@ class _LongTexts:
     They pass through the dataset's tokenizer, so they lose what its documents have lost, such as accents.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._reader = tokenizer, WordReader(Speller(tokenizer))
+    def __init__(self, reader: TextReader) -> None:
+        self._tokenizer, self._reader = reader.tokenizer, reader.word_reader
         self._words, self._edges, self._item_numbers = bytearray(), [0], list[int]()
         self._excerpts, self._excerpt_edges = bytearray(), [0]
         self._distinct: dict[int, int] = {}  # The number of each item, by the hash of its words.
@@ -126,25 +159,30 @@ class _LongTexts:
             self._excerpts += dump(msgspec.structs.replace(item, text=text[:_EXCERPT]))
             self._excerpt_edges.append(len(self._excerpts))
 
-    def finish(self, items: int) -> tuple[BenchmarkInfo, bytes]:
+    def finish(self, items: int, wholes: NDArray[Any], files: list[str]) -> tuple[BenchmarkInfo, bytes]:
         words, numbers = Words(np.frombuffer(self._words, np.uint32), np.array(self._edges)), self._item_numbers
         phrases = phrases_of(words, np.array(numbers, np.int64))
         checked = int(np.isin(self._numbers_read, np.take(numbers, phrases.texts)).sum())
-        self._digest.update(b"]")
+        self._digest.update(b"]" + wholes.tobytes())
         columns: Any = tuple(column.data for column in phrases)
         excerpts = memoryview(self._excerpts), np.array(self._excerpt_edges).data
-        stored = _Stored(words.hashes.data, words.edges.data, columns, *excerpts)
+        stored = _Stored(words.hashes.data, words.edges.data, columns, *excerpts, wholes.view(np.uint8).data, files)
         info = BenchmarkInfo(hash=self._digest.hexdigest(), items=items, unchecked=items - checked)
         return info, msgspec.msgpack.encode(stored)
 
 
 def read_benchmarks(
-    inputs: Sequence[str], fields: tuple[str, ...], tokenizer: Tokenizer, warn: Callable[[str], None]
+    inputs: Sequence[str],
+    fields: tuple[str, ...],
+    tokenizer: Tokenizer,
+    warn: Callable[[str], None],
+    with_wholes: bool = False,
 ) -> tuple[BenchmarkInfo, bytes]:
     """Describe the benchmarks, and give the bytes for `StoredBenchmarks`."""
-    found, parser, long_texts = find_sources(inputs, ()), _ItemParser(fields), _LongTexts(tokenizer)
+    found, parser, reader = find_sources(inputs, ()), _ItemParser(fields), TextReader(tokenizer)
+    long_texts, wholes = _LongTexts(reader), [np.empty(0, _WHOLE)]
     count = size = 0
-    for source in found.sources:
+    for number, source in enumerate(found.sources):
         count_before = count
         for items in _batches(source, parser):
             size += sum(len(text.encode()) for item in items for text in item.texts)
@@ -154,6 +192,8 @@ def read_benchmarks(
                     f"test files, or choose fields with {_FLAG}. To drop what another corpus has, use --against."
                 )
             long_texts.add(source, items)
+            if with_wholes:
+                wholes.append(_whole_rows(items, number, reader))
             count += len(items)
         if count == count_before:
             raise InputError(f"The benchmark {source.url} has no item. Check that it was downloaded whole.")
@@ -164,12 +204,14 @@ def read_benchmarks(
         )
     if found.passed_over:
         warn(f"Not read as benchmarks: {some(found.passed_over)}. Name a file to have it read.")
-    info, stored = long_texts.finish(count)
-    if info.unchecked:
+    rows = np.concatenate(wholes)
+    rows, files = rows[rows["hash"].argsort(kind="stable")], [source.name for source in found.sources]
+    info, stored = long_texts.finish(count, rows, files if with_wholes else [])
+    if info.unchecked and not with_wholes:
         warn(
             f"{info.unchecked:,} of the benchmarks' {count:,} items have no text of their own that is worth "
             f"{LEAST_WORDS} words, without URLs, ids, runs of numbers and what the tokenizer cannot spell. "
-            "They are too short to look for, and stay unchecked."
+            "They are too short to look for, and stay unchecked. --decontaminate-whole drops their exact copies."
         )
     return info, stored
 

@@ -1,7 +1,7 @@
 """Find the documents that copy a held-out text, as opposed to those that share a sentence with it.
 
-A document copies one if it quotes it, as `--decontaminate` defines that, and they also share 50 words in a row or three
-quarters of the shorter one's words. So `--decontaminate` always removes what this finds.
+A document copies one if it has the same text, or if it quotes it, as `--decontaminate` defines that, and they share 50
+words in a row or three quarters of the shorter one's words. So `--decontaminate-whole` removes all that this finds.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,8 @@ from formats.documents import places_of
 from pipelines.curate.benchmark_items import StoredBenchmarks
 from pipelines.curate.compiled import ODD, Hashes
 from pipelines.curate.contamination import QUOTE_WORDS
-from pipelines.curate.text.words import WordHashes, Words
+from pipelines.curate.text.reading import Reading
+from pipelines.curate.text.words import WordHashes
 
 PASSAGE_WORDS, COPIED_SHARE = 50, 0.75
 _MOST_OWNERS = 8  # A run that more held-out documents have does not show which of them is copied.
@@ -42,10 +43,12 @@ class CopyFinder:
         distinct = distinct[hashes[distinct].argsort()]
         self._hashes, self._owners = hashes[distinct], owners[distinct]
 
-    def copies(self, words: Words) -> Iterator[tuple[int, int]]:
+    def copies(self, reading: Reading) -> Iterator[tuple[int, int]]:
         """Yield the number of each text that is a copy, with the line of its original."""
+        equal, words = dict(self._benchmarks.equal_items(reading)), reading.words
+        yield from ((number, item.line) for number, item in equal.items())
         quoted = self._benchmarks.index.quoted_texts(words, np.arange(len(words.edges) - 1))
-        for number in np.flatnonzero(quoted >= 0).tolist():
+        for number in sorted({*np.flatnonzero(quoted >= 0).tolist()} - equal.keys()):
             own = words.hashes[words.edges[number] : words.edges[number + 1]]
             hashes, line = _run_hashes(own), self._benchmarks.item(quoted[number]).line
             if self._sizes[line] < QUOTE_WORDS:  # Such a text is quoted only with all its words.

@@ -24,10 +24,15 @@ class Decontaminate(Curator):
         decontaminate_field: Annotated[
             tuple[str, ...], about("A field of the benchmarks' items to look for. Repeatable. Default: all their text.")
         ] = ()
+        decontaminate_whole: Annotated[bool, about("Also drop a document that is an item's text, however short.")] = (
+            False
+        )
 
         def __post_init__(self) -> None:
             if self.decontaminate_field and not self.decontaminate:
                 raise SettingsError("--decontaminate-field names a field of a benchmark. Add --decontaminate INPUT.")
+            if self.decontaminate_whole and not self.decontaminate:
+                raise SettingsError("--decontaminate-whole needs a benchmark. Add --decontaminate INPUT.")
 
     reasons = ("contaminated",)
 
@@ -43,7 +48,9 @@ class Decontaminate(Curator):
 
         if not context.tokenizer.files:
             raise without_text("The dataset")
-        info, items = read_benchmarks(flags.decontaminate, flags.decontaminate_field, context.tokenizer, context.warn)
+        info, items = read_benchmarks(
+            flags.decontaminate, flags.decontaminate_field, context.tokenizer, context.warn, flags.decontaminate_whole
+        )
         return Plan({"benchmarks": msgspec.to_builtins(info)}, data=items)
 
     def apply(self, batch: "Batch") -> None:
@@ -52,3 +59,5 @@ class Decontaminate(Curator):
             quoted = self._benchmarks.index.quoted_texts(batch.reading.words, left)
             items = list(map(self._benchmarks.item, quoted[quoted >= 0]))
             batch.drop(left[quoted >= 0], "contaminated", counterparts=items)
+            if equal := dict(self._benchmarks.equal_items(batch.reading)):
+                batch.drop(list(equal), "contaminated", counterparts=list(equal.values()))

@@ -36,6 +36,11 @@ class RepeatedLines(Curator):
                 f"--max-line-repeats is for plain text. In documents of the kind {kind}, it would remove the lines of "
                 "their template and of shared instructions. Leave it out."
             )
+        if manifest and manifest.repeats > 1:
+            raise SettingsError(
+                "--max-line-repeats would count this mixture's repeats as other documents, and remove their lines. "
+                "Curate its datasets, and then mix them."
+            )
         if context.tokenizer.files:
             _check_keeps_lines(context.tokenizer)
         adds_up = manifest is not None and COLUMN in manifest.column_names("measure")

@@ -47,9 +47,7 @@ class _Tools(NamedTuple):
 def prepare_copies(url: str, held_out: str, output: str, warn: Callable[[str], None]) -> PlannedJob:
     """`held_out` is a JSONL file of texts. The job keeps its receipts in `output`."""
     dataset = Snapshot.open(url)
-    info, data = read_benchmarks([held_out], (), dataset.tokenizer, lambda message: None)
-    if 2 * info.unchecked > info.items:
-        warn(f"{info.unchecked:,} of the {info.items:,} held-out documents are too short or too alike to look for.")
+    _, data = read_benchmarks([held_out], (), dataset.tokenizer, warn, with_wholes=True)
     settings = _Settings(root=dataset.layout.root, tokenizer=dataset.manifest.tokenizer, held_out=hash_bytes(data))
     tasks = [
         _FindTask(
@@ -77,7 +75,7 @@ def _find(task: _FindTask, context: TaskContext) -> CopiesReceipt:
     tools: _Tools = context.tools
     shard, found = open_shard(task.shard, tools.reader.tokenizer.info), list[tuple[int, int]]()
     for start, stop in shard.runs(0, len(shard), *TOKEN_RUNS):
-        copies = tools.finder.copies(Reading(shard.documents(start, stop), tools.reader).words)
+        copies = tools.finder.copies(Reading(shard.documents(start, stop), tools.reader))
         found += [(task.first_line + shard.line(start + number), line) for number, line in copies]
     context.advance(task.size)
     return CopiesReceipt(key=task.key, job=context.job.name, copies=len(found), first=min(found, default=None))

@@ -135,6 +135,10 @@ class _Build:
         record = read_record(self._record_url(step, entry), _Record)
         before = self._as_recorded(step, folder, record.made) if record and record.read == read else None
         made, is_checked = before, bool(before and found.function_settings)
+        if is_checked:
+            reason = "its function may give other results"
+        elif record and record.read != read and None not in used:
+            reason = "the columns that it reads have changed, or Tokenmill has"
         if not self._dry_run and (is_checked or not before):
             self._reporter.note(f"{step.name}: {'checking' if is_checked else 'building'}, since {reason}.")
             made = self._make(step, found, folder)
@@ -146,9 +150,9 @@ class _Build:
             self._check_id(step, entry, made, record.made.id if record else None)
             self._write_lock(self._written.datasets | self._entries, self._written.trials)
         is_built = made is None or made != before
-        return BuiltDataset(
-            url=url, id=made.id if made else None, built=is_built, reason=reason if is_built else "up to date"
-        )
+        if not is_built:
+            reason = f"would be checked, since {reason}" if is_checked and self._dry_run else "up to date"
+        return BuiltDataset(url=url, id=made.id if made else None, built=is_built, reason=reason)
 
     def _folder(self, step: Step, found: Found, entry: LockedStep) -> str:
         settings = step.settings
@@ -173,8 +177,6 @@ class _Build:
             for name in dict.fromkeys(found.uses)
             if name in before.uses and before.uses[name] != entry.uses.get(name)
         ]
-        if not changes and found.function_settings and self._is_own(step, before):
-            return "its function may read other files"
         return "; ".join(changes) or "the output does not have it as it is locked"
 
     def _as_recorded(self, step: Step, folder: str, made: Made) -> Made | None:

@@ -16,6 +16,7 @@ from formats.keywords import configure
 from formats.storage import urls
 from pipelines.curate.language import checked_codes
 from pipelines.recipe.file import DATASET_COMMANDS, Step
+from pipelines.tools.garbage import files_named_by
 from schemas.errors import DatasetError, SettingsError, require_extra
 from schemas.manifest import Manifest
 from schemas.reporter import WarningKeeper
@@ -42,7 +43,7 @@ def url_in(step: Step, folder: str) -> str:
 
 
 def made_in(step: Step, folder: str, version: str | None = None) -> Made | None:
-    """Tell what a step's folder has as its current version, or as another. One that has lost a shard counts as none."""
+    """Tell what a step's folder has as its current version, or as another. One that has lost a file counts as none."""
     if step.command not in DATASET_COMMANDS:
         files = sorted(storage.files_in(folder))
         name = hash_json([(urls.base_name(file.url), hash_file(file.url, file.size)) for file in files])
@@ -51,13 +52,17 @@ def made_in(step: Step, folder: str, version: str | None = None) -> Made | None:
         layout = Layout(folder)
         if (manifest := read_manifest(layout, version)) is None:
             return None
-        tables = map(Snapshot(layout, manifest).shards, manifest.splits)
-        shards = {
-            (layout.shard(table.name(row)), table.size.item(row)) for table in tables for row in range(len(table))
-        }
+        needed = _paths_of(Snapshot(layout, manifest))
     except DatasetError:
         return None
-    return Made.of(manifest) if shards <= {file[:2] for file in storage.walk(layout.url("shards"))} else None
+    found = {file.url for file in storage.walk(folder)}
+    return Made.of(manifest) if found.issuperset(map(layout.url, needed)) else None
+
+
+def _paths_of(dataset: Snapshot) -> list[str]:
+    """List the files that a version needs, beside its manifest."""
+    paths = (url.removeprefix(dataset.layout.url("")) for url in files_named_by(dataset.layout, dataset.manifest))
+    return [path for path in dict.fromkeys(paths) if not path.startswith(("manifests/", "signatures/"))]
 
 
 def make_current(folder: str, version: str) -> None:
@@ -108,12 +113,7 @@ def run_step(
 
 def _copy_dataset(dataset: Snapshot, layout: Layout) -> None:
     """`annotate` works in place, and the earlier dataset must stay as it is. On one disk, the files are linked."""
-    from pipelines.tools.garbage import files_named_by
-
-    prefix = dataset.layout.url("")
-    paths = [url.removeprefix(prefix) for url in files_named_by(dataset.layout, dataset.manifest)]
-    paths = [path for path in dict.fromkeys(paths) if not path.startswith(("manifests/", "signatures/"))]
-    list(storage.in_parallel(partial(_copy_file, dataset.layout, layout), paths, layout.root, threads=8))
+    list(storage.in_parallel(partial(_copy_file, dataset.layout, layout), _paths_of(dataset), layout.root, threads=8))
     write_manifest(layout, dataset.manifest)
 
 

@@ -122,6 +122,7 @@ class Finder:
             return self._records(location)
         if "decontaminate_field" in self._step.values:
             raise SettingsError(f"The dataset {location} has only its text. Leave out decontaminate-field.")
+        self._found.values["decontaminate_whole"] = True
         return Earlier(location, as_text=True)
 
     def _files(self, location: str) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from formats import storage
-from formats.dataset.columns import with_groups, with_provenance
+from formats.dataset.columns import with_groups, with_provenance, without_columns
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import with_id
 from formats.tokenizer import Tokenizer
@@ -35,10 +35,11 @@ def _run(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
     manifest = _write_tables(job, earlier, mixture)
     # Once more, since another job may have committed while this one ran.
     current = check_replaces(layout, settings.stored, settings.tokenizer, mixture.sources.known, settings.overwrite)
-    if current and current.id == manifest.id:  # It keeps the columns that it was given since.
-        groups = with_groups(current, manifest.provenance.columns).provenance.columns
-        measures = tuple(sorted({*current.provenance.measures, *manifest.provenance.measures}))
-        manifest = with_provenance(manifest, columns=groups, measures=measures)
+    if current and current.id == manifest.id:  # It keeps the columns that `annotate` has given it.
+        current = with_provenance(without_columns(current, current.provenance.mixed_columns), measures=())
+        manifest = with_provenance(
+            manifest, columns=with_groups(current, manifest.provenance.columns).provenance.columns
+        )
     warnings = commit.publish_version(job, current, manifest)
     receipts = [*earlier[BUNDLE].receipts, *earlier[SEND].receipts]
     sent = [layout.url(path) for receipt in receipts for path in receipt.files]
@@ -85,6 +86,7 @@ def _write_tables(job: Job, earlier: Earlier, mixture: Mixture) -> Manifest:
             measures=tuple(sorted(set.intersection(*({*each.provenance.measures} for each in mixture.manifests)))),
             mixed_names=tuple(each.name for each in settings.inputs),
             source_column=source_column(mixture.manifests),
+            mixed_columns=(*mixture.columns, source_column(mixture.manifests)),
         ),
     )
     return with_id(manifest)
@@ -101,6 +103,7 @@ def _mixed_datasets(settings: MixSettings, earlier: Earlier) -> tuple[MixedDatas
             wanted_tokens=wanted,
             tokens=sum(receipt.tokens[number] for receipt in training),
             documents=sum(receipt.documents[number] for receipt in training),
+            own_repeats=settings.inputs[number].manifest.repeats,
             validation_copies=sum(receipt.validation_copies for receipt in bundled[number].values()),
         )
         for number, wanted in enumerate(wanted_tokens(settings, available))
@@ -109,7 +112,7 @@ def _mixed_datasets(settings: MixSettings, earlier: Earlier) -> tuple[MixedDatas
 
 def mixture_warnings(manifest: Manifest) -> list[str]:
     """Tell what in a new mixture may not be what its user meant."""
-    if not manifest.is_mixture or "curation" in manifest.settings:
+    if not manifest.mixed:
         return []
     warnings, total = [], sum(each.wanted_tokens for each in manifest.mixed.values())
     for name, mixed in manifest.mixed.items():

@@ -1,6 +1,6 @@
 """What all of a mixture's tasks know of its datasets: their settings, their sources and their columns."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property, reduce
 from itertools import count
@@ -26,28 +26,33 @@ from schemas.mix import BundleTask, MixSettings
 class MergedSources:
     """The sources of all the datasets. A file that several have is listed once.
 
-    Where two files have one name, each gets the number of its dataset before it, as in `2/part-0.jsonl`. The dataset's
-    name would put a location into the mixture's id.
+    No location may decide the mixture's id. So a file is known by its name, size and lines, unless it gave as many
+    documents with other tokens. Two files of one name get their datasets' numbers before it, as in `2/part-0.jsonl`.
     """
 
     def __init__(self, datasets: Sequence[Snapshot]) -> None:
-        self._datasets = datasets
-        numbers: dict[tuple[KnownSource, int], int] = {}
-        owners: dict[int, int] = {}
-        self._numbers = []
+        self._datasets, self._numbers = datasets, list[Int64]()
+        self.known, self.lines, owners = list[KnownSource](), list[int](), list[int]()
+        alike: dict[tuple[object, ...], list[tuple[int, int, int]]] = defaultdict(list)
         for owner, dataset in enumerate(datasets, 1):
-            sources = zip(known_sources(dataset), np.diff(dataset.sources.first_line).tolist(), strict=True)
-            own = [numbers.setdefault(source, len(numbers)) for source in sources]
-            owners = dict.fromkeys(own, owner) | owners
-            self._numbers.append(np.array(own, np.int64))
-        self.known = [source for source, _ in numbers]
+            table, numbers = dataset.sources, []
+            counts = np.diff(table.first_line).tolist(), table.documents.tolist(), table.tokens.tolist()
+            for source, lines, documents, tokens in zip(known_sources(dataset), *counts, strict=True):
+                seen = alike[source.name, source.size, source.split, lines]
+                same = (number for number, *theirs in seen if theirs[0] != documents or theirs[1] == tokens)
+                numbers.append(number := next(same, len(self.known)))
+                if number == len(self.known):
+                    seen.append((number, documents, tokens))
+                    self.known.append(source)
+                    self.lines.append(lines)
+                    owners.append(owner)
+            self._numbers.append(np.array(numbers, np.int64))
         for _ in datasets:  # A new name may be one that another dataset has.
             clashes = {name for name, uses in Counter(source.name for source in self.known).items() if uses > 1}
             self.known = [
                 source._replace(name=f"{owners[number]}/{source.name}") if source.name in clashes else source
                 for number, source in enumerate(self.known)
             ]
-        self.lines = [lines for _, lines in numbers]
         self.first_line = offsets_of(self.lines)
 
     def lines_of(self, dataset: int, lines: Int64) -> Int64:

@@ -102,9 +102,10 @@ def _plan_of(settings: MixSettings) -> str:
 
 def _settings(config: MixConfig, datasets: Sequence[Snapshot]) -> MixSettings:
     splits, tokenizer = [dataset.manifest.splits["train"] for dataset in datasets], _widest_tokenizer(datasets).info
+    weights = [weight / max(config.weights) for weight in config.weights]
     settings = MixSettings(
         inputs=(),
-        shares=tuple(float(f"{weight / sum(config.weights):.12g}") for weight in config.weights),
+        shares=tuple(float(f"{weight / sum(weights):.12g}") for weight in weights),
         tokens=config.tokens,
         seed=config.seed,
         shard_size=config.shard_size,

@@ -64,6 +64,14 @@ class HeldOut:
         """Say where the document in a line of `text_file` came from."""
         return "{}, line {}".format(*Dataset(self.dataset, self.split).origin(line - 1))
 
+    def check_fits(self, seq_len: int) -> None:
+        """Refuse chats or pairs that are longer than a row, since no model would be judged on them."""
+        if overlong := int(np.count_nonzero(self._documents.lengths > seq_len + 1)):
+            raise SettingsError(
+                f"{overlong:,} of the held-out examples are longer than a row of {seq_len:,} tokens. Raise `seq-len`, "
+                f"or judge on `{{curate: NAME, max-tokens: {seq_len + 1}}}`."
+            )
+
     def check_spelled_by(self, tokenizer: Tokenizer, name: str) -> None:
         """Refuse a tokenizer that changes the text, since its model would then be judged on an easier one."""
         self._check_is_as_packed(tokenizer)

@@ -70,9 +70,8 @@ def run_all(runs: Sequence[Run], on_score: Callable[[Run, Score], None], reporte
             while waiting and (own := _room_for(waiting[0], gpus, under_way)) is not None:
                 run = waiting.pop(0)
                 reporter.note(f"{run.title}: training" + f" on GPU {','.join(own)}" * bool(own) + f" in {run.url}")
-                under_way.append(
-                    _UnderWay(run, own, _Command(["train", run.data, f"--output={run.url}", *_flags(run.flags)], own))
-                )
+                arguments = ["train", run.data, f"--output={run.url}", *_flags(run.flags)]
+                under_way.append(_UnderWay(run, own, _Command(arguments, own)))
             Child.with_news([each.command.child for each in under_way], _POLL_SECONDS)
             for each in [each for each in under_way if each.command.child.process.poll() is not None]:
                 result = each.command.result(each.run.title)
@@ -91,6 +90,18 @@ def run_all(runs: Sequence[Run], on_score: Callable[[Run, Score], None], reporte
             each.command.child.process.terminate()  # The runner then saves.
         for each in under_way:
             each.command.close()
+
+
+def row_length(run: Run) -> int:
+    """Give a run's `seq_len`. Only the runner knows a model's default."""
+    if "seq_len" in run.flags:
+        return int(run.flags["seq_len"])
+    command = _Command(["train", run.data, f"--output={run.url}", "--dry-run", *_flags(run.flags)], [])
+    try:
+        command.child.process.wait()
+    finally:
+        command.child.hang_up()
+    return int(command.result(run.title)["plan"]["seq_len"])
 
 
 def _room_for(run: Run, gpus: list[str], under_way: Sequence[_UnderWay]) -> list[str] | None:
@@ -144,10 +155,8 @@ class _Command:
         self.close()
         if status := self.child.process.returncode:
             _, is_ours, cause = f"\n{errors}".rpartition("\nerror: ")
-            told = (
-                cause if is_ours else f"The runner ended with status {status}. Build again to resume.\n{errors[-3000:]}"
-            )
-            raise RunError(f"{title}: {told.strip()}")
+            ended = f"The runner ended with status {status}. Build again to resume.\n{errors[-3000:]}"
+            raise RunError(f"{title}: {cause if is_ours else ended}".strip())
         return dict(json.JSONDecoder().raw_decode(printed, f"\n{printed}".rindex("\n{\n"))[0])  # A model may print.
 
     def close(self) -> None:

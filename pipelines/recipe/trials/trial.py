@@ -17,7 +17,7 @@ from pipelines.recipe.records import read_record, write_record
 from pipelines.recipe.sources import Found, public
 from pipelines.recipe.trials import verdict
 from pipelines.recipe.trials.held_out import HeldOut, splitting_of
-from pipelines.recipe.trials.runs import Run, Score, run_all
+from pipelines.recipe.trials.runs import Run, Score, row_length, run_all
 from schemas.errors import DatasetError
 from schemas.recipe import TrialArm, TrialConfig, Verdict, runner_flags
 from schemas.reporter import Reporter
@@ -30,6 +30,10 @@ class _Model(NamedTuple):
     seed: int
     url: str
     record: str
+
+    def score(self) -> Score | None:
+        """Read its score, unless its run is gone."""
+        return read_record(self.record, Score) if storage.stat(urls.join(self.url, "run.json")) else None
 
 
 class Trial:
@@ -68,7 +72,7 @@ class Trial:
         return models
 
     def scores(self, name: str) -> list[Score]:
-        return [score for model in self.models(name) if (score := read_record(model.record, Score))]
+        return [score for model in self.models(name) if (score := model.score())]
 
     def missing_runs(self, beam_options: Sequence[str], reporter: Reporter) -> dict[str, Run]:
         """Check what is still to be trained, and list it by the place of its score. Each seed has its turn."""
@@ -78,13 +82,15 @@ class Trial:
         for name, dataset in datasets.items():
             if self._compares_tokenizers():
                 self._check_tokenizer(dataset, name)
-            models = [model for model in self.models(name) if not read_record(model.record, Score)]
+            models = [model for model in self.models(name) if not model.score()]
             if models:
                 held_out = self._held_out.encoded_by(dataset.tokenizer, self.config.eval_tokens)
                 self._check_no_copies(dataset, name, beam_options, reporter)
             for turn, (seed, url, record) in enumerate(models):
                 title, flags = f"{self.step.name}, {name}, seed {seed}", self._flags | {"seed": seed}
                 runs.append((turn, record, Run(title, url, dataset.url, held_out, flags)))
+        if runs and self._held_out.dataset.manifest.kind != "text":
+            self._held_out.check_fits(row_length(runs[0][2]))
         return {record: run for _, record, run in sorted(runs, key=lambda entry: entry[0])}
 
     def _compares_tokenizers(self) -> bool:
@@ -116,8 +122,7 @@ class Trial:
             raise DatasetError(
                 f"{name} has {plural(found.copies, 'training document')} with a copy of the held-out text of {judge}, "
                 f"so nothing was trained. The first is {dataset.sources.name[source]}, line {line}, which copies "
-                f"{held_out.place_of(found.first[1])}. Train on `{{curate: {name}, decontaminate: {judge}}}` in its "
-                "place, or add that key to the `pack` that it comes from."
+                f"{held_out.place_of(found.first[1])}. Train on `{{curate: {name}, decontaminate: {judge}}}` instead."
             )
 
     def results(self, trained: int, draws: bool) -> tuple[dict[str, TrialArm], Verdict]:
@@ -128,7 +133,9 @@ class Trial:
                 bits_per_byte=own,
                 mean=statistics.fmean(own) if own else None,
                 spread=statistics.stdev(own) if len(own) > 1 else None,
+                tokens=scores[name][0].tokens if own else None,
                 epochs=scores[name][0].epochs if own else None,
+                repeats=dataset.manifest.repeats if (dataset := self.datasets[name]) else None,
                 seeds=list(self.seeds[name]),
                 runs=[model.url for model in self.models(name)],
             )
@@ -141,7 +148,6 @@ class Trial:
             storage.write(plot, verdict.plot(f"{self.step.name}, judged on {judge}", bits).encode())
         return arms, Verdict(
             judged_on=judge,
-            tokens=next((score.tokens for own in scores.values() for score in own), None),
             comparisons=verdict.compare(bits, ids) if is_whole else [],
             plot=plot,
             trained=trained,

@@ -109,7 +109,9 @@ def test_what_was_deleted_is_built_again_and_a_moved_project_is_not(project, tmp
     datasets = project.datasets()
     shutil.rmtree(datasets["clean"]["url"])
     os.remove(next(os.scandir(f"{datasets['books']['url']}/shards")))
-    assert project.built() == ["books", "clean"]
+    shutil.rmtree(f"{datasets['final']['url']}/columns")
+    assert project.built() == ["books", "clean", "final"]
+    assert tokenmill.verify(datasets["final"]["url"]).id == datasets["final"]["id"]
     moved = project.folder.rename(tmp_path / "moved")
     assert not any(dataset.built for dataset in tokenmill.build(moved / "study.yaml").datasets.values())
 
@@ -132,6 +134,7 @@ def test_annotations_stay_with_their_step_and_a_function_is_always_checked(proje
     ]
     longest = texts_of(datasets["best"]["url"])
     put(project.folder / "helper.py.txt", b"-1")
+    assert "would be checked" in project.datasets("--dry-run")["scored"]["reason"]
     assert project.built() == ["scored", "best"]
     assert max(map(len, texts_of(project.datasets()["best"]["url"]))) < min(map(len, longest))
     assert str(project.folder) not in sys.path

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 import signal
 import statistics
 from pathlib import Path
@@ -34,6 +35,8 @@ BOOKS = [
     made_up(101, 30),
     made_up_chinese(102),
     "def area(width, height):\n\treturn " + made_up(103, 9),
+    " ".join(map(str, range(300))),
+    "Да, конечно.",
 ]
 
 
@@ -50,6 +53,7 @@ def asked(monkeypatch):
     def run_all(wanted, on_score, reporter):
         asked.extend(wanted)
         for run in wanted:
+            put(Path(run.url, "run.json"), b"{}")
             on_score(run, runs.Score(bits_per_byte=run.flags["seed"], tokens=100, epochs=1.5))
 
     monkeypatch.setattr(trial, "run_all", run_all)
@@ -67,8 +71,10 @@ def asked(monkeypatch):
         (edited(BOOKS[0], 0.04, 0), 1),
         (BOOKS[2], 3),
         (BOOKS[3], 4),
+        (BOOKS[4], 5),
+        (BOOKS[5] + "\n", 6),
     ],
-    ids=["whole", "rewrapped", "within", "excerpt", "passage", "edited", "chinese", "code"],
+    ids=["whole", "rewrapped", "within", "excerpt", "passage", "edited", "chinese", "code", "numbers", "short"],
 )
 def test_a_copy_of_the_held_out_text_is_refused_and_the_remedy_works(project, asked, copy, line):
     put(project.folder / "books/b.jsonl", BOOKS)
@@ -105,7 +111,7 @@ def test_each_tokenizer_gets_the_same_text_and_one_that_changes_it_is_refused(pr
     one, other = (tokenmill.open_dataset(run.held_out) for run in asked)
     assert (one.vocab_size, other.vocab_size) == (600, 560)
     assert texts_of(asked[0].held_out) == texts_of(asked[1].held_out)
-    assert 1 < len(one) < 24
+    assert 1 < len(one) < 26
     project.edit(f"{SENTENCEPIECE}", "tokenizer.json, lowercase: true")
     project.build().refused("tokenizer of clean changes the held-out text", "b.jsonl, line")
     project.edit("{pack: books,", "{pack: books, lowercase: true,")
@@ -129,9 +135,19 @@ def test_only_missing_runs_are_trained(project, asked):
         "raw#2": [3, 4, 5],
     }
     assert len(asked) == len({run.url for run in asked}) == 9
+    shutil.rmtree(asked.pop().url)
+    assert project.build("--json").json["verdicts"]["t"]["trained"] == 1
     project.edit("steps: 3, ", "")
     clean = project.datasets()["clean"]["url"]
     assert {run.flags["tokens"] for run in asked[9:]} == {tokenmill.open_dataset(clean).num_tokens}
+
+
+def test_the_repeats_within_a_mixture_are_told(project, asked):
+    project.edit("clean: {curate: raw, min-tokens: 100}", "often: {mix: raw, tokens: 100k}\n  clean: {mix: often}")
+    result = project.build("--json").json
+    repeats = 100_000 / tokenmill.open_dataset(result["datasets"]["raw"]["url"]).num_tokens
+    assert [arm["repeats"] for arm in result["trials"]["t"].values()] == [1, pytest.approx(repeats, rel=1e-3)]
+    assert "clean is a mixture with repeats" in project.build().ok.out
 
 
 def test_a_models_config_is_part_of_its_run_and_of_the_lock(project, asked):
@@ -169,8 +185,12 @@ def test_chats_are_tried_and_the_runners_error_is_told(project):
     project.edit("tokenizer: tokenizer.json", flags)
     project.edit("min-tokens: 100", "sample: 0.5")
     project.edit("train: [raw, clean], judge-on: books, seeds: 2", "train: raw, judge-on: books, seeds: 1")
-    project.build().refused("t, raw, seed 0", "--seq-len")
-    project.edit("seq-len: 32", "seq-len: 128")
+    project.edit("seq-len: 32", "seq-len: 32, overlong: drop")
+    project.build().refused("held-out examples are longer than a row of 32")
+    put(project.folder / "crawl/z.jsonl", [{"messages": [{"role": "assistant", "content": made_up(1, 200)}]}])
+    project.edit("seq-len: 32, overlong: drop", "seq-len: 128")
+    project.build().refused("t, raw, seed 0", "--overlong")
+    project.edit("seq-len: 128", "overlong: drop")
     assert project.build("--json").json["trials"]["t"]["raw"]["mean"] > 0
 
 

@@ -88,7 +88,7 @@ def test_with_no_length_nothing_is_repeated(both, tmp_path):
     by_size = mix(both, tmp_path / "all").json
     assert [each["epochs"] for each in by_size["mixture"].values()] == [1, 1]
     assert sorted(documents_of(tmp_path / "all")) == sorted(documents_of(both[0]) + documents_of(both[1]))
-    equal = mix(both, tmp_path / "equal", "--weights", "1,1").json["mixture"]
+    equal = mix(both, tmp_path / "equal", "--weights", "1e308,1e308").json["mixture"]
     assert equal["zh"]["epochs"] == 1
     assert equal["web"]["tokens"] == pytest.approx(equal["zh"]["tokens"], rel=1e-3)
     assert mix(both, tmp_path / "one", "--weights", "0,1").json["mixture"]["web"]["documents"] == 0
@@ -166,6 +166,16 @@ def test_a_rerun_does_nothing_or_mends_and_no_copy_of_the_tokens_stays(both, tmp
     assert tokenmill.verify(tmp_path).id == first["id"]
 
 
+def test_a_column_that_its_datasets_no_longer_have_leaves_the_mixture(tmp_path):
+    raw = put(tmp_path / "raw.jsonl", WEB[:30])
+    assert pack(raw, tmp_path / "all", "--keep-field", "*", "--measure", "gopher").ok
+    assert pack(raw, tmp_path / "some", "--keep-field", "n").ok
+    assert mix([tmp_path / "all"], tmp_path / "mix").ok
+    labels = put(tmp_path / "labels.jsonl", [{"file": "raw.jsonl", "line": 1, "label": 1}])
+    assert command("annotate", tmp_path / "mix", "--join", labels).ok
+    assert sorted(mix([tmp_path / "some"], tmp_path / "mix").json["columns"]) == ["label", "n", "source"]
+
+
 def test_what_a_loss_of_power_has_damaged_is_sent_again(both, mixed, tmp_path, monkeypatch):
     flags = ("--weights", "1,3", "--tokens", "100k")
     with monkeypatch.context() as patch:
@@ -191,7 +201,7 @@ def test_validation_stays_out_of_training_although_another_dataset_trains_on_it(
 def test_two_files_of_one_name_are_told_apart_and_one_file_is_listed_once(tmp_path):
     for name, first in (("a", 0), ("b", 50)):
         assert pack(put(tmp_path / f"raw-{name}" / "part.jsonl", WEB[first : first + 50]), tmp_path / name).ok
-    assert curate(tmp_path / "a", tmp_path / "long", "--min-tokens", 30).ok
+    assert pack(put(tmp_path / "moved/part.jsonl", WEB[:50]), tmp_path / "long", "--min-tokens", 30).ok
     assert mix([tmp_path / name for name in ("a", "b", "long")], tmp_path / "mix").ok
     found = {(row["source"], row["file"]) for row in rows_of(tmp_path / "mix")}
     assert found == {("a", "1/part.jsonl"), ("b", "2/part.jsonl"), ("long", "1/part.jsonl")}
@@ -245,6 +255,8 @@ def test_a_mixture_is_curated_in_its_order_with_every_drop_accounted_for(mixed, 
     by_file = tokenmill.query(tmp_path / "once", "SELECT file, sum(tokens) AS tokens FROM documents GROUP BY file")
     sources = tokenmill.inspect(tmp_path / "once").sources
     assert {source.name: source.tokens for source in sources} == {row["file"]: row["tokens"] for row in by_file}
+    assert "mixture" not in result
+    curate(output, tmp_path / "lines", "--max-line-repeats", 2).refused("repeats", "then mix them")
     top = curate(output, tmp_path / "top", "--top", "n=0.3").json
     assert top["tokens"] == pytest.approx(30_000, rel=0.02)
 
