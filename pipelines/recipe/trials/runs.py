@@ -25,6 +25,7 @@ _RUNNER = (
     "from runner.cli import main; main(arguments)"
 )
 _SAVING_SECONDS, _POLL_SECONDS = 60, 0.2
+_SLIGHT_PADDING = 0.005
 
 
 class Score(Frozen, frozen=True, kw_only=True):
@@ -64,7 +65,7 @@ class _UnderWay:
 def run_all(runs: Sequence[Run], on_score: Callable[[Run, Score], None], reporter: Reporter) -> None:
     """On the CPU, a run has all the cores and so runs alone."""
     gpus = visible_gpus() if len(runs) > 1 and any(run.flags.get("device") != "cpu" for run in runs) else []
-    waiting, under_way, warned = list(runs), list[_UnderWay](), set[str]()
+    waiting, under_way, warned = list(_with_equal_tokens(runs)), list[_UnderWay](), set[str]()
     try:
         while waiting or under_way:
             while waiting and (own := _room_for(waiting[0], gpus, under_way)) is not None:
@@ -94,14 +95,30 @@ def run_all(runs: Sequence[Run], on_score: Callable[[Run, Score], None], reporte
 
 def row_length(run: Run) -> int:
     """Give a run's `seq_len`. Only the runner knows a model's default."""
-    if "seq_len" in run.flags:
-        return int(run.flags["seq_len"])
-    command = _Command(["train", run.data, f"--output={run.url}", "--dry-run", *_flags(run.flags)], [])
+    return int(run.flags.get("seq_len") or _plan(run)["seq_len"])
+
+
+def _with_equal_tokens(runs: Sequence[Run]) -> Iterator[Run]:
+    """Lengthen the runs whose rows have padding, which the runner's `--tokens` counts and a trial's must not."""
+    plans: dict[str, Mapping[str, Any]] = {}
+    for run in runs:
+        if tokens := run.flags.get("tokens"):
+            alike = repr([run.data, {**run.flags, "seed": None}])
+            plan = plans[alike] = plans.get(alike) or _plan(run)
+            if plan["padding"] > _SLIGHT_PADDING:
+                flags = {name: value for name, value in run.flags.items() if name != "tokens"}
+                run = run._replace(flags=flags | {"steps": round(plan["steps"] * tokens / plan["tokens"])})
+        yield run
+
+
+def _plan(run: Run) -> Mapping[str, Any]:
+    """Ask for the plan of a new run, since one that has begun may have other steps."""
+    command = _Command(["train", run.data, f"--output={run.url}-plan", "--dry-run", *_flags(run.flags)], [])
     try:
         command.child.process.wait()
     finally:
         command.child.hang_up()
-    return int(command.result(run.title)["plan"]["seq_len"])
+    return dict(command.result(run.title)["plan"])
 
 
 def _room_for(run: Run, gpus: list[str], under_way: Sequence[_UnderWay]) -> list[str] | None:

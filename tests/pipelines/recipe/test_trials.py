@@ -169,11 +169,12 @@ def test_a_result_is_the_runners_own_in_bits_for_each_byte_of_the_text(project, 
     size = len("".join(BOOKS).encode())
     for name, tokenizer in (("raw", project.folder / "tokenizer.json"), ("clean", SENTENCEPIECE)):
         arm, data = result["trials"]["t"][name], result["datasets"][name]["url"]
-        own = tokenmill.train(data, output=tmp_path / name, seed=5, tokens=20_000, seq_len=32, batch_size=4)
+        steps = len(commands.metrics(Path(arm["runs"][0])))
+        own = tokenmill.train(data, output=tmp_path / name, seed=5, steps=steps, seq_len=32, batch_size=4)
         books = tokenmill.pack(project.folder / "books", output=tmp_path / f"{name}-books", tokenizer=tokenizer)
         found = tokenmill.evaluate(own.url, books.url, split="train")
         assert arm["bits_per_byte"] == [pytest.approx(found.loss * found.tokens / math.log(2) / size, rel=0.01)]
-        assert arm["epochs"] == pytest.approx(20_000 / tokenmill.open_dataset(data).num_tokens, rel=0.05)
+        assert arm["epochs"] == pytest.approx(20_000 / tokenmill.open_dataset(data).num_tokens, rel=0.015)
 
 
 @pytest.mark.slow
@@ -191,7 +192,10 @@ def test_chats_are_tried_and_the_runners_error_is_told(project):
     project.edit("seq-len: 32, overlong: drop", "seq-len: 128")
     project.build().refused("t, raw, seed 0", "--overlong")
     project.edit("seq-len: 128", "overlong: drop")
-    assert project.build("--json").json["trials"]["t"]["raw"]["mean"] > 0
+    project.edit("steps: 3", "tokens: 20k")
+    arm = project.build("--json").json["trials"]["t"]["raw"]
+    assert arm["tokens"] == pytest.approx(20_000, rel=0.03)
+    assert len(commands.metrics(Path(arm["runs"][0]))) * 4 * 256 > 21_000  # The rows have padding.
 
 
 MODEL = b"""
