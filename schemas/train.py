@@ -10,6 +10,7 @@ from schemas.settings import Config, Natural, Positive, Share, Size, about
 from schemas.steps import parse_skips, parse_stages
 
 PRESET_NAMES = ("tiny", "small", "125m", "350m", "1b")
+USEFUL_EPOCHS = 4  # Up to here, repeated data is nearly as good as new (Muennighoff et al. 2023).
 DEFAULT_WINDOW = 4_000_000_000
 _NO_DATA = "DATA is missing. Name a dataset that `tokenmill pack` wrote."
 

@@ -4,7 +4,6 @@ It has no other version, no job's state, no signatures, and of each drop only it
 """
 
 import json
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -79,8 +78,7 @@ def _clear(layout: Layout, source: Layout, overwrite: bool) -> None:
     card = storage.read(layout.url(_CARD)) if storage.stat(layout.url(_CARD)) else None
     if not found and card is None:
         return
-    roots = {os.path.realpath(root) if storage.is_local(root) else root for root in (layout.root, source.root)}
-    if _CARD_MARK.encode() not in (card or b"") or len(roots) == 1:
+    if _CARD_MARK.encode() not in (card or b"") or urls.is_same(layout.root, source.root):
         raise SettingsError(f"{layout.root} has a dataset or a {_CARD} that is no earlier copy. Give another --output.")
     if not overwrite:
         raise SettingsError(

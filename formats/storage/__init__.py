@@ -6,6 +6,7 @@ endless or silent, and a lasting failure becomes a `StorageError`.
 
 import contextlib
 import os
+import re
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -40,6 +41,7 @@ __all__ = [
     "read",
     "reader",
     "replace_if",
+    "split_glob",
     "staging",
     "stat",
     "tell_apart",
@@ -73,6 +75,15 @@ def stat(url: str) -> FileInfo | None:
         return attempt("read", url, lambda: _store(url).stat(url), is_brief=True)
     except NotFoundError:
         return None
+
+
+def split_glob(location: str) -> tuple[str, str, FileInfo | None]:
+    """Split a location into what exists, described, and the glob below it."""
+    root, glob, info = location, "", stat(location)
+    while info is None and not urls.is_http(root) and re.search(r"[*?\[]", root.split("://")[-1]):
+        root, glob = urls.parent(root), f"{urls.base_name(root)}/{glob}".rstrip("/")
+        info = stat(root)
+    return root, glob, info
 
 
 def walk(folder: str, glob: str = "") -> list[FileInfo]:

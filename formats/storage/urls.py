@@ -41,6 +41,11 @@ def normalize(location: str | os.PathLike[str]) -> str:
     return public
 
 
+def is_same(one: str, other: str) -> bool:
+    """Tell whether two locations are one, also through links."""
+    return len({os.path.realpath(url) if is_local(url) else url for url in (one, other)}) == 1
+
+
 def holds_credentials(location: str) -> bool:
     """Tell whether a location, as the user gave it, has a password or a signature."""
     if is_local(location):

@@ -60,7 +60,7 @@ class Filters(Curator):
             tuple[str, ...],
             about(
                 "FineWeb-2's rules for a language, or a folder of such files. Repeatable.",
-                names="files",
+                names="filter_configs",
                 flag="--filter-config",
             ),
         ] = ()

@@ -14,7 +14,7 @@ from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.job.curating.opening import TOKEN_RUNS, open_shard, places_of
 from pipelines.job.packing.commit import COMMIT, CommitTask
 from pipelines.job.stage import PlannedJob, Stage, Stages, TaskContext, new_job
-from pipelines.job.state import data_path, read_data
+from pipelines.job.state import read_data, with_files
 from schemas.curation_stages import ShardPlace
 from schemas.job import Job, Receipt, Task
 from schemas.manifest import Hash, TokenizerInfo
@@ -61,8 +61,7 @@ def prepare_copies(url: str, held_out: str, output: str, warn: Callable[[str], N
     ]
     plan, size = hash_json([task.key for task in tasks]), sum(task.size for task in tasks)
     job = new_job(stages, output=output, plan=plan, width=len(tasks), size=size, settings=msgspec.to_builtins(settings))
-    contents = {data_path(job.name, settings.held_out): data}
-    return PlannedJob(msgspec.structs.replace(job, files=tuple(contents)), tasks, contents)
+    return with_files(job, tasks, {}, {settings.held_out: data})
 
 
 def _load(job: Job) -> _Tools:

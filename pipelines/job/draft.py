@@ -18,7 +18,7 @@ from pipelines.curate.measure import Measure
 from pipelines.curate.repeated_lines import RepeatedLines
 from pipelines.job.packing.replacing import KnownSource, check_replaces, is_rerun, known_sources
 from pipelines.job.stage import PlannedJob, Stages, new_job
-from pipelines.job.state import data_path
+from pipelines.job.state import with_files
 from schemas.curation_stages import CurationSettings
 from schemas.errors import SettingsError
 from schemas.job import Job, Task
@@ -84,9 +84,7 @@ class JobDraft:
             splits = self._source.splits.values()
             width, size = sum(split.shards for split in splits), sum(split.bytes for split in splits)
         job = new_job(stages, output=self._layout.root, plan=plan, width=width, size=size, settings=settings)
-        contents = self.curation.context.tokenizer.stored_files()
-        contents |= {data_path(job.name, name): data for name, data in self.curation.data.items()}
-        return PlannedJob(msgspec.structs.replace(job, files=tuple(contents)), tasks, contents)
+        return with_files(job, tasks, self.curation.context.tokenizer.stored_files(), self.curation.data)
 
     def _settings(self) -> CurationSettings:
         return CurationSettings(

@@ -5,7 +5,7 @@ A task whose receipt exists, with all the files that it names, is done. That one
 
 import contextlib
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ from formats import storage
 from formats.dataset.layout import Layout, work_path
 from formats.hashes import damaged_file, passes_checksum, read_checked, with_checksum
 from formats.peers.arrays import even_edges
-from pipelines.job.stage import stages_of
+from pipelines.job.stage import PlannedJob, stages_of
 from schemas.errors import DatasetError, NotFoundError
 from schemas.job import STATE_VERSION, Job, Receipt, Task
 from schemas.stored import dump, for_version, load
@@ -126,6 +126,12 @@ def has_its_files(layout: Layout, receipt: Receipt) -> bool:
 def data_path(job: str, name: str) -> str:
     """Name, by its hash, a file that is stored with a job for its workers. It lasts as long as the job."""
     return f"jobs/{job}.data_{name}"
+
+
+def with_files(job: Job, tasks: Sequence[Task], files: Mapping[str, bytes], data: Mapping[str, bytes]) -> PlannedJob:
+    """Give a job the `files` to store by their paths, and its `data` by their hashes."""
+    contents = {**files, **{data_path(job.name, name): content for name, content in data.items()}}
+    return PlannedJob(msgspec.structs.replace(job, files=tuple(contents)), tasks, contents)
 
 
 def remove_data(job: Job) -> None:

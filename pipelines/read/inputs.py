@@ -201,7 +201,7 @@ class _Finder:
             return False
         if found := storage.stat(pinned(outer, commit)):
             return not found.is_folder
-        root, glob, info = _split_glob(pinned(outer, commit))
+        root, glob, info = storage.split_glob(pinned(outer, commit))
         return info is not None and any(storage.glob_pattern(glob).match(name) for _, name in _matching(root, glob))
 
     def _at(self, location: str, commit: str) -> list[_Match]:
@@ -223,7 +223,7 @@ class _Finder:
 
     def _files(self, location: str, passed: dict[str, str]) -> list[_Match]:
         """List the files of one INPUT with their relative names. A path that exists is never read as a glob."""
-        root, glob, info = _split_glob(location)
+        root, glob, info = storage.split_glob(location)
         if info is None:
             raise InputError(
                 f"No file matches {location}. Check the path; quote a glob, and write ** to cross folders."
@@ -349,15 +349,6 @@ def _by_own_lists(
                 f"{some([url[len(listed.folder) + 1 :] for url in missing])}. Copy or save it again."
             )
     return kept, partitions
-
-
-def _split_glob(location: str) -> tuple[str, str, FileInfo | None]:
-    """Split a location into what exists, described, and the glob below it."""
-    root, glob, info = location, "", storage.stat(location)
-    while info is None and not urls.is_http(root) and re.search(r"[*?\[]", root.split("://")[-1]):
-        root, glob = urls.parent(root), f"{urls.base_name(root)}/{glob}".rstrip("/")
-        info = storage.stat(root)
-    return root, glob, info
 
 
 def _matcher(root: str, glob: str) -> Callable[[str], bool]:

@@ -17,5 +17,5 @@ def read_record(url: str, record_type: type[T]) -> T | None:
         return None
 
 
-def write_record(url: str, record: msgspec.Struct) -> None:
+def write_record(url: str, record: object) -> None:
     storage.write(url, msgspec.json.encode(record))

@@ -8,11 +8,9 @@ import contextlib
 import importlib.util
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import msgspec
 
 from formats import storage
 from formats.dataset import Snapshot
@@ -22,14 +20,15 @@ from formats.storage.model_files import ModelFiles
 from formats.text import printable
 from formats.tokenizer.resolve import MAIN_FILES
 from formats.tokenizer.tiktoken import is_encoding_name
+from pipelines.curate.scoring import FUNCTION, file_and_label, names_function
 from pipelines.read.inputs import find_sources
 from pipelines.read.token_files import companions_of, find_token_files
 from pipelines.recipe.file import DATASET_COMMANDS, NAME, Recipe, Step, located, naming, nearest
+from pipelines.recipe.records import read_record, write_record
 from schemas.errors import NotFoundError, SettingsError
 from schemas.sources import ReadingOptions, Source
 from schemas.train import is_config_file, preset_name
 
-_FUNCTION = re.compile(r"([^\W\d][\w.]*):[^\W\d][\w.]*")
 _BESIDE_A_TOKENIZER = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json"),
     *("chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
@@ -66,9 +65,7 @@ class Versions:
 
     def __init__(self, output: str) -> None:
         self._url = urls.join(output, "file-hashes.json")
-        self._stored: dict[str, tuple[int, str, str]] = {}
-        with contextlib.suppress(NotFoundError, ValueError):
-            self._stored = msgspec.json.decode(storage.read(self._url), type=dict[str, tuple[int, str, str]])
+        self._stored = read_record(self._url, dict[str, tuple[int, str, str]]) or {}
         self._hashes = dict(self._stored)
 
     def of(self, file: FileInfo) -> str:
@@ -81,7 +78,7 @@ class Versions:
 
     def save(self) -> None:
         if self._hashes != self._stored:
-            storage.write(self._url, msgspec.json.encode(self._hashes))
+            write_record(self._url, self._hashes)
             self._stored = dict(self._hashes)
 
 
@@ -126,20 +123,20 @@ class Finder:
         return Earlier(location, as_text=True)
 
     def _files(self, location: str) -> str:
-        """Take a file, all that lie in a folder, or those that a glob matches."""
-        url = root = urls.normalize(self._inputs(location))
-        while (found := storage.stat(root)) is None and re.search(r"[*?\[]", root) and not urls.is_http(root):
-            root = urls.parent(root)
-        if found and found.is_folder:
-            glob = url.removeprefix(root).lstrip("/") or "*"
-            matches = storage.glob_pattern(glob).match
-            named = {file.url.removeprefix(f"{root}/"): file for file in storage.walk(root, glob)}
-            files = {f"{public(location)}: {name}": named[name] for name in sorted(filter(matches, named))}
+        """Take a file, or all that lie in a folder."""
+        found = storage.stat(url := urls.normalize(self._inputs(location)))
+        if found and not found.is_folder:
+            self._add({public(location): self._versions.of(found)})
+        elif found and (files := storage.files_in(url)):
+            self._add_named(location, files)
         else:
-            files = {public(location): found} if found else {}
-        if not files:
             raise NotFoundError(f"No file is at {url}. Paths start from the recipe's folder.")
-        self._add({name: self._versions.of(file) for name, file in files.items()})
+        return self._inputs(location)
+
+    def _filter_configs(self, location: str) -> str:
+        from pipelines.curate.languages.configs import config_files
+
+        self._add_named(location, filter(None, map(storage.stat, config_files(urls.normalize(self._inputs(location))))))
         return self._inputs(location)
 
     def _template(self, location: str) -> str:
@@ -185,18 +182,18 @@ class Finder:
         name, _, model = score.partition("=")
         if self._names_step(model, ["train-scorer"]):
             return Earlier(model, prefix=f"{name}=")
-        before, _, label = model.rpartition(":")
-        for file in (before, model) if before and "/" not in label else (model,):
-            if (found := storage.stat(urls.normalize(self._inputs(file)))) and not found.is_folder:
-                return f"{name}={self._files(file)}{model.removeprefix(file)}"
-        if _FUNCTION.fullmatch(model) and not before.endswith((".bin", ".ftz")):
+        url, size, label = file_and_label(self._inputs(model))
+        if names_function(model, url, size):
             return f"{name}={self._function(model)}"
+        if size is not None:
+            ending = f":{label}" if label else ""
+            return f"{name}={self._files(model.removesuffix(ending))}{ending}"
         self._check_is_there(model, ["train-scorer"], "scorer")
         raise NotFoundError(f"No model is at {self._inputs(model)}. Paths start from the recipe's folder.")
 
     def _function(self, name: str) -> str:
         """List a function's module, and those that it imports, as far as they lie in the recipe's or this folder."""
-        found = _FUNCTION.fullmatch(name)
+        found = FUNCTION.fullmatch(name)
         modules = dict(_local_modules(found[1], (self._recipe.folder, os.getcwd()))) if found else {}
         if not (found and (modules or importlib.util.find_spec(found[1].partition(".")[0]))):
             raise SettingsError(f"{name} cannot be imported. Write module:function, and put module.py by the recipe.")
@@ -207,6 +204,11 @@ class Finder:
     def _add(self, files: Mapping[str, str]) -> None:
         own = self._found.files.setdefault(self._setting, {})
         own.update((printable(name), version) for name, version in files.items())
+
+    def _add_named(self, location: str, files: Iterable[FileInfo]) -> None:
+        self._add(
+            {f"{public(location)}: {urls.base_name(file.url)}": self._versions.of(file) for file in sorted(files)}
+        )
 
     def _list_inputs(self) -> None:
         values, is_import = self._found.values, self._step.command == "import"

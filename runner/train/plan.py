@@ -29,10 +29,9 @@ from schemas.errors import DamagedError, NotFoundError, RunError, SettingsError
 from schemas.run import ORDER_VERSION, MixtureSettings, RunRecipe, RunState
 from schemas.run_results import PlannedSplit, RunPlan
 from schemas.steps import Weighting, parse_skips, parse_stages
-from schemas.train import RowConfig, TrainConfig, TrainRequest, is_config_file
+from schemas.train import USEFUL_EPOCHS, RowConfig, TrainConfig, TrainRequest, is_config_file
 
 _GPU_SIZED = 80_000_000  # Parameters. `125m` has more with any vocabulary.
-_MOST_EPOCHS = 4  # Up to here, repeated data is nearly as good as new (Muennighoff et al. 2023).
 
 
 @dataclass(frozen=True)
@@ -256,7 +255,7 @@ def summarize(plan: Plan, config: TrainConfig, model: Model, micro_rows: int, wo
         tokens += taken * row_set.slots / order.total
         data.append(_split(row_set, int(row_set.shards.table.tokens.sum()), epochs=taken / order.total))
     device_warning = _device_warning(config, parameters, world)
-    warnings = [device_warning, *(_repeat_warning(split) for split in data if split.epochs > _MOST_EPOCHS)]
+    warnings = [device_warning, *(_repeat_warning(split) for split in data if split.epochs > USEFUL_EPOCHS)]
     return RunPlan(
         data=data,
         validation=[_split(row_set, row_set.slots, epochs=1.0) for row_set in plan.validation],
@@ -304,7 +303,7 @@ def _split(row_set: RowSet, tokens: int, epochs: float) -> PlannedSplit:
 
 def _repeat_warning(split: PlannedSplit) -> str:
     return (
-        f"the run repeats {split.url} for {split.epochs:,.1f} epochs, and beyond {_MOST_EPOCHS} a model gains less "
+        f"the run repeats {split.url} for {split.epochs:,.1f} epochs, and beyond {USEFUL_EPOCHS} a model gains less "
         "and less from data. Lower its weight, shorten the run, or add data"
     )
 

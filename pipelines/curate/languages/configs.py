@@ -80,7 +80,7 @@ def read_configs(paths: Sequence[str], languages: Collection[str] = ()) -> list[
     wanted = {language_code(language) for language in languages}
     files: dict[_Name, str] = {}
     for path in paths:
-        for url in _config_files(urls.normalize(path)):
+        for url in config_files(urls.normalize(path)):
             name = _name_of(url)
             if (not wanted or name.language in wanted) and files.setdefault(name, url) != url:
                 subject = f"{name.language} {name.script}".strip()
@@ -91,11 +91,8 @@ def read_configs(paths: Sequence[str], languages: Collection[str] = ()) -> list[
     return [_rules_of(data, files[name], name) for name, data in zip(names, documents, strict=True)]
 
 
-def _config_files(location: str) -> list[str]:
-    root, glob, info = location, "", storage.stat(location)
-    while info is None and not urls.is_http(root) and re.search(r"[*?\[]", root.split("://")[-1]):
-        root, glob = urls.parent(root), f"{urls.base_name(root)}/{glob}".rstrip("/")
-        info = storage.stat(root)
+def config_files(location: str) -> list[str]:
+    root, glob, info = storage.split_glob(location)
     if info is None:
         raise SettingsError(
             f"There is no filter config at {location}. Give a file such as jpn_Jpan.yml, or its folder."

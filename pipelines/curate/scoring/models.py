@@ -1,7 +1,6 @@
 """Tell which kind of model `--score` names, make of it what the workers need, and load that."""
 
 import contextlib
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -11,28 +10,24 @@ import numpy as np
 
 from formats import storage
 from formats.documents import Int64
-from formats.storage import urls
 from formats.storage.faults import reporting
 from pipelines.curate.batch import Batch
 from pipelines.curate.curator import Context
 from pipelines.curate.fasttext_file import is_fasttext
-from pipelines.curate.scoring import MODELS
+from pipelines.curate.scoring import MODELS, file_and_label, names_function
 from pipelines.curate.scoring.classifier import Classifier, plan_classifier
 from pipelines.curate.scoring.function import FunctionModel, PlannedFunction, plan_function
 from pipelines.curate.scoring.linear import MAGIC, LinearModel, Scorer, special_flags, specials_of, vocabulary_of
 from schemas.errors import SettingsError, TokenizerError
 from schemas.stored import dump, load
 
-_FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
-_MODEL_SUFFIXES = (".bin", ".ftz")
-
 Model = LinearModel | Classifier | FunctionModel
 
 
 def plan_model(name: str, location: str, context: Context) -> tuple[dict[str, Any], bytes]:
     """Tell which kind of model a location names, and give what the workers need of it."""
-    url, size, label = _file_and_label(location)
-    if url.endswith(".py") or (size is None and _FUNCTION.fullmatch(location) and not url.endswith(_MODEL_SUFFIXES)):
+    url, size, label = file_and_label(location)
+    if names_function(location, url, size):
         return {"kind": "function"}, dump(plan_function(location))
     unusable = partial(_unusable, f"--score {name}: {url}")
     if not size:
@@ -59,17 +54,6 @@ def _plan_scorer(name: str, content: bytes, context: Context, unusable: Callable
     if not header.better_than_chance:
         context.warn(f"The scorer of --score {name} did no better than chance on the documents that it held out.")
     return {"kind": "scorer", "specials": specials_of(tokenizer), "vocab_size": tokenizer.info.vocab_size}
-
-
-def _file_and_label(location: str) -> tuple[str, int | None, str]:
-    """Give a URL, the size of the file there if there is one, and the label. A colon may also be part of a name."""
-    before, _, label = location.rpartition(":")
-    readings = [(before, label), (location, "")] if before and "/" not in label else [(location, "")]
-    for file, label in readings:
-        found = storage.stat(url := urls.normalize(file))
-        if found and not found.is_folder:
-            return url, found.size, label
-    return urls.normalize(readings[0][0]), None, ""
 
 
 @contextlib.contextmanager

@@ -22,9 +22,9 @@ from schemas.job import Job
 from schemas.manifest import Manifest, MixedDataset, Provenance, Records
 from schemas.mix import MixSettings
 from schemas.stages import CommitReceipt, PackSummary
+from schemas.train import USEFUL_EPOCHS
 
 _SHARE_TOLERANCE = 0.001
-_MOST_EPOCHS = 4  # As the runner warns.
 
 
 def _run(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
@@ -116,9 +116,9 @@ def mixture_warnings(manifest: Manifest) -> list[str]:
         return []
     warnings, total = [], sum(each.wanted_tokens for each in manifest.mixed.values())
     for name, mixed in manifest.mixed.items():
-        if mixed.epochs > _MOST_EPOCHS:
+        if mixed.epochs > USEFUL_EPOCHS:
             warnings.append(
-                f"{name} is repeated {mixed.epochs:,.1f} times to fill its share. Past {_MOST_EPOCHS} times, repeated "
+                f"{name} is repeated {mixed.epochs:,.1f} times to fill its share. Past {USEFUL_EPOCHS} times, repeated "
                 "text adds little. Lower its weight or --tokens."
             )
         if abs(mixed.tokens - mixed.wanted_tokens) > _SHARE_TOLERANCE * total:

@@ -1,6 +1,5 @@
 """Plan a mixture's job: check that its datasets go together, and size its partitions and bundles."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
@@ -27,7 +26,7 @@ from pipelines.job.mixing.sampling import TENTHS
 from pipelines.job.mixing.shuffle import SEND, WRITE
 from pipelines.job.packing.replacing import check_replaces
 from pipelines.job.stage import PlannedJob, Stages, new_job
-from pipelines.job.state import data_path
+from pipelines.job.state import with_files
 from schemas.curation_stages import ShardPlace
 from schemas.errors import DatasetError, SettingsError, TokenizerError
 from schemas.job import Job
@@ -71,10 +70,9 @@ def prepare_mix(config: MixConfig, versions: list[str], warn: Callable[[str], No
     settings = msgspec.structs.replace(settings, validation=hash_bytes(validation) if validation else None)
     width, size = max(len(tasks), settings.partitions), sum(task.size for task in tasks)
     job = new_job(stages, output=layout.root, plan=plan, width=width, size=size, settings=msgspec.to_builtins(settings))
-    contents = tokenizer.stored_files()
-    if settings.validation:
-        contents[data_path(job.name, settings.validation)] = validation
-    return PlannedJob(msgspec.structs.replace(job, files=tuple(contents)), tasks, contents)
+    return with_files(
+        job, tasks, tokenizer.stored_files(), {settings.validation: validation} if settings.validation else {}
+    )
 
 
 def finished_mixture(config: MixConfig, datasets: Sequence[Snapshot]) -> Snapshot | None:
@@ -151,12 +149,9 @@ def _widest_tokenizer(datasets: Sequence[Snapshot]) -> Tokenizer:
 
 
 def _check_go_together(layout: Layout, datasets: Sequence[Snapshot], warn: Callable[[str], None]) -> None:
-    def real(root: str) -> str:
-        return os.path.realpath(root) if storage.is_local(root) else root
-
     first, name = datasets[0].manifest, datasets[0].layout.root
     for dataset in datasets:
-        if real(dataset.layout.root) == real(layout.root):
+        if urls.is_same(dataset.layout.root, layout.root):
             raise SettingsError(f"--output {layout.root} is one of the datasets to mix. Give another folder.")
         if dataset.manifest.kind != first.kind:
             raise SettingsError(

@@ -80,13 +80,16 @@ def _send(task: SendTask, context: TaskContext) -> Receipt:
     def encoded(bundles: NDArray[np.int32]) -> tuple[Any, ...]:
         numbers = order[places_of(edges[bundles], edges[bundles + 1] - edges[bundles])]
         taken = documents.take(numbers)
-        flags = (None if each is None else np.packbits(each).tobytes() for each in (taken.targets, taken.prefix))
-        rows = pa.record_batch([values.take(numbers) for values in columns], list(mixture.columns)).serialize()
-        arrays = taken.lengths.tobytes(), lines[numbers].tobytes(), next(flags), next(flags), rows.to_pybytes()
-        head, tokens = (
-            msgspec.msgpack.encode(_PartHead(bundled.dataset, *arrays)),
-            taken.tokens.astype(dtype, copy=False),
+        rows = pa.record_batch([values.take(numbers) for values in columns], list(mixture.columns))
+        fields = _PartHead(
+            dataset=bundled.dataset,
+            lengths=taken.lengths.tobytes(),
+            lines=lines[numbers].tobytes(),
+            targets=None if taken.targets is None else np.packbits(taken.targets).tobytes(),
+            prefix=None if taken.prefix is None else np.packbits(taken.prefix).tobytes(),
+            columns=rows.serialize().to_pybytes(),
         )
+        head, tokens = msgspec.msgpack.encode(fields), taken.tokens.astype(dtype, copy=False)
         context.advance(tokens.nbytes)
         return len(head).to_bytes(_SIZE_BYTES, "little"), head, tokens
 

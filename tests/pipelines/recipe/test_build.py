@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 import tokenmill
-from pipelines.recipe.file import COMMANDS
-from pipelines.recipe.sources import Finder
+from pipelines.recipe.file import COMMANDS, read_recipe
+from pipelines.recipe.sources import Finder, Versions
 from schemas.recipe import TrialConfig
 from schemas.settings import settings_of
 from tests.support import commands
@@ -103,6 +103,25 @@ def test_a_changed_list_or_tokenizer_config_is_an_edit(project):
     assert "earlier builds of raw" in result.err
     put(project.folder / "tokenizer_config.json", b'{"eos_token": "<|endoftext|>"}')
     assert project.built("--dry-run") == ALL
+
+
+def test_the_filter_configs_that_a_checkout_has_in_a_subfolder_are_followed(project):
+    project.edit("min-tokens: 100", "filter: gopher, filter-config: fineweb-2")
+    put(project.folder / "fineweb-2/README.md", b"notes")
+    planned = []
+    for content in (b"min_avg_word_length: 1", b"min_avg_word_length: 2"):
+        put(project.folder / "fineweb-2/configs/deu_Latn.yml", content)
+        planned.append(project.datasets("--dry-run")["clean"]["url"])
+    assert planned[0] != planned[1]
+
+
+def test_a_scores_model_is_found_beside_the_recipe_with_its_label(project):
+    project.edit("  final:", "  scored: {annotate: raw, score: 'q=models/m.bin:hq'}\n  final:")
+    project.build("--dry-run").refused("line 8", "No model is at")
+    recipe = read_recipe(str(project.path))
+    model = put(project.folder / "models/m.bin", b"weights")
+    found = Finder(recipe, Versions(recipe.output), {}).find(recipe.datasets["scored"])
+    assert (found.values["scores"], list(found.files["scores"])) == ((f"q={model}:hq",), ["models/m.bin"])
 
 
 def test_what_was_deleted_is_built_again_and_a_moved_project_is_not(project, tmp_path):
