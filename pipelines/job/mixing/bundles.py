@@ -20,6 +20,7 @@ from schemas.manifest import TokenizerInfo
 from schemas.mix import BundleReceipt, BundleTask, MixSettings
 
 _MOST_EPOCHS = 10_000
+_LARGEST_MISS = 0.05  # Of a dataset's share of the tokens.
 
 
 def document_hashes(shard: Shard, tokenizer: TokenizerInfo) -> NDArray[np.uint64]:
@@ -112,3 +113,15 @@ def training_routes(settings: MixSettings, bundled: FinishedStage[BundleTask, Bu
         shards, bundles = spread(np.array(list(map(len, by_shard))))
         partitions = sampling.partitions_of(sizes[chosen], settings.partitions)
         yield np.column_stack([np.array(list(receipts))[shards[chosen]], partitions, bundles[chosen], sizes[chosen]])
+
+
+def check_shares(settings: MixSettings, routes: list[Int64]) -> None:
+    """Refuse what `training_routes` gave if whole documents make it another mixture than the weights ask for."""
+    weighted = [(each.name, share) for each, share in zip(settings.inputs, settings.shares, strict=False) if share]
+    tokens = [int(rows[:, 3].sum()) for rows in routes]
+    for (name, share), own in zip(weighted, tokens, strict=False):
+        if abs(own / sum(tokens) - share) > _LARGEST_MISS:
+            raise SettingsError(
+                f"{name} would have {own / sum(tokens):.0%} of the tokens where its weight asks for {share:.0%}, since "
+                "no document is cut. Give more --tokens, or leave out the longest with `tokenmill curate --max-tokens`."
+            )

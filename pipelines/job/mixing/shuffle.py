@@ -17,7 +17,7 @@ from formats.dataset.columns import Column, ColumnReader, Columns, rows_of
 from formats.dataset.layout import Layout
 from formats.documents import Documents, Int64, Mask, places_of
 from pipelines.job.mixing import sampling
-from pipelines.job.mixing.bundles import BUNDLE, training_routes
+from pipelines.job.mixing.bundles import BUNDLE, check_shares, training_routes
 from pipelines.job.mixing.inputs import MergedColumn, Mixture, source_column, task_key
 from pipelines.job.packing.counts import write_source_counts
 from pipelines.job.packing.shards import ShardSeries, files_of, is_intact
@@ -35,6 +35,7 @@ _SIZE_BYTES = 8  # Before each part, for the size of its head.
 def _plan_send(job: Job, earlier: Earlier) -> Iterator[SendTask]:
     settings, bundled = MixSettings.of(job), earlier[BUNDLE]
     routes, size = list(training_routes(settings, bundled)), 0
+    check_shares(settings, routes)
     for task in bundled.tasks:
         if task.split != "train":  # Its partitions come after those of training, and each has whole shards.
             partition = settings.partitions + size // settings.partition_size

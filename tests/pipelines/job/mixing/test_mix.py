@@ -289,6 +289,15 @@ def test_masks_come_along(request, tmp_path, fixture):
     assert flagged(tmp_path) == flagged(source)
 
 
+def test_shares_that_whole_documents_cannot_give_are_refused_and_more_tokens_mend_them(tmp_path):
+    sources = [
+        write_dataset(tmp_path / "long", numbered([[900]])),
+        write_dataset(tmp_path / "short", numbered([[10] * 99])),
+    ]
+    mix(sources, tmp_path / "mix", "--weights", "1,1", "--tokens", 1000).refused("long would have 64%", "more --tokens")
+    assert mix(sources, tmp_path / "mix", "--weights", "1,1", "--tokens", 9000).json["mixture"]["long"]["share"] == 0.5
+
+
 def test_what_cannot_be_mixed_is_refused(both, chat_data, tmp_path):
     output = tmp_path / "mix"
     assert pack(put(tmp_path / "a.jsonl", WEB[:9]), tmp_path / "pieces", tokenizer=SENTENCEPIECE).ok
