@@ -1,5 +1,6 @@
 """No damage to a run's folder, and no second job in it, costs a checkpoint or passes unnoticed."""
 
+import gc
 import json
 import os
 import random
@@ -211,6 +212,7 @@ def test_a_runs_name_need_not_be_utf8(story_data, tmp_path):
 
 
 def test_lines_of_metrics_that_no_run_wrote_are_left_out(story_data, runs, run):
+    gc.collect()  # At the recursion limit, a collection could not run the finalizers of what earlier tests left.
     wrong = ['{"step": "3"}', '{"step": 2, "loss": "low"}', '{"step": 1, "loss": null}', "[1]", '[["step", 1]]', "7"]
     lines = [*(run / "metrics.jsonl").read_text().splitlines(), *wrong, "[" * 100_000]
     for line in wrong:
