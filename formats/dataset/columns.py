@@ -39,6 +39,7 @@ class Column(NamedTuple):
 
 
 Columns = dict[str, Column]
+Fetch = Callable[[str, str, str], bytes]  # `read_checked`, or a cache in front of it.
 
 
 def changed(columns: Columns, change: Callable[[Any], Any]) -> Columns:
@@ -216,36 +217,75 @@ def column_path(schema: Any, field: str) -> list[str] | None:
 class ColumnReader:
     """Gives the columns of one shard or one list of drops. A file is fetched and checked when it is first needed."""
 
-    def __init__(self, layout: Layout, files: ColumnFiles, rows: int) -> None:
-        self.layout, self.rows = layout, rows
+    def __init__(self, layout: Layout, files: ColumnFiles, rows: int, fetch: Fetch = read_checked) -> None:
+        self.layout, self.rows, self._fetch = layout, rows, fetch
         self._files = {name: file for file in files for name in _types_in(file.schema)}
-        self._opened: dict[str, Any] = {}
+        self._opened: dict[str, tuple[Any, Any]] = {}
 
     def __getitem__(self, name: str) -> Any:
         import pyarrow as pa
 
         from formats.dataset.column_types import converted
 
-        file = self._files[name]
-        parquet, wanted = file.hash and self._open(file.hash), _types_in(file.schema)[name]
-        written = parquet and first_spellings(parquet.schema_arrow.names).get(name.lower())
-        if not (parquet and written):
+        wanted = _types_in(self._files[name].schema)[name]
+        if (found := self._find(name)) is None:
             return pa.nulls(self.rows, wanted)
+        _, parquet, written = found
         return converted(parquet.read([written], use_threads=False)[written], wanted)
+
+    def take(self, name: str, rows: Int64) -> Any:
+        """Give some rows of a column. Those after the last of them are not decoded."""
+        from formats.dataset.column_types import converted
+
+        if name not in self._files or (found := self._find(name)) is None:
+            return self[name].take(rows)
+        _, parquet, written = found
+        batches = parquet.iter_batches(int(rows.max()) + 1, columns=[written], use_threads=False)
+        if len(values := next(batches)[written]) <= rows.max():  # pyarrow ends a batch at 2 GB of text.
+            return self[name].take(rows)
+        return converted(values.take(rows), _types_in(self._files[name].schema)[name])
+
+    def compact(self, name: str) -> Any:
+        """Give a column, and one of a few distinct texts as a dictionary array."""
+        import pyarrow as pa
+        import pyarrow.parquet
+
+        if name not in self._files:
+            return values.dictionary_encode() if pa.types.is_string((values := self[name]).type) else values
+        if pa.types.is_string(_types_in(self._files[name].schema)[name]) and (found := self._find(name)):
+            data, parquet, written = found
+            group = parquet.metadata.row_group(0)
+            sizes = {
+                chunk.path_in_schema: chunk.total_uncompressed_size
+                for chunk in map(group.column, range(group.num_columns))
+            }
+            if pa.types.is_string(parquet.schema_arrow.field(written).type) and sizes[written] < 4 * group.num_rows:
+                parquet = pyarrow.parquet.ParquetFile(pa.BufferReader(data), read_dictionary=[written])
+                return parquet.read([written], use_threads=False)[written]
+        return self[name]
 
     def stored(self) -> Columns:
         return {name: Column(self[name], file.origin) for name, file in self._files.items()}
 
-    def _open(self, name: str) -> Any:
+    def _find(self, name: str) -> tuple[Any, Any, str] | None:
+        """Give the bytes of the file that has a column, the open file, and the column's name there."""
+        if not (file := self._files[name].hash):
+            return None
+        data, parquet = self._open(file)
+        written = first_spellings(parquet.schema_arrow.names).get(name.lower())
+        return (data, parquet, written) if written else None
+
+    def _open(self, name: str) -> tuple[Any, Any]:
         import pyarrow as pa
         import pyarrow.parquet
 
         if name not in self._opened:
             url = self.layout.url(columns_path(name))
-            parquet = pyarrow.parquet.ParquetFile(pa.BufferReader(read_checked(url, name, LOST_COLUMNS)))
+            data = self._fetch(url, name, LOST_COLUMNS)
+            parquet = pyarrow.parquet.ParquetFile(pa.BufferReader(data))
             if parquet.metadata.num_rows != self.rows:
                 raise damaged_file(url, f"it does not have {self.rows:,} rows", LOST_COLUMNS)
-            self._opened[name] = parquet
+            self._opened[name] = data, parquet
         return self._opened[name]
 
 
@@ -259,8 +299,9 @@ class DocumentColumns(ColumnReader):
         rows: int,
         shard: Callable[[], Shard],
         sources: Callable[[], tables.SourceTable],
+        fetch: Fetch = read_checked,
     ) -> None:
-        super().__init__(layout, place.files, rows)
+        super().__init__(layout, place.files, rows, fetch)
         self._place, self._open_shard, self._sources = place, shard, sources
 
     def __getitem__(self, name: str) -> Any:

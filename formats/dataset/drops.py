@@ -69,13 +69,17 @@ def read_drops(layout: Layout, listed: DropList) -> Iterator[tuple[int, StoredDr
     """Yield each drop of a list with its line among those of all the sources."""
     url = layout.drops(listed.hash)
     for entry in read_checked(url, listed.hash).splitlines():
-        try:
-            drop = _DECODER.decode(entry)
-        except ValueError as error:
-            raise damaged_file(url, f"it is not a list of drops ({error})") from None
-        if not 0 <= drop.line < listed.lines:
-            raise damaged_file(url, "it names a line that it does not cover")
-        yield listed.first_line + drop.line, drop
+        yield decode_drop(entry, listed, url)
+
+
+def decode_drop(entry: bytes, listed: DropList, url: str) -> tuple[int, StoredDrop]:
+    try:
+        drop = _DECODER.decode(entry)
+    except ValueError as error:
+        raise damaged_file(url, f"it is not a list of drops ({error})") from None
+    if not 0 <= drop.line < listed.lines:
+        raise damaged_file(url, "it names a line that it does not cover")
+    return listed.first_line + drop.line, drop
 
 
 def read_rejects(layout: Layout, manifest: Manifest) -> Iterator[Reject]:

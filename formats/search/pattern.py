@@ -191,7 +191,9 @@ def _places_of(anchor: AnchorByte, tokens: Ids) -> Int64:
     return np.flatnonzero(is_candidate)
 
 
-def pattern_for(text: str, tokenizer: Tokenizer, dataset: str, warn: Callable[[str], None]) -> Pattern:
+def pattern_for(
+    text: str, tokenizer: Tokenizer, dataset: str, warn: Callable[[str], None], spelling: Spelling | None = None
+) -> Pattern:
     """Make the pattern of the bytes that a tokenizer's tokens spell for a user's text.
 
     Searching for the text's own ids would miss most matches, since its edges merge with their neighbours. Its ids only
@@ -200,7 +202,7 @@ def pattern_for(text: str, tokenizer: Tokenizer, dataset: str, warn: Callable[[s
     _check(text)
     if not tokenizer.files:
         raise TokenizerError(f"{dataset} has no tokenizer, so it has no text. Import it again with --tokenizer.")
-    spelling, core = spelling_of(tokenizer), text.strip()
+    spelling, core = spelling or spelling_of(tokenizer), text.strip()
     ids = tokenizer.encode(core).tolist()
     if tokenizer.info.unk_id in ids:
         warn(f"The tokenizer of {dataset} has no token for a part of TEXT, so the tokens may have lost it.")

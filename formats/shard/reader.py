@@ -120,6 +120,13 @@ class Shard:
             raise damaged(self.name, "its index does not divide its tokens into documents")
         return offsets
 
+    def extent(self, document: int) -> tuple[int, int]:
+        """Give where one document starts and ends, without reading the whole index."""
+        start, stop = np.frombuffer(self._section(SectionType.OFFSETS, 8 * document, 8 * document + 16), "<i8").tolist()
+        if not 0 <= start < stop <= self.header.tokens:
+            raise damaged(self.name, "its index does not divide its tokens into documents")
+        return start, stop
+
     def documents_at(self, places: Int64) -> Int64:
         """Find the document that has the token at each of these places."""
         return self.offsets.searchsorted(places, "right") - 1

@@ -1,4 +1,4 @@
-"""`curate --select`: keep the documents that meet a condition in SQL. `query` shares the connection to DuckDB."""
+"""`curate --select`: keep the documents that meet a condition in SQL. `query` and `view` share its functions."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pipelines.curate.curator import Context, Curator, Plan
@@ -42,24 +42,20 @@ class Select(Curator):
         assert context.dataset
         schema = document_schema(context.dataset.manifest)
         conditions = [with_quoted_names(condition, schema.names) for condition in flags.select]
-        text = " ".join(conditions).lower()
-        names = [name for name in schema.names if name.lower().replace('"', '""') in text] or ["tokens"]
+        names = names_in(" ".join(conditions), schema.names) or ["tokens"]
         with connect() as connection, explained("--select", schema.names):
             for condition in conditions:
-                _check_condition(connection, condition, schema.empty_table().select(names))
+                check_condition(connection, "--select", condition, schema.empty_table().select(names))
         options = {"conditions": conditions, "names": names}
         return Plan({"select": list(flags.select)}, options, reads_text=False, reads_columns=True)
 
     def apply(self, batch: "Batch") -> None:
-        import duckdb
         import pyarrow as pa
 
         left, names = batch.left, self.settings["names"]
         rows = pa.table({name: batch.column(name) for name in names}).take(left)
         with self._connection.cursor() as cursor, explained("--select", names):
-            all_of = reduce(operator.and_, map(duckdb.SQLExpression, self.settings["conditions"]))
-            answers = cursor.from_arrow(rows).set_alias("documents").select(all_of).to_arrow_table()[0]
-        is_met = answers.fill_null(False).to_numpy()
+            is_met = meeting(cursor, self.settings["conditions"], rows)
         batch.counts["select"] += int((~is_met).sum())
         batch.drop(left[~is_met], "select")
 
@@ -68,29 +64,49 @@ class Select(Curator):
         return [] if counts["select"] else ["--select dropped nothing: every document meets it."]
 
 
-def _check_condition(connection: Any, condition: str, no_rows: Any) -> None:
+def names_in(sql: str, names: Iterable[str]) -> list[str]:
+    """List the columns that some SQL may read."""
+    spelled = {name: re.escape(name.lower().replace('"', '""')) for name in names}
+    return [name for name, pattern in spelled.items() if re.search(rf"(?<!\w){pattern}(?!\w)", sql.lower())]
+
+
+def meeting(connection: Any, conditions: Sequence[str], rows: Any) -> Any:
+    """Tell, for each row of an Arrow table, whether all conditions are true, and not false or null."""
+    import duckdb
+
+    all_of = reduce(operator.and_, map(duckdb.SQLExpression, conditions))
+    answers = connection.from_arrow(rows).set_alias("documents").select(all_of).to_arrow_table()[0]
+    return answers.fill_null(False).to_numpy()
+
+
+def check_condition(connection: Any, subject: str, condition: str, no_rows: Any) -> None:
     """Refuse what is not true or false of each document alone, and the same each time. A task sees only some rows."""
     import duckdb
 
     expression = duckdb.SQLExpression(condition)
     (tree,) = connection.execute("SELECT json_serialize_sql(?)", [f"SELECT {expression}"]).fetchone()
     nodes = list(_nodes(json.loads(tree)))
-    functions = (
-        "SELECT function_name FROM duckdb_functions() WHERE function_type = 'aggregate' OR stability != 'CONSISTENT'"
-    )
-    refused = {name for (name,) in connection.execute(functions).fetchall()} | {*_CLOCKS}
     used = {
         name.lower() for node in nodes for name in [node.get("function_name", ""), *node.get("column_names", [])[-1:]]
     }
     used -= {name.lower() for name in no_rows.column_names}
-    if used & refused or any(node.get("class") in ("SUBQUERY", "WINDOW", "STAR") for node in nodes) or "unnest" in used:
+    if used & refused_functions() or any(node.get("class") in ("SUBQUERY", "WINDOW", "STAR") for node in nodes):
         raise SettingsError(
-            "--select must depend on a document's own columns alone: no subquery, window, aggregate, clock or random "
+            f"{subject} must depend on a document's own columns alone: no subquery, window, aggregate, clock or random "
             "number. Find such a value with `tokenmill query` and write it into the condition, or use --sample."
         )
     found = connection.from_arrow(no_rows).set_alias("documents").select(expression).types[0]
     if str(found) != "BOOLEAN":
-        raise SettingsError(f"--select gives a {found}, not true or false. Write a condition, as in 'score >= 3'.")
+        raise SettingsError(f"{subject} gives a {found}, not true or false. Write a condition, as in 'score >= 3'.")
+
+
+@cache
+def refused_functions() -> set[str]:
+    functions = (
+        "SELECT function_name FROM duckdb_functions() WHERE function_type = 'aggregate' OR stability != 'CONSISTENT'"
+    )
+    with connect() as connection:
+        return {name for (name,) in connection.execute(functions).fetchall()} | {*_CLOCKS, "unnest"}
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:

@@ -10,6 +10,7 @@ from formats import storage
 from formats.dataset import Dataset, Snapshot
 from formats.dataset.columns import ColumnReader
 from formats.dataset.drops import read_drops, read_rejects
+from formats.dataset.tables import ShardTable
 from formats.documents import Int64, offsets_of
 from pipelines.curate.curators import REASONS, is_of_kind
 from pipelines.tools.page_urls import is_url, places_of_page, text_column
@@ -43,13 +44,11 @@ def _drops(snapshot: Snapshot, reasons: set[str]) -> Iterator[Drop]:
 
 def why(snapshot: Snapshot, record: str) -> WhyResult:
     """Tell the fate of the record at FILE:LINE, or of the page that has a URL."""
-    (file, line), *others = (
-        places_of_page(snapshot, record) if is_url(snapshot, record) else [_place_named(snapshot, record)]
-    )
+    (file, line), *others = places_named(snapshot, record)
     told: dict[str, Any] = {"file": file, "line": line}
     told["others"] = [RecordPlace(file=file, line=line) for file, line in others[:_SHOWN_OTHERS]]
-    overall_line = _overall_line(snapshot, file, line)
-    if kept := _kept(snapshot, overall_line):
+    wanted = overall_line(snapshot, file, line)
+    if kept := kept_at(snapshot, wanted):
         data, document, copies = kept
         row = _document_row(snapshot, data.split, document)
         told |= _page_columns(row, snapshot)
@@ -57,13 +56,13 @@ def why(snapshot: Snapshot, record: str) -> WhyResult:
             told |= {"copies": copies, "source": row[0][column][row[1]].as_py()}
         text = _excerpt(snapshot, data[document], len(data[document]))
         return WhyResult(**told, fate="kept", split=data.split, document=document, text=text)
-    if dropped := _dropped(snapshot, overall_line):
+    if dropped := _dropped(snapshot, wanted):
         drop, row = dropped
         told |= _page_columns(row, snapshot) | _told(drop)
         return WhyResult(
             **told,
             fate="dropped",
-            threshold=_threshold(snapshot, drop),
+            threshold=threshold_of(snapshot, drop),
             text=_excerpt(snapshot, drop.opening, drop.tokens),
             twin_text=_twin_text(snapshot, drop.twin),
             item_text=drop.item.text if drop.item else None,
@@ -82,7 +81,10 @@ def _told(drop: StoredDrop) -> dict[str, Any]:
     return {"reason": drop.reason, **counts, "twin": twin, "against": against, "item": item}
 
 
-def _place_named(snapshot: Snapshot, record: str) -> tuple[str, int]:
+def places_named(snapshot: Snapshot, record: str) -> list[tuple[str, int]]:
+    """Give the file and the line of FILE:LINE, or of each record that has a URL."""
+    if is_url(snapshot, record):
+        return places_of_page(snapshot, record)
     file, _, number = record.rpartition(":")
     if not (file and number.isdecimal() and len(number) < 20):
         raise SettingsError(f"The record cannot be {record!r}. Write FILE:LINE, as in part-0.jsonl:12.")
@@ -90,10 +92,11 @@ def _place_named(snapshot: Snapshot, record: str) -> tuple[str, int]:
     if len(matches) != 1:
         cause = "Several sources end in" if matches else f"{snapshot.layout.root} has no source named"
         raise SettingsError(f"{cause} {file!r}. Give one of: {some(matches or names)}.")
-    return matches[0], int(number)
+    return [(matches[0], int(number))]
 
 
-def _overall_line(snapshot: Snapshot, file: str, line: int) -> int:
+def overall_line(snapshot: Snapshot, file: str, line: int) -> int:
+    """Count a source's line among those of all the sources, from 0."""
     source = snapshot.sources.name.index(file)
     first, stop = snapshot.sources.first_line[source : source + 2].tolist()
     if not 1 <= line <= stop - first:
@@ -101,18 +104,26 @@ def _overall_line(snapshot: Snapshot, file: str, line: int) -> int:
     return int(first + line - 1)
 
 
-def _kept(snapshot: Snapshot, line: int) -> tuple[Dataset, int, int] | None:
+def kept_at(snapshot: Snapshot, line: int) -> tuple[Dataset, int, int] | None:
     """Find the first document of a line, and count them all."""
     for split in snapshot.manifest.splits:
         data = Dataset(snapshot, split)
         if snapshot.manifest.is_mixture:
             documents = list(_documents_of_line(snapshot, split, line))
         else:
-            first = bisect_left(range(len(data)), line, key=data.line)
-            documents = [first] if first < len(data) and data.line(first) == line else []
+            start, stop = _documents_near(snapshot.shards(split), line)
+            first = bisect_left(range(stop), line, start, key=data.line)
+            documents = [first] if first < stop and data.line(first) == line else []
         if documents:
             return data, documents[0], len(documents)
     return None
+
+
+def _documents_near(table: ShardTable, line: int) -> tuple[int, int]:
+    """Give the range of the documents of the last task that starts at or before a line."""
+    stop = int(table.first_line.searchsorted(line, "right"))
+    start = int(table.first_line.searchsorted(table.first_line[stop - 1])) if stop else 0
+    return int(table.documents[:start].sum()), int(table.documents[:stop].sum())
 
 
 def _documents_of_line(snapshot: Snapshot, split: str, line: int) -> Iterator[int]:
@@ -153,7 +164,7 @@ def _page_columns(row: _Row, snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def _threshold(snapshot: Snapshot, drop: StoredDrop) -> float | None:
+def threshold_of(snapshot: Snapshot, drop: StoredDrop) -> float | None:
     """Find the threshold that a drop failed, in the first curation that would have dropped it."""
     if drop.threshold is not None:
         return drop.threshold
@@ -170,7 +181,7 @@ def _threshold(snapshot: Snapshot, drop: StoredDrop) -> float | None:
 def _twin_text(snapshot: Snapshot, twin: Counterpart | None) -> str | None:
     if twin is None or twin.dataset is not None:
         return None
-    kept = _kept(snapshot, _overall_line(snapshot, twin.file, twin.line))
+    kept = kept_at(snapshot, overall_line(snapshot, twin.file, twin.line))
     if kept is None:  # A later curation has dropped it too.
         return None
     data, document, _ = kept

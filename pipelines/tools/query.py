@@ -12,11 +12,11 @@ import pyarrow.json
 
 from formats.dataset import Snapshot
 from formats.dataset.column_types import python_values
-from formats.dataset.columns import ColumnReader, document_schema, file_names, stored_types
-from formats.hashes import read_checked
+from formats.dataset.columns import ColumnReader, Fetch, document_schema, file_names, stored_types
+from formats.hashes import REPACK, read_checked
 from pipelines.curate.sql import connect, explained, with_quoted_names
 from schemas.errors import SettingsError, TokenmillError
-from schemas.manifest import ColumnFiles, DropList
+from schemas.manifest import ColumnFiles, DropList, Manifest
 
 _TWIN = pa.struct({"file": pa.string(), "line": pa.int64()})
 _STORED_DROP = pa.schema({"line": pa.int64(), "reason": pa.string(), "tokens": pa.int64(), "twin": _TWIN})
@@ -63,12 +63,16 @@ def rows_in(batch: Any) -> list[dict[str, Any]]:
     return [dict(zip(names, row, strict=True)) for row in zip(*map(python_values, batch.columns), strict=True)]
 
 
+def drop_schema(manifest: Manifest) -> pa.Schema:
+    return pa.schema(_DROP_TYPES | stored_types(manifest))
+
+
 class DropColumns(ColumnReader):
-    def __init__(self, snapshot: Snapshot, listed: DropList, files: ColumnFiles) -> None:
-        data = read_checked(snapshot.layout.drops(listed.hash), listed.hash)
+    def __init__(self, snapshot: Snapshot, listed: DropList, files: ColumnFiles, fetch: Fetch = read_checked) -> None:
+        data = fetch(snapshot.layout.drops(listed.hash), listed.hash, REPACK)
         options = pyarrow.json.ParseOptions(explicit_schema=_STORED_DROP, unexpected_field_behavior="ignore")
         drops = pyarrow.json.read_json(pa.BufferReader(data), parse_options=options).flatten()
-        super().__init__(snapshot.layout, files, len(drops))
+        super().__init__(snapshot.layout, files, len(drops), fetch)
         sources, lines = snapshot.sources.place(listed.first_line + drops["line"].to_numpy())
         own = [file_names(snapshot.sources, sources), pa.array(lines), *drops.columns[1:]]
         self._own = dict(zip(_DROP_TYPES, own, strict=True))
@@ -114,7 +118,7 @@ def run_query(snapshot: Snapshot, sql: str) -> Generator[pa.RecordBatch, None, N
 
     tables = {
         "documents": _Table(document_schema(manifest), documents),
-        "drops": _Table(pa.schema(_DROP_TYPES | stored_types(manifest)), drops),
+        "drops": _Table(drop_schema(manifest), drops),
     }
     names = list(dict.fromkeys(name for table in tables.values() for name in table.schema.names))
     sql = with_quoted_names(sql, names)
