@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         train_scorer,
         train_tokenizer,
         verify,
+        view,
         why,
     )
     from runner.api import batch, compare, evaluate, export_model, find_steps, sample, train
@@ -68,6 +69,7 @@ __all__ = [
     "train_scorer",
     "train_tokenizer",
     "verify",
+    "view",
     "why",
 ]
 
@@ -92,6 +94,7 @@ _NAMES_BY_MODULE = {
         "train_scorer",
         "train_tokenizer",
         "verify",
+        "view",
         "why",
     ),
     "runner.api": ("batch", "compare", "evaluate", "export_model", "find_steps", "sample", "train"),

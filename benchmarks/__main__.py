@@ -19,6 +19,7 @@ from benchmarks import (
     scoring,
     searching,
     shapes,
+    viewing,
     vocabulary,
     web,
 )
@@ -32,7 +33,7 @@ CASES |= {case.__name__: case for case in (curation.near_duplicates, deduplicati
 CASES |= {case.__name__: case for case in (deduplication.templates, deduplication.notices, deduplication.billion)}
 CASES |= {one_file.one_file.__name__: one_file.one_file}
 CASES |= {vocabulary.vocabulary.__name__: vocabulary.vocabulary}
-CASES |= {case.__name__: case for case in (columns.kept_fields, columns.stored_measure, columns.queries)}
+CASES |= {case.__name__: case for case in (columns.kept_fields, columns.stored_measure, columns.queries, viewing.view)}
 CASES |= {case.__name__: case for case in (scoring.scorer_speed, scoring.scorer_quality, scoring.scorer_judge)}
 CASES |= {case.__name__: case for case in (running.loader, running.scale, running.start, searching.find)}
 CASES |= {case.__name__: case for case in (running.record, running.cpu, gpu.gpu)}

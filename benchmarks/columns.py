@@ -66,10 +66,17 @@ def _write_pages(folder: Path) -> None:
         pyarrow.parquet.write_table(pa.table(columns), folder / f"{number:02}.parquet")
 
 
+def packed_pages(bench: Bench) -> tuple[Path, Path]:
+    """Give the folder of 10 million pages, and their dataset."""
+    pages, data = bench.scratch / "pages", bench.scratch / "packed-pages"
+    if not data.exists():
+        _write_pages(pages)
+        run(ours("tokenmill", "pack", pages, "--output", data, "--tokenizer", hub_file(GPT2), "--keep-field", "*"))
+    return pages, data
+
+
 def queries(bench: Bench) -> Iterator[Finding]:
-    pages, data, domains = (bench.scratch / name for name in ("pages", "packed-pages", "domains.txt"))
-    _write_pages(pages)
-    run(ours("tokenmill", "pack", pages, "--output", data, "--tokenizer", hub_file(GPT2), "--keep-field", "*"))
+    (pages, data), domains = packed_pages(bench), bench.scratch / "domains.txt"
     on_files = _GROUPING.replace(", sum(tokens)", "").replace("documents", f"'{pages}/*.parquet'")
     bare = f"import duckdb; duckdb.sql({on_files!r}).fetchall()"
     found = bench.compare(

@@ -40,6 +40,7 @@ from schemas.vocabulary import TokenizerResult
 if TYPE_CHECKING:
     from pipelines.submit import AnyJobConfig
     from pipelines.tools.query import QueryResult
+    from pipelines.view.server import Viewer
 
 
 @notes_waits
@@ -186,6 +187,15 @@ def find(url: Location, text: str, *, limit: int | None = None, reporter: Report
     from pipelines.tools.inspection import find
 
     return find(Snapshot.open(url), text, limit, WarningKeeper(reporter))
+
+
+@notes_waits
+def view(url: Location, *, port: int = 0, reporter: Reporter | None = None) -> "Viewer":
+    """Serve a dataset to a browser on this machine, until the result is closed. Port 0 is any that is free."""
+    require_extra("view", "`tokenmill view`", "cachetools", "duckdb", "jinja2", "pyarrow", "rapidfuzz", "regex")
+    from pipelines.view.server import Viewer
+
+    return Viewer(url, port, reporter or Reporter())
 
 
 @notes_waits

@@ -1,6 +1,6 @@
 """What the library's functions return for datasets, and the base of all results."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
@@ -77,6 +77,24 @@ class DatasetSummary(Result, frozen=True, kw_only=True):
     mixture: dict[str, MixedCounts] = {}
     rejects: str | None
     url: str
+
+
+class FunnelStep(NamedTuple):
+    """So many `records` went for a reason. What went before it was tokenized has no count of `tokens`."""
+
+    reason: str
+    records: int
+    tokens: int | None
+    left: int
+
+
+def funnel_of(summary: DatasetSummary) -> list[FunnelStep]:
+    records, steps, left = summary.records, [], summary.records.read
+    for reason, count in {"empty": records.empty, "rejected": records.rejected, **records.dropped_by}.items():
+        if count:
+            left -= count
+            steps.append(FunnelStep(reason, count, summary.dropped_tokens.get(reason), left))
+    return steps
 
 
 class TaskCounts(Frozen, frozen=True, kw_only=True):

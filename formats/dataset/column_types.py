@@ -52,6 +52,11 @@ def as_floats(values: Any) -> Any:
     return pc.cast(values, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
+def as_written(values: Any) -> Any:
+    """Give numbers as `as_floats` does, but a narrow float or a decimal as the float that is nearest to its digits."""
+    return as_floats(values.cast(pa.string()) if pa.types.is_decimal(values.type) else _narrow_as_written(values))
+
+
 def _is_instant(value_type: pa.DataType) -> bool:
     return bool(pa.types.is_timestamp(value_type) or pa.types.is_date(value_type))
 

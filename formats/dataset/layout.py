@@ -85,6 +85,10 @@ class Layout:
     def receipt(self, key: str) -> str:
         return self.url(f"receipts/{key}.json")
 
+    def uncurated(self, version: str) -> str:
+        """Locate the note of what a curated version was made from."""
+        return self.url(f"receipts/{version}.uncurated")
+
     def job(self, name: str) -> str:
         return self.url(f"jobs/{name}.json")
 

@@ -13,6 +13,7 @@ import numpy as np
 from formats import storage
 from formats.children import Child, ChildFailedError, Parent, ProcessPool
 from formats.dataset import Snapshot
+from formats.dataset.tables import ShardTable
 from formats.documents import Int64
 from formats.machine import available_cores
 from formats.search.pattern import AnchorByte, Pattern
@@ -29,8 +30,8 @@ _LEAST_REMOTE_THREADS = 16
 
 
 class Searcher:
-    def __init__(self, snapshot: Snapshot, split: str, pattern: Pattern) -> None:
-        self.table, self._snapshot, self._pattern = snapshot.shards(split), snapshot, pattern
+    def __init__(self, snapshot: Snapshot, split: str, pattern: Pattern, table: ShardTable | None = None) -> None:
+        self.table, self._snapshot, self._pattern = table or snapshot.shards(split), snapshot, pattern
         self._anchor: AnchorByte | None = None
 
     def search(self, number: int) -> Int64:

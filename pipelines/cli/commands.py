@@ -282,6 +282,23 @@ def show(
     terminal.show(display.document(result))
 
 
+@app.command()
+def view(
+    url: Url,
+    port: Annotated[
+        int, typer.Option(metavar="N", help="The port on 127.0.0.1. Default: a free one.", show_default=False)
+    ] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Look at a dataset in the browser: its documents, its drops, and the effect of a threshold."""
+    from pipelines import api
+
+    with api.view(url, port=port, reporter=ConsoleReporter()) as viewer:
+        terminal.show(json.dumps(viewer.as_dict()) if as_json else viewer.address)
+        terminal.note("Open this address in a browser. Ctrl-C ends the viewer.")
+        viewer.wait()
+
+
 @app.command("import")
 @with_flags(ImportConfig)
 def import_(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:

@@ -23,6 +23,7 @@ from schemas.results import (
     RecordPlace,
     ShowResult,
     WhyResult,
+    funnel_of,
 )
 from schemas.units import format_duration, format_size, plural, some
 
@@ -243,23 +244,17 @@ _BAR_WIDTH = 30
 
 
 def funnel(summary: DatasetSummary) -> str:
-    """Draw how the records dwindle, reason by reason. What went before it was tokenized has no count of tokens."""
-    records, dropped_tokens = summary.records, summary.dropped_tokens
-    losses = {"empty": records.empty, "rejected": records.rejected, **records.dropped_by}
-    left, all_tokens = records.read, summary.tokens + sum(dropped_tokens.values())
+    """Draw how the records dwindle, reason by reason."""
+    read, kept = summary.records.read, summary.records.kept
 
-    def row(name: str, documents: str, share: int, tokens: str) -> tuple[str, ...]:
-        bar = "#" * -(-_BAR_WIDTH * left // records.read)
-        return name, documents, f"{share / records.read:.1%}", tokens, f"{left:,}", bar
+    def row(name: str, documents: str, share: int, tokens: str, left: int) -> tuple[str, ...]:
+        return name, documents, f"{share / read:.1%}", tokens, f"{left:,}", "#" * -(-_BAR_WIDTH * left // read)
 
-    rows = [("", "documents", "share", "tokens", "left", ""), row("read", f"{left:,}", left, f"{all_tokens:,}")]
-    for reason, count in losses.items():
-        if count:
-            left -= count
-            rows.append(
-                row(reason, f"-{count:,}", count, f"-{dropped_tokens[reason]:,}" if reason in dropped_tokens else "")
-            )
-    rows.append(row("kept", f"{left:,}", left, f"{summary.tokens:,}"))
+    all_tokens = summary.tokens + sum(summary.dropped_tokens.values())
+    rows = [("", "documents", "share", "tokens", "left", ""), row("read", f"{read:,}", read, f"{all_tokens:,}", read)]
+    for reason, count, tokens, left in funnel_of(summary):
+        rows.append(row(reason, f"-{count:,}", count, "" if tokens is None else f"-{tokens:,}", left))
+    rows.append(row("kept", f"{kept:,}", kept, f"{summary.tokens:,}", kept))
     return table(rows, right=(1, 2, 3, 4))
 
 

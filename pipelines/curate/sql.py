@@ -84,7 +84,7 @@ def check_condition(connection: Any, subject: str, condition: str, no_rows: Any)
     import duckdb
 
     expression = duckdb.SQLExpression(condition)
-    (tree,) = connection.execute("SELECT json_serialize_sql(?)", [f"SELECT {expression}"]).fetchone()
+    [(tree,)] = connection.execute("SELECT json_serialize_sql(?)", [f"SELECT {expression}"]).fetchall()
     nodes = list(_nodes(json.loads(tree)))
     used = {
         name.lower() for node in nodes for name in [node.get("function_name", ""), *node.get("column_names", [])[-1:]]
@@ -116,13 +116,13 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
         yield from _nodes(child)
 
 
-def connect(spill_folder: str = "") -> Any:
+def connect(spill_folder: str = "", **settings: Any) -> Any:
     """Open a database in memory that can reach no file, network or Python variable, and loads no extension."""
     require_extra("curate", "SQL", "duckdb", "pyarrow")
     import duckdb
 
     switched_off = ("autoinstall_known_extensions", "autoload_known_extensions", "python_enable_replacements")
-    connection = duckdb.connect(config={**dict.fromkeys(switched_off, False), "temp_directory": spill_folder})
+    connection = duckdb.connect(config=dict.fromkeys(switched_off, False) | settings | {"temp_directory": spill_folder})
     connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
     connection.execute("SET enable_external_access = false; SET lock_configuration = true")
     return connection

@@ -73,7 +73,7 @@ def find_garbage(layout: Layout, keep: int | None, grace: float, warn: Callable[
 
     kept, retired = _kept_and_retired(versions, keep, lambda version: is_as_new_as_a_job(layout.manifest(version.id)))
     needed = {url for manifest in kept for url in files_named_by(layout, manifest)}
-    needed |= _reusable(layout, receipts, needed)
+    needed |= _reusable(layout, receipts, needed) | {layout.uncurated(manifest.id) for manifest in kept}
     needed.update(*(job.files for job in jobs))
 
     def may_be_in_flight(file: FileInfo) -> bool:

@@ -71,11 +71,12 @@ def _mixed_counts(manifest: Manifest) -> dict[str, MixedCounts]:
     }
 
 
-def inspect(snapshot: Snapshot, details: bool) -> InspectResult:
+def inspect(snapshot: Snapshot, details: bool, reads_columns: bool = True) -> InspectResult:
     by_split = (split.lengths for split in snapshot.manifest.splits.values())
     sources = _largest_sources(snapshot) if details else []
     try:
-        distributions, warnings = _distributions(snapshot) if snapshot.manifest.provenance.columns else {}, []
+        has_columns = reads_columns and snapshot.manifest.provenance.columns
+        distributions, warnings = _distributions(snapshot) if has_columns else {}, []
     except DamagedError as error:
         distributions, warnings = {}, [str(error)]
     return InspectResult(

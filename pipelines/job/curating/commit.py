@@ -10,6 +10,7 @@ from formats.dataset import Snapshot
 from formats.dataset.columns import with_groups, with_provenance, write_groups
 from formats.dataset.layout import Layout
 from formats.dataset.manifest import update_manifest, with_id
+from formats.dataset.uncurated import note_uncurated
 from formats.hashes import check_file
 from formats.tokenizer import Tokenizer
 from pipelines.curate.curators import review
@@ -68,6 +69,8 @@ def _run(task: commit.CommitTask, context: TaskContext) -> CommitReceipt:
     # Once more, since another job may have committed while this one ran.
     current = check_replaces(layout, curated, settings.tokenizer, known_sources(dataset), settings.overwrite)
     manifest = with_id(msgspec.structs.replace(_write_tables(job, dataset, totals), settings=curated))
+    if not settings.is_private:
+        note_uncurated(layout, manifest.id, dataset)
     warnings += commit.publish_version(job, current, manifest)
     receipt, scans = _receipt(task, manifest, warnings), task.earlier[SCAN].receipts
     if settings.dedup:

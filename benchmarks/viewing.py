@@ -1,0 +1,72 @@
+"""`tokenmill view` on 10 million documents. As a program, it opens a dataset's pages in turn and prints their times."""
+
+import json
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlencode
+
+import psutil
+
+from benchmarks.columns import packed_pages
+from benchmarks.measure import Bench, Finding, ours
+
+# In the order of a visit, with no pause between them. Each is asked for once, so none is a repeat.
+_PAGES: dict[str, tuple[str, dict[str, Any]]] = {
+    "documents": ("/documents", {}),
+    "their last page": ("/documents", {"page": 400_000}),
+    "a document, with token borders": ("/document", {"number": 7_654_321, "borders": 1}),
+    "a language's documents": ("/documents", {"where": "language = 'l7'"}),
+    "a range of scores, counted": ("/documents", {"where": "score >= 1 AND score < 1.2", "all": 1}),
+    "a filter on the URL": ("/documents", {"where": "url LIKE '%site7%'"}),
+    "a random sample": ("/documents", {"seed": 1}),
+    "sorted by score": ("/documents", {"sort": "score", "order": "descending"}),
+    "their second page": ("/documents", {"sort": "score", "order": "descending", "page": 2}),
+    "a search": ("/documents", {"search": "page"}),
+    "a search that finds nothing": ("/documents", {"search": "no such words"}),
+    "a threshold": ("/threshold", {"column": "score"}),
+    "the threshold moved": ("/threshold", {"column": "score", "cut": 3.7}),
+    "one URL among all": ("/documents", {"where": "url = 'https://none.example/'"}),
+}
+
+
+def view(bench: Bench) -> Iterator[Finding]:
+    _, data = packed_pages(bench)
+    bare = f"import duckdb; duckdb.sql(\"FROM '{data}/columns/*.parquet' ORDER BY score DESC LIMIT 25\").fetchall()"
+    commands = {"view": [sys.executable, "-m", "benchmarks.viewing", data], "duckdb": [sys.executable, "-c", bare]}
+    found = bench.compare(commands)
+    ours_, work = found["view"], "`view` of 10 million documents"
+    yield Finding(f"{work}: from the command to the overview", "its target", ours_["overview"], 2, "s", 1)
+    yield Finding("the same", "DuckDB's start and 25 best rows", ours_["overview"], found["duckdb"]["seconds"], "s")
+    for name in _PAGES:
+        yield Finding(f"then {name}", "its target", ours_[name], 0.5, "s", 1)
+    yield Finding(f"{work}, peak memory", "its target", ours_["peak"], 1000, "MB", 1)
+
+
+def _peak_megabytes(process: psutil.Process) -> float:
+    """Add up the highest resident size that each process has had."""
+    statuses = [open(f"/proc/{each.pid}/status").read() for each in (process, *process.children())]  # noqa: SIM115
+    return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) * 1024 / 1e6
+
+
+def _visit(data: str) -> dict[str, float]:
+    started, figures = time.perf_counter(), {}
+    command = list(map(str, ours("tokenmill", "view", data)))
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout
+            base, _, token = process.stdout.readline().strip().partition("/?")
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            for name, (path, query) in {"overview": ("/", {}), **_PAGES}.items():
+                opener.open(f"{base}{path}?{urlencode(query)}&{token}").read()
+                figures[name], started = time.perf_counter() - started, time.perf_counter()
+            return figures | {"peak": _peak_megabytes(psutil.Process(process.pid))}
+        finally:
+            process.terminate()
+
+
+if __name__ == "__main__":
+    print(json.dumps(_visit(sys.argv[1])))

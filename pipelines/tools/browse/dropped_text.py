@@ -1,0 +1,80 @@
+"""Find the whole text of a dropped record in the versions that were curated, or say why it is not stored."""
+
+from typing import NamedTuple
+
+from formats.dataset import Snapshot
+from formats.dataset.uncurated import open_uncurated
+from formats.documents import offsets_of
+from pipelines.tools.browse.text import Document
+from pipelines.tools.fates import kept_at, overall_line
+from schemas.errors import DatasetError
+from schemas.manifest import Counterpart, StoredDrop
+
+_PRIVATE_REASONS, _PRIVATE_SETTINGS = ("blocked", "where", "map", "select"), ("blocked_domains", "where", "select")
+_WITHOUT_TEXT = ("not-a-page", "wrong-charset", "no-text")
+
+
+class Stored(NamedTuple):
+    """A `document`, or the cause of its `absence`."""
+
+    document: Document | None
+    absence: str | None = None
+
+
+def dropped_text(snapshot: Snapshot, line: int, drop: StoredDrop) -> Stored:
+    if drop.reason in _PRIVATE_REASONS:
+        return Stored(None, "It may have been dropped for privacy or consent, so this dataset keeps none of its text.")
+    if drop.reason in _WITHOUT_TEXT:
+        return Stored(None, "It gave no text. The raw file has the response.")
+    if not drop.tokens:
+        return Stored(None, "It was dropped before it was tokenized, so only the raw file has its whole text.")
+    return _uncurated(snapshot, line)
+
+
+def twin_text(snapshot: Snapshot, twin: Counterpart) -> Stored:
+    if twin.dataset:
+        return Stored(None, f"It is in another dataset, the one of --against that has the id {twin.dataset}.")
+    line = overall_line(snapshot, twin.file, twin.line)
+    if document := _document_at(snapshot, line):
+        return Stored(document)
+    document, absence = _uncurated(snapshot, line)
+    return Stored(document, absence and f"A later step dropped it too. {absence}")
+
+
+def _uncurated(snapshot: Snapshot, line: int) -> Stored:
+    """Go back through the versions that were curated. A job that is private leaves no note, and so ends the search."""
+    root = snapshot.layout.root
+    for curation in reversed(snapshot.manifest.settings.get("curation", [])):
+        if (earlier := open_uncurated(snapshot)) is None:
+            if any(key in curation for key in _PRIVATE_SETTINGS):
+                return Stored(
+                    None,
+                    "A curation with --where, --select or --block-domains keeps no text of any drop, since each may "
+                    "copy a page that went for privacy or consent.",
+                )
+            break
+        try:
+            if document := _document_at(earlier, line):
+                return Stored(document)
+        except DatasetError:
+            if earlier.layout.root == root:
+                return Stored(
+                    None, "`tokenmill gc` has removed the uncurated tokens. The same `pack` makes them again."
+                )
+            return Stored(None, f"It was in {earlier.layout.root}, which has since been moved, removed or replaced.")
+        snapshot = earlier
+    return Stored(
+        None,
+        "Nothing says where the uncurated text is. This is a published copy, or it was curated from another store or "
+        "by an earlier release.",
+    )
+
+
+def _document_at(snapshot: Snapshot, line: int) -> Document | None:
+    if (kept := kept_at(snapshot, line)) is None:
+        return None
+    data, number, _ = kept
+    table = snapshot.shards(data.split)
+    firsts = offsets_of(table.documents)
+    index = int(firsts.searchsorted(number, "right")) - 1
+    return Document.of(snapshot.open_shard(table, index), number - int(firsts[index]))

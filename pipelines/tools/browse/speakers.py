@@ -1,0 +1,80 @@
+"""Tell who speaks in a chat. A shard has no roles, so made-up chats show what the template writes before each turn."""
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from formats.tokenizer import Tokenizer
+from formats.tokenizer.chat.adapter import probe_call
+from formats.tokenizer.chat.conversation import ChatError, Message
+from formats.tokenizer.chat.render import shared_start
+from formats.tokenizer.chat.template import ChatTemplate
+
+_DISGUISED = re.compile("[\ud800-\udfff]")
+# Where a template writes two roles alike, the first of these is named.
+_ROLE_OF_MARKER = {"useruser": "user", "replyreply": "assistant", "rulerule": "system", "resultresult": "tool"}
+_MARKER = re.compile(f"({'|'.join(_ROLE_OF_MARKER)})")
+_USER, _ANSWER, _SYSTEM, _RESULT = ({"role": role, "content": marker} for marker, role in _ROLE_OF_MARKER.items())
+_CALL = probe_call("probe", {"text": "replyreply"})
+_CHATS: list[list[Message]] = [
+    [_USER],
+    [_USER, _ANSWER, _USER, _ANSWER],
+    [_SYSTEM, _USER, _ANSWER],
+    [
+        _USER,
+        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+        {**_RESULT, "tool_call_id": _CALL["id"], "name": "probe"},
+        _ANSWER,
+    ],
+]
+
+
+class Speakers:
+    def __init__(self, tokenizer: Tokenizer, spell: Callable[[Sequence[int]], str]) -> None:
+        template, chats = ChatTemplate(tokenizer), []
+        for messages in _CHATS:
+            try:
+                chats.append(_MARKER.split(spell(template.encode(messages)[0].tolist())))
+            except ChatError:  # No stored chat is like it then.
+                continue
+        # Each chat is the template's text and a marker in turn, and ends with the template's.
+        endings = {_ROLE_OF_MARKER[chat[-2]]: chat[-1] for chat in chats if len(chat) > 1}
+        gaps = [
+            (_ROLE_OF_MARKER[before], gap, _ROLE_OF_MARKER[after])
+            for chat in chats
+            for (before, after), gap in zip(pairwise(chat[1::2]), chat[2::2], strict=False)
+        ]
+        self._openings = {_ROLE_OF_MARKER[chat[1]]: chat[0] for chat in reversed(chats) if len(chat) > 1}
+        self._headers: dict[str, tuple[str, int]] = {}  # With its speaker, and where in it the turn starts.
+        for role in _ROLE_OF_MARKER.values():
+            for before, gap, _ in (each for each in gaps if each[2] == role != each[0]):
+                self._add_header(role, gap, [*endings.values()] if before == "tool" else [endings.get(before, "")])
+        by_length = sorted(self._headers, key=len, reverse=True)
+        self._header = re.compile("|".join(map(re.escape, by_length)) or "(?!)")
+
+    def _add_header(self, role: str, gap: str, endings: list[str]) -> None:
+        """Take the end of the earlier turn off a gap. A template may write only that, as `[/INST]`."""
+        header = min((gap[len(shared_start(gap, ending)) :] for ending in endings), key=len)
+        if header.strip():
+            self._headers.setdefault(header, (role, 0))
+        elif gap.strip():
+            self._headers.setdefault(gap, (role, len(gap)))
+
+    def turns(self, text: str, is_start: bool) -> list[tuple[int, str]]:
+        """Find where each turn of a text starts, with its speaker. The text may be a later part of its chat."""
+        found = [(match.start(), *self._headers[match[0]]) for match in self._header.finditer(text)]
+        starts = [(start + offset, role) for start, role, offset in found]
+        if not is_start:
+            return starts
+        as_user, as_system = (len(shared_start(text, self._openings.get(role, ""))) for role in ("user", "system"))
+        if as_system > as_user:
+            return [(0, "system"), *(turn for turn in starts if turn[0] >= as_system)]
+        if not starts or starts[0][1] != "user":
+            return [(0, "user"), *starts]
+        has_preamble = bool(_DISGUISED.sub("", text[: starts[0][0]]).strip())  # The template's own system prompt.
+        return [(0, "system"), *starts] if has_preamble else [(0, "user"), *starts[1:]]
+
+
+def disguised(special_token: str) -> str:
+    """Spell a special token in as many surrogates, which no decoded text has."""
+    return "".join(chr(0xD800 + ord(character) % 0x800) for character in special_token)
