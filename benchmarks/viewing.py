@@ -29,6 +29,8 @@ _PAGES: dict[str, tuple[str, dict[str, Any]]] = {
     "a search that finds nothing": ("/documents", {"search": "no such words"}),
     "a threshold": ("/threshold", {"column": "score"}),
     "the threshold moved": ("/threshold", {"column": "score", "cut": 3.7}),
+    "sorted by line": ("/documents", {"sort": "line"}),
+    "a threshold on the length, by file": ("/threshold", {"column": "tokens", "by": "file"}),
     "one URL among all": ("/documents", {"where": "url = 'https://none.example/'"}),
 }
 
@@ -36,8 +38,8 @@ _PAGES: dict[str, tuple[str, dict[str, Any]]] = {
 def view(bench: Bench) -> Iterator[Finding]:
     _, data = packed_pages(bench)
     bare = f"import duckdb; duckdb.sql(\"FROM '{data}/columns/*.parquet' ORDER BY score DESC LIMIT 25\").fetchall()"
-    commands = {"view": [sys.executable, "-m", "benchmarks.viewing", data], "duckdb": [sys.executable, "-c", bare]}
-    found = bench.compare(commands)
+    visit = [sys.executable, "-m", "benchmarks.viewing", str(data)]
+    found = bench.compare({"view": visit, "duckdb": [sys.executable, "-c", bare]})
     ours_, work = found["view"], "`view` of 10 million documents"
     yield Finding(f"{work}: from the command to the overview", "its target", ours_["overview"], 2, "s", 1)
     yield Finding("the same", "DuckDB's start and 25 best rows", ours_["overview"], found["duckdb"]["seconds"], "s")

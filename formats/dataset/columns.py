@@ -28,6 +28,7 @@ LOST_COLUMNS = (
     "it held with `tokenmill annotate URL --forget-damaged`."
 )
 _NO_FILE = bytes(16)
+_BATCH_ROWS = 16_384
 
 
 class Column(NamedTuple):
@@ -48,6 +49,23 @@ def changed(columns: Columns, change: Callable[[Any], Any]) -> Columns:
 
 def rows_of(columns: Columns, rows: Int64) -> Columns:
     return changed(columns, lambda values: values.take(rows))
+
+
+def take_rising(arrays: Iterable[Any], rows: Int64) -> Any:
+    """Take rising rows of consecutive arrays, without joining those first."""
+    import pyarrow as pa
+
+    chunks, start = [], 0
+    for values in (chunk for array in arrays for chunk in chunks_of(array)):
+        first, last = rows.searchsorted([start, start + len(values)])
+        chunks += [values.take(rows[first:last] - start)] if first < last else []
+        if (start := start + len(values)) > rows[-1]:
+            break
+    return pa.chunked_array(chunks)
+
+
+def chunks_of(values: Any) -> list[Any]:
+    return list(getattr(values, "chunks", [values]))
 
 
 def without_prose(columns: Columns) -> Columns:
@@ -93,7 +111,7 @@ def _joined(parts: Sequence[tuple[Column | None, int]]) -> Column:
     present = [column for column, _ in parts if column]
     stored = reduce(common_type, (column.values.type for column in present))
     arrays = [converted(column.values if column else pa.nulls(rows), stored) for column, rows in parts]
-    chunks = [chunk for array in arrays for chunk in getattr(array, "chunks", [array])]
+    chunks = [chunk for array in arrays for chunk in chunks_of(array)]
     read_as = reduce(common_type, (column.type or column.values.type for column in present))
     return Column(pa.chunked_array(chunks, stored), present[-1].origin, read_as)
 
@@ -234,38 +252,39 @@ class ColumnReader:
         return converted(parquet.read([written], use_threads=False)[written], wanted)
 
     def take(self, name: str, rows: Int64) -> Any:
-        """Give some rows of a column. Those after the last of them are not decoded."""
-        from formats.dataset.column_types import converted
-
-        if name not in self._files or (found := self._find(name)) is None:
-            return self[name].take(rows)
-        _, parquet, written = found
-        batches = parquet.iter_batches(int(rows.max()) + 1, columns=[written], use_threads=False)
-        if len(values := next(batches)[written]) <= rows.max():  # pyarrow ends a batch at 2 GB of text.
-            return self[name].take(rows)
-        return converted(values.take(rows), _types_in(self._files[name].schema)[name])
+        """Give some rows of a column, which must rise. Those after the last of them are not decoded."""
+        return take_rising(self._batches(name) if name in self._files else [self[name]], rows)
 
     def compact(self, name: str) -> Any:
-        """Give a column, and one of a few distinct texts as a dictionary array."""
+        """Give a column in little memory: a few distinct texts as a dictionary array, and many in small chunks."""
         import pyarrow as pa
         import pyarrow.parquet
 
         if name not in self._files:
             return values.dictionary_encode() if pa.types.is_string((values := self[name]).type) else values
-        if pa.types.is_string(_types_in(self._files[name].schema)[name]) and (found := self._find(name)):
-            data, parquet, written = found
-            group = parquet.metadata.row_group(0)
-            sizes = {
-                chunk.path_in_schema: chunk.total_uncompressed_size
-                for chunk in map(group.column, range(group.num_columns))
-            }
-            if pa.types.is_string(parquet.schema_arrow.field(written).type) and sizes[written] < 4 * group.num_rows:
-                parquet = pyarrow.parquet.ParquetFile(pa.BufferReader(data), read_dictionary=[written])
-                return parquet.read([written], use_threads=False)[written]
-        return self[name]
+        if not (pa.types.is_string(_types_in(self._files[name].schema)[name]) and (found := self._find(name))):
+            return self[name]
+        data, parquet, written = found
+        group = parquet.metadata.row_group(0)
+        sizes = {
+            each.path_in_schema: each.total_uncompressed_size for each in map(group.column, range(group.num_columns))
+        }
+        if pa.types.is_string(parquet.schema_arrow.field(written).type) and sizes[written] < 4 * group.num_rows:
+            parquet = pyarrow.parquet.ParquetFile(pa.BufferReader(data), read_dictionary=[written])
+            return parquet.read([written], use_threads=False)[written]
+        return pa.chunked_array(list(self._batches(name)))
 
     def stored(self) -> Columns:
         return {name: Column(self[name], file.origin) for name, file in self._files.items()}
+
+    def _batches(self, name: str) -> Iterable[Any]:
+        from formats.dataset.column_types import converted
+
+        if (found := self._find(name)) is None:
+            return [self[name]]
+        (_, parquet, written), wanted = found, _types_in(self._files[name].schema)[name]
+        batches = parquet.iter_batches(_BATCH_ROWS, columns=[written], use_threads=False)
+        return (converted(batch[written], wanted) for batch in batches)
 
     def _find(self, name: str) -> tuple[Any, Any, str] | None:
         """Give the bytes of the file that has a column, the open file, and the column's name there."""

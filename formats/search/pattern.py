@@ -159,7 +159,7 @@ class Pattern:
 
 def _fits(query: bytes, pieces: list[bytes]) -> Iterator[tuple[int, int]]:
     for token, piece in enumerate(pieces):
-        if not piece:
+        if not piece or (piece[0] not in query and query[0] not in piece):
             continue
         for offset in _occurrences(piece, query, 0):
             yield token, offset

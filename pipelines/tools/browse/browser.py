@@ -31,7 +31,8 @@ class Browser:
         """Load what later pages need. The page that needs it reports a failure."""
         with contextlib.suppress(TokenmillError):
             self.conditions.start()
-            _ = self._dataset.text.spelling
+            if self._dataset.text.has_text:
+                self._dataset.text.pattern("a")
 
     def close(self) -> None:
         self.conditions.close()

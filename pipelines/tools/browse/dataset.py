@@ -34,7 +34,7 @@ T = TypeVar("T")
 P = TypeVar("P")
 
 SCAN_SECONDS = 10.0  # A page then shows what it has. Asking again goes on, since each part's result is kept.
-_COLUMN_BYTES, _RESULT_BYTES = 360_000_000, 60_000_000
+_COLUMN_BYTES, _RESULT_BYTES = 230_000_000, 40_000_000
 _WIDEST_KEPT = 16  # Bytes a row. A wider column, such as the URLs, would push out all others.
 _MOST_THREADS, _REMOTE_THREADS = 4, 8  # Each holds a part's columns.
 
@@ -224,4 +224,5 @@ class BrowsedDataset:
                 results.append(running.popleft().result())
                 if (has_enough and has_enough(results[-1])) or (is_timed and time.monotonic() > ends):
                     break
+        pa.default_memory_pool().release_unused()  # It would else keep 200 MB that the threads have freed.
         return results

@@ -21,6 +21,7 @@ class Field(NamedTuple):
 
     path: tuple[str, ...]
     type: pa.DataType
+    expression: str = ""  # In SQL, where the values are computed from those.
 
     @property
     def name(self) -> str:
@@ -28,7 +29,7 @@ class Field(NamedTuple):
 
     @property
     def sql(self) -> str:
-        return ".".join('"' + part.replace('"', '""') + '"' for part in self.path)
+        return self.expression or ".".join('"' + part.replace('"', '""') + '"' for part in self.path)
 
     @property
     def kind(self) -> Kind:

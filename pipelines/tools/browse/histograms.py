@@ -10,16 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from formats.dataset.column_types import as_written
+from formats.dataset.columns import chunks_of, take_rising
 from pipelines.tools.browse.dataset import BrowsedDataset, ShardPart
 from pipelines.tools.browse.fields import FILE, TOKENS, Field, plain
 from schemas.results import InspectResult
 
-_SAMPLED_ROWS = 200_000
+_SAMPLED_ROWS = 100_000
 # For a disk and for a store: the values that a sample may decode, and the shards that it may open.
 _LOCAL_LIMITS, _REMOTE_LIMITS = (24_000_000, 256), (4_000_000, 32)
 _FEWEST_SHARDS = 4
 _BINS, _LABELS = 24, 12
 _TAIL = 0.005  # The share at each end that may lie beyond the even bins.
+_HOST = r"^(?:\w+:)?//(?:[^/@]*@)?(?P<host>[^/:?#\s]+)"
 _TIME_UNITS = ("s", "m", "h", "D", "M", "Y")
 
 
@@ -44,7 +46,10 @@ class Histogram(NamedTuple):
 
 
 class Histograms(NamedTuple):
-    """They are of so many `documents` from so many `shards`, which in a large dataset are a sample."""
+    """They are of so many `documents` from so many `shards`, which in a large dataset are a sample.
+
+    In a dataset with no `domain`, that of `url` counts hosts.
+    """
 
     by_name: dict[str, Histogram]
     documents: int
@@ -61,20 +66,24 @@ def column_histograms(dataset: BrowsedDataset, fields: Sequence[Field], of_all_s
         parts = _spread(parts, min(max(affordable, _FEWEST_SHARDS), most))
     share, paths = _SAMPLED_ROWS / sum(part.rows for part in parts), tuple(field.path for field in fields)
 
+    urls = [] if dataset.documents.labels("domain") else dataset.documents.labels("url")
+
     def sample_of(part: ShardPart) -> list[Any]:
         def read() -> list[Any]:
             count = min(math.ceil(part.rows * share), part.rows)
             rows = np.sort(np.random.default_rng(part.index).choice(part.rows, count, replace=False))
-            return [plain(values.take(rows)) for values in part.fields(fields)]
+            return [plain(take_rising([values], rows)) for values in part.fields(fields)]
 
         return dataset.results.get((part, paths, share), read, lambda arrays: sum(array.nbytes for array in arrays))
 
     def make() -> tuple[Histograms, bool]:
         # In this order, what is read before the time is up is still spread over the dataset.
         samples = dataset.scan(sample_of, [parts[place] for place in np.random.default_rng(0).permutation(len(parts))])
-        columns = [[chunk for array in arrays for chunk in _chunks(array)] for arrays in zip(*samples, strict=True)]
+        columns = [[chunk for array in arrays for chunk in chunks_of(array)] for arrays in zip(*samples, strict=True)]
+        arrays = [pa.chunked_array(its, field.type) for field, its in zip(fields, columns, strict=True)]
         found = [
-            _histogram(field, pa.chunked_array(its, field.type)) for field, its in zip(fields, columns, strict=True)
+            _hosts(field, values) if field in urls else _histogram(field, values)
+            for field, values in zip(fields, arrays, strict=True)
         ]
         histograms = Histograms({each.field.name: each for each in found}, found[0].documents, len(samples))
         return histograms, len(samples) == len(parts)
@@ -99,10 +108,6 @@ def _spread(parts: Sequence[ShardPart], count: int) -> list[ShardPart]:
     return [parts[(2 * number + 1) * len(parts) // (2 * count)] for number in range(count)]
 
 
-def _chunks(values: Any) -> list[Any]:
-    return list(getattr(values, "chunks", [values]))
-
-
 def _histogram(field: Field, values: Any) -> Histogram:
     known = values.filter(pc.invert(pc.is_nan(values))) if pa.types.is_floating(field.type) else values.drop_null()
     missing = Bar("no value", len(values) - len(known), field.has(None)) if len(known) < len(values) else None
@@ -120,6 +125,12 @@ def _histogram(field: Field, values: Any) -> Histogram:
     commonest = counts.take(pc.array_sort_indices(counts.field("counts"), order="descending")[:_LABELS]).to_pylist()
     bars = [Bar(_label(each["values"]), each["counts"], field.has(each["values"])) for each in commonest]
     return Histogram(field, len(values), bars, missing, len(counts))
+
+
+def _hosts(field: Field, urls: Any) -> Histogram:
+    """Count URLs by their hosts. Arrow and DuckDB both match with RE2."""
+    hosts = pc.utf8_lower(pc.struct_field(pc.extract_regex(urls, _HOST), "host"))
+    return _histogram(field._replace(expression=f"nullif(lower(regexp_extract({field.sql}, '{_HOST}', 1)), '')"), hosts)
 
 
 def _label(value: str | bool) -> str:
@@ -162,15 +173,16 @@ def _round_numbers(low: float, high: float) -> list[float]:
 
 def _range(field: Field, low: float | None, high: float | None, count: int) -> Bar:
     is_whole = pa.types.is_integer(field.type)
+    start, stop = (f"{edge or 0:,}".removesuffix(".0") for edge in (low, high))
     if low is None:
         assert high is not None
-        label, condition = f"under {high:,}", field.compared("<", high)
+        label, condition = f"under {stop}", field.compared("<", high)
     elif high is None:
-        label, condition = f"{low:,} or more", field.compared(">=", low)
+        label, condition = f"{start} or more", field.compared(">=", low)
     elif is_whole and high - low == 1:
-        label, condition = f"{low:,}", field.compared("=", low)
+        label, condition = start, field.compared("=", low)
     else:
-        label, condition = f"{low:,} to {high - is_whole:,}", field.between(low, high)
+        label, condition = f"{start} to {high - 1:,}" if is_whole else f"{start} to {stop}", field.between(low, high)
     return Bar(label, count, condition, low, high)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from formats.dataset.columns import chunks_of
 from formats.dataset.drops import read_rejects
 from formats.documents import Int64, Mask, offsets_of
 from formats.search import Searcher
@@ -227,7 +228,7 @@ def size_of_ranked(ranked: Ranked) -> int:
 def merged(by_part: Sequence[Ranked], count: int, descending: bool) -> list[tuple[int, int]]:
     """Give the part and the row of the `count` that come first of all."""
     heads = [(ranked.rows[:count], ranked.values[:count]) for ranked in by_part]
-    chunks = [chunk for _, values in heads for chunk in getattr(values, "chunks", [values])]
+    chunks = [chunk for _, values in heads for chunk in chunks_of(values)]
     first = first_in_order(pa.chunked_array(chunks, by_part[0].values.type), None, count, descending).rows
     parts = offsets_of([len(rows) for rows, _ in heads]).searchsorted(first, "right") - 1
     return list(zip(parts.tolist(), np.concatenate([rows for rows, _ in heads])[first].tolist(), strict=True))

@@ -40,7 +40,8 @@ def overview(dataset: BrowsedDataset, of_all_shards: bool) -> Overview:
     except DamagedError as error:
         sample, damage = Histograms({}, 0, 0), str(error)
     others = dict(sample.by_name)
-    named = table.labels(dataset.manifest.provenance.source_column, "language", "domain")
+    named = table.labels(dataset.manifest.provenance.source_column, "language")
+    named += table.labels("domain") or table.labels("url")
     leading = [source_histogram(summary), *(others.pop(field.name) for field in named if field.name in others)]
     return Overview(
         summary=summary,

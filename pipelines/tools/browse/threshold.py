@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from formats.dataset.column_types import as_written
+from formats.dataset.columns import chunks_of
 from formats.documents import Mask
 from pipelines.tools.browse.dataset import BrowsedDataset, ShardPart
 from pipelines.tools.browse.fields import FILE, SPLIT, TOKENS, Field, field_named
@@ -182,7 +183,7 @@ def _cut_part(
     stays, goes = _sides(values, cut, keeps_high)
     if labels is None:
         names = names.cast(pa.string()) if pa.types.is_boolean(names.type) else names
-        encoded = pa.chunked_array(getattr(names, "chunks", [names])).dictionary_encode().combine_chunks()
+        encoded = pa.chunked_array(chunks_of(names)).dictionary_encode().combine_chunks()
         codes, labels = encoded.indices, encoded.dictionary.to_pylist()
     else:
         codes = pc.index_in(names, pa.array(labels, pa.string()))
