@@ -17,7 +17,7 @@ from schemas.results import InspectResult
 
 _SAMPLED_ROWS = 100_000
 # For a disk and for a store: the values that a sample may decode, and the shards that it may open.
-_LOCAL_LIMITS, _REMOTE_LIMITS = (24_000_000, 256), (4_000_000, 32)
+_LOCAL_LIMITS, _REMOTE_LIMITS = (16_000_000, 256), (4_000_000, 32)
 _FEWEST_SHARDS = 4
 _BINS, _LABELS = 24, 12
 _TAIL = 0.005  # The share at each end that may lie beyond the even bins.
