@@ -15,6 +15,7 @@ IMAGE ?= $(REGISTRY)/tokenmill-pack:$(TAG)
 # Dataflow's workers are x86-64, whatever machine builds the image.
 IMAGE_PLATFORM ?= linux/amd64
 FUZZ_SECONDS ?= 180
+CHROMIUM ?= chromium
 # Tests start hundreds of processes, each of which would otherwise compile the source again.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
@@ -34,8 +35,8 @@ NEEDS_dask = DASK_ADDRESS
 NEEDS_dataflow = PROJECT REGION
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo pack test test-slow test-cluster test-gpu test-compat test-peers test-install test-kills test-faults \
-	test-study fuzz lint lint-workflows bench bench-gpu images dataflow-template dataflow-launch schemas sample constraints
+.PHONY: help install demo pack test test-slow test-browser test-cluster test-gpu test-compat test-peers test-install test-kills \
+	test-faults test-study fuzz lint lint-workflows bench bench-gpu images dataflow-template dataflow-launch schemas sample constraints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-19s%s\n", $$1, $$2}' Makefile
@@ -50,6 +51,7 @@ demo: install ## Curate and pack a small crawl, verify it, train on two CPU rank
 	$(BIN)/tokenmill verify out/demo/data
 	$(BIN)/runner train out/demo/data --output out/demo/run --nproc 2 --device cpu --seq-len 128 --batch-size 8 --epochs 4
 	$(BIN)/runner sample out/demo/run --prompt "The shy otter" --device cpu
+	@echo; echo 'To look at the dataset in your browser, run: $(BIN)/tokenmill view out/demo/data'
 
 pack: install ## Pack INPUT into OUTPUT with TOKENIZER on RUNNER (local, dask, dataflow); also FLAGS and BEAM_OPTIONS
 	$(call need,$(NEEDS_$(RUNNER)))
@@ -61,6 +63,12 @@ test: install ## Run the quick tests. Those that need a GPU or the Hub skip with
 
 test-slow: install ## Run the tests that take seconds each: clusters, ranks, kills and timeouts
 	$(PYTEST) -m slow
+
+test-browser: install ## Drive `tokenmill view` in headless CHROMIUM, which root on Debian need not install first
+	@command -v $(call quote,$(CHROMIUM)) >/dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; } || \
+		{ echo 'Install Chromium (apt-get install chromium), or give its path as CHROMIUM=...' >&2; exit 1; }
+	CHROMIUM=$(call quote,$(CHROMIUM)) $(BIN)/pytest -q tests/browser/test_browser.py
 
 test-cluster: install .venv-minio/bin/minio ## Curate a crawl on three hosts (namespaces) and MinIO, under faults; needs Linux
 	PATH="$(CURDIR)/.venv-minio/bin:$$PATH" $(BIN)/pytest -q tests/cluster/test_cluster.py

@@ -14,17 +14,24 @@ _WORD = rf"(?={_UNSPACED})\X|[[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]+"
 _WORDS, _WORDS_AND_SIGNS = regex.compile(f"(?V1){_WORD}"), regex.compile(rf"(?V1){_WORD}|\S")
 _MARKS = regex.compile(r"\p{M}")
 _LEAST_QUOTE = 8  # Words, as in `contamination.py`.
-_LEAST_SHARED = 3  # Words. Fewer between two differences agree by chance.
+_PADDING = 2  # The empty words at each end of `_shingles`.
 
 
 def differences(text: str, other: str, is_cut: bool = False) -> list[Span]:
     """Find the words and signs of a text that another lacks. The last of one that `is_cut` may be half a word."""
     words, its_words = list(_WORDS_AND_SIGNS.finditer(text))[: -1 if is_cut else None], _WORDS_AND_SIGNS.findall(other)
-    is_different = [True] * len(words)
-    for block in LCSseq.editops([word[0] for word in words], its_words).as_matching_blocks():
-        if block.size >= _LEAST_SHARED or block.a == 0 or block.a + block.size == len(words):
-            is_different[block.a : block.a + block.size] = [False] * block.size
-    return list(_spans([word.span() for word in words], is_different))
+    is_different, matched = [True] * (len(words) + 2 * _PADDING), 0
+    for block in LCSseq.editops(_shingles(word[0] for word in words), _shingles(its_words)).as_matching_blocks():
+        if block.size:
+            start, stop = block.a + max(matched - block.b, 0), block.a + block.size + _PADDING
+            is_different[start:stop], matched = [False] * (stop - start), block.b + block.size + _PADDING
+    return list(_spans([word.span() for word in words], is_different[_PADDING:-_PADDING]))
+
+
+def _shingles(words: Iterable[str]) -> list[int]:
+    """Hash each three words in a row. Single words would also be matched where they agree by chance."""
+    padded = ["", "", *words, "", ""]
+    return list(map(hash, zip(padded, padded[1:], padded[2:], strict=False)))
 
 
 def quotes(text: str, item: str) -> list[Span]:
