@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 _QUOTED = r""""[^"]*"|'[^']*'|--.*"""  # Or a comment, which may have a stray quote.
-_CLOCKS = ("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp")
+_CLOCKS = ("age", "ago", "current_date", "current_time", "current_timestamp", "localtime", "localtimestamp")
 
 
 class Select(Curator):
@@ -102,9 +102,9 @@ def check_condition(connection: Any, subject: str, condition: str, no_rows: Any)
 
 @cache
 def refused_functions() -> set[str]:
-    functions = (
-        "SELECT function_name FROM duckdb_functions() WHERE function_type = 'aggregate' OR stability != 'CONSISTENT'"
-    )
+    """List the functions that do not depend on one row alone. That some forms of `+` read the time zone is no cause."""
+    functions = """SELECT function_name FROM duckdb_functions() GROUP BY 1
+        HAVING bool_or(function_type = 'aggregate' OR stability = 'VOLATILE') OR bool_and(stability != 'CONSISTENT')"""
     with connect() as connection:
         return {name for (name,) in connection.execute(functions).fetchall()} | {*_CLOCKS, "unnest"}
 

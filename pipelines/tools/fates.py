@@ -49,11 +49,11 @@ def why(snapshot: Snapshot, record: str) -> WhyResult:
     told["others"] = [RecordPlace(file=file, line=line) for file, line in others[:_SHOWN_OTHERS]]
     wanted = overall_line(snapshot, file, line)
     if kept := kept_at(snapshot, wanted):
-        data, document, copies = kept
+        data, (document, *repeats) = kept
         row = _document_row(snapshot, data.split, document)
         told |= _page_columns(row, snapshot)
         if column := snapshot.manifest.provenance.source_column:
-            told |= {"copies": copies, "source": row[0][column][row[1]].as_py()}
+            told |= {"copies": 1 + len(repeats), "source": row[0][column][row[1]].as_py()}
         text = _excerpt(snapshot, data[document], len(data[document]))
         return WhyResult(**told, fate="kept", split=data.split, document=document, text=text)
     if dropped := _dropped(snapshot, wanted):
@@ -104,8 +104,8 @@ def overall_line(snapshot: Snapshot, file: str, line: int) -> int:
     return int(first + line - 1)
 
 
-def kept_at(snapshot: Snapshot, line: int) -> tuple[Dataset, int, int] | None:
-    """Find the first document of a line, and count them all."""
+def kept_at(snapshot: Snapshot, line: int) -> tuple[Dataset, list[int]] | None:
+    """Find the documents of a line. Only a mixture has several."""
     for split in snapshot.manifest.splits:
         data = Dataset(snapshot, split)
         if snapshot.manifest.is_mixture:
@@ -115,7 +115,7 @@ def kept_at(snapshot: Snapshot, line: int) -> tuple[Dataset, int, int] | None:
             first = bisect_left(range(stop), line, start, key=data.line)
             documents = [first] if first < stop and data.line(first) == line else []
         if documents:
-            return data, documents[0], len(documents)
+            return data, documents
     return None
 
 
@@ -184,7 +184,7 @@ def _twin_text(snapshot: Snapshot, twin: Counterpart | None) -> str | None:
     kept = kept_at(snapshot, overall_line(snapshot, twin.file, twin.line))
     if kept is None:  # A later curation has dropped it too.
         return None
-    data, document, _ = kept
+    data, (document, *_) = kept
     return _excerpt(snapshot, data[document], len(data[document]))
 
 

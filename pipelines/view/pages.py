@@ -100,7 +100,7 @@ def _document(address: Address, browser: Browser) -> Page:
 
 def _record(address: Address, browser: Browser) -> Page | str:
     dataset, file, line = browser.current(), address.text("file"), address.number("line", least=1) or 1
-    record = view_record(dataset, file, line, address.number("start"))
+    record = view_record(dataset, file, line, address.number("copy") or 0, address.number("start"))
     if isinstance(record, DropView):
         return Page("drop", {"dataset": dataset, "record": record, "window": WINDOW})
     if record.split:

@@ -95,6 +95,6 @@ def _value(value: Any, most: int = 120) -> str:
     if value is None:
         return "null"
     if isinstance(value, float):
-        return f"{value:.7g}"
+        return f"{value:.7g}" if abs(value) < 1e4 else f"{value:.15g}"
     text = str(value) if isinstance(value, datetime.datetime) else as_text(value)
     return text if len(text) <= most else f"{text[:most]}… ({len(text):,} characters)"

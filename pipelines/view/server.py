@@ -123,9 +123,9 @@ class Viewer:
                 if isinstance(page, str):
                     return web.Response(status=303, headers=_HEADERS | {"Location": page})
                 return self._html(page, address)
-        except GaveUpError:
-            waited = notes[-1] if notes else "The store is slow."
-            message = f"{waited} The page gave up after {PATIENCE:.0f} s. Check the store and the network, then reload."
+        except GaveUpError as error:
+            cause = str(error).rpartition(", and the work")[0]
+            message = " ".join([f"{cause}.", *notes[-1:], "Check the store and the network, then reload."])
             return self._html(pages.failure(StorageError(message)), address)
         except TokenmillError as error:
             return self._html(pages.failure(error), address)

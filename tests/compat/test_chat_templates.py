@@ -20,6 +20,7 @@ from formats.tokenizer.resolve import resolve_tokenizer
 from pipelines.curate.signatures import EXACT_SIZE, signatures_of
 from pipelines.curate.text.reading import Reading, TextReader
 from pipelines.encode.chat import ConversationReader
+from pipelines.tools.browse import text as browsed
 from schemas.stages import DatasetRecipe
 from tests.support.chats import TOOLS, answer, call, question, result, system
 from tests.support.curation import made_up
@@ -151,6 +152,24 @@ def test_chats_are_alike_by_what_is_said(path, tmp_path, record_property):
         assert alike == [False, False, True], shape
         assert is_alike_under_another_system or reader.turn_reader.joins_turns, shape
     record_property("chat", "joins turns" if reader.turn_reader.joins_turns else "parts turns")
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_the_viewer_puts_each_text_under_its_speaker(path, tmp_path):
+    ours, _ = both_tokenizers(path, tmp_path)
+    reader = browsed.TextReader(
+        SimpleNamespace(tokenizer=ours, manifest=SimpleNamespace(kind="chat", tokenizer=ours.info))
+    )
+    for record in (RECORDS["turns"], RECORDS["tool"]):
+        try:
+            ids = ChatTemplate(ours).encode(record["messages"], record.get("tools"))[0].tolist()
+        except ChatError:
+            continue
+        roles = {word: message["role"] for message in record["messages"] for word in WORD.findall(json.dumps(message))}
+        for speaker, runs in reader.passage(reader.spelled(ids, len(ids))).turns:
+            for word in WORD.findall("".join(run.text for run in runs)):
+                # Some templates write the system prompt or a tool's result as a user's turn.
+                assert speaker == roles[word] or (speaker, roles[word]) in (("user", "system"), ("user", "tool"))
 
 
 def test_the_package_has_the_templates():

@@ -16,8 +16,9 @@ from tests.support.reporters import Heard
 from tests.support.servers import ask
 from tests.support.without_beam import pack
 
-ARABIC = "كان ثعلب الماء الصبور يعيش قرب بركة الطاحونة، وفي الصباح توقفت العجلة عن الدوران فطلب المساعدة"
+ARABIC = "كان ثعلب الماء الصبور يعيش قرب بركة الطاحونة، وفي الصباح توقفت العجلة عن الدوران فطلب المساعدة من مالك الحزين"
 MARKUP = '</div></title><script>window.struck = 1</script><img src=x onerror="window.struck = 1">{{ 7 * 7 }}\'"'
+HOSTS = ["https://me@A.example:80", "http://a.example", "b.example", "https://[::1]", "none"]
 QUESTION = made_up(7000, 20)
 
 
@@ -106,7 +107,7 @@ def typed_dataset(folder, rows=240):
     labels = ["en", "de", "日本語", "it's", "", "two\nlines", "long " * 300]
     columns = {
         "text": [made_up(seed, chance.randint(2, 40)) for seed in range(rows)],
-        "url": column(lambda: f"https://me@{chance.choice(['A', 'a', 'b'])}.example:80/{chance.random()}"),
+        "url": column(lambda: f"{chance.choice(HOSTS)}/{chance.random()}"),
         "language": column(lambda: chance.choice(labels)),
         "score": column(lambda: chance.choice([chance.random(), chance.random() * 5, float("nan"), 0.7, float("inf")])),
         "narrow": column(lambda: chance.randint(-9, 9) / 10, pa.float32()),
@@ -114,6 +115,8 @@ def typed_dataset(folder, rows=240):
         "views": column(lambda: int(chance.paretovariate(0.6))),
         "id": column(lambda: 2**62 + chance.randrange(9)),
         "price": column(lambda: decimal.Decimal(chance.randrange(1000)) / 100, pa.decimal128(9, 2)),
+        "wide": column(lambda: decimal.Decimal(10**30 + chance.randrange(9)), pa.decimal128(38, 0)),
+        "epoch": column(lambda: 1.7e9 + chance.random() * 100),
         "constant": [1.5] * rows,
         "nothing": pa.nulls(rows, pa.float64()),
         "flag": column(lambda: chance.random() < 0.3),
@@ -147,7 +150,7 @@ def records_to_curate():
         {"text": f"Write to miller@tales.example about {made_up(5, 30)}"},
         {"text": ""},  # 10
         {"text": f"{MARKUP} {made_up(6, 30)}", "url": "javascript:window.struck=1", MARKUP: MARKUP},
-        {"text": ARABIC},
+        {"text": f"{ARABIC}\n{ARABIC[::-1]}\n{ARABIC.replace(' ', 'ة ')}"},
         *({"text": made_up(seed, 60), "score": seed % 50 / 10} for seed in range(100, 160)),
     ]
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -28,6 +29,7 @@ from pipelines.tools.browse.fields import Field, fields_of
 from pipelines.tools.browse.text import TextReader
 from pipelines.tools.query import DropColumns, drop_schema
 from schemas.curation_stages import ShardRows
+from schemas.errors import DamagedError
 from schemas.manifest import ColumnFiles, DropList, StoredDrop
 
 T = TypeVar("T")
@@ -88,12 +90,15 @@ class Part:
     def columns(self, names: Sequence[str]) -> pa.Table:
         return pa.table(list(self.fields(Field((name,), pa.null()) for name in names)), names=names)
 
-    def values(self, fields: Sequence[Field], rows: Int64) -> list[dict[str, Any]]:
-        """Give some rows of a few fields, without reading their whole columns."""
-        reader = self.reader() if fields else None
-        columns = {name: reader.take(name, rows) for name in {field.path[0] for field in fields} if reader}
+    def values(self, fields: Sequence[Field], rows: Int64) -> tuple[list[dict[str, Any]], str | None]:
+        """Give some rising rows of a few fields. If their file is damaged, give empty rows and the error's message."""
+        reader = cache(self.reader)
+        try:
+            columns = {name: reader().take(name, rows) for name in {field.path[0] for field in fields}}
+        except DamagedError as error:
+            return [{}] * len(rows), str(error)
         by_field = {field.name: python_values(field.within(columns[field.path[0]])) for field in fields}
-        return [{name: values[place] for name, values in by_field.items()} for place in range(len(rows))]
+        return [{name: values[place] for name, values in by_field.items()} for place in range(len(rows))], None
 
 
 class ShardPart(Part):
@@ -132,12 +137,24 @@ class DropPart(Part):
     def reader(self) -> ColumnReader:
         return DropColumns(self._dataset.snapshot, self.listed, self._files, self._dataset.fetch)
 
-    def entries(self) -> Callable[[int], tuple[int, StoredDrop]]:
-        """Make a function that decodes one row's drop, and gives it with its line among those of all the sources."""
-        data = self.data()
-        starts = np.append(0, np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1)
-        self._rows = len(starts) - 1
-        return lambda row: decode_drop(data[starts[row] : starts[row + 1]], self.listed, self._url)
+    def drops(self) -> "Drops":
+        return Drops(self.data(), self.listed, self._url)
+
+
+class Drops:
+    """A list of drops, of which only those that are asked for are decoded."""
+
+    def __init__(self, data: bytes, listed: DropList, url: str) -> None:
+        self._data, self._listed, self._url = data, listed, url
+        self._starts = np.append(0, np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1)
+
+    def at(self, row: int) -> tuple[int, StoredDrop]:
+        """Give a drop with its line among those of all the sources."""
+        return decode_drop(self._data[self._starts[row] : self._starts[row + 1]], self._listed, self._url)
+
+    def first_row(self, line: int) -> int:
+        """Find the first drop of a line or a later one."""
+        return bisect_left(range(len(self._starts) - 1), line, key=lambda row: self.at(row)[0])
 
 
 class Table:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from formats.dataset import Snapshot
 from formats.dataset.uncurated import open_uncurated
 from formats.documents import offsets_of
@@ -15,10 +17,11 @@ _WITHOUT_TEXT = ("not-a-page", "wrong-charset", "no-text")
 
 
 class Stored(NamedTuple):
-    """A `document`, or the cause of its `absence`."""
+    """A `document` in some `version`, or the cause of its `absence`."""
 
     document: Document | None
     absence: str | None = None
+    version: Snapshot | None = None
 
 
 def dropped_text(snapshot: Snapshot, line: int, drop: StoredDrop) -> Stored:
@@ -28,21 +31,25 @@ def dropped_text(snapshot: Snapshot, line: int, drop: StoredDrop) -> Stored:
         return Stored(None, "It gave no text. The raw file has the response.")
     if not drop.tokens:
         return Stored(None, "It was dropped before it was tokenized, so only the raw file has its whole text.")
-    return _uncurated(snapshot, line)
+    return _uncurated(snapshot, line, drop.tokens, is_exact=snapshot.manifest.is_mixture)
 
 
-def twin_text(snapshot: Snapshot, twin: Counterpart) -> Stored:
+def twin_text(snapshot: Snapshot, twin: Counterpart, tokens: int, beside: Snapshot | None) -> Stored:
+    """Find the twin of a drop of so many `tokens`. The version that has the drop has both from before any edit."""
     if twin.dataset:
         return Stored(None, f"It is in another dataset, the one of --against that has the id {twin.dataset}.")
     line = overall_line(snapshot, twin.file, twin.line)
-    if document := _document_at(snapshot, line):
-        return Stored(document)
-    document, absence = _uncurated(snapshot, line)
+    if documents := _documents_at(beside or snapshot, line):
+        return Stored(_nearest(documents, tokens))
+    document, absence, _ = _uncurated(snapshot, line, tokens, is_exact=False)
     return Stored(document, absence and f"A later step dropped it too. {absence}")
 
 
-def _uncurated(snapshot: Snapshot, line: int) -> Stored:
-    """Go back through the versions that were curated. A job that is private leaves no note, and so ends the search."""
+def _uncurated(snapshot: Snapshot, line: int, tokens: int, is_exact: bool) -> Stored:
+    """Go back through the versions that were curated. A job that is private leaves no note, and so ends the search.
+
+    A mixture can have different documents of one line, so there a drop `is_exact` in its number of `tokens`.
+    """
     root = snapshot.layout.root
     for curation in reversed(snapshot.manifest.settings.get("curation", [])):
         if (earlier := open_uncurated(snapshot)) is None:
@@ -54,14 +61,17 @@ def _uncurated(snapshot: Snapshot, line: int) -> Stored:
                 )
             break
         try:
-            if document := _document_at(earlier, line):
-                return Stored(document)
+            documents = _documents_at(earlier, line)
         except DatasetError:
             if earlier.layout.root == root:
                 return Stored(
                     None, "`tokenmill gc` has removed the uncurated tokens. The same `pack` makes them again."
                 )
             return Stored(None, f"It was in {earlier.layout.root}, which has since been moved, removed or replaced.")
+        if is_exact and "max_line_repeats" not in curation:
+            documents = [document for document in documents if document.length == tokens]
+        if documents:
+            return Stored(_nearest(documents, tokens), version=earlier)
         snapshot = earlier
     return Stored(
         None,
@@ -70,11 +80,14 @@ def _uncurated(snapshot: Snapshot, line: int) -> Stored:
     )
 
 
-def _document_at(snapshot: Snapshot, line: int) -> Document | None:
+def _documents_at(snapshot: Snapshot, line: int) -> list[Document]:
     if (kept := kept_at(snapshot, line)) is None:
-        return None
-    data, number, _ = kept
-    table = snapshot.shards(data.split)
+        return []
+    table, numbers = snapshot.shards(kept[0].split), np.array(kept[1])
     firsts = offsets_of(table.documents)
-    index = int(firsts.searchsorted(number, "right")) - 1
-    return Document.of(snapshot.open_shard(table, index), number - int(firsts[index]))
+    places = zip((firsts.searchsorted(numbers, "right") - 1).tolist(), numbers.tolist(), strict=True)
+    return [Document.of(snapshot.open_shard(table, index), number - int(firsts[index])) for index, number in places]
+
+
+def _nearest(documents: list[Document], tokens: int) -> Document:
+    return min(documents, key=lambda document: abs(document.length - tokens))

@@ -21,7 +21,7 @@ _LOCAL_LIMITS, _REMOTE_LIMITS = (16_000_000, 256), (4_000_000, 32)
 _FEWEST_SHARDS = 4
 _BINS, _LABELS = 24, 12
 _TAIL = 0.005  # The share at each end that may lie beyond the even bins.
-_HOST = r"^(?:\w+:)?//(?:[^/@]*@)?(?P<host>[^/:?#\s]+)"
+_HOST = r"^(?:(?:\w+:)?//)?(?:[^/@]*@)?(?P<host>\[[^/\]]*\]|localhost\b|[^/:?#\s.]*\.[^/:?#\s]+)"
 _TIME_UNITS = ("s", "m", "h", "D", "M", "Y")
 
 
@@ -140,16 +140,16 @@ def _label(value: str | bool) -> str:
 def _number_bars(field: Field, values: Any) -> Iterator[Bar]:
     numbers = np.sort(as_written(values))
     finite = numbers[np.isfinite(numbers)]
-    edges = _edges(finite if len(finite) else np.zeros(1), pa.types.is_integer(field.type))
+    edges = _edges(finite if len(finite) else np.zeros(1), field.type)
     counts = np.diff([0, *numbers.searchsorted(edges), len(numbers)]).tolist()
     for (low, high), count in zip(pairwise([None, *edges, None]), counts, strict=True):
         if count or None not in (low, high):
             yield _range(field, low, high, count)
 
 
-def _edges(numbers: Any, is_whole: bool) -> list[float]:
+def _edges(numbers: Any, value_type: pa.DataType) -> list[float]:
     """Choose round edges for sorted numbers: even ones, or 1, 2, 5, 10 and so on where a few are far above the rest."""
-    tail = int(len(numbers) * _TAIL)
+    tail, is_whole = int(len(numbers) * _TAIL), pa.types.is_integer(value_type)
     low, middle, high = (float(numbers[place]) for place in (tail, len(numbers) // 2, -1 - tail))
     if low == high:
         low, high = float(numbers[0]), float(numbers[-1])
@@ -157,8 +157,8 @@ def _edges(numbers: Any, is_whole: bool) -> list[float]:
         series = _round_numbers(low / 10, high * 10)
         edges = series[np.searchsorted(series, low, "right") - 1 : np.searchsorted(series, high, "right") + 1]
     else:
-        # A step stays far above the precision of the numbers, also that of a float32.
-        least = max(high / _BINS - low / _BINS, max(-low, high) * (1e-14 if is_whole else 1e-6), is_whole, 1e-30)
+        precision = 1e-6 if value_type == pa.float32() else 1e-12  # A step stays far above it.
+        least = max(high / _BINS - low / _BINS, max(-low, high) * precision, is_whole, 1e-30)
         least = least if low < high or is_whole else max(abs(low), 1.0) / 100
         step = next(step for step in _round_numbers(least, least * 10) if step >= least)
         edges = [float(f"{n * step:.15g}") for n in range(math.floor(low / step), math.floor(high / step + 1e-9) + 2)]

@@ -1,6 +1,7 @@
 """A page of documents or drops: those that meet a filter and have a text, in stored, sorted or random order."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
@@ -27,7 +28,7 @@ from schemas.stages import Reject
 
 PAGE = 25
 DEEPEST = 10_000  # The records that a sorted or a random list reaches.
-_COUNTING_SECONDS = 0.15  # On a disk, a full page goes on counting for so long.
+_COUNTING_SECONDS, _ALWAYS_COUNTED = 0.15, 100_000  # On a disk, a full page goes on counting so long, or so far.
 _EXCERPT, _BEFORE_MATCH, _SYSTEM_PROMPT = 128, 24, 2048  # Tokens.
 _MOST_SHOWN_FIELDS = 6
 
@@ -46,7 +47,7 @@ class Selection(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A document, with its `split` and its `number` there, or a `drop`."""
+    """A document with its `split` and `number`, or a `drop` and which `copy` of its line it is."""
 
     file: str
     line: int
@@ -56,6 +57,8 @@ class Entry(NamedTuple):
     split: str | None = None
     number: int | None = None
     drop: StoredDrop | None = None
+    copy: int = 0
+    damage: str | None = None
 
 
 class Listing(NamedTuple):
@@ -115,16 +118,16 @@ def _listing(
     start, stop = (selection.page - 1) * PAGE, selection.page * PAGE
     if stop > DEEPEST and not is_stored_order:
         raise SettingsError(f"A sorted or random list ends after {DEEPEST:,} records. Narrow it with a filter.")
-    condition = with_quoted_names(selection.where, table.schema.names)
+    condition = with_quoted_names(re.sub(r"(?i)^where\s+", "", selection.where), table.schema.names)
     depth = next(size for size in (200, DEEPEST, stop) if size >= stop)  # The next pages then find their rows kept.
-    found, started = 0, time.monotonic()
+    found, started, is_large = 0, time.monotonic(), dataset.manifest.records.read > _ALWAYS_COUNTED
 
     def has_enough(result: tuple[_Matches, Ranked | None]) -> bool:
         nonlocal found
         found += result[0].total
         if known_count is not None:
             return found >= min(stop, known_count)
-        return found > stop and (not dataset.is_local or time.monotonic() - started > _COUNTING_SECONDS)
+        return found > stop and (not dataset.is_local or (is_large and time.monotonic() - started > _COUNTING_SECONDS))
 
     with runner.lent() if condition else contextlib.nullcontext() as meets:
 
@@ -243,11 +246,13 @@ def entries_at(
 
     def read(wanted: tuple[int, list[int]]) -> list[Entry]:
         part, rows = table.parts[wanted[0]], wanted[1]
-        values = part.values(shown, np.array(rows))
-        if isinstance(part, ShardPart):
-            return list(_document_entries(dataset, part, rows, values, search))
-        assert isinstance(part, DropPart)
-        return list(_drop_entries(dataset, part, rows, values))
+        values, damage = part.values(shown, np.array(rows))
+        if isinstance(part, DropPart):
+            entries = _drop_entries(dataset, part, rows, values)
+        else:
+            assert isinstance(part, ShardPart)
+            entries = _document_entries(dataset, part, rows, values, search)
+        return [entry._replace(damage=damage) for entry in entries]
 
     in_order = sorted(places)
     by_part = [(part, [row for _, row in its]) for part, its in groupby(in_order, lambda place: place[0])]
@@ -277,9 +282,13 @@ def _document_entries(
 def _drop_entries(
     dataset: BrowsedDataset, part: DropPart, rows: list[int], values: list[dict[str, Any]]
 ) -> Iterator[Entry]:
-    for (line, drop), its_values in zip(map(part.entries(), rows), values, strict=True):
-        opening = dataset.text.opening_of(drop)
-        yield Entry(*dataset.origin(line), drop.tokens, its_values, _excerpt(dataset, opening), drop=drop)
+    drops = part.drops()
+    for row, its_values in zip(rows, values, strict=True):
+        line, drop = drops.at(row)
+        excerpt = _excerpt(dataset, dataset.text.opening_of(drop))
+        yield Entry(
+            *dataset.origin(line), drop.tokens, its_values, excerpt, drop=drop, copy=row - drops.first_row(line)
+        )
 
 
 def _excerpt(dataset: BrowsedDataset, stretch: Stretch, search: str = "") -> list[Run]:

@@ -3,10 +3,12 @@
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from statistics import median_low
 
 import regex
 from rapidfuzz.distance import LCSseq
 
+from formats.documents import Ids
 from pipelines.tools.browse.text import Span
 
 _UNSPACED = r"[[\p{Han}\p{Yi}\p{Hiragana}\p{Katakana}\p{Bopomofo}\p{Hangul}\p{Line_Break=SA}]&&[\p{L}\p{N}]]"
@@ -14,18 +16,33 @@ _WORD = rf"(?={_UNSPACED})\X|[[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]+"
 _WORDS, _WORDS_AND_SIGNS = regex.compile(f"(?V1){_WORD}"), regex.compile(rf"(?V1){_WORD}|\S")
 _MARKS = regex.compile(r"\p{M}")
 _LEAST_QUOTE = 8  # Words, as in `contamination.py`.
+_PROBES, _PROBE = 32, 24  # So many runs of so many tokens place one document in another.
 _PADDING = 2  # The empty words at each end of `_shingles`.
 
 
-def differences(text: str, other: str, is_cut: bool = False) -> list[Span]:
-    """Find the words and signs of a text that another lacks. The last of one that `is_cut` may be half a word."""
-    words, its_words = list(_WORDS_AND_SIGNS.finditer(text))[: -1 if is_cut else None], _WORDS_AND_SIGNS.findall(other)
+def differences(text: str, other: str, cuts: tuple[bool, bool] = (False, False)) -> list[Span]:
+    """Find the words and signs of a text that another lacks. `cuts` says which of its ends are within a longer text."""
+    words, its_words = list(_WORDS_AND_SIGNS.finditer(text)), _WORDS_AND_SIGNS.findall(other)
     is_different, matched = [True] * (len(words) + 2 * _PADDING), 0
     for block in LCSseq.editops(_shingles(word[0] for word in words), _shingles(its_words)).as_matching_blocks():
         if block.size:
             start, stop = block.a + max(matched - block.b, 0), block.a + block.size + _PADDING
             is_different[start:stop], matched = [False] * (stop - start), block.b + block.size + _PADDING
-    return list(_spans([word.span() for word in words], is_different[_PADDING:-_PADDING]))
+    is_different = is_different[_PADDING:-_PADDING]
+    for is_cut, edge in zip(cuts, (slice(_PADDING + 2), slice(-_PADDING - 2, None)), strict=True):
+        if is_cut and not all(is_different[edge]):  # There may be half a word, and too few beside it to match.
+            is_different[edge] = [False] * len(is_different[edge])
+    return list(_spans([word.span() for word in words], is_different))
+
+
+def shift_between(tokens: Ids, start: int, other: Ids) -> int:
+    """Tell how much later another document has the tokens that one has from `start`, or 0 if it has none of them."""
+    whole, width, shifts = other.tobytes(), other.itemsize, []
+    for place in range(0, len(tokens) - _PROBE, max(len(tokens) // _PROBES, 1)):
+        probe, expected = tokens[place : place + _PROBE].tobytes(), (start + place) * width
+        found = [at for at in (whole.find(probe, expected), whole.rfind(probe, 0, expected + len(probe))) if at >= 0]
+        shifts += sorted((at - expected for at in found), key=abs)[:1]
+    return median_low(shifts or [0]) // width
 
 
 def _shingles(words: Iterable[str]) -> list[int]:

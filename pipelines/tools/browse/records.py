@@ -1,21 +1,22 @@
 """One record in full: a document with its columns, or a drop beside what it copies or quotes."""
 
-from bisect import bisect_left
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from formats.dataset.drops import read_rejects
 from formats.storage.waiting import is_stopping
 from pipelines.curate.curator import without_text
 from pipelines.curate.thresholds import column_name
-from pipelines.tools.browse.dataset import BrowsedDataset, DropPart, ShardPart
+from pipelines.tools.browse.dataset import BrowsedDataset, Part, ShardPart
 from pipelines.tools.browse.dropped_text import Stored, dropped_text, twin_text
 from pipelines.tools.browse.fields import FILE, Field
-from pipelines.tools.browse.overlap import differences, quotes
+from pipelines.tools.browse.overlap import differences, quotes, shift_between
 from pipelines.tools.browse.text import WINDOW, Document, Passage, Run, Span, Stretch, TextReader
 from pipelines.tools.fates import kept_at, overall_line, threshold_of
+from schemas.conditions import Condition
 from schemas.curation_stages import USUAL_THRESHOLD
 from schemas.errors import SettingsError
 from schemas.manifest import StoredDrop
@@ -33,6 +34,11 @@ class Value(NamedTuple):
     condition: str | None
 
 
+class Values(NamedTuple):
+    found: list[Value]
+    damage: str | None
+
+
 class DocumentView(NamedTuple):
     """`same_file` is a condition. A search has so many `matches`, and the page from `next_match` has the next."""
 
@@ -44,6 +50,7 @@ class DocumentView(NamedTuple):
     same_file: str
     values: list[Value]
     edits: list[Value]
+    damage: str | None
     passage: Passage
     matches: int = 0
     next_match: int | None = None
@@ -64,6 +71,8 @@ class DropView(NamedTuple):
     line: int
     drop: StoredDrop
     values: list[Value]
+    damage: str | None
+    conditions: list[str]
     measure: Measure | None
     passage: Passage | None
     absence: str | None
@@ -94,7 +103,7 @@ def view_document(
         start = _start_before(int(matches[0]), document) if len(matches) else 0
     stretch = text.read(document, _within(start, document))
     later = matches[matches >= stretch.stop]
-    values = _values(part, dataset.documents.stored, row)
+    values, damage = _values(part, dataset.documents.stored, row)
     measures = dataset.manifest.column_names("measure")
     edits = [value for value in values if value.field.name in measures and _counts_edits(value.field.name)]
     file, line = dataset.origin(part.place.first_line + shard.line(row))
@@ -107,25 +116,26 @@ def view_document(
         same_file=FILE.has(file),
         values=[value for value in values if value not in edits],
         edits=edits,
+        damage=damage,
         passage=text.passage(stretch, text.spans_of(search, stretch) if search else (), has_borders),
         matches=len(matches),
         next_match=_start_before(int(later[0]), document) if len(later) else None,
     )
 
 
-def view_record(dataset: BrowsedDataset, file: str, line: int, start: int | None) -> DropView | Fate:
+def view_record(dataset: BrowsedDataset, file: str, line: int, copy: int, start: int | None) -> DropView | Fate:
+    """A mixture can drop a line several times, and `copy` chooses among those."""
     snapshot = dataset.snapshot
     if file not in snapshot.sources.name:
         raise SettingsError(f"The dataset has no source named {file!r}. It has: {some(snapshot.sources.name)}.")
     wanted = overall_line(snapshot, file, line)
     for part in dataset.drop_lists:
         if part.listed.first_line <= wanted < part.listed.first_line + part.listed.lines:
-            entry = part.entries()
-            row = bisect_left(range(part.rows), wanted, key=lambda row: entry(row)[0])
-            if row < part.rows and entry(row)[0] == wanted:
-                return _view_drop(dataset, wanted, entry(row)[1], _values(part, dataset.drops.stored, row), start)
+            drops = part.drops()
+            if (row := drops.first_row(wanted) + copy) < part.rows and drops.at(row)[0] == wanted:
+                return _view_drop(dataset, wanted, drops.at(row)[1], _values(part, dataset.drops.stored, row), start)
     if kept := kept_at(snapshot, wanted):
-        return Fate(kept[0].split, kept[1])
+        return Fate(kept[0].split, kept[1][0])
     rejects = read_rejects(snapshot.layout, dataset.manifest)
     return Fate(reason=next((each.reason for each in rejects if (each.file, each.line) == (file, line)), None))
 
@@ -140,10 +150,12 @@ def _place_of(dataset: BrowsedDataset, split: str, number: int) -> tuple[ShardPa
     raise SettingsError(f"There is no document {number}. Split {split!r} has 0 to {splits[split].documents - 1:,}.")
 
 
-def _values(part: ShardPart | DropPart, fields: list[Field], row: int) -> list[Value]:
-    (found,) = part.values(fields, np.array([row]))
-    values = [(field, found[field.name]) for field in fields if found[field.name] is not None]
-    return [Value(field, value, field.has(value) if field.kind == "label" else None) for field, value in values]
+def _values(part: Part, fields: list[Field], row: int) -> Values:
+    (found,), damage = part.values(fields, np.array([row]))
+    known = [(field, found[field.name]) for field in fields if found.get(field.name) is not None]
+    return Values(
+        [Value(each, value, each.has(value) if each.kind == "label" else None) for each, value in known], damage
+    )
 
 
 def _counts_edits(column: str) -> bool:
@@ -160,13 +172,12 @@ def _within(start: int, document: Document) -> int:
     return start
 
 
-def _view_drop(
-    dataset: BrowsedDataset, line: int, drop: StoredDrop, values: list[Value], start: int | None
-) -> DropView:
+def _view_drop(dataset: BrowsedDataset, line: int, drop: StoredDrop, values: Values, start: int | None) -> DropView:
     text, item = dataset.text, drop.item.text if drop.item else None
-    twin = twin_text(dataset.snapshot, drop.twin) if drop.twin else Stored(None, None)
-    is_copy = twin.document and drop.reason == "exact-duplicate"
-    document, absence = twin if is_copy else dropped_text(dataset.snapshot, line, drop)
+    document, absence, version = dropped_text(dataset.snapshot, line, drop)
+    twin = twin_text(dataset.snapshot, drop.twin, drop.tokens, version) if drop.twin else Stored(None)
+    if twin.document and not document and drop.reason == "exact-duplicate":
+        document, absence = twin.document, None
     if document:
         start = _first_mark(text, document, twin.document, item) if start is None else _within(start, document)
         stretch = text.read(document, start)
@@ -174,12 +185,9 @@ def _view_drop(
         stretch = text.opening_of(drop)
     marks, twin_passage = list[Span](), None
     if twin.document:
-        shown = text.read(twin.document, min(stretch.start, max(twin.document.length - WINDOW, 0)))
-        marks = differences(stretch.text, _around(text, twin.document, stretch), is_cut=stretch.stop < stretch.length)
-        its_marks = (
-            differences(shown.text, _around(text, document, shown), shown.stop < shown.length) if document else []
-        )
-        twin_passage = text.passage(shown, its_marks)
+        shown = text.read(twin.document, _matching_start(stretch, twin.document))
+        marks = _differences(text, stretch, twin.document)
+        twin_passage = text.passage(shown, _differences(text, shown, document) if document else [])
     elif item:
         marks = quotes(stretch.text, item)
     elif drop.item and document:  # Only `--decontaminate-whole` stores no text of an item.
@@ -187,7 +195,9 @@ def _view_drop(
     return DropView(
         *dataset.origin(line),
         drop=drop,
-        values=values,
+        values=values.found,
+        damage=values.damage,
+        conditions=_conditions(dataset.manifest.settings, drop.reason),
         measure=_measure(dataset, drop),
         passage=text.passage(stretch, marks) if stretch.ids else None,
         absence=absence,
@@ -213,16 +223,31 @@ def _first_mark(text: TextReader, document: Document, twin: Document | None, ite
     return 0
 
 
-def _around(text: TextReader, document: Document, stretch: Stretch) -> str:
-    """Give the part of a document that may match a stretch of its near copy."""
-    margin = abs(document.length - stretch.length) + _LONGEST_QUOTE if stretch.length > len(stretch.ids) else WINDOW
-    start = max(min(stretch.start - min(margin, WINDOW), document.length - WINDOW), 0)
-    return text.read(document, start, stretch.stop + min(margin, WINDOW) - start).text
+def _matching_start(stretch: Stretch, other: Document) -> int:
+    """Find where a near copy has what a stretch starts with."""
+    if other.length <= WINDOW:
+        return 0
+    tokens = other.tokens(0, other.length)
+    shift = shift_between(np.array(stretch.ids, tokens.dtype), stretch.start, tokens)
+    return min(max(stretch.start + shift, 0), other.length - 1)
+
+
+def _differences(text: TextReader, stretch: Stretch, other: Document) -> list[Span]:
+    """Compare a stretch with the matching page of another document, and the pages on each side of that."""
+    start = max(_matching_start(stretch, other) - WINDOW, 0)
+    return differences(stretch.text, text.read(other, start, 3 * WINDOW).text, stretch.cuts)
 
 
 def _runs_of(text: str, marks: list[Span]) -> list[Run]:
     edges = [0, *(edge for span in marks for edge in span), len(text)]
     return [Run(text[start:stop], is_marked=bool(place % 2)) for place, (start, stop) in enumerate(pairwise(edges))]
+
+
+def _conditions(settings: dict[str, Any], reason: str) -> list[str]:
+    """List those of `--where` or `--select`, of which a drop has failed one."""
+    steps = [settings, *settings.get("curation", [])] if reason in ("where", "select") else []
+    given = [each for step in steps for each in step.get(reason, ())]
+    return [each if isinstance(each, str) else str(msgspec.convert(each, Condition)) for each in given]
 
 
 def _measure(dataset: BrowsedDataset, drop: StoredDrop) -> Measure | None:
@@ -236,5 +261,7 @@ def _measure(dataset: BrowsedDataset, drop: StoredDrop) -> Measure | None:
     if drop.twin:
         used = {each.get("dedup_threshold", USUAL_THRESHOLD) for each in curations if each.get("dedup") == "near"}
         return Measure("likeness", drop.measure, used.pop() if len(used) == 1 else None)
-    name = "language_score" if drop.reason == "language" else column_name(drop.reason)
+    tops = {each["top"]["column"] for each in curations if "top" in each}
+    names = {"language": "language_score", "top": " or ".join(sorted(tops))}
+    name = names.get(drop.reason) or column_name(drop.reason)
     return Measure(name, drop.measure, threshold_of(dataset.snapshot, drop))

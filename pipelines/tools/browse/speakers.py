@@ -15,17 +15,15 @@ _DISGUISED = re.compile("[\ud800-\udfff]")
 _ROLE_OF_MARKER = {"useruser": "user", "replyreply": "assistant", "rulerule": "system", "resultresult": "tool"}
 _MARKER = re.compile(f"({'|'.join(_ROLE_OF_MARKER)})")
 _USER, _ANSWER, _SYSTEM, _RESULT = ({"role": role, "content": marker} for marker, role in _ROLE_OF_MARKER.items())
-_CALL = probe_call("probe", {"text": "replyreply"})
+_TOOL_NAME = "namename"
+_CALL = probe_call(_TOOL_NAME, {"text": "replyreply"})
+_CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _CHATS: list[list[Message]] = [
     [_USER],
     [_USER, _ANSWER, _USER, _ANSWER],
     [_SYSTEM, _USER, _ANSWER],
-    [
-        _USER,
-        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-        {**_RESULT, "tool_call_id": _CALL["id"], "name": "probe"},
-        _ANSWER,
-    ],
+    [_USER, _CALLING],
+    [_USER, _CALLING, {**_RESULT, "tool_call_id": _CALL["id"], "name": _TOOL_NAME}, _ANSWER],
 ]
 
 
@@ -38,27 +36,31 @@ class Speakers:
             except ChatError:  # No stored chat is like it then.
                 continue
         # Each chat is the template's text and a marker in turn, and ends with the template's.
-        endings = {_ROLE_OF_MARKER[chat[-2]]: chat[-1] for chat in chats if len(chat) > 1}
+        endings = [chat[-1] for chat in chats if len(chat) > 1]
         gaps = [
-            (_ROLE_OF_MARKER[before], gap, _ROLE_OF_MARKER[after])
+            (gap, _ROLE_OF_MARKER[after])
             for chat in chats
             for (before, after), gap in zip(pairwise(chat[1::2]), chat[2::2], strict=False)
+            if before != after
         ]
         self._openings = {_ROLE_OF_MARKER[chat[1]]: chat[0] for chat in reversed(chats) if len(chat) > 1}
         self._headers: dict[str, tuple[str, int]] = {}  # With its speaker, and where in it the turn starts.
         for role in _ROLE_OF_MARKER.values():
-            for before, gap, _ in (each for each in gaps if each[2] == role != each[0]):
-                self._add_header(role, gap, [*endings.values()] if before == "tool" else [endings.get(before, "")])
+            for gap in (gap for gap, its_role in gaps if its_role == role):
+                self._add_header(role, gap, endings)
         by_length = sorted(self._headers, key=len, reverse=True)
         self._header = re.compile("|".join(map(re.escape, by_length)) or "(?!)")
 
     def _add_header(self, role: str, gap: str, endings: list[str]) -> None:
-        """Take the end of the earlier turn off a gap. A template may write only that, as `[/INST]`."""
-        header = min((gap[len(shared_start(gap, ending)) :] for ending in endings), key=len)
-        if header.strip():
+        """Take the end of the earlier turn off a gap, unless too little is left to tell it from a user's words."""
+        gap = gap.partition(_TOOL_NAME)[0]
+        rests = [gap[len(shared_start(gap, ending)) :] for ending in endings]
+        rests += [gap.rpartition(ending.strip())[2] for ending in endings if ending.strip()]
+        header = min(rests, key=len).lstrip()
+        if _DISGUISED.search(header) or (header and not _DISGUISED.search(gap)):
             self._headers.setdefault(header, (role, 0))
         elif gap.strip():
-            self._headers.setdefault(gap, (role, len(gap)))
+            self._headers.setdefault(gap, (role, len(gap) - len(header)))
 
     def turns(self, text: str, is_start: bool) -> list[tuple[int, str]]:
         """Find where each turn of a text starts, with its speaker. The text may be a later part of its chat."""

@@ -108,6 +108,11 @@ class Stretch(NamedTuple):
     def offsets(self) -> list[int]:
         return list(accumulate(map(len, self.pieces), initial=0))
 
+    @property
+    def cuts(self) -> tuple[bool, bool]:
+        """Tell, for each end, whether the document goes on."""
+        return self.start > 0, self.stop < self.length
+
     def token_at(self, character: int) -> int:
         """Give the number, in the document, of the token that has a character of `text`."""
         return self.start + bisect_right(self.offsets, character) - 1

@@ -1,16 +1,17 @@
 """What a cut on a column of numbers would keep, the documents nearest to it, and the command that makes it."""
 
 import math
+import re
 import shlex
 from collections.abc import Iterable
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from formats.dataset.column_types import as_written
 from formats.dataset.columns import chunks_of
 from formats.documents import Mask
 from pipelines.tools.browse.dataset import BrowsedDataset, ShardPart
@@ -137,7 +138,9 @@ def _number_in(text: str, field: Field) -> float:
     """Read a number as `--where` does, so that the command keeps what the page counts."""
     try:
         number = parse_condition(f"x >= {text}").value
-    except SettingsError:
+    except SettingsError as error:
+        if ambiguity := re.search(r"\S+ can be \S+ or \S+\. Write one of those\.", str(error)):
+            raise SettingsError(ambiguity[0]) from None
         number = None
     if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < 1e99:
         raise SettingsError(f"The threshold of {field.name} cannot be {text!r}. Write one number, as 0.5 or 1200.")
@@ -163,7 +166,7 @@ def _stops(histogram: Histogram) -> list[float]:
     ranges, is_whole = [*before, *closed, *after], pa.types.is_integer(histogram.field.type)
     steps = min(max(int(high - low) for low, high in closed), 10) if is_whole else 10
     stops = [low + (high - low) * step / steps for low, high in ranges for step in range(steps)] + [ranges[-1][1]]
-    return [round(stop) if is_whole else float(f"{stop:.12g}") for stop in stops]
+    return [round(stop) if is_whole else float(f"{stop:.15g}") for stop in stops]
 
 
 def _commonest(dataset: BrowsedDataset, group: Field) -> list[str] | None:
@@ -203,16 +206,15 @@ def _cut_part(
 
 def _sides(values: Any, cut: float, keeps_high: bool) -> tuple[Mask, Mask]:
     """Tell which values stay and which go, compared in their own type. A missing one is on neither side."""
-    bound: Any = float(cut)
-    if pa.types.is_integer(values.type):
-        whole = (math.ceil if keeps_high else math.floor)(Decimal(cut))
-        bound = whole if abs(whole) < _SCALED * 2 else bound
-    elif pa.types.is_floating(values.type):
-        bound = pa.scalar(bound, pa.float64()).cast(values.type, safe=False)
+    if pa.types.is_floating(values.type):
+        bound = pa.scalar(float(cut), pa.float64()).cast(values.type, safe=False)
     else:
-        values = pa.array(as_written(values), from_pandas=True)
-    if isinstance(bound, float):
-        values = values.cast(pa.float64(), safe=False)
+        scale = getattr(values.type, "scale", 0)
+        units = (math.ceil if keeps_high else math.floor)(Fraction(str(cut)) * 10**scale)
+        try:
+            bound = pa.scalar(Decimal(f"{units}e-{scale}") if pa.types.is_decimal(values.type) else units, values.type)
+        except (OverflowError, pa.ArrowInvalid):  # It is beyond all that the type holds.
+            values, bound = pc.multiply(values.cast(pa.float64(), safe=False), 0), float(np.sign(float(cut)))
     tests = (pc.greater_equal, pc.less) if keeps_high else (pc.less_equal, pc.greater)
     stays, goes = (np.asarray(test(values, bound).fill_null(False)) for test in tests)
     return stays, goes

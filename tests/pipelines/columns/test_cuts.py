@@ -76,7 +76,7 @@ def test_where_and_select_take_stored_and_built_in_columns(raw, tmp_path, no_tex
         tmp_path,
         *flags,
         "--select",
-        "score < 4",
+        "score + 1 < 5 AND year(DATE '2024-01-01') - 4 = 2020",
         "--select",
         "score * 20 > documents.gopher_words OR line = 7 -- it's so",
     )
@@ -113,6 +113,8 @@ def test_nested_fields_and_nulls(tmp_path):
         ("score > median(score)", "own columns alone"),
         ("random() < 0.5", "--sample"),
         ("year(current_date) > 2000", "own columns alone"),
+        ("age(TIMESTAMPTZ '2020-01-01') > INTERVAL 1 DAY", "own columns alone"),
+        ("now() > TIMESTAMPTZ '2020-01-01'", "own columns alone"),
         ("score", "not true or false"),
         ("scor > 1", "The columns are"),
         ("score >", "syntax error"),

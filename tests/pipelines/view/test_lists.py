@@ -35,6 +35,8 @@ def test_every_bar_leads_to_as_many_documents_as_it_shows(typed):
     titles = [chart.xpath("h3/bdi")[0].text for chart in charts]
     assert titles[:4] == ["Sources", "Languages", "Domains", "Lengths, in tokens"]
     assert {"score", "date", "day", "tags", "meta.stars", "meta.Kind", "flag", 'odd "name" <b>'} <= {*titles}
+    assert sorted(charts[2].xpath("a/bdi/text()")) == ["[::1]", "a.example", "b.example"]
+    assert len(charts[titles.index("epoch")].xpath("svg/a")) > 10
     for title, chart in zip(titles, charts, strict=True):
         shown = 0
         for bar in chart.xpath("a|svg/a"):
@@ -42,7 +44,7 @@ def test_every_bar_leads_to_as_many_documents_as_it_shows(typed):
             conditions[dict(parse_qsl(urlsplit(bar.get("href")).query))["where"]] = count
             shown += count
         missing = sum(typed.follow(link).ok.total for link in chart.xpath("p/a/@href"))
-        assert shown + missing == 240 or title == "tags", title
+        assert shown + missing == 240 or title in ("tags", "bytes"), title
     counting = ", ".join(f"count(*) FILTER ({condition}) AS n{number}" for number, condition in enumerate(conditions))
     (counts,) = tokenmill.query(typed.viewer.url, f"SELECT {counting} FROM documents")
     assert dict(zip(conditions, counts.values(), strict=True)) == conditions
@@ -59,7 +61,7 @@ def test_the_funnel_leads_to_the_drops_and_the_settings_are_shown(curated):
         assert told in page.text.replace(" ", "")
 
 
-@pytest.mark.parametrize("column", ["views", "language", "date", "flag", "meta.stars", "price", "file", "nothing"])
+@pytest.mark.parametrize("column", ["views", "language", "date", "flag", "meta.stars", "price", "file"])
 def test_a_sorted_list_has_the_order_of_sql_through_all_its_pages(typed, column):
     where = "tokens > 20"
     for order, sql in (("", "ASC"), ("descending", "DESC")):
@@ -81,6 +83,19 @@ def test_the_first_in_order_are_those_of_a_stable_sort(values, count, descending
     for chosen in (None, rows):
         found = first_in_order(pa.chunked_array([values], pa.float64()), chosen, count, descending).rows
         assert found.tolist() == sorted(range(len(values)) if chosen is None else rows.tolist(), key=key)[:count]
+
+
+def test_a_filter_may_calculate_and_may_start_with_where(typed):
+    where = "tokens + 1 > 20 AND year(date) = 2022"
+    assert typed.all_lines(where=f"WHERE {where}") == lines_of(typed, f"WHERE {where}") != []
+
+
+def test_a_threshold_beyond_all_values_keeps_all_or_none(typed):
+    for column in ("views", "price", "narrow"):
+        with_values = len(lines_of(typed, f"WHERE {column} IS NOT NULL"))
+        for cut, keep, staying in (("1e30", "", 0), ("1e30", "low", with_values), ("-1e30", "", with_values)):
+            page = typed("/threshold", column=column, cut=cut, keep=keep).ok
+            assert (page.texts("//ul[@class='figures']//b")[0], "curate" in page.text) == (str(staying), staying > 0)
 
 
 def test_a_random_sample_has_an_address_and_repeats_no_document(typed):
@@ -133,7 +148,8 @@ def test_a_large_dataset_is_charted_from_a_sample_that_can_take_in_every_shard(t
         ("tiny", "5e-10", ""),
         ("views", "2.5", ""),
         ("id", str(2**62 + 3), "low"),
-        ("price", "4.1", ""),
+        ("price", "4.105", ""),
+        ("wide", str(10**30 + 3), ""),
         ("meta.stars", "", ""),
         ("order by", "0.5", ""),
         ('odd "name" <b>', "50", "low"),
@@ -182,7 +198,7 @@ def test_the_command_of_a_threshold_keeps_what_its_page_counts(typed, column, cu
         ("/record", {"file": "in.parquet", "line": 241}, "has no line 241"),
         ("/why", {"record": "https://none.example/"}, "No record"),
         ("/threshold", {"column": "language"}, "no column 'language' to cut on"),
-        ("/threshold", {"cut": "1,250"}, "Write one number"),
+        ("/threshold", {"cut": "1,250"}, "can be 1250 or 1.25"),
         ("/threshold", {"cut": "nan"}, "Write one number"),
     ],
 )

@@ -10,7 +10,7 @@ import tokenmill
 from pipelines.tools.browse.overlap import differences, quotes
 from pipelines.tools.browse.text import WINDOW
 from tests.support.curation import curate, made_up, made_up_chinese
-from tests.support.files import CHATML_FLAGS, SENTENCEPIECE, TOKENIZER, put
+from tests.support.files import CHATML_FLAGS, SENTENCEPIECE, TOKENIZER, expected_ids, put
 from tests.support.viewer import ARABIC, QUESTION, curated_dataset, records_to_curate, viewing
 from tests.support.without_beam import pack
 
@@ -76,6 +76,7 @@ def test_a_chat_shows_who_speaks_and_what_takes_loss(template, tmp_path):
             turns = list(zip(page.texts("//h3[@class='speaker']"), page.of_class("turn"), strict=True))
             assert [role for role, _ in turns] == [role for role, _ in expected]
             assert all(text in turn.text_content() for (_, turn), (_, text) in zip(turns, expected, strict=True))
+            assert template == "brackets" or all(turn.text_content().startswith("<|im_start|>") for _, turn in turns)
             learned = "".join(run.text for run in page.of_class("target", "//div[@class='passage']"))
             assert learned == "Two<|im_end|>Four<|im_end|>"
         assert "Rules" not in visit("/documents").text
@@ -117,21 +118,47 @@ def test_drops_are_listed_by_reason_filter_and_order(curated):
 
 
 def test_a_long_drop_opens_at_its_difference_or_its_quote(tmp_path):
-    words, other = made_up(1, 9000).split(), made_up(2, 9000).split()
-    texts = [
-        " ".join(each) for each in (words, [*words[:7000], "ADDED", *words[7000:]], [*other, QUESTION, *words[:9]])
-    ]
+    words, other = made_up(1, 70_000).split(), made_up(2, 9000).split()
+    texts = [words, [*words[:30_000], "ADDED", *words[30_000:]], [*other, QUESTION, *words[:9]], [*other, *words]]
     flags = ("--dedup", "near", "--decontaminate", put(tmp_path / "bench.jsonl", [QUESTION]))
-    assert pack(put(tmp_path / "in.jsonl", texts), tmp_path / "data", *flags).ok
+    assert pack(put(tmp_path / "in.jsonl", list(map(" ".join, texts))), tmp_path / "data", *flags).ok
     with viewing(tmp_path / "data") as visit:
         assert record(visit, 2).marks == [["ADDED"], []]
-        assert record(visit, 2, start=0).marks == record(visit, 2, start=WINDOW).marks == [[], []]
         assert record(visit, 3).marks == [[QUESTION], [QUESTION]]
+        for line, start in ((2, 0), (2, 50_001), (4, 20_002)):
+            page = record(visit, line, start=start)
+            assert page.marks == [[], []]
+            assert page.passages[0][100:200] in page.passages[1][:300]
+        assert record(visit, 4).marks[1] == []
+
+
+def test_duplicates_are_compared_alike_where_repeated_lines_were_removed(tmp_path):
+    texts = [f"Accept cookies\n{text}" for text in (made_up(1), made_up(2), made_up(3), f"{made_up(1)} more")]
+    assert pack(put(tmp_path / "in.jsonl", texts), tmp_path / "data", "--max-line-repeats", 2, "--dedup", "near").ok
+    with viewing(tmp_path / "data") as visit:
+        assert record(visit, 4).marks == [["more"], []]
+        assert "before repeated lines were removed" in record(visit, 4).notices
+
+
+def test_each_drop_of_a_mixture_shows_its_own_version_of_a_record(tmp_path):
+    texts = [f"Accept our cookies\n{made_up(seed, 20 + 2 * seed)}" for seed in range(8)]
+    assert pack(put(tmp_path / "in.jsonl", texts), tmp_path / "raw").ok
+    assert curate(tmp_path / "raw", tmp_path / "edited", "--max-line-repeats", 2).ok
+    sizes = [tokenmill.inspect(tmp_path / name).tokens for name in ("raw", "edited")]
+    tokenmill.mix([tmp_path / "raw", tmp_path / "edited"], weights=sizes, tokens=sum(sizes), output=tmp_path / "mix")
+    assert curate(tmp_path / "mix", tmp_path / "short", "--max-tokens", 40).ok
+    assert curate(tmp_path / "short", tmp_path / "shorter", "--max-tokens", 30).ok
+    drops = list(tokenmill.drops(tmp_path / "shorter"))
+    assert len({drop.line for drop in drops}) < len(drops)
+    with viewing(tmp_path / "shorter") as visit:
+        pages = [visit.follow(link) for link in visit("/drops").html.xpath("//a[@data-item]/@href")]
+    lengths = [len(expected_ids([page.passages[0].removesuffix(EOS)])[0]) for page in pages]
+    assert lengths == [drop.tokens for drop in drops]
 
 
 def test_a_later_curation_leads_back_to_the_text_of_earlier_drops(curated, tmp_path):
     shutil.copytree(curated.viewer.url, tmp_path / "study/first")
-    assert curate(tmp_path / "study/first", tmp_path / "study/second", "--max-tokens", 400).ok
+    assert curate(tmp_path / "study/first", tmp_path / "study/second", "--max-tokens", 140).ok
     assert tokenmill.gc(tmp_path / "study/second", grace=0).kept
     (tmp_path / "study").rename(tmp_path / "moved")
     with viewing(tmp_path / "moved/second") as visit:
@@ -149,7 +176,7 @@ def test_where_the_text_is_not_stored_the_page_says_why(tmp_path):
         assert record(visit, 4).passages == [TEXTS[2] + EOS]
     with viewing(data) as visit:
         assert "before it was tokenized" in record(visit, 12).notices
-        assert ARABIC.startswith(record(visit, 12).passages[0])
+        assert TEXTS[12].startswith(record(visit, 12).passages[0])
         assert record(visit, 4).notices == ""
         tokenmill.gc(data, grace=0)
         page = record(visit, 4)
@@ -168,6 +195,7 @@ def test_text_that_was_taken_down_is_on_no_page_though_the_earlier_dataset_has_i
             for page in (record(visit, 1), record(visit, 3), record(visit, 5)):
                 assert "privacy or consent" in page.notices
                 assert page.passages == []
+            assert ("line != 1" in record(visit, 1).text) == (flag != "--block-domains")
             assert TEXTS[1][:12] not in visit("/drops").ok.text
 
 

@@ -118,6 +118,7 @@ def test_damage_gives_a_page_that_names_the_file(files, path, cause, curated, tm
         flip(data / "manifest.json", 100) if files == "manifest.json" else None
         page = visit(path)
         assert cause in page.notices
+        assert ("columns" in files) == (page.status == 200)
         assert f"{data}/{files.partition('/')[0]}" in page.notices
         shutil.rmtree(data)
         assert f"No dataset at {data}" in visit(path).notices
