@@ -147,7 +147,7 @@ def test_a_visit_by_mouse_has_addresses_that_work_elsewhere_and_back_undoes_each
     of_the_bar = items(page)
     page.get_by_label("Filter").fill("score >= 2")
     page.get_by_label("Sort by").select_option("score")
-    page.get_by_label("Order").select_option("descending")
+    page.locator("[name=order]").select_option("descending")
     page.get_by_role("button", name="Show").click()
     expect(page.get_by_role("status")).to_have_text("30 documents.")
     first = items(page)
@@ -225,9 +225,10 @@ def test_the_slider_moves_the_counts_the_documents_the_command_and_the_address(p
 
 def test_right_to_left_text_starts_at_the_right(page, curated):
     go(page, curated, "/record", file="in.jsonl", line=12)
-    run, text = page.get_by_text(ARABIC).bounding_box(), page.locator(".passage").bounding_box()
-    assert run["x"] + run["width"] == pytest.approx(text["x"] + text["width"], abs=2)
-    assert run["x"] > text["x"] + 20
+    first_line = page.get_by_text(ARABIC).evaluate("(node) => node.getClientRects()[0].toJSON()")
+    text = page.locator(".passage").bounding_box()
+    assert first_line["right"] == pytest.approx(text["x"] + text["width"], abs=2)
+    assert first_line["left"] > text["x"] + 20
 
 
 def test_a_chat_shows_its_speakers_and_colours_what_takes_loss(page, tmp_path):

@@ -150,7 +150,7 @@ def records_to_curate():
         {"text": f"Write to miller@tales.example about {made_up(5, 30)}"},
         {"text": ""},  # 10
         {"text": f"{MARKUP} {made_up(6, 30)}", "url": "javascript:window.struck=1", MARKUP: MARKUP},
-        {"text": f"{ARABIC}\n{ARABIC[::-1]}\n{ARABIC.replace(' ', 'ة ')}"},
+        {"text": f"مرحبا\n{ARABIC}\n{ARABIC[::-1]}\n{ARABIC.replace(' ', 'ة ')}"},
         *({"text": made_up(seed, 60), "score": seed % 50 / 10} for seed in range(100, 160)),
     ]
 

@@ -29,14 +29,15 @@ _CHATS: list[list[Message]] = [
 
 class Speakers:
     def __init__(self, tokenizer: Tokenizer, spell: Callable[[Sequence[int]], str]) -> None:
-        template, chats = ChatTemplate(tokenizer), []
+        template, chats, endings = ChatTemplate(tokenizer), [], []
         for messages in _CHATS:
             try:
-                chats.append(_MARKER.split(spell(template.encode(messages)[0].tolist())))
+                chat = _MARKER.split(spell(template.encode(messages)[0].tolist()))  # Its text and a marker in turn.
             except ChatError:  # No stored chat is like it then.
                 continue
-        # Each chat is the template's text and a marker in turn, and ends with the template's.
-        endings = [chat[-1] for chat in chats if len(chat) > 1]
+            chats.append(chat)
+            if len(chat) > 1 and _ROLE_OF_MARKER[chat[-2]] == messages[-1]["role"]:  # It may leave a call out.
+                endings.append(chat[-1])
         gaps = [
             (gap, _ROLE_OF_MARKER[after])
             for chat in chats
@@ -54,7 +55,7 @@ class Speakers:
     def _add_header(self, role: str, gap: str, endings: list[str]) -> None:
         """Take the end of the earlier turn off a gap, unless too little is left to tell it from a user's words."""
         gap = gap.partition(_TOOL_NAME)[0]
-        rests = [gap[len(shared_start(gap, ending)) :] for ending in endings]
+        rests = [gap, *(gap[len(shared_start(gap, ending)) :] for ending in endings)]
         rests += [gap.rpartition(ending.strip())[2] for ending in endings if ending.strip()]
         header = min(rests, key=len).lstrip()
         if _DISGUISED.search(header) or (header and not _DISGUISED.search(gap)):
