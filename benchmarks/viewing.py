@@ -1,6 +1,7 @@
 """`tokenmill view` on 10 million documents. As a program, it opens a dataset's pages in turn and prints their times."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from urllib.parse import urlencode
 import psutil
 
 from benchmarks.columns import packed_pages
-from benchmarks.measure import Bench, Finding, ours
+from benchmarks.measure import Bench, Finding, ours, run
 
 # In the order of a visit, with no pause between them. Each is asked for once, so none is a repeat.
 _PAGES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -33,19 +34,32 @@ _PAGES: dict[str, tuple[str, dict[str, Any]]] = {
     "a threshold on the length, by file": ("/threshold", {"column": "tokens", "by": "file"}),
     "one URL among all": ("/documents", {"where": "url = 'https://none.example/'"}),
 }
+_DROP_PAGES: dict[str, tuple[str, dict[str, Any]]] = {
+    "the drops of a reason": ("/drops", {"reason": "top"}),
+    "one drop": ("/record", {"file": "13.parquet", "line": 400_001}),
+    "a random sample of drops": ("/drops", {"seed": 1}),
+}
 
 
 def view(bench: Bench) -> Iterator[Finding]:
-    _, data = packed_pages(bench)
+    (_, data), curated = packed_pages(bench), bench.scratch / "best-pages"
+    run(ours("tokenmill", "curate", data, "--output", curated, "--top", "score=0.5"))
     bare = f"import duckdb; duckdb.sql(\"FROM '{data}/columns/*.parquet' ORDER BY score DESC LIMIT 25\").fetchall()"
-    visit = [sys.executable, "-m", "benchmarks.viewing", str(data)]
-    found = bench.compare({"view": visit, "duckdb": [sys.executable, "-c", bare]})
-    ours_, work = found["view"], "`view` of 10 million documents"
-    yield Finding(f"{work}: from the command to the overview", "its target", ours_["overview"], 2, "s", 1)
-    yield Finding("the same", "DuckDB's start and 25 best rows", ours_["overview"], found["duckdb"]["seconds"], "s")
-    for name in _PAGES:
-        yield Finding(f"then {name}", "its target", ours_[name], 0.5, "s", 1)
-    yield Finding(f"{work}, peak memory", "its target", ours_["peak"], 1000, "MB", 1)
+    visit = [sys.executable, "-m", "benchmarks.viewing"]
+    found = bench.compare(
+        {
+            "view": [*visit, data, "documents"],
+            "drops": [*visit, curated, "drops"],
+            "duckdb": [sys.executable, "-c", bare],
+        }
+    )
+    shutil.rmtree(curated)
+    figures, work = found["drops"] | found["view"], "`view`, from the command to the overview"
+    yield Finding(work, "its target", figures["overview"], 2, "s", 1)
+    yield Finding(work, "DuckDB's start and 25 best rows", figures["overview"], found["duckdb"]["seconds"], "s")
+    for name in (*_PAGES, *_DROP_PAGES):
+        yield Finding(f"then {name}", "its target", figures[name], 0.5, "s", 1)
+    yield Finding("peak memory", "its target", max(found["view"]["peak"], found["drops"]["peak"]), 1000, "MB", 1)
 
 
 def _peak_megabytes(process: psutil.Process) -> float:
@@ -54,7 +68,7 @@ def _peak_megabytes(process: psutil.Process) -> float:
     return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) * 1024 / 1e6
 
 
-def _visit(data: str) -> dict[str, float]:
+def _visit(data: str, pages: dict[str, tuple[str, dict[str, Any]]]) -> dict[str, float]:
     started, figures = time.perf_counter(), {}
     command = list(map(str, ours("tokenmill", "view", data)))
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -62,7 +76,7 @@ def _visit(data: str) -> dict[str, float]:
             assert process.stdout
             base, _, token = process.stdout.readline().strip().partition("/?")
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            for name, (path, query) in {"overview": ("/", {}), **_PAGES}.items():
+            for name, (path, query) in {"overview": ("/", {}), **pages}.items():
                 opener.open(f"{base}{path}?{urlencode(query)}&{token}").read()
                 figures[name], started = time.perf_counter() - started, time.perf_counter()
             return figures | {"peak": _peak_megabytes(psutil.Process(process.pid))}
@@ -71,4 +85,4 @@ def _visit(data: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_visit(sys.argv[1])))
+    print(json.dumps(_visit(sys.argv[1], _DROP_PAGES if sys.argv[2] == "drops" else _PAGES)))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
@@ -68,17 +69,26 @@ def drop_schema(manifest: Manifest) -> pa.Schema:
 
 
 class DropColumns(ColumnReader):
-    def __init__(self, snapshot: Snapshot, listed: DropList, files: ColumnFiles, fetch: Fetch = read_checked) -> None:
-        data = fetch(snapshot.layout.drops(listed.hash), listed.hash, REPACK)
+    """A list's stored columns, and those that its lines have. Given its `rows`, it reads the list only for those."""
+
+    def __init__(
+        self, snapshot: Snapshot, listed: DropList, files: ColumnFiles, fetch: Fetch = read_checked, rows: int = 0
+    ) -> None:
+        self._snapshot, self._listed, self._fetch = snapshot, listed, fetch
+        super().__init__(snapshot.layout, files, rows or len(self._own["line"]), fetch)
+
+    @cached_property
+    def _own(self) -> dict[str, Any]:
+        snapshot, listed = self._snapshot, self._listed
+        data = self._fetch(snapshot.layout.drops(listed.hash), listed.hash, REPACK)
         options = pyarrow.json.ParseOptions(explicit_schema=_STORED_DROP, unexpected_field_behavior="ignore")
         drops = pyarrow.json.read_json(pa.BufferReader(data), parse_options=options).flatten()
-        super().__init__(snapshot.layout, files, len(drops), fetch)
         sources, lines = snapshot.sources.place(listed.first_line + drops["line"].to_numpy())
         own = [file_names(snapshot.sources, sources), pa.array(lines), *drops.columns[1:]]
-        self._own = dict(zip(_DROP_TYPES, own, strict=True))
+        return dict(zip(_DROP_TYPES, own, strict=True))
 
     def __getitem__(self, name: str) -> Any:
-        return self._own[name] if name in self._own else super().__getitem__(name)
+        return self._own[name] if name in _DROP_TYPES else super().__getitem__(name)
 
 
 class _Table:

@@ -18,6 +18,7 @@ from schemas.errors import SettingsError
 from schemas.units import format_size, plural
 
 _WEB_URL = re.compile(r"https?://[^\s/\\]\S{0,4000}", re.IGNORECASE)
+_ANY_URL = re.compile(r"\s*([a-z][a-z0-9+.-]*:\S|//)", re.IGNORECASE)
 _LANGUAGE_TAG = re.compile(r"[A-Za-z]{2,3}")
 
 
@@ -82,6 +83,7 @@ def _environment() -> jinja2.Environment:
     environment.tests["web_url"] = lambda value: (
         isinstance(value, str) and _WEB_URL.fullmatch(value) and value.isprintable()
     )
+    environment.tests["url"] = lambda value: isinstance(value, str) and _ANY_URL.match(value)
     return environment
 
 

@@ -53,7 +53,7 @@ class Viewer:
         self._loop, self._is_closed = asyncio.new_event_loop(), asyncio.Event()
         self._server = threading.Thread(target=self._run, args=(listener,), daemon=True)
         self._server.start()
-        threading.Thread(target=self._browser.prepare, daemon=True).start()
+        self._threads.submit(self._prepare)
 
     def __enter__(self) -> Self:
         return self
@@ -78,6 +78,10 @@ class Viewer:
             self._server.join()
         self._threads.shutdown(cancel_futures=True)
         self._browser.close()
+
+    def _prepare(self) -> None:
+        with storage.attended(self._reporter.note, self._is_closed.is_set):
+            self._browser.prepare()
 
     def _run(self, listener: socket.socket) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

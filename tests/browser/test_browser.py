@@ -225,7 +225,12 @@ def test_the_slider_moves_the_counts_the_documents_the_command_and_the_address(p
 
 def test_right_to_left_text_starts_at_the_right(page, curated):
     go(page, curated, "/record", file="in.jsonl", line=12)
-    first_line = page.get_by_text(ARABIC).evaluate("(node) => node.getClientRects()[0].toJSON()")
+    first_line = page.get_by_text(ARABIC).evaluate("""(node) => {
+        const range = new Range();
+        range.setStart(node.firstChild, 0);
+        range.setEnd(node.firstChild, node.textContent.indexOf("\\n"));
+        return range.getBoundingClientRect().toJSON();
+    }""")
     text = page.locator(".passage").bounding_box()
     assert first_line["right"] == pytest.approx(text["x"] + text["width"], abs=2)
     assert first_line["left"] > text["x"] + 20

@@ -24,6 +24,7 @@ class Browser:
         snapshot = Snapshot.open(self._location)
         with self._lock:
             if snapshot.manifest != self._dataset.manifest:
+                self._dataset.columns.clear()  # Its parts refer to it, so it would wait for the garbage collector.
                 self._dataset = BrowsedDataset(snapshot, self._location)
             return self._dataset
 

@@ -1,5 +1,6 @@
 """A version of a dataset as two tables of records, read part by part and only as far as a page needs."""
 
+import re
 import threading
 import time
 from bisect import bisect_left
@@ -9,8 +10,10 @@ from concurrent.futures import Future
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from cachetools import LRUCache
 
 from formats import storage
@@ -20,11 +23,12 @@ from formats.dataset.columns import BUILT_IN, ColumnReader, DocumentColumns, doc
 from formats.dataset.drops import decode_drop
 from formats.dataset.open import Origin
 from formats.dataset.tables import ShardTable
-from formats.documents import Int64
+from formats.documents import Int64, Mask
 from formats.hashes import REPACK, damaged_file, read_checked
 from formats.machine import available_cores
 from formats.shard.reader import Shard
 from formats.storage import urls
+from formats.storage.waiting import is_stopping
 from pipelines.tools.browse.fields import Field, fields_of
 from pipelines.tools.browse.text import TextReader
 from pipelines.tools.query import DropColumns, drop_schema
@@ -59,6 +63,10 @@ class Cache:
             with self._lock:
                 self._entries[key] = value, size + 1000
         return value
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
 
 
 class Part:
@@ -123,30 +131,43 @@ class DropPart(Part):
         super().__init__(dataset)
         self.listed, self._files = listed, files
         self._url = dataset.snapshot.layout.drops(listed.hash)
-        self._rows: int | None = None
 
     @property
     def rows(self) -> int:
-        if self._rows is None:
-            self._rows = self.data().count(b"\n")
-        return self._rows
-
-    def data(self) -> bytes:
-        return self._dataset.fetch(self._url, self.listed.hash, REPACK)
+        return len(self._starts())
 
     def reader(self) -> ColumnReader:
-        return DropColumns(self._dataset.snapshot, self.listed, self._files, self._dataset.fetch)
+        return DropColumns(self._dataset.snapshot, self.listed, self._files, self._dataset.fetch, self.rows)
 
     def drops(self) -> "Drops":
-        return Drops(self.data(), self.listed, self._url)
+        data = self._data()
+        return Drops(data, self._starts(data), self.listed, self._url)
+
+    def _data(self) -> bytes:
+        return self._dataset.fetch(self._url, self.listed.hash, REPACK)
+
+    def _starts(self, data: bytes | None = None) -> Int64:
+        """Find where each line starts."""
+
+        def find() -> Int64:
+            ends = np.flatnonzero(np.frombuffer(data or self._data(), np.uint8) == ord("\n"))
+            return np.append(0, ends[:-1] + 1)
+
+        return self._dataset.columns.get((self, None), find, lambda starts: starts.nbytes)
 
 
 class Drops:
     """A list of drops, of which only those that are asked for are decoded."""
 
-    def __init__(self, data: bytes, listed: DropList, url: str) -> None:
-        self._data, self._listed, self._url = data, listed, url
-        self._starts = np.append(0, np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1)
+    def __init__(self, data: bytes, starts: Int64, listed: DropList, url: str) -> None:
+        self._data, self._starts, self._listed, self._url = data, np.append(starts, len(data)), listed, url
+
+    def of_reason(self, kind: str) -> Mask:
+        """Tell which have a reason, or a rule of a filter. Looking for its key is ten times as fast as parsing."""
+        buffers = [None, pa.py_buffer(self._starts), pa.py_buffer(self._data)]
+        lines = pa.Array.from_buffers(pa.large_binary(), len(self._starts) - 1, buffers)
+        start = re.escape(msgspec.json.encode(kind).decode()[:-1])
+        return np.asarray(pc.match_substring_regex(lines, rf'"reason": ?{start}[":]'))
 
     def at(self, row: int) -> tuple[int, StoredDrop]:
         """Give a drop with its line among those of all the sources."""
@@ -239,7 +260,9 @@ class BrowsedDataset:
                 for part in parts[len(results) + len(running) : len(results) + ahead]:
                     running.append(threads.submit(work, part))
                 results.append(running.popleft().result())
-                if (has_enough and has_enough(results[-1])) or (is_timed and time.monotonic() > ends):
+                if (has_enough and has_enough(results[-1])) or (
+                    is_timed and (time.monotonic() > ends or is_stopping())
+                ):
                     break
         pa.default_memory_pool().release_unused()  # It would else keep 200 MB that the threads have freed.
         return results

@@ -181,12 +181,14 @@ def _matches(
 ) -> _Matches:
     if not (meets or selection.search or selection.reason):
         return _Matches(part.rows)
-    keeps = np.ones(part.rows, bool)
-    if isinstance(part, DropPart) and selection.reason:
-        keeps &= _has_reason(dataset, part, selection.reason)
+    keeps = (
+        part.drops().of_reason(selection.reason)
+        if isinstance(part, DropPart) and selection.reason
+        else np.ones(part.rows, bool)
+    )
     if meets and keeps.any():
         names = names_in(condition, table.schema.names) or ["tokens"]
-        keeps &= meets(condition, table.schema.names, part.columns(names))
+        keeps = keeps & meets(condition, table.schema.names, part.columns(names))
     if isinstance(part, ShardPart) and selection.search and keeps.any():
         searcher = Searcher(dataset.snapshot, part.place.split, dataset.text.pattern(selection.search), part.table)
         has_text = np.zeros(part.rows, bool)
@@ -194,14 +196,6 @@ def _matches(
             has_text[part.open().documents_at(places)] = True
         keeps &= has_text
     return _Matches(int(np.count_nonzero(keeps)), np.packbits(keeps))
-
-
-def _has_reason(dataset: BrowsedDataset, part: DropPart, kind: str) -> Mask:
-    if kind.isascii() and f'"{kind}'.encode() not in part.data():  # Looking is ten times as fast as parsing.
-        return np.zeros(part.rows, bool)
-    reasons = [reason for reason in dataset.manifest.records.dropped_by if is_of_kind(reason, kind)]
-    has_reason: Mask = pc.is_in(part.columns(["reason"])["reason"], pa.array(reasons)).to_numpy()
-    return has_reason
 
 
 def first_in_order(values: Any, rows: Int64 | None, count: int, descending: bool) -> Ranked:

@@ -53,6 +53,7 @@ def test_texts_fields_and_names_stay_text(tmp_path):
         assert [script.get("src", "")[:9] for script in page.html.xpath("//script")] == ["/page.js?"]
         assert page.html.xpath("//img|//@onerror|//@style") == []
         assert {link for link in page.html.xpath("//@href|//@src") if link[0] not in "/#"} <= {urls[-1]}
+        assert page.html.xpath("//dd/a[contains(., 'javascript:') or contains(., 'data:')]") == []
         assert not {"\x1b", "\u202e"} & {*page.body}
         assert page.headers["Content-Security-Policy"].startswith("default-src 'none'")
         assert page.headers["Referrer-Policy"] == "no-referrer"
