@@ -36,7 +36,7 @@ _PAGES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 _DROP_PAGES: dict[str, tuple[str, dict[str, Any]]] = {
     "the drops of a reason": ("/drops", {"reason": "top"}),
-    "one drop": ("/record", {"file": "13.parquet", "line": 400_001}),
+    "one drop": ("/record", {"file": "13.parquet", "line": 400_008}),
     "a random sample of drops": ("/drops", {"seed": 1}),
 }
 

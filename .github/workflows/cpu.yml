@@ -22,6 +22,8 @@ jobs:
           cache-dependency-path: constraints.txt
       - uses: mamba-org/setup-micromamba@v2
       - run: bash .ci/run
+        env:
+          CHROMIUM: google-chrome  # The runner's image has it.
   cluster:
     runs-on: ubuntu-latest
     timeout-minutes: 40

@@ -11,11 +11,15 @@ from tokenmill import open_dataset
 
 SCRIPT = """
 import sys
+import urllib.request
 import tokenmill
 
 assert "site-packages" in tokenmill.__file__
 data = tokenmill.pack(sys.argv[1], output="library-data", tokenizer=sys.argv[2])
 tokenmill.train(data.url, output="library-run", steps=3, nproc=2, device="cpu")
+with tokenmill.view(data.url) as viewer:
+    for path in ("/documents?where=line>1&", "/style.css?"):
+        urllib.request.urlopen(viewer.address.replace("/?", path))
 """
 WITHOUT_TORCH = """
 import importlib.util

@@ -139,6 +139,10 @@ def _label(value: str | bool) -> str:
 
 def _number_bars(field: Field, values: Any) -> Iterator[Bar]:
     numbers = np.sort(as_written(values))
+    if numbers[0] == numbers[-1] and abs(only := float(numbers[0])) < 1e15:
+        only = int(only) if only.is_integer() else only
+        yield Bar(f"{only:,}", len(numbers), field.compared("=", only), only)
+        return
     finite = numbers[np.isfinite(numbers)]
     edges = _edges(finite if len(finite) else np.zeros(1), field.type)
     counts = np.diff([0, *numbers.searchsorted(edges), len(numbers)]).tolist()
