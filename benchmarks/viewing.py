@@ -13,8 +13,9 @@ from urllib.parse import urlencode
 import psutil
 
 from benchmarks.columns import packed_pages
-from benchmarks.measure import Bench, Finding, ours, run
+from benchmarks.measure import GPT2, Bench, Command, Finding, hub_file, ours, run
 
+_OF_A_HOST = r"regexp_matches(url, '^(?:(?:\w+:)?//)?(?:[^/@]*@)?www\.site7\.example(?::\d*)?(?:[/?#]|$)', 'i')"
 # In the order of a visit, with no pause between them. Each is asked for once, so none is a repeat.
 _PAGES: dict[str, tuple[str, dict[str, Any]]] = {
     "documents": ("/documents", {}),
@@ -32,6 +33,7 @@ _PAGES: dict[str, tuple[str, dict[str, Any]]] = {
     "the threshold moved": ("/threshold", {"column": "score", "cut": 3.7}),
     "sorted by line": ("/documents", {"sort": "line"}),
     "a threshold on the length, by file": ("/threshold", {"column": "tokens", "by": "file"}),
+    "a rare domain's bar": ("/documents", {"where": _OF_A_HOST}),
     "one URL among all": ("/documents", {"where": "url = 'https://none.example/'"}),
 }
 _DROP_PAGES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -42,24 +44,23 @@ _DROP_PAGES: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def view(bench: Bench) -> Iterator[Finding]:
-    (_, data), curated = packed_pages(bench), bench.scratch / "best-pages"
+    (pages, data), small, curated = packed_pages(bench), bench.scratch / "small-shards", bench.scratch / "best-pages"
+    flags = ("--tokenizer", hub_file(GPT2), "--keep-field", "*", "--shard-size", "200kB")
+    run(ours("tokenmill", "pack", pages, "--output", small, *flags))
     run(ours("tokenmill", "curate", data, "--output", curated, "--top", "score=0.5"))
     bare = f"import duckdb; duckdb.sql(\"FROM '{data}/columns/*.parquet' ORDER BY score DESC LIMIT 25\").fetchall()"
-    visit = [sys.executable, "-m", "benchmarks.viewing"]
-    found = bench.compare(
-        {
-            "view": [*visit, data, "documents"],
-            "drops": [*visit, curated, "drops"],
-            "duckdb": [sys.executable, "-c", bare],
-        }
-    )
-    shutil.rmtree(curated)
-    figures, work = found["drops"] | found["view"], "`view`, from the command to the overview"
-    yield Finding(work, "its target", figures["overview"], 2, "s", 1)
-    yield Finding(work, "DuckDB's start and 25 best rows", figures["overview"], found["duckdb"]["seconds"], "s")
-    for name in (*_PAGES, *_DROP_PAGES):
-        yield Finding(f"then {name}", "its target", figures[name], 0.5, "s", 1)
-    yield Finding("peak memory", "its target", max(found["view"]["peak"], found["drops"]["peak"]), 1000, "MB", 1)
+    visits = {"20 shards": (data, "documents"), "200 shards": (small, "documents"), "half dropped": (curated, "drops")}
+    commands: dict[str, Command] = {name: [sys.executable, "-m", __name__, *visit] for name, visit in visits.items()}
+    found = bench.compare(commands | {"duckdb": [sys.executable, "-c", bare]})
+    for folder in (small, curated):
+        shutil.rmtree(folder)
+    for name, (_, kind) in visits.items():
+        figures, work = found[name], f"`view`, {name}: from the command to the overview"
+        yield Finding(work, "its target", figures["overview"], 2, "s", 1)
+        yield Finding(work, "DuckDB's start and 25 best rows", figures["overview"], found["duckdb"]["seconds"], "s")
+        for page in _DROP_PAGES if kind == "drops" else _PAGES:
+            yield Finding(f"then {page}", "its target", figures[page], 0.5, "s", 1)
+        yield Finding("peak memory", "its target", figures["peak"], 1000, "MB", 1)
 
 
 def _peak_megabytes(process: psutil.Process) -> float:

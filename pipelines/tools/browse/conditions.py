@@ -22,10 +22,12 @@ from formats.storage.waiting import is_stopping
 from pipelines.curate.sql import check_condition, connect, explained, meeting, refused_functions
 from schemas.errors import SettingsError, TokenmillError
 
-SECONDS, _ROWS_A_SECOND = 5.0, 200_000  # A part may take so long, and a second more for so many rows.
+SECONDS, _ROWS_A_SECOND = 5.0, 200_000  # One call may take so long, and a second more for so many rows.
 _MOST_MEMORY = 3 << 30
 _POLL = 0.05
 _SUBJECT = "The filter"
+
+Meets = Callable[[str, list[str], pa.Table], Mask]  # Of a condition, all columns' names for its errors, and the rows.
 
 
 class _Process:
@@ -52,16 +54,18 @@ class _Process:
                     writer.write_table(rows)
                 self._file.flush()
             self._child.send("meets", condition, columns)
-            bits = base64.b64decode(self._answer(SECONDS + len(rows) / _ROWS_A_SECOND))
+            bits = base64.b64decode(self._answer(SECONDS + len(rows) / _ROWS_A_SECOND, len(rows)))
         return np.unpackbits(np.frombuffer(bits, np.uint8), count=len(rows)).view(bool)
 
-    def _answer(self, seconds: float) -> Any:
+    def _answer(self, seconds: float, rows: int = 0) -> Any:
         started = time.monotonic()
         try:
             while (waited := time.monotonic() - started) < seconds and not is_stopping():
                 if Child.with_news([self._child], _POLL):
                     return self._child.receive()[1][0]
-            cause = f"was stopped after {waited:.0f} s on one shard. Simplify it, or run it with `tokenmill query`."
+            cause = (
+                f"was stopped after {waited:.0f} s on {rows:,} records. Simplify it, or run it with `tokenmill query`."
+            )
         except ChildFailedError as error:
             cause = f"could not be run: its process {error}. It may need too much memory, so simplify it."
         self.close()
@@ -86,8 +90,7 @@ class ConditionRunner:
         self._keep(_Process())
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[Callable[[str, list[str], pa.Table], Mask]]:
-        """Give a function of a condition, the names of all columns for its errors, and the rows."""
+    def lent(self) -> Iterator[Meets]:
         with self._lock:
             process, self._idle = self._idle, None
         process = process or _Process()

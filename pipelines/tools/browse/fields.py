@@ -21,7 +21,6 @@ class Field(NamedTuple):
 
     path: tuple[str, ...]
     type: pa.DataType
-    expression: str = ""  # In SQL, where the values are computed from those.
 
     @property
     def name(self) -> str:
@@ -29,7 +28,7 @@ class Field(NamedTuple):
 
     @property
     def sql(self) -> str:
-        return self.expression or ".".join('"' + part.replace('"', '""') + '"' for part in self.path)
+        return ".".join('"' + part.replace('"', '""') + '"' for part in self.path)
 
     @property
     def kind(self) -> Kind:
@@ -68,8 +67,7 @@ class Field(NamedTuple):
         if isinstance(label, bool):
             return f"{self.sql} = {str(label).lower()}"
         is_spelled = len(label) <= _LONGEST_LITERAL and (label.isprintable() or not label)
-        literal = label if is_spelled else hashlib.md5(label.encode(), usedforsecurity=False).hexdigest()
-        literal = "'" + literal.replace("'", "''") + "'"
+        literal = quoted(label if is_spelled else hashlib.md5(label.encode(), usedforsecurity=False).hexdigest())
         if self.kind == "labels":
             items = self.sql if is_spelled else f"[md5(item) FOR item IN {self.sql}]"
             return f"list_contains({items}, {literal})"
@@ -92,6 +90,10 @@ def field_named(name: str, fields: Iterable[Field], purpose: str) -> Field:
     if name not in by_name:
         raise SettingsError(f"There is no column {name!r} to {purpose}. Choose one of: {some(list(by_name), 30)}.")
     return by_name[name]
+
+
+def quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
 
 def plain(values: Any) -> Any:

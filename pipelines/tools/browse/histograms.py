@@ -1,6 +1,7 @@
 """Histograms of a dataset's columns. Each bar has the condition that selects its documents."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 from formats.dataset.column_types import as_written
 from formats.dataset.columns import chunks_of, take_rising
 from pipelines.tools.browse.dataset import BrowsedDataset, ShardPart
-from pipelines.tools.browse.fields import FILE, TOKENS, Field, plain
+from pipelines.tools.browse.fields import FILE, TOKENS, Field, plain, quoted
 from schemas.results import InspectResult
 
 _SAMPLED_ROWS = 100_000
@@ -21,7 +22,8 @@ _LOCAL_LIMITS, _REMOTE_LIMITS = (16_000_000, 256), (4_000_000, 32)
 _FEWEST_SHARDS = 4
 _BINS, _LABELS = 24, 12
 _TAIL = 0.005  # The share at each end that may lie beyond the even bins.
-_HOST = r"^(?:(?:\w+:)?//)?(?:[^/@]*@)?(?P<host>\[[^/\]]*\]|localhost\b|[^/:?#\s.]*\.[^/:?#\s]+)"
+_BEFORE_HOST, _AFTER_HOST = r"^(?:(?:\w+:)?//)?(?:[^/@]*@)?", r"(?::\d*)?(?:[/?#]|$)"
+_HOST = r"(?P<host>\[[0-9a-fA-F:.]{2,45}\]|localhost|[^/:?#@\s.]*\.[^/:?#@\s]+)"
 _TIME_UNITS = ("s", "m", "h", "D", "M", "Y")
 
 
@@ -128,9 +130,16 @@ def _histogram(field: Field, values: Any) -> Histogram:
 
 
 def _hosts(field: Field, urls: Any) -> Histogram:
-    """Count URLs by their hosts. Arrow and DuckDB both match with RE2."""
-    hosts = pc.utf8_lower(pc.struct_field(pc.extract_regex(urls, _HOST), "host"))
-    return _histogram(field._replace(expression=f"nullif(lower(regexp_extract({field.sql}, '{_HOST}', 1)), '')"), hosts)
+    """Count URLs by their hosts. Arrow and DuckDB both match with RE2, which is slow at extracting."""
+
+    def matching(host: str) -> str:
+        return f"regexp_matches({field.sql}, {quoted(_BEFORE_HOST + host + _AFTER_HOST)}, 'i')"
+
+    hosts = pc.struct_field(pc.extract_regex(urls, f"(?i){_BEFORE_HOST}{_HOST}{_AFTER_HOST}"), "host")
+    found = _histogram(field, pc.utf8_lower(hosts))
+    bars = [bar._replace(condition=matching(re.escape(bar.label))) for bar in found.bars]
+    missing = found.missing and found.missing._replace(condition=f"{matching(_HOST)} IS NOT TRUE")
+    return found._replace(bars=bars, missing=missing)
 
 
 def _label(value: str | bool) -> str:

@@ -3,34 +3,33 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby, islice
+from collections.abc import Hashable, Iterator
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from formats.dataset.columns import chunks_of
 from formats.dataset.drops import read_rejects
 from formats.documents import Int64, Mask, offsets_of
 from formats.search import Searcher
 from pipelines.curate.curator import without_text
 from pipelines.curate.curators import is_of_kind
 from pipelines.curate.sql import names_in, with_quoted_names
-from pipelines.tools.browse.conditions import ConditionRunner
+from pipelines.tools.browse.conditions import ConditionRunner, Meets
 from pipelines.tools.browse.dataset import BrowsedDataset, DropPart, Part, ShardPart, Table
-from pipelines.tools.browse.fields import Field, field_named, plain
-from pipelines.tools.browse.text import Document, Run, Stretch
+from pipelines.tools.browse.entries import Entry, entries_at
+from pipelines.tools.browse.fields import field_named, plain
+from pipelines.tools.browse.ranking import Ranked, first_in_order, merged
 from schemas.errors import SettingsError
-from schemas.manifest import StoredDrop
 from schemas.stages import Reject
 
 PAGE = 25
 DEEPEST = 10_000  # The records that a sorted or a random list reaches.
+_FIRST_PAGES = 8 * PAGE  # A sort finds their records at once.
+_ROWS_AT_ONCE = 400_000  # For a filter, each call of which takes 2 ms beyond its work.
 _COUNTING_SECONDS, _ALWAYS_COUNTED = 0.15, 100_000  # On a disk, a full page goes on counting so long, or so far.
-_EXCERPT, _BEFORE_MATCH, _SYSTEM_PROMPT = 128, 24, 2048  # Tokens.
-_MOST_SHOWN_FIELDS = 6
 
 
 class Selection(NamedTuple):
@@ -44,21 +43,6 @@ class Selection(NamedTuple):
     seed: int | None = None
     page: int = 1
     counts_all: bool = False
-
-
-class Entry(NamedTuple):
-    """A document with its `split` and `number`, or a `drop` and which `copy` of its line it is."""
-
-    file: str
-    line: int
-    tokens: int
-    values: dict[str, Any]
-    excerpt: list[Run]
-    split: str | None = None
-    number: int | None = None
-    drop: StoredDrop | None = None
-    copy: int = 0
-    damage: str | None = None
 
 
 class Listing(NamedTuple):
@@ -80,11 +64,95 @@ class _Matches(NamedTuple):
         return np.arange(self.total) if self.bits is None else np.flatnonzero(np.unpackbits(self.bits))
 
 
-class Ranked(NamedTuple):
-    """Some `rows` of a part, with their `values` in the field by which they are sorted."""
+class _Found(NamedTuple):
+    matches: _Matches
+    ranked: Ranked | None
 
-    rows: Int64
-    values: Any
+
+class _Scan:
+    """Finds a selection's matches in each part, and where it is sorted, those that come first there."""
+
+    def __init__(self, dataset: BrowsedDataset, table: Table, selection: Selection, known_total: int | None) -> None:
+        self._dataset, self._table, self._selection, self._known_total = dataset, table, selection, known_total
+        self.condition = with_quoted_names(re.sub(r"(?i)^where\s+", "", selection.where), table.schema.names)
+        self.names = names_in(self.condition, table.schema.names)
+        sortable = (field for field in table.fields if field.is_sortable)
+        is_sorted = selection.sort and selection.seed is None
+        self.order = field_named(selection.sort, sortable, "sort by") if is_sorted else None
+        self.is_stored_order = not is_sorted and selection.seed is None
+        self._found, self._started = 0, time.monotonic()
+
+    def run(self, runner: ConditionRunner) -> list[_Found]:
+        """Give a result for each part that was read."""
+        if self._table is self._dataset.documents and not (self.condition or self._selection.search or self.order):
+            return [_Found(_Matches(part.rows), None) for part in self._table.parts]
+        has_enough = self._has_enough if self.is_stored_order and not self._selection.counts_all else None
+        with runner.lent() if self.condition else contextlib.nullcontext() as meets:
+            by_batch = self._dataset.scan(partial(self._examine, meets), list(self._batches()), has_enough)
+        return [found for batch in by_batch for found in batch]
+
+    def _batches(self) -> Iterator[tuple[Part, ...]]:
+        """Give the parts singly, or for a filter on a disk's documents, small ones together."""
+        is_batched = self._dataset.is_local and self._table is self._dataset.documents and self.condition
+        most = _ROWS_AT_ONCE if is_batched and not self._selection.search else 0
+        batch, rows = list[Part](), 0
+        for part in self._table.parts:
+            batch.append(part)
+            if not most or (rows := rows + part.rows) >= most:
+                yield tuple(batch)
+                batch, rows = [], 0
+        yield from [tuple(batch)] if batch else []
+
+    def _has_enough(self, batch: list[_Found]) -> bool:
+        self._found += sum(found.matches.total for found in batch)
+        if self._known_total is not None:
+            return self._found >= min(self._selection.page * PAGE, self._known_total)
+        is_small = self._dataset.manifest.records.read <= _ALWAYS_COUNTED
+        counts_on = self._dataset.is_local and (is_small or time.monotonic() - self._started < _COUNTING_SECONDS)
+        return self._found > self._selection.page * PAGE and not counts_on
+
+    def _examine(self, meets: Meets | None, parts: tuple[Part, ...]) -> list[_Found]:
+        key = parts, self.condition, self._selection.search, self._selection.reason
+        matches = self._dataset.results.get(
+            key, lambda: self._matches(meets, parts), lambda _: sum(part.rows for part in parts) // 8
+        )
+        return [_Found(its, self._ranked(key, part, its)) for part, its in zip(parts, matches, strict=True)]
+
+    def _matches(self, meets: Meets | None, parts: tuple[Part, ...]) -> list[_Matches]:
+        """A search and a reason come with one part at a time."""
+        part, search, reason = parts[0], self._selection.search, self._selection.reason
+        if not (meets or search or reason):
+            return [_Matches(part.rows)]
+        if isinstance(part, DropPart) and reason:
+            keeps = part.drops().of_reason(reason)
+        else:
+            keeps = np.ones(sum(part.rows for part in parts), bool)
+        if meets and keeps.any():
+            rows = _joined([part.columns(self.names or ["tokens"]) for part in parts])
+            keeps = keeps & meets(self.condition, self._table.schema.names, rows)
+        if isinstance(part, ShardPart) and search and keeps.any():
+            keeps = keeps & self._has_text(part)
+        by_part = np.split(keeps, offsets_of([part.rows for part in parts])[1:-1])
+        return [_Matches(int(np.count_nonzero(its)), np.packbits(its)) for its in by_part]
+
+    def _has_text(self, part: ShardPart) -> Mask:
+        pattern, has_text = self._dataset.text.pattern(self._selection.search), np.zeros(part.rows, bool)
+        places, _ = Searcher(self._dataset.snapshot, part.place.split, pattern, part.table).search(part.index)
+        if len(places):
+            has_text[part.open().documents_at(places)] = True
+        return has_text
+
+    def _ranked(self, key: Hashable, part: Part, matches: _Matches) -> Ranked | None:
+        if (order := self.order) is None:
+            return None
+        depth = _FIRST_PAGES if self._selection.page * PAGE <= _FIRST_PAGES else DEEPEST
+        descending = self._selection.descending
+
+        def rank() -> Ranked:
+            rows = None if matches.bits is None else matches.rows()
+            return first_in_order(next(part.fields([order])), rows, depth, descending)
+
+        return self._dataset.results.get((key, part, order.path, descending, depth), rank, lambda ranked: ranked.size)
 
 
 def list_documents(dataset: BrowsedDataset, runner: ConditionRunner, selection: Selection) -> Listing:
@@ -110,182 +178,38 @@ def list_rejects(dataset: BrowsedDataset, page: int) -> tuple[list[Reject], List
 
 
 def _listing(
-    dataset: BrowsedDataset, table: Table, runner: ConditionRunner, selection: Selection, known_count: int | None
+    dataset: BrowsedDataset, table: Table, runner: ConditionRunner, selection: Selection, known_total: int | None
 ) -> Listing:
-    sortable = (field for field in table.fields if field.is_sortable)
-    order = field_named(selection.sort, sortable, "sort by") if selection.sort and selection.seed is None else None
-    is_stored_order = order is None and selection.seed is None
-    start, stop = (selection.page - 1) * PAGE, selection.page * PAGE
-    if stop > DEEPEST and not is_stored_order:
+    scan, stop = _Scan(dataset, table, selection, known_total), selection.page * PAGE
+    if stop > DEEPEST and not scan.is_stored_order:
         raise SettingsError(f"A sorted or random list ends after {DEEPEST:,} records. Narrow it with a filter.")
-    condition = with_quoted_names(re.sub(r"(?i)^where\s+", "", selection.where), table.schema.names)
-    depth = next(size for size in (200, DEEPEST, stop) if size >= stop)  # The next pages then find their rows kept.
-    found, started, is_large = 0, time.monotonic(), dataset.manifest.records.read > _ALWAYS_COUNTED
-
-    def has_enough(result: tuple[_Matches, Ranked | None]) -> bool:
-        nonlocal found
-        found += result[0].total
-        if known_count is not None:
-            return found >= min(stop, known_count)
-        return found > stop and (not dataset.is_local or (is_large and time.monotonic() - started > _COUNTING_SECONDS))
-
-    with runner.lent() if condition else contextlib.nullcontext() as meets:
-
-        def examine(part: Part) -> tuple[_Matches, Ranked | None]:
-            key = part, condition, selection.search, selection.reason
-            matches = dataset.results.get(
-                key, lambda: _matches(dataset, table, part, selection, condition, meets), lambda _: part.rows // 8
-            )
-            if order is None:
-                return matches, None
-
-            def rank() -> Ranked:
-                rows = None if matches.bits is None else matches.rows()
-                return first_in_order(next(part.fields([order])), rows, depth, selection.descending)
-
-            return matches, dataset.results.get((*key, order.path, selection.descending, depth), rank, size_of_ranked)
-
-        if table is dataset.documents and not (condition or selection.search or order):
-            results: list[tuple[_Matches, Ranked | None]] = [(_Matches(part.rows), None) for part in table.parts]
-        else:
-            may_stop = is_stored_order and not selection.counts_all
-            results = dataset.scan(examine, table.parts, has_enough if may_stop else None)
-    first_ranks = offsets_of([matches.total for matches, _ in results])
-    count, scanned = int(first_ranks[-1]), len(results) / len(table.parts)
-    if order:
-        places = merged([ranked for _, ranked in results if ranked], stop, selection.descending)[start:]
+    results = scan.run(runner)
+    total, scanned = sum(matches.total for matches, _ in results), len(results) / len(table.parts)
+    if scan.order:
+        places = merged([ranked for _, ranked in results if ranked], stop, selection.descending)[stop - PAGE :]
+    elif selection.seed is None:
+        places = _places(results, np.arange(min(stop - PAGE, total), min(stop, total)))
     else:
-        ranks = np.arange(min(start, count), min(stop, count))
-        if selection.seed is not None:
-            ranks = np.random.default_rng(selection.seed).choice(count, min(count, DEEPEST), replace=False)[start:stop]
-        parts = first_ranks.searchsorted(ranks, "right") - 1
-        rows = np.zeros_like(ranks)
-        for part in np.unique(parts).tolist():
-            rows[parts == part] = results[part][0].rows()[ranks[parts == part] - first_ranks[part]]
-        places = list(zip(parts.tolist(), rows.tolist(), strict=True))
-    if is_stored_order and known_count is not None and count >= min(stop, known_count):
-        count, scanned = known_count, 1.0
-    named = names_in(condition, table.schema.names)
-    shown = [*filter(None, [order]), *(field for field in table.stored if field.path[0] in named)]
-    entries = entries_at(dataset, table, places, shown, selection.search)
-    return Listing(entries, count, scanned, -(-(count if is_stored_order else min(count, DEEPEST)) // PAGE))
+        shuffled = np.random.default_rng(selection.seed).choice(total, min(total, DEEPEST), replace=False)
+        places = _places(results, shuffled[stop - PAGE : stop])
+    if scan.is_stored_order and known_total is not None and total >= min(stop, known_total):
+        total, scanned = known_total, 1.0
+    shown = [*filter(None, [scan.order]), *(field for field in table.stored if field.path[0] in scan.names)]
+    last_page = -(-(total if scan.is_stored_order else min(total, DEEPEST)) // PAGE)
+    return Listing(entries_at(dataset, table, places, shown, selection.search), total, scanned, last_page)
 
 
-def _matches(
-    dataset: BrowsedDataset,
-    table: Table,
-    part: Part,
-    selection: Selection,
-    condition: str,
-    meets: Callable[[str, list[str], pa.Table], Mask] | None,
-) -> _Matches:
-    if not (meets or selection.search or selection.reason):
-        return _Matches(part.rows)
-    keeps = (
-        part.drops().of_reason(selection.reason)
-        if isinstance(part, DropPart) and selection.reason
-        else np.ones(part.rows, bool)
-    )
-    if meets and keeps.any():
-        names = names_in(condition, table.schema.names) or ["tokens"]
-        keeps = keeps & meets(condition, table.schema.names, part.columns(names))
-    if isinstance(part, ShardPart) and selection.search and keeps.any():
-        searcher = Searcher(dataset.snapshot, part.place.split, dataset.text.pattern(selection.search), part.table)
-        has_text = np.zeros(part.rows, bool)
-        if len(places := searcher.search(part.index)[0]):
-            has_text[part.open().documents_at(places)] = True
-        keeps &= has_text
-    return _Matches(int(np.count_nonzero(keeps)), np.packbits(keeps))
+def _places(results: list[_Found], numbers: Int64) -> list[tuple[int, int]]:
+    """Give the part and the row of some matches, by their numbers among all."""
+    firsts = offsets_of([matches.total for matches, _ in results])
+    parts, rows = firsts.searchsorted(numbers, "right") - 1, np.zeros_like(numbers)
+    for part in np.unique(parts).tolist():
+        rows[parts == part] = results[part].matches.rows()[numbers[parts == part] - firsts[part]]
+    return list(zip(parts.tolist(), rows.tolist(), strict=True))
 
 
-def first_in_order(values: Any, rows: Int64 | None, count: int, descending: bool) -> Ranked:
-    """Choose, of some rows or all, the `count` that come first. Ties stay in order, and missing values go last."""
-    values = plain(values if rows is None else values.take(rows))
-    places = np.arange(len(values))
-    if len(values) > count:
-        sample = values.take(places[:: max(int((len(values) / count) ** 0.5), 1)])
-        bound = sample.take(_order_of(sample, descending)[count - 1 : count])
-        if bound[0].is_valid and bound[0].as_py() == bound[0].as_py():  # All that come first are within it.
-            is_before = (pc.greater if descending else pc.less)(values, bound[0])
-            equal = pc.indices_nonzero(pc.equal(values, bound[0]))[:count]
-            places = np.union1d(pc.indices_nonzero(is_before).to_numpy(), equal.to_numpy()).astype(np.int64)
-    places = places[_order_of(values.take(places), descending)[:count]]
-    return Ranked(places if rows is None else rows[places], values.take(places))
-
-
-def _order_of(values: Any, descending: bool) -> Int64:
-    order = pc.array_sort_indices(values, order="descending" if descending else "ascending")
-    return np.asarray(order.to_numpy(), np.int64)
-
-
-def size_of_ranked(ranked: Ranked) -> int:
-    return int(ranked.rows.nbytes + ranked.values.nbytes)
-
-
-def merged(by_part: Sequence[Ranked], count: int, descending: bool) -> list[tuple[int, int]]:
-    """Give the part and the row of the `count` that come first of all."""
-    heads = [(ranked.rows[:count], ranked.values[:count]) for ranked in by_part]
-    chunks = [chunk for _, values in heads for chunk in chunks_of(values)]
-    first = first_in_order(pa.chunked_array(chunks, by_part[0].values.type), None, count, descending).rows
-    parts = offsets_of([len(rows) for rows, _ in heads]).searchsorted(first, "right") - 1
-    return list(zip(parts.tolist(), np.concatenate([rows for rows, _ in heads])[first].tolist(), strict=True))
-
-
-def entries_at(
-    dataset: BrowsedDataset, table: Table, places: Sequence[tuple[int, int]], fields: Sequence[Field], search: str = ""
-) -> list[Entry]:
-    """Read the records at some parts and rows, with these fields and those that say where a record is from."""
-    usual = table.labels("url", "language", dataset.manifest.provenance.source_column)
-    shown = [field for field in dict.fromkeys([*fields[:_MOST_SHOWN_FIELDS], *usual]) if field in table.stored]
-
-    def read(wanted: tuple[int, list[int]]) -> list[Entry]:
-        part, rows = table.parts[wanted[0]], wanted[1]
-        values, damage = part.values(shown, np.array(rows))
-        if isinstance(part, DropPart):
-            entries = _drop_entries(dataset, part, rows, values)
-        else:
-            assert isinstance(part, ShardPart)
-            entries = _document_entries(dataset, part, rows, values, search)
-        return [entry._replace(damage=damage) for entry in entries]
-
-    in_order = sorted(places)
-    by_part = [(part, [row for _, row in its]) for part, its in groupby(in_order, lambda place: place[0])]
-    entries = (entry for some in dataset.scan(read, by_part, is_timed=False) for entry in some)
-    return list(map(dict(zip(in_order, entries, strict=True)).__getitem__, places))
-
-
-def _document_entries(
-    dataset: BrowsedDataset, part: ShardPart, rows: list[int], values: list[dict[str, Any]], search: str
-) -> Iterator[Entry]:
-    shard, text = part.open(), dataset.text
-    for row, its_values in zip(rows, values, strict=True):
-        document, start = Document.of(shard, row), 0
-        if search:
-            start = max(int(text.matches(document, search)[0]) - _BEFORE_MATCH, 0)
-        elif dataset.manifest.kind == "chat":  # Many chats have one system prompt.
-            turns = text.turns_in(text.read(document, 0, _SYSTEM_PROMPT))
-            start = next((first for first, speaker in turns if speaker == "user"), 0)
-        stretch = text.read(document, start, _EXCERPT + len(search.encode()))
-        file, line = dataset.origin(part.place.first_line + shard.line(row))
-        number = part.place.first_document + row
-        yield Entry(
-            file, line, document.length, its_values, _excerpt(dataset, stretch, search), part.place.split, number
-        )
-
-
-def _drop_entries(
-    dataset: BrowsedDataset, part: DropPart, rows: list[int], values: list[dict[str, Any]]
-) -> Iterator[Entry]:
-    drops = part.drops()
-    for row, its_values in zip(rows, values, strict=True):
-        line, drop = drops.at(row)
-        excerpt = _excerpt(dataset, dataset.text.opening_of(drop))
-        yield Entry(
-            *dataset.origin(line), drop.tokens, its_values, excerpt, drop=drop, copy=row - drops.first_row(line)
-        )
-
-
-def _excerpt(dataset: BrowsedDataset, stretch: Stretch, search: str = "") -> list[Run]:
-    passage = dataset.text.passage(stretch, dataset.text.spans_of(search, stretch) if search else ())
-    runs = [Run(" ") if run.is_special else run for turn in passage.turns for run in turn.runs]
-    return runs and [*[Run("… ")] * (stretch.start > 0), *runs, *[Run(" …")] * (stretch.stop < stretch.length)]
+def _joined(tables: list[pa.Table]) -> pa.Table:
+    """Join tables, of which some may have as a dictionary what others have plain."""
+    if len({table.schema for table in tables}) > 1:
+        tables = [pa.table(list(map(plain, table.columns)), names=table.column_names) for table in tables]
+    return pa.concat_tables(tables)

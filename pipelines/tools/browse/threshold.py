@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 from formats.dataset.columns import chunks_of
 from formats.documents import Mask
 from pipelines.tools.browse.dataset import BrowsedDataset, ShardPart
+from pipelines.tools.browse.entries import Entry, entries_at
 from pipelines.tools.browse.fields import FILE, SPLIT, TOKENS, Field, field_named
 from pipelines.tools.browse.histograms import Histogram, column_histograms
-from pipelines.tools.browse.listing import Entry, Ranked, entries_at, first_in_order, merged
+from pipelines.tools.browse.ranking import Ranked, first_in_order, merged
 from schemas.conditions import Condition, parse_condition
 from schemas.errors import SettingsError
 

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenmill
-from pipelines.tools.browse import dataset, histograms
-from pipelines.tools.browse.listing import first_in_order
+from pipelines.tools.browse import dataset, histograms, listing
+from pipelines.tools.browse.ranking import first_in_order
 from tests.support.curation import texts_of
 from tests.support.files import ROOT, put
 from tests.support.viewer import viewing
@@ -121,10 +121,11 @@ def test_a_search_finds_and_marks_a_text_however_it_was_split(typed):
 
 def test_a_page_that_runs_out_of_time_says_how_far_it_came(typed, monkeypatch):
     monkeypatch.setattr(dataset, "SCAN_SECONDS", 0)
+    monkeypatch.setattr(listing, "_ROWS_AT_ONCE", 50)
     page = typed("/documents", where="tokens > 3", sort="tiny").ok
     assert "At least" in page.text
     assert "of the first" in typed("/threshold", column="tokens").notices
-    monkeypatch.undo()
+    monkeypatch.setattr(dataset, "SCAN_SECONDS", 100)
     assert typed.follow(page.link("Read on")).total == len(lines_of(typed, "WHERE tokens > 3"))
 
 
