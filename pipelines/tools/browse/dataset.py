@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cache, cached_property, lru_cache, partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,17 +20,17 @@ from cachetools import LRUCache
 from formats import storage
 from formats.dataset import Snapshot
 from formats.dataset.column_types import python_values
-from formats.dataset.columns import BUILT_IN, ColumnReader, DocumentColumns, document_schema
+from formats.dataset.columns import BUILT_IN, ColumnReader, DocumentColumns, chunks_of, document_schema
 from formats.dataset.drops import decode_drop
 from formats.dataset.open import Origin
 from formats.dataset.tables import ShardTable
-from formats.documents import Int64, Mask
+from formats.documents import Int64, Mask, offsets_of
 from formats.hashes import REPACK, damaged_file, read_checked
 from formats.machine import available_cores
 from formats.shard.reader import Shard
 from formats.storage import urls
 from formats.storage.waiting import is_stopping
-from pipelines.tools.browse.fields import Field, fields_of
+from pipelines.tools.browse.fields import Field, fields_of, plain
 from pipelines.tools.browse.text import TextReader
 from pipelines.tools.query import DropColumns, drop_schema
 from schemas.curation_stages import ShardRows
@@ -42,6 +43,7 @@ P = TypeVar("P")
 SCAN_SECONDS = 10.0  # A page then shows what it has. Asking again goes on, since each part's result is kept.
 _COLUMN_BYTES, _RESULT_BYTES = 230_000_000, 40_000_000
 _WIDEST_KEPT = 16  # Bytes a row. A wider column, such as the URLs, would push out all others.
+_BATCH_ROWS = 400_000  # A filter or a threshold takes 2 ms for each call, beyond its work.
 _MOST_THREADS, _REMOTE_THREADS = 4, 8  # Each holds a part's columns.
 
 
@@ -94,9 +96,6 @@ class Part:
             return self._dataset.columns.get((self, name), lambda: reader().compact(name), size_of)
 
         return (field.within(column(field.path[0])) for field in fields)
-
-    def columns(self, names: Sequence[str]) -> pa.Table:
-        return pa.table(list(self.fields(Field((name,), pa.null()) for name in names)), names=names)
 
     def values(self, fields: Sequence[Field], rows: Int64) -> tuple[list[dict[str, Any]], str | None]:
         """Give some rising rows of a few fields. If their file is damaged, give empty rows and the error's message."""
@@ -178,6 +177,19 @@ class Drops:
         return bisect_left(range(len(self._starts) - 1), line, key=lambda row: self.at(row)[0])
 
 
+Batch = tuple[Part, ...]
+
+
+def columns_of(parts: Batch, names: Sequence[str]) -> pa.Table:
+    """Join some columns of consecutive parts, of which one may have as a dictionary what another has plain."""
+    by_part = [list(part.fields(Field((name,), pa.null()) for name in names)) for part in parts]
+    columns = []
+    for arrays in zip(*by_part, strict=True):
+        alike = arrays if len({array.type for array in arrays}) == 1 else map(plain, arrays)
+        columns.append(pa.chunked_array([chunk for array in alike for chunk in chunks_of(array)]))
+    return pa.table(columns, names=names)
+
+
 class Table:
     """`fields` are all that a condition can name, and `stored` those that are not built in."""
 
@@ -210,6 +222,14 @@ class BrowsedDataset:
             for split, table in tables.items()
             for index, place in enumerate(self.snapshot.shard_rows(split))
         ]
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        """The shards, and on a disk the small ones together."""
+        firsts = offsets_of([part.rows for part in self.shards]).tolist()
+        size = _BATCH_ROWS if self.is_local else 1
+        alike = groupby(zip(self.shards, firsts, strict=False), lambda pair: pair[1] // size)
+        return [tuple(part for part, _ in pairs) for _, pairs in alike]
 
     @cached_property
     def drop_lists(self) -> list[DropPart]:

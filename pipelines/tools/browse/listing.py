@@ -3,13 +3,12 @@
 import contextlib
 import re
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from formats.dataset.drops import read_rejects
 from formats.documents import Int64, Mask, offsets_of
@@ -18,9 +17,9 @@ from pipelines.curate.curator import without_text
 from pipelines.curate.curators import is_of_kind
 from pipelines.curate.sql import names_in, with_quoted_names
 from pipelines.tools.browse.conditions import ConditionRunner, Meets
-from pipelines.tools.browse.dataset import BrowsedDataset, DropPart, Part, ShardPart, Table
+from pipelines.tools.browse.dataset import Batch, BrowsedDataset, DropPart, Part, ShardPart, Table, columns_of
 from pipelines.tools.browse.entries import Entry, entries_at
-from pipelines.tools.browse.fields import field_named, plain
+from pipelines.tools.browse.fields import field_named
 from pipelines.tools.browse.ranking import Ranked, first_in_order, merged
 from schemas.errors import SettingsError
 from schemas.stages import Reject
@@ -28,7 +27,6 @@ from schemas.stages import Reject
 PAGE = 25
 DEEPEST = 10_000  # The records that a sorted or a random list reaches.
 _FIRST_PAGES = 8 * PAGE  # A sort finds their records at once.
-_ROWS_AT_ONCE = 400_000  # For a filter, each call of which takes 2 ms beyond its work.
 _COUNTING_SECONDS, _ALWAYS_COUNTED = 0.15, 100_000  # On a disk, a full page goes on counting so long, or so far.
 
 
@@ -87,21 +85,11 @@ class _Scan:
         if self._table is self._dataset.documents and not (self.condition or self._selection.search or self.order):
             return [_Found(_Matches(part.rows), None) for part in self._table.parts]
         has_enough = self._has_enough if self.is_stored_order and not self._selection.counts_all else None
+        is_batched = self._table is self._dataset.documents and self.condition and not self._selection.search
+        batches: Sequence[Batch] = self._dataset.batches if is_batched else [(part,) for part in self._table.parts]
         with runner.lent() if self.condition else contextlib.nullcontext() as meets:
-            by_batch = self._dataset.scan(partial(self._examine, meets), list(self._batches()), has_enough)
+            by_batch = self._dataset.scan(partial(self._examine, meets), batches, has_enough)
         return [found for batch in by_batch for found in batch]
-
-    def _batches(self) -> Iterator[tuple[Part, ...]]:
-        """Give the parts singly, or for a filter on a disk's documents, small ones together."""
-        is_batched = self._dataset.is_local and self._table is self._dataset.documents and self.condition
-        most = _ROWS_AT_ONCE if is_batched and not self._selection.search else 0
-        batch, rows = list[Part](), 0
-        for part in self._table.parts:
-            batch.append(part)
-            if not most or (rows := rows + part.rows) >= most:
-                yield tuple(batch)
-                batch, rows = [], 0
-        yield from [tuple(batch)] if batch else []
 
     def _has_enough(self, batch: list[_Found]) -> bool:
         self._found += sum(found.matches.total for found in batch)
@@ -111,14 +99,14 @@ class _Scan:
         counts_on = self._dataset.is_local and (is_small or time.monotonic() - self._started < _COUNTING_SECONDS)
         return self._found > self._selection.page * PAGE and not counts_on
 
-    def _examine(self, meets: Meets | None, parts: tuple[Part, ...]) -> list[_Found]:
+    def _examine(self, meets: Meets | None, parts: Batch) -> list[_Found]:
         key = parts, self.condition, self._selection.search, self._selection.reason
         matches = self._dataset.results.get(
             key, lambda: self._matches(meets, parts), lambda _: sum(part.rows for part in parts) // 8
         )
         return [_Found(its, self._ranked(key, part, its)) for part, its in zip(parts, matches, strict=True)]
 
-    def _matches(self, meets: Meets | None, parts: tuple[Part, ...]) -> list[_Matches]:
+    def _matches(self, meets: Meets | None, parts: Batch) -> list[_Matches]:
         """A search and a reason come with one part at a time."""
         part, search, reason = parts[0], self._selection.search, self._selection.reason
         if not (meets or search or reason):
@@ -128,7 +116,7 @@ class _Scan:
         else:
             keeps = np.ones(sum(part.rows for part in parts), bool)
         if meets and keeps.any():
-            rows = _joined([part.columns(self.names or ["tokens"]) for part in parts])
+            rows = columns_of(parts, self.names or ["tokens"])
             keeps = keeps & meets(self.condition, self._table.schema.names, rows)
         if isinstance(part, ShardPart) and search and keeps.any():
             keeps = keeps & self._has_text(part)
@@ -206,10 +194,3 @@ def _places(results: list[_Found], numbers: Int64) -> list[tuple[int, int]]:
     for part in np.unique(parts).tolist():
         rows[parts == part] = results[part].matches.rows()[numbers[parts == part] - firsts[part]]
     return list(zip(parts.tolist(), rows.tolist(), strict=True))
-
-
-def _joined(tables: list[pa.Table]) -> pa.Table:
-    """Join tables, of which some may have as a dictionary what others have plain."""
-    if len({table.schema for table in tables}) > 1:
-        tables = [pa.table(list(map(plain, table.columns)), names=table.column_names) for table in tables]
-    return pa.concat_tables(tables)

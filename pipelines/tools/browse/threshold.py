@@ -3,9 +3,11 @@
 import math
 import re
 import shlex
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from formats.dataset.columns import chunks_of
-from formats.documents import Mask
-from pipelines.tools.browse.dataset import BrowsedDataset, ShardPart
+from formats.documents import Mask, offsets_of
+from pipelines.tools.browse.dataset import Batch, BrowsedDataset, columns_of
 from pipelines.tools.browse.entries import Entry, entries_at
 from pipelines.tools.browse.fields import FILE, SPLIT, TOKENS, Field, field_named
 from pipelines.tools.browse.histograms import Histogram, column_histograms
@@ -59,7 +61,7 @@ class Cut(NamedTuple):
     command: str
 
 
-class _PartCut(NamedTuple):
+class _BatchCut(NamedTuple):
     """`counts` has a row for each group, with the first four fields of `Counts`."""
 
     counts: dict[str | None, Any]
@@ -92,13 +94,12 @@ def try_cut(dataset: BrowsedDataset, column: str, value: str, keeps_high: bool, 
     cut = _number_in(value, field) if value.strip() else _middle(histogram)
     labels = None if group in (FILE, SPLIT) else _commonest(dataset, group)
 
-    def examine(part: ShardPart) -> _PartCut:
-        key = part, field.path, cut, keeps_high, group.path
-        return dataset.results.get(
-            key, lambda: _cut_part(part, field, cut, keeps_high, group, labels), lambda found: 200 * len(found.counts)
-        )
+    def examine(parts: Batch) -> _BatchCut:
+        count = partial(_cut_batch, parts, field, cut, keeps_high, group, labels)
+        key = parts, field.path, cut, keeps_high, group.path
+        return dataset.results.get(key, count, lambda found: 200 * len(found.counts))
 
-    results = dataset.scan(examine, dataset.shards)
+    results = dataset.scan(examine, dataset.batches)
     by_label: dict[str | None, Any] = {}
     for label, counts in (entry for result in results for entry in result.counts.items()):
         by_label[label] = by_label.get(label, 0) + counts
@@ -112,7 +113,7 @@ def try_cut(dataset: BrowsedDataset, column: str, value: str, keeps_high: bool, 
     rows += [_summed(by_label.values())] if by_label else []
     staying = merged([result.staying for result in results], _NEAREST, not keeps_high)
     going = merged([result.going for result in results], _NEAREST, keeps_high)
-    nearest = entries_at(dataset, dataset.documents, [*staying, *going], [field])
+    nearest = entries_at(dataset, dataset.documents, list(_places(dataset, [*staying, *going])), [field])
     return Cut(
         field=field,
         value=cut,
@@ -126,7 +127,7 @@ def try_cut(dataset: BrowsedDataset, column: str, value: str, keeps_high: bool, 
         staying=nearest[: len(staying)],
         going=nearest[len(staying) :],
         going_condition=goes,
-        scanned=len(results) / len(dataset.shards),
+        scanned=len(results) / len(dataset.batches),
         command=_command(dataset, field, cut, keeps_high, stays),
     )
 
@@ -180,10 +181,19 @@ def _typed(label: str, group: Field) -> str | bool:
     return label == "true" if pa.types.is_boolean(group.type) else label
 
 
-def _cut_part(
-    part: ShardPart, field: Field, cut: float, keeps_high: bool, group: Field, labels: list[str] | None
-) -> _PartCut:
-    values, tokens, names = part.fields([field, TOKENS, group])
+def _places(dataset: BrowsedDataset, in_batches: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Turn a batch and a row of it into a shard and a row of that."""
+    for batch, row in in_batches:
+        firsts = offsets_of([part.rows for part in dataset.batches[batch]]).tolist()
+        place = bisect_right(firsts, row) - 1
+        yield sum(map(len, dataset.batches[:batch])) + place, row - firsts[place]
+
+
+def _cut_batch(
+    parts: Batch, field: Field, cut: float, keeps_high: bool, group: Field, labels: list[str] | None
+) -> _BatchCut:
+    columns = columns_of(parts, list({each.path[0] for each in (field, TOKENS, group)}))
+    values, tokens, names = (each.within(columns[each.path[0]]) for each in (field, TOKENS, group))
     stays, goes = _sides(values, cut, keeps_high)
     if labels is None:
         names = names.cast(pa.string()) if pa.types.is_boolean(names.type) else names
@@ -202,7 +212,7 @@ def _cut_part(
         first_in_order(values, np.flatnonzero(side), _NEAREST, descending)
         for side, descending in ((stays, not keeps_high), (goes, keeps_high))
     )
-    return _PartCut(counts, part.rows - int(np.count_nonzero(stays | goes)), staying, going)
+    return _BatchCut(counts, len(values) - int(np.count_nonzero(stays | goes)), staying, going)
 
 
 def _sides(values: Any, cut: float, keeps_high: bool) -> tuple[Mask, Mask]:

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenmill
-from pipelines.tools.browse import dataset, histograms, listing
+from pipelines.tools.browse import dataset, histograms
 from pipelines.tools.browse.ranking import first_in_order
 from tests.support.curation import texts_of
 from tests.support.files import ROOT, put
@@ -121,12 +121,14 @@ def test_a_search_finds_and_marks_a_text_however_it_was_split(typed):
 
 def test_a_page_that_runs_out_of_time_says_how_far_it_came(typed, monkeypatch):
     monkeypatch.setattr(dataset, "SCAN_SECONDS", 0)
-    monkeypatch.setattr(listing, "_ROWS_AT_ONCE", 50)
-    page = typed("/documents", where="tokens > 3", sort="tiny").ok
-    assert "At least" in page.text
-    assert "of the first" in typed("/threshold", column="tokens").notices
-    monkeypatch.setattr(dataset, "SCAN_SECONDS", 100)
-    assert typed.follow(page.link("Read on")).total == len(lines_of(typed, "WHERE tokens > 3"))
+    monkeypatch.setattr(dataset, "_BATCH_ROWS", 70)
+    with viewing(typed.viewer.url) as visit:
+        page = visit("/documents", where="tokens > 3", sort="tiny").ok
+        assert "At least" in page.text
+        assert "of the first" in visit("/threshold").notices
+        monkeypatch.setattr(dataset, "SCAN_SECONDS", 100)
+        assert visit.follow(page.link("Read on")).lines == typed("/documents", where="tokens > 3", sort="tiny").lines
+        assert visit("/threshold").text == typed("/threshold").text
 
 
 def test_a_large_dataset_is_charted_from_a_sample_that_can_take_in_every_shard(typed, monkeypatch):
