@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from pipelines.curate.sql import check_condition, connect, explained, meeting, r
 from schemas.errors import SettingsError, TokenmillError
 
 SECONDS, _ROWS_A_SECOND = 5.0, 200_000  # One call may take so long, and a second more for so many rows.
-_MOST_MEMORY = 3 << 30
+_MOST_MEMORY = 2 << 30
 _POLL = 0.05
 _SUBJECT = "The filter"
 
@@ -36,7 +37,10 @@ class _Process:
     def __init__(self) -> None:
         with reporting("write to", tempfile.gettempdir()):
             self._file = tempfile.TemporaryFile(prefix="tokenmill-")  # noqa: SIM115
-        code, env = f"from {__name__} import main; main()", {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        code, env = (
+            f"from {__name__} import main; main()",
+            {**os.environ, "OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"},
+        )
         self._child = Child(code, env, process_group=0, pass_fds=(self._file.fileno(),))
         self._child.send("start", self._file.fileno())
         self._lock, self._is_ready = threading.Lock(), False
@@ -113,13 +117,20 @@ class ConditionRunner:
         process.close()
 
 
+def _limit_memory() -> None:
+    """Count from what is reserved by now, which grows with the number of cores. Only Linux has the limit."""
+    with contextlib.suppress(OSError, ValueError):  # A lower one may be set already.
+        reserved = int(Path("/proc/self/statm").read_text().split()[5]) * mmap.PAGESIZE
+        resource.setrlimit(resource.RLIMIT_DATA, (reserved + _MOST_MEMORY,) * 2)
+
+
 def main() -> None:
     parent = Parent(clean_up=lambda: None)
     _, (descriptor,) = parent.receive()
     connection = connect(threads=2)
     refused_functions()
-    with contextlib.suppress(ValueError):  # A lower limit is set already.
-        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+    meeting(connection, ["number > 0"], pa.table({"number": [1]}))  # The libraries start their threads.
+    _limit_memory()
 
     @lru_cache(16)
     def check(condition: str, schema: pa.Schema) -> None:

@@ -9,7 +9,7 @@ from formats.dataset.uncurated import open_uncurated
 from formats.documents import offsets_of
 from pipelines.tools.browse.text import Document
 from pipelines.tools.fates import kept_at, overall_line
-from schemas.errors import DatasetError
+from schemas.errors import DamagedError, DatasetError, StorageError
 from schemas.manifest import Counterpart, StoredDrop
 
 _PRIVATE_REASONS, _PRIVATE_SETTINGS = ("blocked", "where", "map", "select"), ("blocked_domains", "where", "select")
@@ -52,7 +52,11 @@ def _uncurated(snapshot: Snapshot, line: int, tokens: int, is_exact: bool) -> St
     """
     root = snapshot.layout.root
     for curation in reversed(snapshot.manifest.settings.get("curation", [])):
-        if (earlier := open_uncurated(snapshot)) is None:
+        try:
+            earlier = open_uncurated(snapshot)
+        except (DamagedError, StorageError) as error:  # A store may let its readers see no working state.
+            return Stored(None, f"Its whole text cannot be looked up. {error}")
+        if earlier is None:
             if any(key in curation for key in _PRIVATE_SETTINGS):
                 return Stored(
                     None,

@@ -106,6 +106,7 @@ def test_leaving_a_page_ends_its_filter_and_closing_ends_every_process(curated, 
         ("columns/*.parquet", "/document", "fails its checksum"),
         ("columns/*.parquet", "/", "The columns cannot be shown"),
         ("drops/*", "/drops", "fails its checksum"),
+        ("receipts/*.uncurated", "/record?file=in.jsonl&line=3&", "fails its checksum"),
         ("tables/*", "/threshold", "fails its checksum"),
         ("tokenizers/*/*", "/document", "fails its checksum"),
         ("manifest.json", "/", "manifest.json"),
@@ -116,13 +117,15 @@ def test_damage_gives_a_page_that_names_the_file(files, path, cause, curated, tm
     for file in data.glob(files) if files != "manifest.json" else ():
         flip(file, 4100 if "shards" in files else 100)
     with viewing(data) as visit:
-        flip(data / "manifest.json", 100) if files == "manifest.json" else None
-        page = visit(path)
+        if files == "manifest.json":  # With that damaged, it would not start.
+            flip(data / files, 100)
+        link = f"{path}{'?' * ('?' not in path)}token={visit.token}"
+        page = visit.follow(link)
         assert cause in page.notices
-        assert ("columns" in files) == (page.status == 200)
+        assert files.startswith(("columns", "receipts")) == (page.status == 200)
         assert f"{data}/{files.partition('/')[0]}" in page.notices
         shutil.rmtree(data)
-        assert f"No dataset at {data}" in visit(path).notices
+        assert f"No dataset at {data}" in visit.follow(link).notices
 
 
 def test_of_a_store_it_reads_what_it_shows_and_it_names_one_that_is_lost(s3, s3_server, tmp_path, monkeypatch):
