@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from pipelines.tools.browse.browser import Browser
+from pipelines.tools.browse.browser import DatasetBrowser
 from pipelines.tools.browse.listing import Selection, list_documents, list_drops, list_rejects
 from pipelines.tools.browse.overview import overview
 from pipelines.tools.browse.records import DropView, view_document, view_record
@@ -25,7 +25,7 @@ _FAILURES = {
 }
 
 
-def page_at(address: Address, browser: Browser) -> Page | str:
+def page_at(address: Address, browser: DatasetBrowser) -> Page | str:
     if address.path not in _PAGES:
         return Page("failure", {"title": "No such page", "message": "The viewer has no page at this address."}, 404)
     return _PAGES[address.path](address, browser)
@@ -36,19 +36,19 @@ def failure(error: TokenmillError) -> Page:
     return Page("failure", {"title": title, "message": str(error)}, status)
 
 
-def _overview(address: Address, browser: Browser) -> Page:
+def _overview(address: Address, browser: DatasetBrowser) -> Page:
     dataset = browser.current()
     found = overview(dataset, of_all_shards=bool(address.text("all")))
     return Page("overview", {"dataset": dataset, "overview": found, "funnel": funnel_of(found.summary)})
 
 
-def _documents(address: Address, browser: Browser) -> Page | str:
+def _documents(address: Address, browser: DatasetBrowser) -> Page | str:
     dataset = browser.current()
     values = {"dataset": dataset, "table": dataset.documents}
     return _listed("documents", values, address, lambda chosen: list_documents(dataset, browser.conditions, chosen))
 
 
-def _drops(address: Address, browser: Browser) -> Page | str:
+def _drops(address: Address, browser: DatasetBrowser) -> Page | str:
     dataset = browser.current()
     values = {"dataset": dataset, "table": dataset.drops}
     return _listed("drops", values, address, lambda chosen: list_drops(dataset, browser.conditions, chosen))
@@ -70,13 +70,13 @@ def _listed(template: str, values: dict[str, Any], address: Address, list_: Call
     return _beside_its_form(template, values | {"selection": selection}, lambda: list_(selection))
 
 
-def _rejects(address: Address, browser: Browser) -> Page:
+def _rejects(address: Address, browser: DatasetBrowser) -> Page:
     dataset, page = browser.current(), address.number("page", least=1) or 1
     rejects, listing = list_rejects(dataset, page)
     return Page("rejects", {"dataset": dataset, "rejects": rejects, "result": listing, "page": page})
 
 
-def _threshold(address: Address, browser: Browser) -> Page:
+def _threshold(address: Address, browser: DatasetBrowser) -> Page:
     dataset, keeps_high = browser.current(), address.text("keep") != "low"
     values = {"dataset": dataset, "fields": cut_fields(dataset), "groups": group_fields(dataset)}
     column, value, group = map(address.text, ("column", "cut", "by"))
@@ -91,14 +91,14 @@ def _beside_its_form(template: str, values: dict[str, Any], work: Callable[[], A
         return Page(template, values | {"result": None, "mistake": str(error)}, 400)
 
 
-def _document(address: Address, browser: Browser) -> Page:
+def _document(address: Address, browser: DatasetBrowser) -> Page:
     dataset, split, number = browser.current(), address.text("split") or "train", address.number("number") or 0
     start, search, has_borders = address.number("start"), address.text("search"), bool(address.text("borders"))
     document = view_document(dataset, split, number, start, search, has_borders)
     return Page("document", {"dataset": dataset, "document": document, "window": WINDOW})
 
 
-def _record(address: Address, browser: Browser) -> Page | str:
+def _record(address: Address, browser: DatasetBrowser) -> Page | str:
     dataset, file, line = browser.current(), address.text("file"), address.number("line", least=1) or 1
     record = view_record(dataset, file, line, address.number("copy") or 0, address.number("start"))
     if isinstance(record, DropView):
@@ -108,14 +108,14 @@ def _record(address: Address, browser: Browser) -> Page | str:
     return Page("record", {"dataset": dataset, "file": file, "line": line, "reason": record.reason})
 
 
-def _why(address: Address, browser: Browser) -> Page | str:
+def _why(address: Address, browser: DatasetBrowser) -> Page | str:
     places = places_named(browser.current().snapshot, address.text("record").strip())
     if len(places) > 1:
         return Page("places", {"places": places})
     return address.link("/record", file=places[0][0], line=places[0][1])
 
 
-_PAGES: dict[str, Callable[[Address, Browser], Page | str]] = {
+_PAGES: dict[str, Callable[[Address, DatasetBrowser], Page | str]] = {
     "/": _overview,
     "/documents": _documents,
     "/document": _document,

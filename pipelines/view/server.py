@@ -16,7 +16,7 @@ from typing import Any, Self
 from aiohttp import web
 
 from formats import storage
-from pipelines.tools.browse.browser import Browser
+from pipelines.tools.browse.browser import DatasetBrowser
 from pipelines.view import pages
 from pipelines.view.rendering import Address, Page, render
 from schemas.errors import GaveUpError, SettingsError, StorageError, TokenmillError
@@ -45,7 +45,7 @@ class Viewer:
     """A running server. `address` is the one to open, and has the token. A `with` block closes it."""
 
     def __init__(self, url: str | os.PathLike[str], port: int, reporter: Reporter) -> None:
-        self._browser, self._reporter, self._token = Browser(url), reporter, secrets.token_urlsafe(18)
+        self._browser, self._reporter, self._token = DatasetBrowser(url), reporter, secrets.token_urlsafe(18)
         listener = _listen(port)
         self.url, self.port = self._browser.root, int(listener.getsockname()[1])
         self.address = f"http://{_LOOPBACK}:{self.port}/?token={self._token}"

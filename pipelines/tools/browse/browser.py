@@ -11,7 +11,7 @@ from pipelines.tools.browse.dataset import BrowsedDataset
 from schemas.errors import TokenmillError
 
 
-class Browser:
+class DatasetBrowser:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.root, version = parse_location(location)
         self._location = f"{self.root}#{version}" if version else self.root

@@ -25,7 +25,7 @@ from schemas.conditions import Condition, parse_condition
 from schemas.errors import SettingsError
 
 _NEAREST, _MOST_GROUPS = 5, 20
-_SCALED = 1 << 62
+_LARGEST_WHOLE = 1 << 62
 
 
 class Counts(NamedTuple):
@@ -146,7 +146,7 @@ def _number_in(text: str, field: Field) -> float:
         number = None
     if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < 1e99:
         raise SettingsError(f"The threshold of {field.name} cannot be {text!r}. Write one number, as 0.5 or 1200.")
-    return int(number) if number == int(number) and abs(number) < _SCALED else number
+    return int(number) if number == int(number) and abs(number) < _LARGEST_WHOLE else number
 
 
 def _middle(histogram: Histogram) -> float:
@@ -154,7 +154,7 @@ def _middle(histogram: Histogram) -> float:
     counts = np.cumsum([0, *(bar.documents for bar in histogram.bars)])
     edges = [(abs(2 * before - counts[-1]), bar.low) for before, bar in zip(counts, histogram.bars, strict=False)]
     _, edge = min([(distance, edge) for distance, edge in edges if edge is not None], default=(0, 0))
-    return int(edge) if edge == int(edge) and abs(edge) < _SCALED else edge
+    return int(edge) if edge == int(edge) and abs(edge) < _LARGEST_WHOLE else edge
 
 
 def _stops(histogram: Histogram) -> list[float]:

@@ -169,7 +169,8 @@ def test_a_later_curation_leads_back_to_the_text_of_earlier_drops(curated, tmp_p
 
 
 def test_where_the_text_is_not_stored_the_page_says_why(tmp_path):
-    data = curated_dataset(tmp_path, "--language", "en", "--language", "zh", "--min-language-score", 0)
+    flags = ("--language", "en", "--language", "zh", "--min-language-score", 0)
+    data = curated_dataset(tmp_path, *flags)
     tokenmill.export(data, to="tokenmill", output=tmp_path / "copy")
     with viewing(tmp_path / "copy") as visit:
         assert "published copy" in record(visit, 4).notices
@@ -183,6 +184,8 @@ def test_where_the_text_is_not_stored_the_page_says_why(tmp_path):
         assert "gc has removed the uncurated tokens" in page.notices
         assert TEXTS[4].startswith(page.passages[0])
         assert (page.passages[1], page.marks) == (TEXTS[2] + EOS, [[], []])
+        curated_dataset(tmp_path, *flags)
+        assert record(visit, 4).passages[0] == TEXTS[4] + EOS
 
 
 @pytest.mark.parametrize("flag", ["--block-domains", "--where", "--select"])
