@@ -192,7 +192,7 @@ def test_a_domain_matches_itself_and_its_subdomains_however_the_url_is_written(t
         b'"https://acme.example/",\n',
         "acme.example\r\n".encode("utf-16"),
         "acme.example\n".encode("utf-8-sig"),
-        gzip.compress(b"acme.example\n"),
+        gzip.compress(b"acme.example\n", mtime=0),
     ],
 )
 def test_a_list_as_people_write_it(tmp_path, listed):
