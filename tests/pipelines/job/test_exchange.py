@@ -40,7 +40,7 @@ def test_beams_group_by_key_gives_the_pools_dataset_and_resumes_its_work(source,
     monkeypatch.delattr(exchange, "chunks_for")
     assert commands.pack(source, tmp_path / "beam", *FLAGS, *BEAMS_WORKERS).json == local
     assert list(tokenmill.drops(tmp_path / "beam")) == list(tokenmill.drops(tmp_path / "local"))
-    receipts = sorted((tmp_path / "local/receipts").iterdir())
+    receipts = sorted(tmp_path.glob("local/receipts/*.json"))
     for path in receipts[::3]:
         path.unlink()
     again = commands.pack(source, tmp_path / "local", *FLAGS, *BEAMS_WORKERS).json
