@@ -83,11 +83,12 @@ def test_a_slow_or_greedy_filter_is_stopped_and_the_next_one_works(curated, monk
     assert curated("/documents", where="line < 3").lines == [1, 2]
 
 
-def test_leaving_a_page_ends_its_filter_and_closing_ends_every_process(curated, monkeypatch):
+def test_leaving_a_page_ends_its_filter_and_closing_ends_every_process(curated_data, monkeypatch):
     monkeypatch.setattr(conditions, "SECONDS", 1000)
     before = {*psutil.Process().children()}
-    with viewing(curated.viewer.url) as visit:
+    with viewing(curated_data) as visit:
         (child,) = wait_for(lambda: {*psutil.Process().children()} - before)
+        wait_for(lambda: visit.viewer._browser.conditions._idle)
         assert visit("/documents", where="line < 3").ok
         with socket.create_connection(("127.0.0.1", visit.viewer.port)) as connection:
             spent, query = sum(child.cpu_times()[:2]), urlencode({"where": SLOW, "token": visit.token})
@@ -112,8 +113,8 @@ def test_leaving_a_page_ends_its_filter_and_closing_ends_every_process(curated, 
         ("manifest.json", "/", "manifest.json"),
     ],
 )
-def test_damage_gives_a_page_that_names_the_file(files, path, cause, curated, tmp_path):
-    shutil.copytree(curated.viewer.url, data := tmp_path / "data")
+def test_damage_gives_a_page_that_names_the_file(files, path, cause, curated_data, tmp_path):
+    shutil.copytree(curated_data, data := tmp_path / "data")
     for file in data.glob(files) if files != "manifest.json" else ():
         flip(file, 4100 if "shards" in files else 100)
     with viewing(data) as visit:
