@@ -1,13 +1,9 @@
 """The subcommands. Each imports the library when it runs, so that `--help` does not wait for it."""
 
 import contextlib
-import gc
 import json
-import os
 import sys
 import time
-import warnings
-from collections.abc import Iterator
 from enum import StrEnum
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -30,6 +26,7 @@ from formats.keywords import configure
 from formats.text import one_line
 from pipelines.cli import display, scorer, vocabulary
 from pipelines.cli.recipe import built
+from pipelines.cli.startup import tune_process, without_cloud_clients
 from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from schemas.errors import require_extra
@@ -45,7 +42,6 @@ if TYPE_CHECKING:
 app = application("Turn raw text into a checksummed token dataset, and look after it.")
 
 _LISTED, _SHOWN_ROWS = 20, 1000
-_CLOUD_CLIENTS = ("google.cloud", "google.api_core", "google.auth", "apitools", "boto3", "pymongo", "bson", "pandas")
 
 Url = Annotated[
     str, typer.Argument(metavar="URL", help="The dataset's folder or URL. URL#ID names an earlier version.")
@@ -372,7 +368,7 @@ def collect_garbage(
 def _run_job(config: "AnyJobConfig", invocation: _Invocation, as_json: bool) -> None:
     from pipelines.submit import run_job
 
-    importing_beam = _without_cloud_clients if invocation.has_the_process else contextlib.nullcontext
+    importing_beam = without_cloud_clients if invocation.has_the_process else contextlib.nullcontext
     started = time.monotonic()
     with ConsoleReporter() as reporter:
         result = run_job(config, invocation.beam_options, reporter, importing_beam=importing_beam)
@@ -387,31 +383,10 @@ def _run_job(config: "AnyJobConfig", invocation: _Invocation, as_json: bool) -> 
 def main(arguments: list[str] | None = None) -> None:
     has_the_process = arguments is None
     if has_the_process:
-        _tune_process()
+        tune_process()
     arguments = sys.argv[1:] if arguments is None else arguments
     beam_options: list[str] = []
     if arguments[:1] in (["pack"], ["import"], ["curate"], ["annotate"], ["mix"], ["build"]) and "--" in arguments:
         separator = arguments.index("--")
         arguments, beam_options = arguments[:separator], arguments[separator + 1 :]
     run_application(app, "tokenmill", arguments, _Invocation(beam_options, has_the_process))
-
-
-def _tune_process() -> None:
-    """Start faster in ways that change the whole process, and so are for the command and not for the library."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here multiplies matrices, and its threads spin.
-    gc.set_threshold(200_000)
-    if not sys.warnoptions:  # Beam's and Dask's Python warnings are for their programmers.
-        warnings.simplefilter("ignore")
-
-
-@contextlib.contextmanager
-def _without_cloud_clients() -> Iterator[None]:
-    """Hide the clouds' clients while Beam is imported. Loading them can double its start-up, and we use none."""
-    hidden = [name for name in _CLOUD_CLIENTS if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        for name in hidden:
-            del sys.modules[name]
-        gc.freeze()  # The collector then passes over Beam's objects, at exit too.
