@@ -121,6 +121,13 @@ class Snapshot:
             shard = partial(self.open_shard, table, index)
             yield DocumentColumns(self.layout, place, table.documents.item(index), shard, lambda: self.sources)
 
+    def origin(self, line: int) -> Origin:
+        """Place a line, which counts from 0 among those of all the sources."""
+        if line >= self.sources.first_line[-1]:
+            raise damaged_file(self.layout.table(self.manifest.sources), "it lacks the line of a record")
+        (source,), (number,) = self.sources.place(np.array([line]))
+        return Origin(self.sources.name[source], int(number))
+
     def table(self, name: str, decode: Callable[[bytes], T]) -> T:
         return read_table(self.layout, name, decode)
 
@@ -206,9 +213,9 @@ def tokenizers_of(snapshots: Sequence[Snapshot]) -> dict[str, Tokenizer]:
 class Dataset:
     """The documents of one split. `data[i]` is a read-only numpy array of ids."""
 
-    def __init__(self, snapshot: Snapshot, split: str) -> None:
+    def __init__(self, snapshot: Snapshot, split: str, table: ShardTable | None = None) -> None:
         self._snapshot, self.split = snapshot, split
-        self._table = table = snapshot.shards(split)
+        self._table = table = table or snapshot.shards(split)
         self._first: Int64 = offsets_of(table.documents)
         self._open = lru_cache(_OPEN_SHARDS)(lambda index: snapshot.open_shard(table, index))
 
@@ -252,9 +259,7 @@ class Dataset:
         return self._shard(number).documents(local, local + 1)
 
     def origin(self, index: SupportsIndex) -> Origin:
-        sources = self._snapshot.sources
-        (source,), (line,) = sources.place(np.array([self.line(index)]))
-        return Origin(sources.name[source], int(line))
+        return self._snapshot.origin(self.line(index))
 
     def origins(self, indices: Int64) -> Iterator[Origin]:
         """Yield the origins of many documents, whose indices must not fall."""

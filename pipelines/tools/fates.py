@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,19 @@ from schemas.errors import SettingsError
 from schemas.manifest import Counterpart, StoredDrop
 from schemas.results import Drop, RecordPlace, WhyResult
 from schemas.rules import Rule
+from schemas.stages import Reject
 from schemas.units import plural, some
 
 _SHOWN_TOKENS, _SHOWN_OTHERS = 100, 20
 _Row = tuple[ColumnReader, int]
+
+
+class Kept(NamedTuple):
+    """The `documents` of a line, by their numbers in a split. Only a mixture has several."""
+
+    data: Dataset
+    table: ShardTable
+    documents: list[int]
 
 
 def list_drops(snapshot: Snapshot, reason: str | None) -> Iterator[Drop]:
@@ -49,11 +58,11 @@ def why(snapshot: Snapshot, record: str) -> WhyResult:
     told["others"] = [RecordPlace(file=file, line=line) for file, line in others[:_SHOWN_OTHERS]]
     wanted = overall_line(snapshot, file, line)
     if kept := kept_at(snapshot, wanted):
-        data, (document, *repeats) = kept
+        data, document = kept.data, kept.documents[0]
         row = _document_row(snapshot, data.split, document)
         told |= _page_columns(row, snapshot)
         if column := snapshot.manifest.provenance.source_column:
-            told |= {"copies": 1 + len(repeats), "source": row[0][column][row[1]].as_py()}
+            told |= {"copies": len(kept.documents), "source": row[0][column][row[1]].as_py()}
         text = _excerpt(snapshot, data[document], len(data[document]))
         return WhyResult(**told, fate="kept", split=data.split, document=document, text=text)
     if dropped := _dropped(snapshot, wanted):
@@ -67,8 +76,7 @@ def why(snapshot: Snapshot, record: str) -> WhyResult:
             twin_text=_twin_text(snapshot, drop.twin),
             item_text=drop.item.text if drop.item else None,
         )
-    rejects = read_rejects(snapshot.layout, snapshot.manifest)
-    if reject := next((each for each in rejects if (each.file, each.line) == (file, line)), None):
+    if reject := reject_at(snapshot, file, line):
         return WhyResult(**told, fate="rejected", reason=reject.reason)
     return WhyResult(**told, fate="unused" if snapshot.manifest.is_mixture else "empty")
 
@@ -104,19 +112,24 @@ def overall_line(snapshot: Snapshot, file: str, line: int) -> int:
     return int(first + line - 1)
 
 
-def kept_at(snapshot: Snapshot, line: int) -> tuple[Dataset, list[int]] | None:
-    """Find the documents of a line. Only a mixture has several."""
+def kept_at(snapshot: Snapshot, line: int) -> Kept | None:
     for split in snapshot.manifest.splits:
-        data = Dataset(snapshot, split)
+        table = snapshot.shards(split)
+        data = Dataset(snapshot, split, table)
         if snapshot.manifest.is_mixture:
-            documents = list(_documents_of_line(snapshot, split, line))
+            documents = list(_documents_of_line(snapshot, table, line))
         else:
-            start, stop = _documents_near(snapshot.shards(split), line)
+            start, stop = _documents_near(table, line)
             first = bisect_left(range(stop), line, start, key=data.line)
             documents = [first] if first < stop and data.line(first) == line else []
         if documents:
-            return data, documents
+            return Kept(data, table, documents)
     return None
+
+
+def reject_at(snapshot: Snapshot, file: str, line: int) -> Reject | None:
+    rejects = read_rejects(snapshot.layout, snapshot.manifest)
+    return next((each for each in rejects if (each.file, each.line) == (file, line)), None)
 
 
 def _documents_near(table: ShardTable, line: int) -> tuple[int, int]:
@@ -126,8 +139,7 @@ def _documents_near(table: ShardTable, line: int) -> tuple[int, int]:
     return int(table.documents[:start].sum()), int(table.documents[:stop].sum())
 
 
-def _documents_of_line(snapshot: Snapshot, split: str, line: int) -> Iterator[int]:
-    table = snapshot.shards(split)
+def _documents_of_line(snapshot: Snapshot, table: ShardTable, line: int) -> Iterator[int]:
     first_documents = offsets_of(table.documents)
 
     def in_shard(index: int) -> Int64:
@@ -184,8 +196,8 @@ def _twin_text(snapshot: Snapshot, twin: Counterpart | None) -> str | None:
     kept = kept_at(snapshot, overall_line(snapshot, twin.file, twin.line))
     if kept is None:  # A later curation has dropped it too.
         return None
-    data, (document, *_) = kept
-    return _excerpt(snapshot, data[document], len(data[document]))
+    ids = kept.data[kept.documents[0]]
+    return _excerpt(snapshot, ids, len(ids))
 
 
 def _excerpt(snapshot: Snapshot, ids: Any, tokens: int) -> str | None:

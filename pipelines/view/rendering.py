@@ -44,13 +44,13 @@ class Address(NamedTuple):
             raise SettingsError(f"`{name}` cannot be {text[:40]!r}. Give a whole number from {least}.")
         return int(text)
 
-    def link(self, path: str, **query: Any) -> str:
+    def link(self, path: str, /, **query: Any) -> str:
         given = {name: value for name, value in query.items() if value is not None and value != ""}
         return f"{path}?{urlencode(given | {'token': self.query['token']}, quote_via=quote, errors='replace')}"
 
-    def changed(self, **changes: Any) -> str:
+    def changed(self, /, **changes: Any) -> str:
         """Link to this page with some of its query changed. None takes a key out."""
-        query = {name: value for name, value in self.query.items() if name not in ("token", "path")}
+        query = {name: value for name, value in self.query.items() if name != "token"}
         return self.link(self.path, **(query | changes))
 
 

@@ -32,8 +32,7 @@ class DatasetBrowser:
         """Load what later pages need. The page that needs it reports a failure."""
         with contextlib.suppress(TokenmillError):
             self.conditions.start()
-            if self._dataset.text.has_text:
-                self._dataset.text.pattern("a")
+            self._dataset.text.pattern("a")
 
     def close(self) -> None:
         self.conditions.close()

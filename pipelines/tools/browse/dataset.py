@@ -22,10 +22,9 @@ from formats.dataset import Snapshot
 from formats.dataset.column_types import python_values
 from formats.dataset.columns import BUILT_IN, ColumnReader, DocumentColumns, chunks_of, document_schema
 from formats.dataset.drops import decode_drop
-from formats.dataset.open import Origin
 from formats.dataset.tables import ShardTable
 from formats.documents import Int64, Mask, offsets_of
-from formats.hashes import REPACK, damaged_file, read_checked
+from formats.hashes import REPACK, read_checked
 from formats.machine import available_cores
 from formats.shard.reader import Shard
 from formats.storage import urls
@@ -249,14 +248,6 @@ class BrowsedDataset:
         """Suggest a place for a dataset that is made of this one. A web server and the Hub take no writes."""
         root = self.snapshot.layout.root
         return f"{urls.base_name(root) if urls.scheme(root) in ('http', 'https', 'hf') else root}-{suffix}"
-
-    def origin(self, line: int) -> Origin:
-        """Place a line, which counts from 0 among those of all the sources."""
-        sources = self.snapshot.sources
-        if line >= sources.first_line[-1]:
-            raise damaged_file(self.snapshot.layout.table(self.manifest.sources), "it lacks the line of a record")
-        (source,), (number,) = sources.place(np.array([line]))
-        return Origin(sources.name[source], int(number))
 
     def fetch(self, url: str, expected: str, remedy: str) -> bytes:
         """Read a file that is named by its hash. The system keeps a disk's files in memory already."""

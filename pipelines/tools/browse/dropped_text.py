@@ -87,7 +87,7 @@ def _uncurated(snapshot: Snapshot, line: int, tokens: int, is_exact: bool) -> St
 def _documents_at(snapshot: Snapshot, line: int) -> list[Document]:
     if (kept := kept_at(snapshot, line)) is None:
         return []
-    table, numbers = snapshot.shards(kept[0].split), np.array(kept[1])
+    table, numbers = kept.table, np.array(kept.documents)
     firsts = offsets_of(table.documents)
     places = zip((firsts.searchsorted(numbers, "right") - 1).tolist(), numbers.tolist(), strict=True)
     return [Document.of(snapshot.open_shard(table, index), number - int(firsts[index])) for index, number in places]

@@ -65,7 +65,7 @@ def _document_entries(
             turns = text.turns_in(text.read(document, 0, _SYSTEM_PROMPT))
             start = next((first for first, speaker in turns if speaker == "user"), 0)
         stretch = text.read(document, start, _EXCERPT + len(search.encode()))
-        file, line = dataset.origin(part.place.first_line + shard.line(row))
+        file, line = dataset.snapshot.origin(part.place.first_line + shard.line(row))
         number = part.place.first_document + row
         yield Entry(
             file, line, document.length, its_values, _excerpt(dataset, stretch, search), part.place.split, number
@@ -80,7 +80,12 @@ def _drop_entries(
         line, drop = drops.at(row)
         excerpt = _excerpt(dataset, dataset.text.opening_of(drop))
         yield Entry(
-            *dataset.origin(line), drop.tokens, its_values, excerpt, drop=drop, copy=row - drops.first_row(line)
+            *dataset.snapshot.origin(line),
+            drop.tokens,
+            its_values,
+            excerpt,
+            drop=drop,
+            copy=row - drops.first_row(line),
         )
 
 

@@ -13,7 +13,6 @@ import numpy as np
 from formats.dataset.drops import read_rejects
 from formats.documents import Int64, Mask, offsets_of
 from formats.search import Searcher
-from pipelines.curate.curator import without_text
 from pipelines.curate.curators import is_of_kind
 from pipelines.curate.sql import names_in, with_quoted_names
 from pipelines.tools.browse.conditions import ConditionRunner, Meets
@@ -145,9 +144,7 @@ class _Scan:
 
 def list_documents(dataset: BrowsedDataset, runner: ConditionRunner, selection: Selection) -> Listing:
     if selection.search:
-        if not dataset.text.has_text:
-            raise without_text("The dataset")
-        dataset.text.pattern(selection.search)
+        dataset.text.pattern(selection.search)  # Made once, before the threads that share it.
     return _listing(dataset, dataset.documents, runner, selection._replace(reason=""), None)
 
 

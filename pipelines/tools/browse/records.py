@@ -6,16 +6,14 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from formats.dataset.drops import read_rejects
 from formats.storage.waiting import is_stopping
-from pipelines.curate.curator import without_text
 from pipelines.curate.thresholds import column_name
 from pipelines.tools.browse.dataset import BrowsedDataset, Part, ShardPart
 from pipelines.tools.browse.dropped_text import Stored, dropped_text, twin_text
 from pipelines.tools.browse.fields import FILE, Field
 from pipelines.tools.browse.overlap import differences, quotes, shift_between
 from pipelines.tools.browse.text import WINDOW, Document, Passage, Run, Span, Stretch, TextReader
-from pipelines.tools.fates import kept_at, overall_line, threshold_of
+from pipelines.tools.fates import kept_at, overall_line, reject_at, threshold_of
 from schemas.conditions import Condition
 from schemas.curation_stages import USUAL_THRESHOLD
 from schemas.errors import SettingsError
@@ -96,8 +94,6 @@ def view_document(
     part, row = _place_of(dataset, split, number)
     shard, text = part.open(), dataset.text
     document = Document.of(shard, row)
-    if search and not text.has_text:
-        raise without_text("The dataset")
     matches = text.matches(document, search) if search else np.empty(0, np.int64)
     if start is None:
         start = _start_before(int(matches[0]), document) if len(matches) else 0
@@ -106,7 +102,7 @@ def view_document(
     values, damage = _values(part, dataset.documents.stored, row)
     measures = dataset.manifest.column_names("measure")
     edits = [value for value in values if value.field.name in measures and _counts_edits(value.field.name)]
-    file, line = dataset.origin(part.place.first_line + shard.line(row))
+    file, line = dataset.snapshot.origin(part.place.first_line + shard.line(row))
     return DocumentView(
         split=split,
         number=number,
@@ -135,9 +131,9 @@ def view_record(dataset: BrowsedDataset, file: str, line: int, copy: int, start:
             if (row := drops.first_row(wanted) + copy) < part.rows and drops.at(row)[0] == wanted:
                 return _view_drop(dataset, wanted, drops.at(row)[1], _values(part, dataset.drops.stored, row), start)
     if kept := kept_at(snapshot, wanted):
-        return Fate(kept[0].split, kept[1][0])
-    rejects = read_rejects(snapshot.layout, dataset.manifest)
-    return Fate(reason=next((each.reason for each in rejects if (each.file, each.line) == (file, line)), None))
+        return Fate(kept.data.split, kept.documents[0])
+    reject = reject_at(snapshot, file, line)
+    return Fate(reason=reject.reason if reject else None)
 
 
 def _place_of(dataset: BrowsedDataset, split: str, number: int) -> tuple[ShardPart, int]:
@@ -193,7 +189,7 @@ def _view_drop(dataset: BrowsedDataset, line: int, drop: StoredDrop, values: Val
     elif drop.item and document:  # Only `--decontaminate-whole` stores no text of an item.
         marks = [(0, len(stretch.text))]
     return DropView(
-        *dataset.origin(line),
+        *dataset.snapshot.origin(line),
         drop=drop,
         values=values.found,
         damage=values.damage,

@@ -16,6 +16,7 @@ from formats.search import Pattern, pattern_for
 from formats.shard.header import SectionType
 from formats.shard.reader import Shard
 from formats.tokenizer.spelling import Spelling, spelling_of
+from pipelines.curate.curator import without_text
 from pipelines.tools.browse.speakers import Speakers, disguised
 from schemas.manifest import StoredDrop
 
@@ -202,6 +203,8 @@ class TextReader:
             yield start, (stop := start + len(wanted))
 
     def _pattern(self, text: str) -> Pattern:
+        if not self.has_text:
+            raise without_text("The dataset")
         return pattern_for(text, self._snapshot.tokenizer, "This dataset", lambda warning: None, self.spelling)
 
 

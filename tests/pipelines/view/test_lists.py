@@ -85,6 +85,10 @@ def test_the_first_in_order_are_those_of_a_stable_sort(values, count, descending
         assert found.tolist() == sorted(range(len(values)) if chosen is None else rows.tolist(), key=key)[:count]
 
 
+def test_an_address_may_have_keys_that_no_page_knows(typed):
+    assert typed.follow(f"/documents?self=1&path=2&token={typed.token}").ok.lines == typed("/documents").lines
+
+
 def test_a_filter_may_calculate_and_may_start_with_where(typed):
     where = "tokens + 1 > 20 AND year(date) = 2022"
     assert typed.all_lines(where=f"WHERE {where}") == lines_of(typed, f"WHERE {where}") != []
