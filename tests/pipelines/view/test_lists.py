@@ -129,7 +129,9 @@ def test_a_page_that_runs_out_of_time_says_how_far_it_came(typed, monkeypatch):
     with viewing(typed.viewer.url) as visit:
         page = visit("/documents", where="tokens > 3", sort="tiny").ok
         assert "At least" in page.text
-        assert "of the first" in visit("/threshold").notices
+        partial = visit("/threshold")
+        assert "of the first" in partial.notices
+        assert {text[:9] for text in partial.texts("//ul[@class='figures']//b")} == {"At least "}
         monkeypatch.setattr(dataset, "SCAN_SECONDS", 100)
         assert visit.follow(page.link("Read on")).lines == typed("/documents", where="tokens > 3", sort="tiny").lines
         assert visit("/threshold").text == typed("/threshold").text
