@@ -1,20 +1,24 @@
 """Child processes that exchange JSON with their parent over private pipes and never outlive it, and a pool of them.
 
 A child is a fresh interpreter that imports one module of ours. It never runs the caller's `__main__` again, so a
-script needs no guard, and no thread's state is forked.
+script needs no guard. Only our own command, while it has one thread, may fork a child instead.
 """
 
 import contextlib
+import gc
 import itertools
 import json
+import math
 import os
 import queue
 import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
@@ -24,7 +28,7 @@ import msgspec
 
 from schemas import errors
 
-RESULT = "result"
+RESULT, _RELEASED = "result", "released"
 _POLL_SECONDS = 0.5
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # A child runs this first, so that a user's own `schemas` or `pipelines` on its path cannot hide ours.
@@ -54,10 +58,7 @@ class Child:
     def __init__(self, code: str, env: Mapping[str, str], **popen_options: Any) -> None:
         """Start Python on some `code`, which makes a `Parent`. It can import all that this process can."""
         inherited = popen_options.pop("pass_fds", ())
-        child_requests, self._requests = Pipe(duplex=False)
-        self._answers, child_answers = Pipe(duplex=False)
-        with child_requests, child_answers:
-            descriptors = child_requests.fileno(), child_answers.fileno()
+        with self._pipes() as descriptors:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"{_IMPORT_OUR_PACKAGES}; {code}", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
@@ -65,6 +66,13 @@ class Child:
                 env={**env, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 **popen_options,
             )
+
+    @contextlib.contextmanager
+    def _pipes(self) -> Iterator[tuple[int, int]]:
+        child_requests, self._requests = Pipe(duplex=False)
+        self._answers, child_answers = Pipe(duplex=False)
+        with child_requests, child_answers:
+            yield child_requests.fileno(), child_answers.fileno()
 
     def send(self, name: str, *arguments: Any) -> None:
         with contextlib.suppress(BrokenPipeError):  # `receive` tells how it ended.
@@ -112,6 +120,59 @@ class Child:
         return ChildFailedError(f"ended with status {status}", status=status)
 
 
+def can_fork() -> bool:
+    """Tell whether this process surely has one thread, those of native libraries included."""
+    return sys.platform == "linux" and os.path.isdir("/proc/self/task") and len(os.listdir("/proc/self/task")) == 1
+
+
+class ForkedChild(Child):
+    """A child that starts with this process's imports done. What it prints goes to standard error."""
+
+    def __init__(self, main: Callable[[], None], env: Mapping[str, str], siblings: Sequence[Child]) -> None:
+        gc.freeze()  # Or the collector would touch, and so copy, every page that the two share.
+        with self._pipes() as descriptors:
+            if not (pid := os.fork()):
+                try:
+                    for child in (self, *siblings):  # Or it would not notice when the parent hangs up.
+                        child.close()
+                    os.dup2(2, 1)
+                    os.environ.update(env)
+                    sys.argv[1:] = map(str, descriptors)
+                    main()
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(1)
+        self.process = _Fork(pid)  # type: ignore[assignment]
+
+
+class _Fork:
+    """The part of `Popen` that `Child` uses."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._lock = pid, threading.Lock()
+        self._status: int | None = None
+
+    def poll(self) -> int | None:
+        with self._lock:
+            if self._status is None and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
+                self._status = os.waitstatus_to_exitcode(ended[1])
+            return self._status
+
+    def wait(self, timeout: float = math.inf) -> int:
+        ends = time.monotonic() + timeout
+        while (status := self.poll()) is None:
+            if time.monotonic() > ends:
+                raise subprocess.TimeoutExpired("fork", timeout)
+            time.sleep(0.001)
+        return status
+
+    def kill(self) -> None:
+        with self._lock:
+            if self._status is None:
+                os.kill(self._pid, signal.SIGKILL)
+
+
 class Parent:
     """The child's side. When the parent hangs up or ends, even by `kill -9`, this process cleans up and exits."""
 
@@ -124,7 +185,7 @@ class Parent:
         self._answers = Connection(descriptors[1], readable=False)
         self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._clean_up = clean_up
-        self._sending = threading.Lock()
+        self._sending, self._serving = threading.Lock(), threading.local()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def receive(self) -> tuple[str, list[Any]]:
@@ -151,11 +212,16 @@ class Parent:
         """Answer a `ProcessPool` for good, with `handler(request, *arguments)`. Several threads may serve at once."""
 
         def numbered(request: str, number: int, *arguments: Any) -> tuple[int, Any]:
+            self._serving.number = number
             return number, handler(request, *arguments)
 
         while True:
             request, arguments = self.receive()
             self.answer(partial(numbered, request, *arguments))
+
+    def release(self) -> None:
+        """Tell a dispatcher that the request which this thread serves only waits from now on."""
+        self.send(_RELEASED, self._serving.number)
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -175,18 +241,28 @@ class PoolWorker:
         self.child, self._on_event = child, on_event
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._pending: dict[int, Future[Any]] = {}
+        self._on_release: dict[int, Callable[[], None]] = {}
         self._failure: BaseException | None = None
         self.listener = threading.Thread(target=self._listen, daemon=True)
         self.listener.start()
 
-    def call(self, request: str, *arguments: Any) -> Any:
+    def call(self, request: str, *arguments: Any, on_release: Callable[[], None] = lambda: None) -> Any:
+        """`on_release` is called once: when the child releases the request, or else when the call ends."""
         answer: Future[Any] = Future()
-        with self._lock:
-            if self._failure:
-                raise self._failure
-            self._pending[number := next(self._numbers)] = answer
-            self.child.send(request, number, *arguments)
-        return answer.result()
+        self._on_release[number := next(self._numbers)] = on_release
+        try:
+            with self._lock:
+                if self._failure:
+                    raise self._failure
+                self._pending[number] = answer
+                self.child.send(request, number, *arguments)
+            return answer.result()
+        finally:
+            self._release(number)
+
+    def _release(self, number: int) -> None:
+        if on_release := self._on_release.pop(number, None):
+            on_release()
 
     def _listen(self) -> None:
         try:
@@ -197,6 +273,8 @@ class PoolWorker:
                 if event == RESULT:
                     number, result = value
                     self._pending.pop(number).set_result(result)
+                elif event == _RELEASED:
+                    self._release(value)
                 else:
                     self._on_event(event, value)
         except BaseException as error:  # `on_event` may raise anything, to stop the work.
@@ -213,17 +291,24 @@ class ProcessPool:
         self.workers = [PoolWorker(child, on_event) for child in children]
 
     def dispatcher(self, requests_each: int = 1) -> Callable[..., Any]:
-        """Make a function that calls the next worker with fewer than `requests_each` requests under way."""
-        free: queue.SimpleQueue[PoolWorker] = queue.SimpleQueue()
-        for worker in self.workers * requests_each:
-            free.put(worker)
+        """Make a function that calls the next worker with fewer than `requests_each` requests not yet released.
+
+        Callers are served in the order of their calls.
+        """
+        free, lock = deque(self.workers * requests_each), threading.Lock()
+        waiting = deque[Future[PoolWorker]]()
+
+        def match(workers: Sequence[PoolWorker], callers: Sequence[Future[PoolWorker]]) -> None:
+            with lock:
+                free.extend(workers)
+                waiting.extend(callers)
+                if free and waiting:
+                    waiting.popleft().set_result(free.popleft())
 
         def call(request: str, *arguments: Any) -> Any:
-            worker = free.get()
-            try:
-                return worker.call(request, *arguments)
-            finally:
-                free.put(worker)
+            match([], [turn := Future[PoolWorker]()])
+            worker = turn.result()
+            return worker.call(request, *arguments, on_release=partial(match, [worker], []))
 
         return call
 

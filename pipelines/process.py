@@ -5,6 +5,7 @@ has read. So `--map` and `--score` run it in new processes, whose standard outpu
 """
 
 import contextlib
+import ctypes
 import importlib.util
 import inspect
 import os
@@ -12,7 +13,7 @@ import pkgutil
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from types import CodeType
@@ -21,7 +22,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from formats import storage
-from formats.children import RESULT, Child, ChildFailedError, Parent
+from formats.children import RESULT, Child, ChildFailedError, ForkedChild, Parent, can_fork
 from formats.imports import allow_imports_from, import_path, is_installed, is_ours
 from formats.storage import urls
 from formats.storage.secret_manager import hub_token_in
@@ -38,16 +39,40 @@ _USER_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
 _EXIT_SECONDS, _POLL_SECONDS = 2.0, 0.5
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _STANDARD_ERROR = 2
+_MALLOC_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_ARENA_MAX": -8}
 
 
 def start_process(module: str, environment: Mapping[str, str], pass_fds: Sequence[int] = ()) -> Child:
     """Start a process on a module's `main`. What it prints must not get into the command's result."""
     # Imports and vocabularies are many objects and no garbage, so the collector looks seldom.
     code = f"import gc; gc.set_threshold(200_000); from {module} import main; main()"
-    # The child inherits this thread's blocked signal, so Ctrl-C reaches the launcher alone, which ends its workers.
+    with _blocking_ctrl_c():
+        return Child(code, {**environment, **_ONE_THREAD}, stdout=_STANDARD_ERROR, pass_fds=pass_fds)
+
+
+def fork_processes(count: int, main: Callable[[], None], environment: Mapping[str, str]) -> list[Child]:
+    """Run `main` as `start_process` does, in forks. There are none where forking is not safe."""
+
+    def start() -> None:
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # glibc read its variables before the fork.
+            for name, number in _MALLOC_OPTIONS.items():
+                if environment.get(name, "").isdecimal():
+                    mallopt(number, int(environment[name]))
+        main()
+
+    children: list[Child] = []
+    with _blocking_ctrl_c():
+        for _ in range(count if can_fork() else 0):
+            children.append(ForkedChild(start, {**environment, **_ONE_THREAD}, children))
+    return children
+
+
+@contextlib.contextmanager
+def _blocking_ctrl_c() -> Iterator[None]:
+    """A child inherits this thread's blocked signal, so Ctrl-C reaches the launcher alone, which ends its workers."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
-        return Child(code, {**environment, **_ONE_THREAD}, stdout=_STANDARD_ERROR, pass_fds=pass_fds)
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

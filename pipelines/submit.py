@@ -1,9 +1,7 @@
 """Run the job of `pack`, `import`, `curate`, `annotate` or `mix`, from its config to its result."""
 
-import contextlib
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from formats.dataset import Snapshot
@@ -13,7 +11,8 @@ from formats.machine import available_cores
 from formats.storage import urls
 from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig, chosen_curators, most_dropped_warning
 from pipelines.encode.findings import finding_warnings
-from pipelines.execute.launch import JobRequest, launch
+from pipelines.execute.launch import JobRequest, Startup, launch
+from pipelines.execute.pool import Overlap
 from pipelines.execute.runners import choose_runner
 from pipelines.job.mixing.commit import mixture_warnings
 from pipelines.job.mixing.prepare import finished_mixture, prepare_mix
@@ -53,7 +52,7 @@ def run_job(
     beam_options: Sequence[str],
     reporter: Reporter | None,
     wait: bool = True,
-    importing_beam: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+    startup: Startup | None = None,
 ) -> PackResult | Submission:
     """Run a job, or only submit it where `wait` or a Beam option says so."""
     keeper = WarningKeeper(reporter)
@@ -83,7 +82,7 @@ def run_job(
     else:
         work = _find_files(config, keeper) if isinstance(config, JobConfig) else _find_dataset(config)
 
-    job, receipt = launch(work.request, runner, keeper, importing_beam)
+    job, receipt = launch(work.request, runner, keeper, startup)
     if not isinstance(receipt, CommitReceipt):
         return Submission(job=job.name, url=job.output)
 
@@ -143,13 +142,14 @@ def _find_files(config: PackConfig | ImportConfig, reporter: Reporter) -> _Found
     for warning in inputs.warnings:
         reporter.warn(warning)
     locations = [urls.normalize(config.output), *(source.url for source in inputs.sources)]
+    overlap = Overlap.WRITES if all(map(urls.is_local, locations)) else Overlap.READS_AND_WRITES
     has_maps = isinstance(config, PackConfig) and bool(config.maps)  # A user's function may not be safe in threads.
     request = JobRequest(
         preparer=prepare_import if isinstance(config, ImportConfig) else prepare_pack,
         arguments=(config, inputs.sources),
         input_bytes=sum(source.size for source in inputs.sources) * (_PAGE_COST if has_pages(inputs.sources) else 1),
         cores=config.workers or available_cores(),
-        overlaps=not has_maps and not all(map(urls.is_local, locations)),
+        overlap=Overlap.NOTHING if has_maps else overlap,
     )
     return _FoundWork(request, inputs.passed_over, bool(config.val or config.val_fraction))
 

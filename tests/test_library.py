@@ -14,7 +14,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import typer
 
 import pipelines.cli.commands
 import runner.cli.commands
@@ -40,8 +39,8 @@ FUNCTIONS = {
 
 def test_each_command_is_a_function_with_a_keyword_for_each_flag():
     for app, renamed in FUNCTIONS.items():
-        for name, command in typer.main.get_command(app).commands.items():
-            flags = {parameter.name.removesuffix("_file") for parameter in command.params} - {"as_json", "yes"}
+        for name, command in app.commands.items():
+            flags = {parameter.name for parameter in command.params} - {"as_json", "yes"}
             assert flags <= inspect.signature(getattr(tokenmill, renamed.get(name, name))).parameters.keys()
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-_STATUS = 128 + signal.SIGINT
+INTERRUPTED = 128 + signal.SIGINT
 
 
 @contextlib.contextmanager
@@ -23,7 +23,7 @@ def ending_quietly() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        sys.exit(_STATUS)
+        sys.exit(INTERRUPTED)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
@@ -34,6 +34,6 @@ def _on_interrupt(number: int, frame: FrameType | None) -> None:
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             if discard_staged := getattr(sys.modules.get("formats.storage"), "discard_staged", None):
                 discard_staged()
-            os._exit(_STATUS)
+            os._exit(INTERRUPTED)
         frame = frame.f_back
     raise KeyboardInterrupt

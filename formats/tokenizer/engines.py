@@ -24,6 +24,7 @@ _ALIAS = re.compile(ALIAS_PATTERN)
 
 # Digits pass through a template's filters unchanged. The first is unique, so no digit before it can start a match.
 _ESCAPE = "8" + "".join(secrets.choice("01234567") for _ in range(23))
+_PLAIN_IN_JSON = re.compile(r"[\w<>|\[\]]+")  # Only a `\u` can escape these.
 _AS_JSON = msgspec.json.Encoder(enc_hook=str)
 
 
@@ -168,7 +169,7 @@ def _renamed(model: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, An
         changed["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
     if model.get("unk_token") in names:
         changed["unk_token"] = names[model["unk_token"]]
-    if "merges" in model and any(name in model["vocab"] for name in names):
+    if "merges" in model and any(_may_be_merged(name, model) for name in names):
         skip, merges = len(model.get("continuing_subword_prefix") or ""), msgspec.json.decode(model["merges"]) or []
         pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
         changed["merges"] = [
@@ -177,6 +178,16 @@ def _renamed(model: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, An
             if not (left in names or right in names or left + right[skip:] in names)
         ]
     return changed
+
+
+def _may_be_merged(token: str, model: Mapping[str, Any]) -> bool:
+    """Tell, without parsing the merges, whether one could use or build a token."""
+    vocab, merges = model["vocab"], bytes(model["merges"])
+    if token not in vocab:
+        return False
+    if model.get("continuing_subword_prefix") or b"\\u" in merges or not _PLAIN_IN_JSON.fullmatch(token):
+        return True
+    return token.encode() in merges or any(token[:cut] in vocab and token[cut:] in vocab for cut in range(len(token)))
 
 
 class SpecialTokens:

@@ -4,21 +4,20 @@ import contextlib
 import json
 import sys
 import time
-from enum import StrEnum
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import typer
+import click
 
 from formats.console import terminal
 from formats.console.command import (
-    AsJson,
     Keywords,
-    SearchText,
     application,
+    json_flag,
     print_json,
     run_application,
     show_result,
+    text_argument,
     with_flags,
 )
 from formats.console.terminal import ConsoleReporter
@@ -26,7 +25,7 @@ from formats.keywords import configure
 from formats.text import one_line
 from pipelines.cli import display, scorer, vocabulary
 from pipelines.cli.recipe import built
-from pipelines.cli.startup import tune_process, without_cloud_clients
+from pipelines.cli.startup import quick_startup, tune_process
 from pipelines.curate.curators import AnnotateConfig, CurateConfig, PackConfig
 from pipelines.learn.vocabulary.config import TokenizerConfig
 from schemas.errors import require_extra
@@ -42,10 +41,9 @@ if TYPE_CHECKING:
 app = application("Turn raw text into a checksummed token dataset, and look after it.")
 
 _LISTED, _SHOWN_ROWS = 20, 1000
+_EXPORT_FORMATS = ("megatron", "modalities", "datatrove", "llmc", "parquet", "jsonl", "tokenmill")
 
-Url = Annotated[
-    str, typer.Argument(metavar="URL", help="The dataset's folder or URL. URL#ID names an earlier version.")
-]
+url_argument = click.argument("url", help="The dataset's folder or URL. URL#ID names an earlier version.")
 
 
 class _Invocation(NamedTuple):
@@ -53,29 +51,26 @@ class _Invocation(NamedTuple):
     has_the_process: bool
 
 
-class Target(StrEnum):
-    megatron = "megatron"
-    modalities = "modalities"
-    datatrove = "datatrove"
-    llmc = "llmc"
-    parquet = "parquet"
-    jsonl = "jsonl"
-    tokenmill = "tokenmill"
+def _invocation() -> _Invocation:
+    invocation: _Invocation = click.get_current_context().obj
+    return invocation
 
 
 @app.command()
 @with_flags(PackConfig)
-def pack(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
+@json_flag
+def pack(flags: Keywords, as_json: bool) -> None:
     """Tokenize JSONL, JSON, Parquet, Arrow, CSV, text, WARC or HTML files, or archives of them, into a dataset.
 
     A rerun resumes, and appends new files. Options after `--` go to Beam.
     """
-    _run_job(configure(PackConfig, flags), context.obj, as_json)
+    _run_job(configure(PackConfig, flags), as_json)
 
 
 @app.command()
 @with_flags(PackConfig, omit=(*WRITING_SETTINGS, "output"))
-def check(flags: Keywords, as_json: AsJson = False) -> None:
+@json_flag
+def check(flags: Keywords, as_json: bool) -> None:
     """Show, from a sample, what a pack would make of the inputs."""
     from pipelines import api
 
@@ -85,44 +80,43 @@ def check(flags: Keywords, as_json: AsJson = False) -> None:
 
 @app.command()
 @with_flags(CurateConfig)
-def curate(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
+@json_flag
+def curate(flags: Keywords, as_json: bool) -> None:
     """Filter, deduplicate and decontaminate a dataset into a new one, without reading its raw files again.
 
     Options after `--` go to Beam.
     """
-    _run_job(configure(CurateConfig, flags), context.obj, as_json)
+    _run_job(configure(CurateConfig, flags), as_json)
 
 
 @app.command()
 @with_flags(AnnotateConfig)
-def annotate(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
+@json_flag
+def annotate(flags: Keywords, as_json: bool) -> None:
     """Add columns to a dataset. No shard is rewritten, and the id stays.
 
     Options after `--` go to Beam.
     """
-    _run_job(configure(AnnotateConfig, flags), context.obj, as_json)
+    _run_job(configure(AnnotateConfig, flags), as_json)
 
 
 @app.command()
 @with_flags(MixConfig)
-def mix(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
+@json_flag
+def mix(flags: Keywords, as_json: bool) -> None:
     """Write several datasets as one, shuffled by document, with a given share of the tokens for each.
 
     Options after `--` go to Beam.
     """
-    _run_job(configure(MixConfig, flags), context.obj, as_json)
+    _run_job(configure(MixConfig, flags), as_json)
 
 
 @app.command()
-def build(
-    recipe: Annotated[str, typer.Argument(metavar="RECIPE.yaml", help="The datasets to make, and the trials to run.")],
-    context: typer.Context,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be built, and why.")] = False,
-    update_lock: Annotated[
-        bool, typer.Option("--update-lock", help="Take the files and the Hub's models as they are now.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
+@click.argument("recipe", metavar="RECIPE.yaml", help="The datasets to make, and the trials to run.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be built, and why.")
+@click.option("--update-lock", is_flag=True, help="Take the files and the Hub's models as they are now.")
+@json_flag
+def build(recipe: str, dry_run: bool, update_lock: bool, as_json: bool) -> None:
     """Make a recipe's datasets in turn, and run its trials. Only what an edit has changed is made again.
 
     Options after `--` go to Beam.
@@ -130,14 +124,15 @@ def build(
     from pipelines import api
 
     with ConsoleReporter() as reporter:
-        options = context.obj.beam_options
+        options = _invocation().beam_options
         result = api.build(recipe, dry_run=dry_run, update_lock=update_lock, beam_options=options, reporter=reporter)
     show_result(result, as_json, built)
 
 
 @app.command("train-tokenizer")
 @with_flags(TokenizerConfig)
-def train_tokenizer(flags: Keywords, as_json: AsJson = False) -> None:
+@json_flag
+def train_tokenizer(flags: Keywords, as_json: bool) -> None:
     """Train a byte-level BPE on a sample of the inputs, and measure it on held-out text."""
     from pipelines import api
 
@@ -148,7 +143,8 @@ def train_tokenizer(flags: Keywords, as_json: AsJson = False) -> None:
 
 @app.command("train-scorer")
 @with_flags(ScorerConfig)
-def train_scorer(flags: Keywords, as_json: AsJson = False) -> None:
+@json_flag
+def train_scorer(flags: Keywords, as_json: bool) -> None:
     """Learn a quality score for --score, from good and bad datasets or from a column."""
     from pipelines import api
 
@@ -158,11 +154,10 @@ def train_scorer(flags: Keywords, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def query(
-    url: Url,
-    sql: Annotated[str, typer.Argument(metavar="SQL", help="A SELECT on `documents`, `drops`, or both as `records`.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each row.")] = False,
-) -> None:
+@url_argument
+@click.argument("sql", help="A SELECT on `documents`, `drops`, or both as `records`.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each row.")
+def query(url: str, sql: str, as_json: bool) -> None:
     """Run SQL, in DuckDB's dialect, on a dataset's columns."""
     require_extra("curate", "`tokenmill query`", "duckdb", "pyarrow")
     from formats.dataset import Snapshot
@@ -182,11 +177,10 @@ def query(
 
 
 @app.command()
-def drops(
-    url: Url,
-    reason: Annotated[str | None, typer.Option(help="Only those of this reason, or of this filter.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each.")] = False,
-) -> None:
+@url_argument
+@click.option("--reason", help="Only those of this reason, or of this filter.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each.")
+def drops(url: str, reason: str | None, as_json: bool) -> None:
     """List the records that were dropped, each with its reason."""
     from pipelines import api
 
@@ -201,13 +195,10 @@ def drops(
 
 
 @app.command()
-def why(
-    url: Url,
-    record: Annotated[
-        str, typer.Argument(metavar="FILE:LINE", help="A source file and a line or row of it from 1, or a page's URL.")
-    ],
-    as_json: AsJson = False,
-) -> None:
+@url_argument
+@click.argument("record", metavar="FILE:LINE", help="A source file and a line or row of it from 1, or a page's URL.")
+@json_flag
+def why(url: str, record: str, as_json: bool) -> None:
     """Tell what became of one record, with its twin or the benchmark item that it quotes."""
     from pipelines import api
 
@@ -216,14 +207,11 @@ def why(
 
 
 @app.command()
-def find(
-    url: Url,
-    text: SearchText,
-    limit: Annotated[
-        int | None, typer.Option(metavar="N", help=f"List so many matches. Default: {_LISTED}, and all with --json.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+@url_argument
+@text_argument
+@click.option("--limit", type=int, metavar="N", help=f"List so many matches. Default: {_LISTED}, and all with --json.")
+@json_flag
+def find(url: str, text: str, limit: int | None, as_json: bool) -> None:
     """Find a text in a dataset's tokens, with the file and line of each match."""
     from pipelines import api
 
@@ -235,7 +223,9 @@ def find(
 
 
 @app.command()
-def inspect(url: Url, as_json: AsJson = False) -> None:
+@url_argument
+@json_flag
+def inspect(url: str, as_json: bool) -> None:
     """Show a dataset's counts, drops, sources, lengths, columns and tokenizer."""
     from pipelines import api
 
@@ -246,7 +236,9 @@ def inspect(url: Url, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def verify(url: Url, as_json: AsJson = False) -> None:
+@url_argument
+@json_flag
+def verify(url: str, as_json: bool) -> None:
     """Read every byte of a dataset and check it."""
     from pipelines import api
 
@@ -259,13 +251,12 @@ def verify(url: Url, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def show(
-    url: Url,
-    doc: Annotated[int, typer.Option(metavar="N", help="The document's number, from 0.")] = 0,
-    split: Annotated[str, typer.Option(help="train or val.")] = "train",
-    ids: Annotated[bool, typer.Option("--ids", help="Print the ids in place of the text.")] = False,
-    as_json: AsJson = False,
-) -> None:
+@url_argument
+@click.option("--doc", default=0, metavar="N", help="The document's number. Default: 0, the first.")
+@click.option("--split", default="train", help="train or val. Default: train.")
+@click.option("--ids", is_flag=True, help="Print the ids in place of the text.")
+@json_flag
+def show(url: str, doc: int, split: str, ids: bool, as_json: bool) -> None:
     """Decode a document, and name its source file and line."""
     from pipelines import api
 
@@ -279,13 +270,10 @@ def show(
 
 
 @app.command()
-def view(
-    url: Url,
-    port: Annotated[
-        int, typer.Option(metavar="N", help="The port on 127.0.0.1. Default: a free one.", show_default=False)
-    ] = 0,
-    as_json: AsJson = False,
-) -> None:
+@url_argument
+@click.option("--port", default=0, metavar="N", help="The port on 127.0.0.1. Default: a free one.")
+@json_flag
+def view(url: str, port: int, as_json: bool) -> None:
     """Look at a dataset in the browser: its documents, its drops, and the effect of a threshold."""
     from pipelines import api
 
@@ -297,33 +285,31 @@ def view(
 
 @app.command("import")
 @with_flags(ImportConfig)
-def import_(flags: Keywords, context: typer.Context, as_json: AsJson = False) -> None:
+@json_flag
+def import_(flags: Keywords, as_json: bool) -> None:
     """Convert another tool's token files into a dataset.
 
     It reads Megatron, Modalities, datatrove and llm.c files, and Parquet, Arrow or JSON that holds ids.
     """
-    _run_job(configure(ImportConfig, flags), context.obj, as_json)
+    _run_job(configure(ImportConfig, flags), as_json)
 
 
 @app.command()
-def export(
-    url: Url,
-    to: Annotated[Target, typer.Option(help="The format to write.")],
-    output: Annotated[str, typer.Option(metavar="DIR", help="The folder or URL for the files.")],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export there.")] = False,
-    drop_masks: Annotated[bool, typer.Option("--drop-masks", help="Write the tokens without their loss mask.")] = False,
-    allow_lossy: Annotated[
-        bool, typer.Option("--allow-lossy", help="Write text although the tokenizer changed it.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
+@url_argument
+@click.option("--to", type=click.Choice(_EXPORT_FORMATS), required=True, help="The format to write.")
+@click.option("--output", metavar="DIR", required=True, help="The folder or URL for the files.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export there.")
+@click.option("--drop-masks", is_flag=True, help="Write the tokens without their loss mask.")
+@click.option("--allow-lossy", is_flag=True, help="Write text although the tokenizer changed it.")
+@json_flag
+def export(url: str, to: str, output: str, overwrite: bool, drop_masks: bool, allow_lossy: bool, as_json: bool) -> None:
     """Write a dataset in another tool's format, as text, or as a copy to publish."""
     from pipelines import api
 
     with ConsoleReporter() as reporter:
         result = api.export(
             url,
-            to=to.value,
+            to=to,
             output=output,
             overwrite=overwrite,
             drop_masks=drop_masks,
@@ -334,18 +320,18 @@ def export(
 
 
 @app.command("gc")
-def collect_garbage(
-    url: Url,
-    keep: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Keep the last N versions. Default: all.")
-    ] = None,
-    grace: Annotated[
-        float, typer.Option(metavar="HOURS", min=0, help="Spare an unfinished job until it has been idle this long.")
-    ] = 24.0,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be removed.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first, as it does on a terminal.")] = False,
-    as_json: AsJson = False,
-) -> None:
+@url_argument
+@click.option("--keep", type=int, metavar="N", help="Keep the last N versions. Default: all.")
+@click.option(
+    "--grace",
+    default=24.0,
+    metavar="HOURS",
+    help="Spare an unfinished job until it has been idle this long. Default: 24.",
+)
+@click.option("--dry-run", is_flag=True, help="Only show what would be removed.")
+@click.option("--yes", is_flag=True, help="Do not ask first, as it does on a terminal.")
+@json_flag
+def collect_garbage(url: str, keep: int | None, grace: float, dry_run: bool, yes: bool, as_json: bool) -> None:
     """Remove the files that no kept version names."""
     from pipelines import api
 
@@ -357,7 +343,7 @@ def collect_garbage(
     elif asks or not as_json:
         terminal.log(display.garbage(result), sys.stderr if as_json else sys.stdout)
     if asks and result.files:
-        typer.confirm("Remove them?", abort=True, err=True)
+        click.confirm("Remove them?", abort=True, err=True)
         result = api.gc(url, keep=keep, grace=grace, only=result.files)  # A job may have started meanwhile.
     if as_json:
         print_json(result)
@@ -365,13 +351,15 @@ def collect_garbage(
         terminal.log(f"Removed {plural(len(result.files), 'file')}.", sys.stdout)
 
 
-def _run_job(config: "AnyJobConfig", invocation: _Invocation, as_json: bool) -> None:
+def _run_job(config: "AnyJobConfig", as_json: bool) -> None:
     from pipelines.submit import run_job
 
-    importing_beam = without_cloud_clients if invocation.has_the_process else contextlib.nullcontext
-    started = time.monotonic()
-    with ConsoleReporter() as reporter:
-        result = run_job(config, invocation.beam_options, reporter, importing_beam=importing_beam)
+    started, (beam_options, has_the_process) = time.monotonic(), _invocation()
+    with (
+        quick_startup(config) if has_the_process else contextlib.nullcontext() as startup,
+        ConsoleReporter() as reporter,
+    ):
+        result = run_job(config, beam_options, reporter, startup=startup)
     if isinstance(result, Submission):
         terminal.note(f"Job {result.job} was built and not waited for. Its commit writes {result.url}/manifest.json.")
     elif as_json:

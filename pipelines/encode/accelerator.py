@@ -182,8 +182,8 @@ class _DifferingCharacters:
         return [wide[number] for number in sorted(found)]
 
     def _places_in(self, text: str) -> Int64:
-        points = np.frombuffer(text.encode("utf-32-le"), "<u4")
-        beyond_ascii = points[points > 0x7F]
+        points = np.array([text]).view(np.uint32)
+        beyond_ascii = points.compress(points > 0x7F)
         states = self._states.take(beyond_ascii)
         if (states == _SAME).all():
             return np.empty(0, np.int64)
@@ -194,7 +194,7 @@ class _DifferingCharacters:
     def _test(self, points: Ids) -> None:
         texts = [_TEST_TEXT.format(letter, _PARTNERS.get(letter, "")) for letter in map(chr, points.tolist())]
         reference, other = (library.encode(texts) for library in self._libraries)
-        agree = np.fromiter(map(np.array_equal, reference, other), bool, len(points))
+        agree = [one.tolist() == another.tolist() for one, another in zip(reference, other, strict=True)]
         self._states[points] = np.where(agree, _SAME, _DIFFERENT)
 
     @cached_property

@@ -277,6 +277,12 @@ class _Partitions(beam.PTransform):  # type: ignore[misc]
         return beam.PCollection.from_(receipts)
 
 
+def import_runner(runner: RunnerChoice) -> None:
+    """Load now what Beam would load only once it has a graph."""
+    if runner.pooled:
+        from apache_beam.runners.portability.fn_api_runner import fn_runner  # noqa: F401
+
+
 def check_options(runner: RunnerChoice) -> None:
     """Refuse an option that Beam does not know. It would ignore it, and run without what the user meant by it."""
     if runner.name == "dask":

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from formats.children import Child
 from formats.imports import import_path
-from pipelines.execute.pool import Pool
+from pipelines.execute.pool import Overlap, Pool
 from pipelines.execute.runners import RunnerChoice, capturing_beam_logs
 from pipelines.execute.watch import watching
 from pipelines.job.stage import PlannedJob
@@ -32,29 +33,34 @@ class JobRequest:
     arguments: Sequence[Any]
     input_bytes: int
     cores: int
-    overlaps: bool = False  # A process holds several tasks, so that one computes while the others wait for a store.
+    overlap: Overlap = Overlap.NOTHING
+
+
+@dataclass(frozen=True)
+class Startup:
+    """How a command, which has its process to itself, shortens a pooled job's start. The library leaves both out."""
+
+    forked: Sequence[Child] = ()
+    importing_beam: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
 
 
 def launch(
-    request: JobRequest,
-    runner: RunnerChoice,
-    reporter: Reporter,
-    importing_beam: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+    request: JobRequest, runner: RunnerChoice, reporter: Reporter, startup: Startup | None = None
 ) -> tuple[Job, Receipt | None]:
-    """Return the job and its last stage's receipt, which is None where the runner does not wait.
-
-    A command, which has its process to itself, can make Beam load faster for a pooled job within `importing_beam`.
-    """
+    """Return the job and its last stage's receipt, which is None where the runner does not wait."""
+    startup = startup or Startup()
     processes = min(request.cores, request.input_bytes // _BYTES_A_PROCESS) if runner.pooled else 0
     # Dataflow tells why a worker failed only through Beam's log.
     on_beam_warning = reporter.note if runner.name == "dataflow" else None
-    pool = Pool(request.cores, processes, reporter, request.overlaps)
+    pool = Pool(request.cores, processes, reporter, request.overlap, startup.forked)
     with contextlib.closing(pool), capturing_beam_logs(on_beam_warning):
         preparing = pool.prepare(import_path(request.preparer), request.arguments)
         if not processes:
             preparing.result()
-        with importing_beam() if runner.pooled else contextlib.nullcontext():
-            from pipelines.execute import graph  # Beam takes over a second to import, which the pool spends preparing.
+        with startup.importing_beam() if runner.pooled else contextlib.nullcontext():
+            from pipelines.execute import graph  # The pool prepares the job while Beam is imported.
+
+            graph.import_runner(runner)
         job, slices = preparing.result()
         with _removing_data_on_error(job):
             if runner.has_user_options:

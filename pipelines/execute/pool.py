@@ -11,41 +11,65 @@ import pkgutil
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, as_completed
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from formats import storage
-from formats.children import ChildFailedError, OnEvent, ProcessPool
+from formats.children import Child, ChildFailedError, OnEvent, ProcessPool
 from formats.storage import urls
 from pipelines.job.stage import ANY_CORE, Core, sender_of, stages_of
 from pipelines.job.state import PlanSlice, read_plan
 from pipelines.job.worker import Done, Worker, threads_for
-from pipelines.process import set_up_process, start_process
+from pipelines.process import fork_processes, set_up_process, start_process
 from schemas.errors import TokenmillError
 from schemas.job import Job, Task
 from schemas.reporter import Progress, Reporter
 from schemas.stored import load
 
 # glibc then reuses freed buffers. Fresh ones cost a page fault for each 4 kB, a fifth of the CPU time.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
-_OVERLAPPING_TASKS = 3  # In one process: one has the core, one uploads, and one begins to read.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_ARENA_MAX": "1"}
+_OVERLAPPING_TASKS = 4  # In one process: one has the core, one begins to read, and two wait for their last writes.
 _EXIT_SECONDS = 2.0
+_PROGRESS_SECONDS = 0.05  # Between a process's reports. Each one wakes the launcher.
+
+
+class Overlap(Enum):
+    """What of its other tasks a process lets go on while it computes one."""
+
+    NOTHING = auto()
+    WRITES = auto()
+    READS_AND_WRITES = auto()
+
+
+def fork_workers(count: int) -> list[Child]:
+    """Make processes for a `Pool`, before this one starts any thread."""
+    return fork_processes(count, main, ALLOCATOR | dict(os.environ))
 
 
 class Pool:
-    """Serves one job. With no `processes` it works in threads: a small job is over before a process has started."""
+    """Serves one job. With no `processes` it works in threads: a small job is over before a process has started.
 
-    def __init__(self, cores: int, processes: int, reporter: Reporter, overlaps: bool = False) -> None:
-        self._cores, self._reporter = cores, reporter
+    It takes its processes from those that were `forked` for it, and starts any more.
+    """
+
+    def __init__(
+        self, cores: int, processes: int, reporter: Reporter, overlap: Overlap, forked: Sequence[Child] = ()
+    ) -> None:
+        self._cores, self._reporter, self._overlap = cores, reporter, overlap
         self._progress: Progress | None = None
         self._closed = False
         self._spill: str | None = None  # The exchange's folder, where the output is not on this machine.
-        self._tasks_each = _OVERLAPPING_TASKS if overlaps else 1
-        children = [start_process(__name__, ALLOCATOR | dict(os.environ)) for _ in range(processes)]
+        self._tasks_each = 1 if overlap is Overlap.NOTHING else _OVERLAPPING_TASKS
+        for child in forked[processes:]:
+            child.hang_up()
+        children = list(forked[:processes])
+        children += [start_process(__name__, ALLOCATOR | dict(os.environ)) for _ in range(len(forked), processes)]
         for child in children:
             child.send("start", urls.known_credentials(), self._tasks_each)
         self._processes = ProcessPool(children, self._on_event)
@@ -85,10 +109,10 @@ class Pool:
         definition = stages_of(job)[stage]
         self._progress = Progress(self._reporter, definition.activity, total)
         processes = len(self._processes.workers)
-        # A task that waits in one process cannot move to an idle one, so each must be a small part of the work.
-        are_small = all(task.size * self._tasks_each * processes <= total for task, _ in tasks)
-        tasks_each = self._tasks_each if definition.takes_turns and are_small else 1
-        call = self._processes.dispatcher(tasks_each) if processes else self._here.call
+        # A task that waits for the core cannot move to an idle process, so each must be a small part of the work.
+        are_small = all(task.size * 3 * processes <= total for task, _ in tasks)
+        reads_ahead = self._overlap is Overlap.READS_AND_WRITES and definition.takes_turns and are_small
+        call = self._processes.dispatcher(2 if reads_ahead else 1) if processes else self._here.call
         plain_job, indexes = msgspec.to_builtins(job), {}
         for task, line in tasks:
             # Only a task that could not be cut is worth more threads at the stage's tail.
@@ -138,11 +162,11 @@ def _explaining_failure() -> Iterator[None]:
 class _Requests:
     """What the pool can ask of a worker. Arguments and results are plain JSON values.
 
-    `emit` takes "warn" or "note" with a message, or "advance" with a number of bytes.
+    `emit` takes "warn" or "note" with a message, or "advance" with a number of bytes, once in each `interval`.
     """
 
-    def __init__(self, emit: OnEvent, core: Core = ANY_CORE) -> None:
-        self._emit, self._core = emit, core
+    def __init__(self, emit: OnEvent, core: Core = ANY_CORE, interval: float = 0.0) -> None:
+        self._emit, self._core, self._interval = emit, core, interval
         self._starting = threading.Lock()
         self._worker: Worker | None = None
 
@@ -162,13 +186,28 @@ class _Requests:
         self._worker_for(job).tools(0)
 
     def do_task(self, job: Any, stage: int, task: str, threads: int, spill: str | None) -> str:
-        advance = partial(self._emit, "advance")
-        _, _, receipt = self._worker_for(job).do_task(stage, task.encode(), threads, advance, self._core, spill=spill)
+        with self._advancing() as advance:
+            worker = self._worker_for(job)
+            _, _, receipt = worker.do_task(stage, task.encode(), threads, advance, self._core, spill=spill)
         return receipt.decode()
 
     def close(self) -> None:
         if self._worker:
             self._worker.unload()
+
+    @contextlib.contextmanager
+    def _advancing(self) -> Iterator[Callable[[int], None]]:
+        unreported, due = 0, 0.0
+
+        def advance(size: int) -> None:
+            nonlocal unreported, due
+            unreported += size
+            if (now := time.monotonic()) >= due:
+                self._emit("advance", unreported)
+                unreported, due = 0, now + self._interval
+
+        yield advance
+        self._emit("advance", unreported)
 
     def _worker_for(self, job: Any) -> Worker:
         with self._starting:
@@ -177,12 +216,26 @@ class _Requests:
             return self._worker
 
 
+class _SharedCore(contextlib.AbstractContextManager[None]):
+    """The lock that a process's tasks compute under. One that leaves it makes room for the launcher's next."""
+
+    def __init__(self, on_leaving: Callable[[], None]) -> None:
+        self._lock, self._on_leaving = threading.Lock(), on_leaving
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+        self._on_leaving()
+
+
 def main() -> None:
     """Run a worker process, with a thread for each task that it may hold."""
     parent = set_up_process()
     _, (credentials, tasks_each) = parent.receive()
     urls.remember(credentials)
-    requests = _Requests(parent.send, core=threading.Lock())
+    requests = _Requests(parent.send, _SharedCore(parent.release) if tasks_each > 1 else ANY_CORE, _PROGRESS_SECONDS)
 
     def serve() -> None:
         with storage.attended(partial(parent.send, "note")):

@@ -45,6 +45,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 FAULTS = (ValueError, BadRecord, RecursionError)
 _LISTED_RECORDS = 200  # A file's fields are listed from so many.
 _NUMPY_FROM = 8192  # Bytes, from which numpy counts line feeds faster than a bytearray does.
+_LONG_LINE = 2048  # Bytes.
 _WHOLE = msgspec.json.Decoder(dict)
 
 
@@ -96,7 +97,13 @@ class Jsonl(FileFormat):
 
 
 def _count_feeds(block: bytearray) -> int:
-    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == 0x0A))
+    """Jump from feed to feed while the lines are long, and leave the rest to numpy."""
+    count = start = 0
+    while start >= (count - 8) * _LONG_LINE:
+        if not (start := block.find(b"\n", start) + 1):
+            return count
+        count += 1
+    return count + int(np.count_nonzero(np.frombuffer(block, np.uint8, offset=start) == 0x0A))
 
 
 def _parse_lines(raw: RawBatch, piece: Piece, parser: RecordParser) -> RecordBatch:

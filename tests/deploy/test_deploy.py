@@ -11,7 +11,6 @@ import sys
 from importlib.metadata import requires
 
 import pytest
-import typer
 
 from deploy.dataflow import launcher
 from formats.storage import urls
@@ -77,9 +76,9 @@ def test_a_dry_run_from_the_command_commits_nothing(tmp_path):
 def test_the_templates_parameters_are_the_commands():
     text = (ROOT / "deploy/dataflow/metadata.json").read_text()
     assert text == template_metadata(), "make schemas"
-    ours = {parameter.name for parameter in typer.main.get_command(commands.app).commands["pack"].params}
+    ours = {parameter.name for parameter in commands.app.commands["pack"].params}
     theirs = {parameter["name"] for parameter in json.loads(text)["parameters"]}
-    assert theirs == ours - {"config_file", "as_json", "workers"} | {"sdk_container_image", "hub_token_secret"}
+    assert theirs == ours - {"config", "as_json", "workers"} | {"sdk_container_image", "hub_token_secret"}
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ main()
 needs_a_full_device = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
 
 
-@pytest.mark.parametrize("module", ["typer", "msgspec", "datetime", "numpy"])
+@pytest.mark.parametrize("module", ["click", "msgspec", "datetime", "numpy"])
 @pytest.mark.parametrize(
     ("command", "arguments"), [("tokenmill", ["inspect", GOLDEN / "dataset"]), ("runner", ["sample", GOLDEN / "run"])]
 )
