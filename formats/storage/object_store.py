@@ -5,6 +5,7 @@ page of a listing: our next attempt would start from the first, and among hundre
 """
 
 import contextlib
+import importlib
 import inspect
 import logging
 import os
@@ -189,6 +190,13 @@ def _seconds(time: Any) -> float:
     return time if isinstance(time, int | float) else UNKNOWN_TIME
 
 
+def import_client(url: str) -> None:
+    """Load S3's client now, where a location needs it, so that processes forked from this one have it."""
+    if urls.scheme(url) in S3:
+        with contextlib.suppress(ImportError):  # `filesystem` names the extra.
+            importlib.import_module("s3fs")
+
+
 def filesystem(url: str, decodes: bool = True) -> Any:
     """Give the client. One that `decodes` undoes GCS's `Content-Encoding: gzip`, and so cannot read a part."""
     import fsspec
@@ -226,6 +234,7 @@ def _configured(protocols: tuple[str, ...]) -> dict[str, Any]:
 def _s3_options(configured: dict[str, Any]) -> dict[str, Any]:
     timeout = waiting.timeout()
     ours = {"read_timeout": timeout, "connect_timeout": timeout, "retries": {"total_max_attempts": 1}}
+    ours["max_pool_connections"] = 32  # As many as `in_parallel` has under way.
     return {"config_kwargs": ours | configured.get("config_kwargs", {})}
 
 

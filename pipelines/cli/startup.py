@@ -35,9 +35,12 @@ def quick_startup(config: "AnyJobConfig") -> Iterator["Startup"]:
     """
     import pipelines.submit  # noqa: F401
     from formats.machine import available_cores
+    from formats.storage.object_store import import_client
     from pipelines.execute.launch import Startup
     from pipelines.execute.pool import fork_workers
 
+    for location in (getattr(config, "output", ""), getattr(config, "url", ""), *getattr(config, "inputs", ())[:1]):
+        import_client(location)
     forked = fork_workers(min(config.workers or available_cores(), _MOST_FORKED))
     try:
         yield Startup(forked, _importing_beam)

@@ -33,7 +33,7 @@ from schemas.reporter import Progress, Reporter
 from schemas.stored import load
 
 # glibc then reuses freed buffers. Fresh ones cost a page fault for each 4 kB, a fifth of the CPU time.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_ARENA_MAX": "1"}
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20), "MALLOC_ARENA_MAX": "1"}
 _OVERLAPPING_TASKS = 4  # In one process: one has the core, one begins to read, and two wait for their last writes.
 _EXIT_SECONDS = 2.0
 _PROGRESS_SECONDS = 0.05  # Between a process's reports. Each one wakes the launcher.

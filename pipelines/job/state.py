@@ -101,7 +101,8 @@ def collect(job: Job) -> Receipt | None:
         return None
     plans = [layout.job_plan(job.name, stage) for stage in range(len(stages) - 1)]
     remove_data(job)
-    for url in (*plans, layout.job(job.name), layout.job_done(job.name)):
+    list(storage.in_parallel(storage.delete, plans, job.output))
+    for url in (layout.job(job.name), layout.job_done(job.name)):
         storage.delete(url)
     return receipt
 

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
+from formats import storage
 from formats.sniff import HEAD_SIZE, Content
 from pipelines.read.archives import open_source
 from pipelines.read.heads import Head, content_of, fetch_head, head_of
@@ -32,6 +33,7 @@ _TWO_LINES = re.compile(rb"[^\n]*+(?:(?<=\})|(?<=\}\r))\n\s*+[^\s,\]}]")
 _NESTING = re.compile(rb'"\s*:\s*[\[{]')
 _INDENTED = re.compile(r'\{\s*\n\s*"')
 _TURN_KEYS = {"role", "from"}
+_FIRST_LOOK = 64 << 10  # Bytes, in which most files' first line ends.
 
 
 class JsonObject(Jsonl):
@@ -53,6 +55,7 @@ class JsonObject(Jsonl):
         if _is_read_by_items(source, head):
             return False
         with open_source(source) as file:
+            storage.will_read(file, _FIRST_LOOK)
             return _is_plainly_jsonl(file, source)
 
     def read(
