@@ -28,7 +28,7 @@ from benchmarks.measure import Bench, Finding
 CASES = {case.__name__: case for case in (packing.code, packing.prose, packing.tokenizers)}
 CASES |= {case.__name__: case for case in (shapes.shapes, shapes.scripts, machines.cores, machines.s3)}
 CASES |= {case.__name__: case for case in (packing.codecs, packing.tiny_files, packing.verify, chats.chats)}
-CASES |= {case.__name__: case for case in (curation.curation_kernels, curation.curation_jobs)}
+CASES |= {case.__name__: case for case in (curation.curation_kernels, curation.first_curation, curation.curation_jobs)}
 CASES |= {case.__name__: case for case in (curation.near_duplicates, deduplication.many_documents)}
 CASES |= {case.__name__: case for case in (deduplication.templates, deduplication.notices, deduplication.billion)}
 CASES |= {one_file.one_file.__name__: one_file.one_file}

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import GPT2, HERE, Bench, Command, Finding, hub_file, ours, peer, run, write_texts
+from benchmarks.measure import GPT2, HERE, Bench, Command, Finding, hub_file, medians, ours, peer, run, write_texts
 from benchmarks.packing import files_of, pack, tenth
 from pipelines.execute.pool import ALLOCATOR
 
@@ -62,6 +62,23 @@ def curation_kernels(bench: Bench) -> Iterator[Finding]:
         agreeing = sum(one[number] == other[number] for one, other in zip(ours_kept, theirs_kept, strict=True))
         work = f"`--filter {name}` agrees with datatrove"
         yield Finding(work, "all documents", agreeing, len(ours_kept), "documents", 0.99, at_least=True)
+
+
+def first_curation(bench: Bench) -> Iterator[Finding]:
+    """300 of the sample's stories, with an empty cache of compiled loops and then with what that run has left."""
+    lines = (HERE.parent / "examples/sample/stories.jsonl").read_bytes().splitlines(keepends=True)
+    (source := bench.scratch / "stories.jsonl").write_bytes(b"".join(lines[:300]))
+    runs = []
+    for number in range(bench.repeats):
+        job = pack(
+            bench, source, str(HERE.parent / "examples/sample/tokenizer.json"), "--filter", "gopher", "--dedup", "near"
+        )
+        command = ["env", f"NUMBA_CACHE_DIR={bench.scratch}/kernels-{number}", *job]
+        runs.append(
+            {name: found["seconds"] for name, found in bench.compare({"first": command, "second": command}, 1).items()}
+        )
+    seconds = medians(runs)
+    yield Finding("a machine's first curation", "its second", seconds["first"], seconds["second"], "s", 4)
 
 
 def curation_jobs(bench: Bench) -> Iterator[Finding]:

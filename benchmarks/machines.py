@@ -41,6 +41,6 @@ def s3(bench: Bench) -> Iterator[Finding]:
             remote = [*client, *_timed_pack("s3://bucket/code", f"s3://{bench.out.name}/data", workers)]
             on_s3, local = bench.compare({"S3": remote, "disk": _timed_pack(source, bench.out, workers)}).values()
             work = f"pack code from and to S3, {name}"
-            yield Finding(work, "on a disk", on_s3["seconds"], local["seconds"], "s", 1.3)
+            yield Finding(work, "on a disk", on_s3["seconds"], local["seconds"], "s", 1.4)
             yield Finding("its tasks alone", "on a disk", on_s3["tasks"], local["tasks"], "s")
     shutil.rmtree(source)

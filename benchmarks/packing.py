@@ -36,11 +36,26 @@ def tenth(bench: Bench) -> Path:
     return folder
 
 
+def _without_huge_pages(command: Command) -> Command:
+    """Make fresh memory cost a page fault for each 4 kB, as it does on many machines. It needs Linux."""
+    disable = "assert not ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)"  # PR_SET_THP_DISABLE, which children inherit.
+    return [
+        sys.executable,
+        "-S",
+        "-c",
+        f"import ctypes, os, sys; {disable}; os.execv(sys.argv[1], sys.argv[1:])",
+        *command,
+    ]
+
+
 def code(bench: Bench) -> Iterator[Finding]:
+    gigatoken = peer("gigatoken", "pack_gigatoken", hub_file(GPT2), bench.code, bench.out)
     found = bench.compare(
         {
             "ours": pack(bench, bench.code),
-            "gigatoken": peer("gigatoken", "pack_gigatoken", hub_file(GPT2), bench.code, bench.out),
+            "gigatoken": gigatoken,
+            "ours, small pages": _without_huge_pages(pack(bench, bench.code)),
+            "gigatoken, small pages": _without_huge_pages(gigatoken),
             "reference": pack(bench, bench.code, None, "--engine", "reference"),
             "tenth": pack(bench, tenth(bench)),
         }
@@ -49,6 +64,8 @@ def code(bench: Bench) -> Iterator[Finding]:
         work = "pack code" + ", peak memory" * (unit == "MB")
         yield Finding(work, "gigatoken", found["ours"][key], found["gigatoken"][key], unit, bounds[0])
         yield Finding(work, "a tenth of it", found["ours"][key], found["tenth"][key], unit, bounds[1])
+    our_time, their_time = (found[f"{name}, small pages"]["seconds"] for name in ("ours", "gigatoken"))
+    yield Finding("pack code, without huge pages", "gigatoken", our_time, their_time, "s", 0.8)
     yield Finding(
         "pack code, `--engine reference`",
         "gigatoken",
@@ -62,10 +79,12 @@ def code(bench: Bench) -> Iterator[Finding]:
 def prose(bench: Bench) -> Iterator[Finding]:
     commands = {
         "ours": pack(bench, bench.prose),
+        "gigatoken": peer("gigatoken", "pack_gigatoken", hub_file(GPT2), bench.prose, bench.out),
         "datatrove": peer("datatrove", "pack_datatrove", hub_file(GPT2), bench.prose, bench.out),
         "reference": pack(bench, bench.prose, None, "--engine", "reference"),
     }
     found = {name: figures["seconds"] for name, figures in bench.compare(commands).items()}
+    yield Finding("pack prose", "gigatoken", found["ours"], found["gigatoken"], "s", 1.3)
     yield Finding("pack prose", "datatrove, 2 workers", found["ours"], found["datatrove"], "s", 1 / 15)
     yield Finding(
         "pack prose, `--engine reference`", "datatrove, 2 workers", found["reference"], found["datatrove"], "s"

@@ -6,6 +6,8 @@ from typing import Any
 
 from schemas.run_results import RunPlan
 
+COMPILING_NOTE = "Compiling loops for this processor, which takes some seconds. Later commands find them in a cache."
+
 
 class Reporter:
     """Hears of progress and warnings, and ignores them. Override what you want to hear, and expect any thread."""

@@ -68,5 +68,5 @@ def test_the_library_changes_nothing_of_its_process():
 @pytest.mark.parametrize("command", ["tokenmill", "runner"])
 def test_help_does_not_wait_for_numpy(command):
     imports = spawn(command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).ok.err
-    assert "| typer" in " ".join(imports.split())
+    assert "| click" in " ".join(imports.split())
     assert "numpy" not in imports

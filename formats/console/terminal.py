@@ -17,6 +17,7 @@ _STYLES = {"heading": "1", "target": "32", "prefix": "36", "plain": "2"}
 Bar = Callable[[float, str], None]  # Takes how much is done, and a status.
 
 _BAR_INTERVAL, _PLAIN_INTERVAL = 0.1, 5.0  # Seconds.
+_LEAST_MEASURED, _MOST_MEASURED = 1.0, 60.0  # The seconds over which a rate is taken.
 
 
 def has_colour() -> bool:
@@ -95,7 +96,8 @@ class ConsoleReporter(Reporter):
         self.bar: Bar | None = None
         self._bars = contextlib.ExitStack()
         self._activity = ""
-        self._started = self._shown = 0.0
+        self._shown = 0.0
+        self._reports = list[tuple[float, int]]()  # The recent times, each with the bytes done by then.
 
     def __enter__(self) -> Self:
         return self
@@ -107,22 +109,34 @@ class ConsoleReporter(Reporter):
         note(f"warning: {message}")
 
     def note(self, message: str) -> None:
+        self._reports = []  # It may be of a wait, which says nothing of the rate.
         note(message)
 
     def progress(self, activity: str, done: int, total: int) -> None:
         self.begin(activity, total)
+        if not done:
+            return
         now = time.monotonic()
-        interval = _BAR_INTERVAL if self.bar else _PLAIN_INTERVAL
-        if not done or now - self._shown < interval:
+        since, done_before = self._oldest_report(now, done)
+        if now - self._shown < (_BAR_INTERVAL if self.bar else _PLAIN_INTERVAL):
             return
         self._shown = now
-        rate = done / (now - self._started)
-        time_left = format_duration((total - done) / rate)
-        status = f"{format_size(done)} of {format_size(total)}, {rate / 1e6:,.1f} MB/s, {time_left} left"
+        status = f"{format_size(done)} of {format_size(total)}"
+        if now - since >= _LEAST_MEASURED and done_before < done < total:
+            rate = (done - done_before) / (now - since)
+            status += f", {format_size(round(rate))}/s, {format_duration((total - done) / rate)} left"
         if self.bar:
             self.bar(done, status)
         else:
             note(f"{activity} {status}")
+
+    def _oldest_report(self, now: float, done: int) -> tuple[float, int]:
+        """A rate counts from an activity's first bytes, since before them it loads models and compiles loops."""
+        reports = [report for report in self._reports if now - report[0] < _MOST_MEASURED] or self._reports[-1:]
+        if not reports or now - reports[-1][0] > _LEAST_MEASURED:
+            reports.append((now, done))
+        self._reports = reports
+        return reports[0]
 
     def begin(self, activity: str, total: int) -> None:
         """Put an activity's bar in the place of the last one, unless it is there already."""
@@ -130,7 +144,7 @@ class ConsoleReporter(Reporter):
             return
         self._bars.close()
         self._activity = activity
-        self._started = self._shown = time.monotonic()
+        self._shown, self._reports = time.monotonic(), []
         if sys.stderr.isatty():
             self.bar = self._bars.enter_context(_live_bar(activity, total))
 

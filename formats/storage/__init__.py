@@ -18,7 +18,7 @@ from formats.storage.disk import PARTIAL_PREFIX, discard_staged, staging, write_
 from formats.storage.faults import attempt, explain, or_nothing_past_the_end, reporting
 from formats.storage.store import READ_AHEAD, UNKNOWN_STAMP, UNKNOWN_TIME, FileInfo, Store, glob_pattern, will_read
 from formats.storage.urls import is_local
-from formats.storage.waiting import RequestThreads, attended
+from formats.storage.waiting import RequestThreads, attended, note_wait
 from schemas.errors import ChangedError, NotFoundError
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "glob_pattern",
     "in_parallel",
     "is_local",
+    "note_wait",
     "pin",
     "publish",
     "read",

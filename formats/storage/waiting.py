@@ -84,6 +84,11 @@ def attended(note: Callable[[str], None], is_stopping: Callable[[], bool] = lamb
         _caller.reset(token)
 
 
+def note_wait(message: str) -> None:
+    """Tell this thread's caller of a long wait that is not for a store."""
+    _caller.get().notes.send(message)
+
+
 def is_stopping() -> bool:
     return _caller.get().is_stopping()
 

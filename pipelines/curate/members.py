@@ -97,7 +97,9 @@ def give_roles(members: Members, bands: Bands) -> None:
         keys[member] = key_of(signatures[member], 0, bands)
     first_copies = first_equals(keys)
     for member in range(len(states)):
-        state, has_words = states[member], signatures[member, EXACT_SIZE:].any()
+        state, has_words = states[member], False
+        for column in range(EXACT_SIZE, signatures.shape[1]):
+            has_words |= signatures[member, column] != 0
         buckets = (2 << bands.number) - 1 if has_words else 1
         state["label"] = mixed(np.uint64(state["number"]) + ODD) >> np.uint64(32)
         state["seeks"] = 1 if state["must_stay"] else buckets

@@ -14,7 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from formats.documents import Documents, Int64
-from pipelines.curate.compiled import ODD, Hashes, first_equals, helper, kernel, mixed
+from pipelines.curate.compiled import ODD, Hashes, helper, kernel_in_place, mixed, signed
 from pipelines.curate.text.reading import Reading
 from pipelines.curate.text.words import CLUSTER, KIND_MASK, WordHashes, Words, hash_of_run, words_of
 from schemas.curation_stages import Dedup
@@ -28,30 +28,37 @@ Rows = NDArray[np.uint16]
 
 _EMPTY = np.uint64(2**64 - 1)
 _HALF, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
-_USUAL_THROWS = (
-    4096  # About 1,350 fill the bins. Where so many have not, the same shingles were thrown again and again.
-)
+# About 1,350 throws fill the bins. Where so many have not, the same shingles were thrown again and again.
+_USUAL_THROWS = 4096
 _MOST_THROWS = 1 << 24  # It only bounds the loop for a hash such as 0, which each round throws into the same bin.
 
 
 def minhashes(words: Words) -> Rows:
-    return _minhashes(*words)
+    hashes, edges = words
+    signatures, bins = np.zeros((len(edges) - 1, BINS), np.uint16), np.empty(BINS, np.uint64)
+    shingles, text = np.empty(np.diff(edges).max(initial=0), np.uint64), 0
+    while (text := _minhashes(hashes, edges, text, shingles, bins, signatures)) < len(signatures):
+        _sign_distinct(np.unique(shingles[: edges[text + 1] - edges[text] - SHINGLE + 1]), bins, signatures[text])
+        text += 1
+    return signatures
 
 
-@kernel
-def _minhashes(words: WordHashes, edges: Int64) -> Rows:
-    signatures = np.zeros((len(edges) - 1, BINS), np.uint16)
-    room, bins = np.empty(np.diff(edges).max() if len(signatures) else 0, np.uint64), np.empty(BINS, np.uint64)
-    for text in range(len(signatures)):
+@kernel_in_place
+def _minhashes(words: WordHashes, edges: Int64, first: int, room: Hashes, bins: Hashes, signatures: Rows) -> int:
+    """Sign the texts from the `first`. Stop at one whose shingles do not soon fill the bins, and give its number."""
+    for text in range(first, len(signatures)):
         count = edges[text + 1] - edges[text] - SHINGLE + 1
         if count > 0:
             shingles = room[:count]
             _hash_shingles(words[edges[text] : edges[text + 1]], shingles)
-            if not _fill(bins, shingles, _USUAL_THROWS):
-                _fill(bins, shingles[first_equals(shingles) == np.arange(count)], _MOST_THROWS)
-            for number in range(BINS):
-                signatures[text, number] = bins[number]  # Its lowest 16 bits, which tell shingles apart well enough.
-    return signatures
+            if not _sign(shingles, signed(_USUAL_THROWS), bins, signatures[text]):
+                return text
+    return len(signatures)
+
+
+@kernel_in_place
+def _sign_distinct(shingles: Hashes, bins: Hashes, signature: Rows) -> None:
+    _sign(shingles, signed(_MOST_THROWS), bins, signature)
 
 
 @helper
@@ -66,15 +73,18 @@ def _hash_shingles(words: WordHashes, shingles: Hashes) -> None:
 
 
 @helper
-def _fill(bins: Hashes, shingles: Hashes, most_throws: int) -> bool:
+def _sign(shingles: Hashes, most_throws: int, bins: Hashes, signature: Rows) -> bool:
     """Throw the shingles round after round, and tell whether that filled all bins within about so many throws."""
-    bins[:] = _EMPTY
+    for number in range(BINS):
+        bins[number] = _EMPTY
     filled = rounds = 0
     while filled < BINS and rounds * len(shingles) <= most_throws:
         _throw(shingles, np.uint64(rounds), bins)
         rounds += 1
         while filled < BINS and bins[filled] != _EMPTY:
             filled += 1
+    for number in range(BINS):
+        signature[number] = bins[number]  # Its lowest 16 bits, which tell shingles apart well enough.
     return filled == BINS
 
 

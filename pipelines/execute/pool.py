@@ -23,13 +23,14 @@ import msgspec
 from formats import storage
 from formats.children import Child, ChildFailedError, OnEvent, ProcessPool
 from formats.storage import urls
+from pipelines.execute.compiling import AheadCompiler
 from pipelines.job.stage import ANY_CORE, Core, sender_of, stages_of
 from pipelines.job.state import PlanSlice, read_plan
 from pipelines.job.worker import Done, Worker, threads_for
 from pipelines.process import fork_processes, set_up_process, start_process
 from schemas.errors import TokenmillError
 from schemas.job import Job, Task
-from schemas.reporter import Progress, Reporter
+from schemas.reporter import COMPILING_NOTE, Progress, Reporter
 from schemas.stored import load
 
 # glibc then reuses freed buffers. Fresh ones cost a page fault for each 4 kB, a fifth of the CPU time.
@@ -64,6 +65,7 @@ class Pool:
         self._cores, self._reporter, self._overlap = cores, reporter, overlap
         self._progress: Progress | None = None
         self._closed = False
+        self._ahead = AheadCompiler(has_spare_core=cores > 1)
         self._spill: str | None = None  # The exchange's folder, where the output is not on this machine.
         self._tasks_each = 1 if overlap is Overlap.NOTHING else _OVERLAPPING_TASKS
         for child in forked[processes:]:
@@ -107,6 +109,7 @@ class Pool:
         tasks = sorted(((load(line, Task), line) for line in encoded), key=lambda entry: -entry[0].size)
         total = left = sum(task.size for task, _ in tasks)
         definition = stages_of(job)[stage]
+        self._ahead.expect(stages_of(job)[stage + 1 :])
         self._progress = Progress(self._reporter, definition.activity, total)
         processes = len(self._processes.workers)
         # A task that waits for the core cannot move to an idle process, so each must be a small part of the work.
@@ -128,6 +131,7 @@ class Pool:
         """Stop all work at once. Unfinished files are removed."""
         self._closed = True
         self._threads.abandon()
+        self._ahead.close()
         self._processes.close(_EXIT_SECONDS)
         self._threads.shutdown()
         self._here.close()
@@ -141,7 +145,8 @@ class Pool:
         if event == "warn":
             self._reporter.warn(value)
         elif event == "note":
-            self._reporter.note(value)
+            if value != COMPILING_NOTE or self._ahead.begin():
+                self._reporter.note(value)
         elif self._progress:
             self._progress.advance(value)
 
@@ -171,7 +176,8 @@ class _Requests:
         self._worker: Worker | None = None
 
     def call(self, request: str, *arguments: Any) -> Any:
-        return getattr(self, request)(*arguments)
+        with storage.attended(partial(self._emit, "note")):
+            return getattr(self, request)(*arguments)
 
     def prepare(self, preparer: str, arguments: list[Any]) -> Any:
         """Plan a job with the function at an import path, and store it. Return it and the slices of its first plan."""
@@ -207,7 +213,8 @@ class _Requests:
                 unreported, due = 0, now + self._interval
 
         yield advance
-        self._emit("advance", unreported)
+        if unreported:
+            self._emit("advance", unreported)
 
     def _worker_for(self, job: Any) -> Worker:
         with self._starting:
@@ -237,10 +244,6 @@ def main() -> None:
     urls.remember(credentials)
     requests = _Requests(parent.send, _SharedCore(parent.release) if tasks_each > 1 else ANY_CORE, _PROGRESS_SECONDS)
 
-    def serve() -> None:
-        with storage.attended(partial(parent.send, "note")):
-            parent.serve(requests.call)
-
     for _ in range(tasks_each - 1):
-        threading.Thread(target=serve, daemon=True).start()
-    serve()
+        threading.Thread(target=parent.serve, args=(requests.call,), daemon=True).start()
+    parent.serve(requests.call)

@@ -75,6 +75,8 @@ class Stage(Generic[T, R]):
     load: Callable[[Job], Any] = lambda job: None
     # Ends what `load` began and the garbage collector would not, such as processes.
     unload: Callable[[Any], None] = lambda tools: None
+    # Runs its compiled loops on made-up data. A spare core does that while an earlier stage compiles its own.
+    compile_ahead: Callable[[], None] | None = None
     # May refuse an earlier job's receipt, although its key fits and its files are there.
     accepts: Callable[[Job, T, R], bool] = lambda job, task, receipt: True
     # Its tasks compute within `TaskContext.in_turn`, so a process can hold others that wait for a store.

@@ -39,7 +39,8 @@ _MINHASH_ASSEMBLY = """
 import numba, numpy as np
 from pipelines.curate.signatures import _minhashes
 uncached = numba.njit(**_minhashes.targetoptions | {"nopython": None})(_minhashes.py_func)
-uncached(np.arange(9, dtype=np.uint32), np.array([0, 9]))
+room = np.empty(9, "u8"), np.empty(224, "u8"), np.empty((1, 224), "u2")
+uncached(np.arange(9, dtype="u4"), np.array([0, 9]), 0, *room)
 print(*uncached.inspect_asm().values())
 """
 

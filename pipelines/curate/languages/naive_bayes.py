@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from formats.documents import Int64, offsets_of
 from formats.hashes import hash_bytes
-from pipelines.curate.compiled import helper, kernel
+from pipelines.curate.compiled import helper, kernel, longest_run
 from pipelines.curate.languages.codes import UNKNOWN, language_code
 from schemas.errors import require_extra
 
@@ -132,7 +132,7 @@ def _judge(
     apart better than a window can, and is not misled by a passage in a third language.
     """
     texts, classes = len(firsts) - 1, len(tables.priors)
-    most_windows = np.diff(firsts).max() if texts else 0
+    most_windows = longest_run(firsts)
     bests, scores = np.full(texts, no_language), np.zeros(texts)
     counts, seen = np.zeros(len(tables.weights), np.uint8), np.empty(len(tables.weights), np.int32)
     sums, nats = np.empty(classes, np.int32), np.empty((most_windows, classes))
@@ -148,32 +148,52 @@ def _judge(
             _add_up(grams[borders[window] : borders[window + 1]], tables, counts, seen, sums)
             for column in range(classes):
                 nats[window, column] = sums[column] / (_STEPS_IN_A_NAT * _COUNT_UNIT)
-            leads[window] = nats[window].max() - nats[window].mean()
+            best = _highest(nats[window])
+            leads[window] = nats[window, best] - _sum(nats[window]) / classes
             likeness = (leads[window] - _LEAD_OF_NO_LANGUAGE * size) / (_LEAD_OF_PROSE - _LEAD_OF_NO_LANGUAGE)
-            prose[window] = 0.0 if nats[window].argmax() == no_language else min(max(likeness, 0.0), size)  # In bytes.
+            prose[window] = 0.0 if best == no_language else min(max(likeness, 0.0), size)  # In bytes.
             whole += prose[window] + _WEIGHT_OF_NO_LANGUAGE * (size - prose[window])
             if prose[window]:
                 _set_chances(nats[window], size, tables.priors, log_odds, first_classes, chances)
                 for column in range(classes):
                     votes[column] += prose[window] * chances[column]
-        if not votes.any():
+        favorite = _highest(votes)
+        if not votes[favorite]:
             continue
-        favorite = votes.argmax()
         pooled[:], pooled_size, share = 0.0, 0, 0.0
         for window in range(len(borders) - 1):
             own = -np.inf
             for column in range(favorite, classes):
                 if first_classes[column] == favorite:
                     own = max(own, nats[window, column])
-            if prose[window] and nats[window].max() - own <= _CLOSE * leads[window] + _CLOSE_NATS:
+            if prose[window] and nats[window, _highest(nats[window])] - own <= _CLOSE * leads[window] + _CLOSE_NATS:
                 for column in range(classes):
                     pooled[column] += nats[window, column]
                 pooled_size += borders[window + 1] - borders[window]
                 share += prose[window] / whole
         if share:
             _set_chances(pooled, pooled_size, tables.priors, log_odds, first_classes, chances)
-            bests[text], scores[text] = chances.argmax(), share * chances.max()
+            bests[text] = _highest(chances)
+            scores[text] = share * chances[bests[text]]
     return bests, scores
+
+
+@helper
+def _highest(values: Floats) -> int:
+    """Like `_sum`, this compiles in a fraction of the time of numpy's method."""
+    best, highest = 0, values[0]
+    for column in range(1, len(values)):
+        if values[column] > highest:
+            best, highest = column, values[column]
+    return best
+
+
+@helper
+def _sum(values: Floats) -> float:
+    total = 0.0
+    for column in range(len(values)):
+        total += values[column]
+    return total
 
 
 @helper

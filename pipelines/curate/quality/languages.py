@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import regex
 
-from pipelines.curate.compiled import ODD, Hashes, helper, kernel, mixed, signed
-from pipelines.curate.quality.decoding import Codes, DecodedText, Spans
-from pipelines.curate.quality.measures import hashes_of, span_hash
+from pipelines.curate.compiled import ODD, Hashes, helper, mixed, signed
+from pipelines.curate.quality.decoding import Codes, DecodedText, Spans, span_hash
+from pipelines.curate.quality.measures import hashes_of
 from pipelines.curate.quality.splitting import APOSTROPHES, DOT, HYPHEN
 from pipelines.curate.text.characters import DIGIT, LETTER, MARK, PUNCTUATION, Bytes, Classes, all_characters
 
@@ -103,14 +103,14 @@ def needs_script_cuts(codes: Codes, groups: Bytes) -> bool:
     return count * _SCRIPT_SHARE > len(codes)
 
 
-@kernel
-def split_by_script(text: DecodedText, language: Language) -> Spans:
+@helper
+def split_by_script(text: DecodedText, language: Language, words: Spans) -> int:
     """Cut at each sign and change of script, and into short runs where words are not spaced.
 
     Two neighbours alone decide on a cut between them, so a passage that repeats is cut alike each time.
     """
     codes, chunks, groups = text.codes, text.chunks, language.groups
-    words, count = np.empty((len(codes), 2), np.uint32), 0
+    count = 0
     for chunk in range(len(chunks)):
         start, stop = signed(chunks[chunk, 0]), signed(chunks[chunk, 1])
         group = groups[codes[start]]
@@ -130,7 +130,7 @@ def split_by_script(text: DecodedText, language: Language) -> Spans:
             group = following
         words[count, 0], words[count, 1] = start, stop
         count += 1
-    return words[:count]
+    return count
 
 
 @helper
@@ -145,11 +145,11 @@ def _is_chosen(left: Any, right: Any, percent: Any) -> bool:
     return signed((mixed(np.uint64(left) * ODD + np.uint64(right)) >> np.uint64(32)) % np.uint64(100)) < signed(percent)
 
 
-@kernel
-def adapt_words(text: DecodedText, english: Spans, language: Language) -> Spans:
+@helper
+def adapt_words(text: DecodedText, english: Spans, language: Language, words: Spans) -> int:
     """Join and cut the words that the rules for English gave, where a language with spaces has other rules."""
     codes, kinds = text.codes, text.kinds
-    words, count, is_open = np.empty((len(codes), 2), np.uint32), 0, False
+    count, is_open = 0, False
     for word in range(len(english)):
         start, stop = signed(english[word, 0]), signed(english[word, 1])
         is_attached = count > 0 and stop - start == 1 and words[count - 1, 1] == start
@@ -159,7 +159,7 @@ def adapt_words(text: DecodedText, english: Spans, language: Language) -> Spans:
         if is_open or is_hyphen or (is_dot and kinds[start - 1] & language.keeps_dot_after):
             words[count - 1, 1], is_open = stop, is_hyphen
             continue
-        if text.marks[start] < text.marks[stop] and stop - start > 1:
+        if stop - start > 1:
             cut = _cut_within(codes, kinds, start, stop, language.elides)
             if cut:
                 words[count, 0], words[count, 1] = start, cut
@@ -168,7 +168,7 @@ def adapt_words(text: DecodedText, english: Spans, language: Language) -> Spans:
         count += 1
     if language.joined_percent:
         count = _join_syllables(text, words[:count], language.joined_percent)
-    return words[:count]
+    return count
 
 
 @helper
@@ -200,7 +200,7 @@ def _join_syllables(text: DecodedText, words: Spans, percent: int) -> int:
     return count
 
 
-@kernel
+@helper
 def count_inner_stop_words(text: DecodedText, language: Language) -> int:
     present = 0
     for word in range(len(language.inner_hashes)):

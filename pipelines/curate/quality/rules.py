@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from formats.documents import Int64, Mask
-from pipelines.curate.compiled import Hashes, first_equals, helper, kernel
-from pipelines.curate.quality.decoding import decode, room_for
+from formats.documents import Int64
+from pipelines.curate.compiled import PADDING, Hashes, helper, kernel_in_place
+from pipelines.curate.quality.decoding import Codes, DecodedText, Spans, decode, room_for
 from pipelines.curate.quality.languages import (
     Language,
     adapt_words,
@@ -18,12 +19,15 @@ from pipelines.curate.quality.languages import (
 )
 from pipelines.curate.quality.measures import (
     ENGLISH_STOP_WORDS,
+    Counter,
     Measures,
+    count_line_ends,
+    count_repeats,
+    find_paragraphs,
+    hash_spans,
     hashes_of,
-    measure_fineweb,
     measure_gopher,
-    measure_repetition,
-    span_hashes,
+    measure_ngrams,
 )
 from pipelines.curate.quality.splitting import split_words
 from pipelines.curate.text.characters import Bytes, Classes, character_classes
@@ -31,11 +35,12 @@ from pipelines.curate.text.texts import Texts
 from schemas.rules import RULES, SHORT_LINE, Thresholds
 
 PASSED = -1
-# Where each filter's rules start among all.
-_GOPHER, _REPETITION, _FINEWEB = (
+# Where the later filters' rules start among all. Gopher's come first.
+_REPETITION, _FINEWEB = (
     next(number for number, rule in enumerate(RULES) if rule.name.startswith(name))
-    for name in ("gopher", "repetition", "fineweb")
+    for name in ("repetition", "fineweb")
 )
+_NGRAMS = _REPETITION + 4
 _NUMBERS = {rule.name: number for number, rule in enumerate(RULES)}
 _WORD_COUNTS, _STOP_WORDS = (
     [_NUMBERS["gopher:min-words"], _NUMBERS["gopher:max-words"]],
@@ -51,7 +56,8 @@ class QualityFilters:
     """
 
     def __init__(self, thresholds: Thresholds, stop_words: Sequence[str] | None = None, language: str = "") -> None:
-        self._is_on = np.array([rule.name in thresholds for rule in RULES])
+        is_on = [rule.name in thresholds for rule in RULES]
+        self._filters = any(is_on[:_REPETITION]), any(is_on[_REPETITION:_FINEWEB]), any(is_on[_FINEWEB:])
         self._floors, self._ceilings = np.full(len(RULES), -math.inf), np.full(len(RULES), math.inf)
         for number, rule in enumerate(RULES):
             if thresholds.get(rule.name) is not None:
@@ -74,9 +80,12 @@ class QualityFilters:
     def _judge(self, texts: Texts, has_limits: bool) -> tuple[Int64, Measures]:
         unlimited = np.full(len(RULES), math.inf)
         limits = (self._floors, self._ceilings) if has_limits else (-unlimited, unlimited)
-        return _judge(
-            *texts, character_classes(), self._is_on, *limits, self._short_line, self._stop_words, self._language
-        )
+        failed, measures = np.full(len(texts.starts), PASSED), np.full((len(texts.starts), len(RULES)), np.nan)
+        rules = _Rules(*self._filters, *limits, self._short_line, self._stop_words)
+        size = int((texts.stops - texts.starts).max(initial=0))
+        counter = Counter.of(size + 1) if rules.has_repetition or rules.has_fineweb else None
+        _judge(*texts, character_classes(), rules, self._language, counter, _Room.of(size), failed, measures)
+        return failed, measures
 
     def _measure_in_parts(self, data: Bytes) -> Measures:
         """Add up the parts' words, take the most stop words of any, and of each other measure the mean."""
@@ -98,48 +107,81 @@ def _part_edges(data: Bytes) -> Iterator[int]:
     yield from (edge, len(data))
 
 
-@kernel
+class _Rules(NamedTuple):
+    has_gopher: bool
+    has_repetition: bool
+    has_fineweb: bool
+    floors: Measures
+    ceilings: Measures
+    short_line: float
+    stop_words: Hashes
+
+
+class _Room(NamedTuple):
+    """The arrays in which one text after the other is measured. `spans` are English words, and later paragraphs."""
+
+    text: DecodedText
+    words: Spans
+    spans: Spans
+    word_hashes: Hashes
+    places: Codes
+
+    @classmethod
+    def of(cls, size: int) -> "_Room":
+        words, spans = np.empty((2, size + 2, 2), np.uint32)
+        hashes, places = np.empty(size + PADDING, np.uint64), np.empty(size, np.uint32)
+        return cls(room_for(size), words, spans, hashes, places)
+
+
+@kernel_in_place
 def _judge(
     data: Bytes,
     starts: Int64,
     stops: Int64,
     classes: Classes,
-    is_on: Mask,
-    floors: Measures,
-    ceilings: Measures,
-    short_line: float,
-    stop_words: Hashes,
+    rules: _Rules,
     language: Language | None,
-) -> tuple[Int64, Measures]:
-    """For English, `language` is None, and numba compiles none of what other languages need."""
-    failed, measures = np.full(len(starts), PASSED), np.full((len(starts), len(floors)), np.nan)
-    has_gopher, has_repetition = is_on[:_REPETITION].any(), is_on[_REPETITION:_FINEWEB].any()
-    has_fineweb = is_on[_FINEWEB:].any()
-    room = room_for((stops - starts).max() if len(starts) else 0)
+    counter: Counter | None,
+    room: _Room,
+    failed: Int64,
+    measures: Measures,
+) -> None:
+    """`language` is None for English, and `counter` for Gopher's rules alone. numba then compiles less."""
+    floors, ceilings = rules.floors, rules.ceilings
     for number in range(len(starts)):
-        text, row = decode(data[starts[number] : stops[number]], classes, room), measures[number]
+        text, row = decode(data[starts[number] : stops[number]], classes, room.text), measures[number]
         if language is None:
-            words = split_words(text)
+            count = split_words(text, room.words)
         elif needs_script_cuts(text.codes, language.groups):
-            words = split_by_script(text, language)
+            count = split_by_script(text, language, room.words)
         else:
-            words = adapt_words(text, split_words(text), language)
-        word_hashes = span_hashes(text.running, words)
-        if has_gopher:
-            measure_gopher(text, words, word_hashes, stop_words, row[_GOPHER:_REPETITION])
+            count = adapt_words(text, room.spans[: split_words(text, room.spans)], language, room.words)
+        words, word_hashes = room.words[:count], room.word_hashes[:count]
+        hash_spans(text.running, words, word_hashes)
+        if rules.has_gopher:
+            measure_gopher(text, words, word_hashes, rules.stop_words, row)
             if language is not None:
                 row[_STOP_WORDS] += count_inner_stop_words(text, language)
             failed[number] = _first_failed(row, floors, ceilings)
-        if failed[number] != PASSED or not (has_repetition or has_fineweb):
+        if counter is None:
             continue
-        first_lines = first_equals(span_hashes(text.running, text.lines))
-        if has_repetition:
-            its_rules = slice(_REPETITION, _FINEWEB)
-            measure_repetition(text, first_lines, words, word_hashes, ceilings[its_rules], row[its_rules])
-        if has_fineweb:
-            measure_fineweb(text, first_lines, len(words), short_line, row[_FINEWEB:])
+        if failed[number] != PASSED:
+            continue
+        size, breaks = max(len(text.codes), 1), len(text.lines) - 1
+        lines, repeated_lines, in_lines = count_repeats(text.running, text.lines, counter)
+        lines = max(lines, 1)
+        if rules.has_repetition:
+            paragraphs = room.spans[: find_paragraphs(text.kinds, text.lines, room.spans)]
+            _, repeated, in_paragraphs = count_repeats(text.running, paragraphs, counter)
+            row[_REPETITION], row[_REPETITION + 1] = repeated / len(paragraphs), in_paragraphs / size
+            row[_REPETITION + 2], row[_REPETITION + 3] = repeated_lines / lines, in_lines / size
+            if _first_failed(row, floors, ceilings) == PASSED:
+                measure_ngrams(words, word_hashes, size, counter, room.places, ceilings[_NGRAMS:], row[_NGRAMS:])
+        if rules.has_fineweb:
+            sentence_lines, short_lines = count_line_ends(text.kinds, text.lines, rules.short_line)
+            row[_FINEWEB], row[_FINEWEB + 1] = sentence_lines / lines, short_lines / lines
+            row[_FINEWEB + 2], row[_FINEWEB + 3] = in_lines / max(len(text.codes) - breaks, 1), breaks / max(count, 1)
         failed[number] = _first_failed(row, floors, ceilings)
-    return failed, measures
 
 
 @helper

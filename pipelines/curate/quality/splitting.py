@@ -6,7 +6,7 @@ are taken off the ends of what stands between spaces, and the rest is cut at a d
 
 import numpy as np
 
-from pipelines.curate.compiled import helper, kernel, signed
+from pipelines.curate.compiled import compared, helper, items_of, lowest_bit, signed
 from pipelines.curate.quality.decoding import Codes, DecodedText, Spans
 from pipelines.curate.text.characters import (
     CURRENCY,
@@ -20,6 +20,7 @@ from pipelines.curate.text.characters import (
 )
 
 DOT, HYPHEN, ELLIPSIS = map(ord, ".-\u2026")
+_BIT_16 = np.uint64(1 << 16)
 _PLUS, _COMMA, _PERCENT, _SLASH, _COLON = map(ord, "+,%/:")
 APOSTROPHES, _SMALL_S = tuple(map(ord, "'\u2019")), ord("s")
 _ONLY_IN_FRONT = tuple(map(ord, "%=\u00a7"))
@@ -28,34 +29,43 @@ _BEFORE_A_LETTER = tuple(map(ord, ":<>=/"))
 _BETWEEN_DIGITS = tuple(map(ord, "+-*^"))
 
 
-@kernel
-def split_words(text: DecodedText) -> Spans:
-    words = np.empty((len(text.codes), 2), np.uint32)
-    return words[: _add_words(text, words)]
-
-
 @helper
-def _add_words(text: DecodedText, words: Spans) -> int:
-    """Fill in the words, and count them. Most are letters between spaces, which need no second look."""
-    marks, chunks, count = text.marks, text.chunks, 0
-    for chunk in range(len(chunks)):
-        start, stop = signed(chunks[chunk, 0]), signed(chunks[chunk, 1])
-        if (marks[start] == marks[stop]) | (stop - start == 1):
-            count = _add(words, count, start, stop)
+def split_words(text: DecodedText, words: Spans) -> int:
+    """Fill in the words, and count them.
+
+    Most chunks are letters, with at most one mark at each end. Those are cut with no branch that depends on the marks.
+    """
+    codes, kinds, chunks, edges, count = (
+        items_of(text.codes),
+        items_of(text.kinds),
+        items_of(text.chunks),
+        items_of(words),
+        0,
+    )
+    for chunk in range(len(text.chunks)):
+        start, stop = signed(chunks[2 * chunk]), signed(chunks[2 * chunk + 1])
+        opens = signed(kinds[start] & DETACHED != 0)
+        has_dot = (codes[stop - 1] == DOT) & (kinds[stop - 1 - (stop > 1)] & UPPER == 0) & (stop - start - opens > 2)
+        closes = signed(((kinds[stop - 1] & DETACHED != 0) | has_dot) & (stop - start > 1))
+        inner_start, inner_stop = start + opens, stop - closes
+        letters = signed(lowest_bit(compared(16, text.kinds, inner_start, LETTER | DIGIT, 0) | _BIT_16))
+        if (inner_start + letters >= inner_stop) | (stop - start == 1):
+            count = _add(edges, count, start, inner_start) - 1 + opens
+            count = _add(edges, count, inner_start, inner_stop) - (inner_start == inner_stop)
+            count = _add(edges, count, inner_stop, stop) - 1 + closes
         else:
-            count = _add_chunk(text, start, stop, words, count)
+            count = _add_chunk(codes, kinds, start, stop, edges, count)
     return count
 
 
 @helper
 def _add(words: Spans, count: int, start: int, stop: int) -> int:
-    words[np.uint64(count), 0], words[np.uint64(count), 1] = start, stop
+    words[2 * count], words[2 * count + 1] = start, stop
     return count + 1
 
 
 @helper
-def _add_chunk(text: DecodedText, start: int, stop: int, words: Spans, count: int) -> int:
-    codes, kinds = text.codes, text.kinds
+def _add_chunk(codes: Codes, kinds: Classes, start: int, stop: int, words: Spans, count: int) -> int:
     while start < stop:
         size = _prefix_size(codes, kinds, start, stop)
         if not size:
@@ -68,13 +78,10 @@ def _add_chunk(text: DecodedText, start: int, stop: int, words: Spans, count: in
         if not size:
             break
         middle_stop -= size
-        words[middle_stop, 1] = middle_stop + size  # Kept in a row that no word before it can reach.
-    if text.marks[start] < text.marks[middle_stop]:
-        count = _add_middle(codes, kinds, start, middle_stop, words, count)
-    elif start < middle_stop:
-        count = _add(words, count, start, middle_stop)
+        words[2 * middle_stop + 1] = middle_stop + size  # Kept in a row that no word before it can reach.
+    count = _add_middle(codes, kinds, start, middle_stop, words, count)
     while middle_stop < stop:
-        suffix_stop = signed(words[middle_stop, 1])
+        suffix_stop = signed(words[2 * middle_stop + 1])
         count = _add(words, count, middle_stop, suffix_stop)
         middle_stop = suffix_stop
     return count

@@ -17,7 +17,7 @@ from formats.hashes import hash_bytes, hash_json
 from formats.tokenizer import Tokenizer
 from formats.tokenizer.spelling import spelling_of
 from formats.tokenizer.tokenizer import PROBES
-from pipelines.curate.compiled import helper, kernel
+from pipelines.curate.compiled import helper, kernel, longest_run
 from pipelines.curate.text.texts import checked_tokens
 from schemas.stored import Frozen, dump, load
 
@@ -158,7 +158,7 @@ def _sums(
     That takes half the time of testing and setting a flag. `table` has a slot's weight above 16 bits for the place, so
     that one load gives both, which saves another fifth.
     """
-    sums, slots = np.empty(len(chosen)), np.empty(np.diff(offsets).max(), np.uint32)
+    sums, slots = np.empty(len(chosen)), np.empty(longest_run(offsets), np.uint32)
     halves, long_places = table.view(np.uint16), np.empty(len(table), np.uint32)
     for number, document in enumerate(chosen):
         start, stop = inner_range(all_tokens, offsets[document], offsets[document + 1], is_special)

@@ -50,6 +50,11 @@ def character_classes() -> Classes:
     return classes
 
 
+def read_codes(text: str) -> list[int]:
+    """Give the characters that a compiled loop reads in a text's UTF-8."""
+    return [min(ord(character), _LAST) for character in text.encode(errors="replace").decode()]
+
+
 @helper
 def wide_character(data: Bytes, position: int, stop: int) -> tuple[Any, int]:
     """Decode a character that is not ASCII, and give the next position. A byte that starts none is U+FFFD."""

@@ -132,6 +132,19 @@ def _settle(task: BlockTask, context: TaskContext) -> SettleReceipt:
     return SettleReceipt(key=task.key, job=context.job.name, files=files, open=len(members.states), decisions=decisions)
 
 
+def _compile_ahead() -> None:
+    from pipelines.curate.members import STATE, Bands, Members, give_roles, take_answers
+    from pipelines.curate.signatures import minhashes
+    from pipelines.curate.text.words import Words
+    from pipelines.curate.twins import compare
+
+    bands = Bands.of("near", 0.8)
+    members = Members(np.zeros(1, STATE), np.zeros((1, bands.row_size), np.uint16))
+    minhashes(Words(np.zeros(0, np.uint32), np.zeros(1, np.int64)))
+    give_roles(members, bands)
+    take_answers(members.states, compare(members, bands))
+
+
 def _match_keys(task: PartitionTask, context: TaskContext) -> Receipt:
     from pipelines.curate.buckets import SUMMARY, match
 
@@ -231,7 +244,16 @@ def _rounds() -> Stages:
     return stages
 
 
-SEND_KEYS = Stage("Send keys", "Deduplicating", BlockTask, SettleReceipt, _plan_blocks, _settle, needs=(OPEN, SCAN))
+SEND_KEYS = Stage(
+    "Send keys",
+    "Deduplicating",
+    BlockTask,
+    SettleReceipt,
+    _plan_blocks,
+    _settle,
+    needs=(OPEN, SCAN),
+    compile_ahead=_compile_ahead,
+)
 DEDUPLICATE = _rounds()
 SETTLING: list[Settle] = [stage for stage in DEDUPLICATE if stage.run is _settle]
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from formats.documents import Ids, Int64, Mask, offsets_of
 from formats.storage.faults import reporting
 from pipelines.curate.batch import text_reader_for
-from pipelines.curate.compiled import kernel
+from pipelines.curate.compiled import kernel, longest_run
 from pipelines.curate.scoring.linear import (
     START,
     Slots,
@@ -114,7 +114,7 @@ def _distinct_pairs(all_tokens: Ids, offsets: Int64, is_special: Mask, bits: int
     """Give the features of all documents, and for each the number of its pairs and the range of its tokens."""
     features, size = np.empty(2 * len(all_tokens), np.uint32), 0
     counts, ranges = np.empty(len(offsets) - 1, np.int64), np.empty((len(offsets) - 1, 2), np.int64)
-    slots, last_places = np.empty(np.diff(offsets).max(), np.uint32), np.empty(1 << bits, np.uint32)
+    slots, last_places = np.empty(longest_run(offsets), np.uint32), np.empty(1 << bits, np.uint32)
     for document in range(len(counts)):
         start, stop = inner_range(all_tokens, offsets[document], offsets[document + 1], is_special)
         tokens, size_before = all_tokens[start:stop], size

@@ -7,6 +7,7 @@ import pytest
 import sentencepiece
 
 from formats.tokenizer import Tokenizer
+from formats.tokenizer.engines import HuggingFace, special_entry
 from formats.tokenizer.export import transformers_files
 from formats.tokenizer.resolve import resolve_tokenizer
 from formats.tokenizer.tokenizer import PROBES, check_compatible
@@ -171,3 +172,17 @@ def test_added_tokens_with_the_ids_of_others_get_those_that_the_library_gives(tm
     tokenizer = resolve_tokenizer(saved(special), warn=print)
     assert tokenizer.info.vocab_size == max(ids) + 1
     assert [tokenizer.engine.vocabulary[token] for token in ids] == ["<new2>", "!", "<new1>"]
+
+
+@pytest.mark.parametrize(
+    ("merges", "text", "ids"),
+    [
+        ([["<", "s>"], ["s", ">"]], "<s>", [0, 3]),
+        ([["<s>", "s"], ["s", ">"]], "s>", [3]),
+        ([["s", ">"]], "<s>", [0, 3]),
+    ],
+)
+def test_no_merge_builds_or_uses_a_special_token(merges, text, ids):
+    vocab = {"<": 0, "s": 1, ">": 2, "s>": 3, "<s>": 4, "<s>s": 5}
+    spec = {"model": {"type": "BPE", "vocab": vocab, "merges": merges}, "added_tokens": [special_entry("<s>", 4)]}
+    assert HuggingFace(json.dumps(spec).encode(), (), False).encode([text])[0].tolist() == ids

@@ -3,20 +3,16 @@
 import random
 
 import msgspec
-import numpy as np
 import pytest
 import yaml
 
 from pipelines.curate.filters import thresholds_of
 from pipelines.curate.languages.configs import SHARED_THRESHOLDS, LanguageRules, read_configs, rules_for
-from pipelines.curate.quality.decoding import decode, room_for
-from pipelines.curate.quality.languages import adapt_words, language_of, split_by_script
 from pipelines.curate.quality.rules import PASSED, QualityFilters
-from pipelines.curate.quality.splitting import split_words
-from pipelines.curate.text.characters import character_classes
 from pipelines.curate.text.texts import Texts
 from schemas.errors import SettingsError
 from schemas.rules import RULES, SHORT_LINE
+from tests.support.splitting import cut
 
 CONFIG = {
     "dup_line_frac": 0.31,
@@ -58,18 +54,6 @@ def reason(text, *arguments):
 def measure(rule, text, stop_words, language=""):
     _, measures = QualityFilters({rule: None}, stop_words, language).judge(Texts.of([text]))
     return measures[0, [each.name for each in RULES].index(rule)]
-
-
-def decoded(data):
-    return decode(np.frombuffer(bytearray(data), np.uint8), character_classes(), room_for(len(data)))
-
-
-def by_script(text, code=""):
-    return split_by_script(text, language_of(code, ())[0]).tolist()
-
-
-def by_spaces(text, code=""):
-    return adapt_words(text, split_words(text), language_of(code, ())[0]).tolist()
 
 
 def test_a_config_becomes_thresholds_for_every_rule(tmp_path):
@@ -221,18 +205,18 @@ def test_stop_words_are_found_within_words_only_where_no_space_marks_them(text, 
 @pytest.mark.parametrize(
     ("split", "code", "text", "words"),
     [
-        (by_spaces, "de", "E-Mail-Konto am 3. Mai - gut.", "E-Mail-Konto|am|3.|Mai|-|gut|."),
-        (by_spaces, "ru", "кто-то 3.", "кто|-|то|3|."),
-        (by_spaces, "fr", "qu'il l\u2019aime", "qu'|il|l\u2019|aime"),
-        (by_spaces, "tr", "Ankara'da", "Ankara'da"),
-        (by_spaces, "hy", "բարեւ\u0589", "բարեւ|\u0589"),
-        (by_script, "hi", "माता-पिता 1,200.5 हैं।", "माता|-|पिता|1,200.5|हैं|।"),
-        (by_script, "ja", "Linuxのサーバーは3.1。", "Linux|の|サーバー|は|3|.|1|。"),
-        (by_script, "bo", "བོད་ཡིག", "བོད་|ཡིག"),
+        ("by_spaces", "de", "E-Mail-Konto am 3. Mai - gut.", "E-Mail-Konto|am|3.|Mai|-|gut|."),
+        ("by_spaces", "ru", "кто-то 3.", "кто|-|то|3|."),
+        ("by_spaces", "fr", "qu'il l\u2019aime", "qu'|il|l\u2019|aime"),
+        ("by_spaces", "tr", "Ankara'da", "Ankara'da"),
+        ("by_spaces", "hy", "բարեւ\u0589", "բարեւ|\u0589"),
+        ("by_script", "hi", "माता-पिता 1,200.5 हैं।", "माता|-|पिता|1,200.5|हैं|।"),
+        ("by_script", "ja", "Linuxのサーバーは3.1。", "Linux|の|サーバー|は|3|.|1|。"),
+        ("by_script", "bo", "བོད་ཡིག", "བོད་|ཡིག"),
     ],
 )
 def test_words_follow_the_language(split, code, text, words):
-    assert "|".join(text[start:stop] for start, stop in split(decoded(text.encode()), code)) == words
+    assert "|".join(text[start:stop] for start, stop in getattr(cut(text.encode(), code), split)) == words
 
 
 def test_unspaced_words_have_about_their_real_length():
@@ -246,10 +230,11 @@ def test_words_cover_all_but_white_space_once_in_any_script():
     pieces = [piece.encode() for piece in pieces] + [b"\xff", b"\xe3\x81"]
     chance = random.Random(29)
     for _ in range(1500):
-        text = decoded(b"".join(chance.choices(chance.sample(pieces, chance.randint(1, 9)), k=chance.randrange(40))))
+        data = b"".join(chance.choices(chance.sample(pieces, chance.randint(1, 9)), k=chance.randrange(40)))
         code = chance.choice(["", "de", "fr", "ca", "ar", "ja", "vi"])
-        solid = [place for start, stop in text.chunks.tolist() for place in range(start, stop)]
-        for words in (by_script(text, code), by_spaces(text, code)):
+        text = cut(data, code)
+        solid = [place for start, stop in text.chunks for place in range(start, stop)]
+        for words in (text.by_script, text.by_spaces):
             assert all(0 <= start < stop <= len(text.codes) for start, stop in words)
             covered = [place for start, stop in words for place in range(start, stop)]
             assert [place for place in covered if code != "vi" or text.codes[place] != ord(" ")] == solid

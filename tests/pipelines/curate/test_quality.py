@@ -10,13 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipelines.curate.quality import rules
-from pipelines.curate.quality.decoding import decode, room_for
 from pipelines.curate.quality.rules import PASSED, QualityFilters
-from pipelines.curate.quality.splitting import split_words
-from pipelines.curate.text.characters import character_classes
 from pipelines.curate.text.texts import Texts
 from pipelines.curate.thresholds import thresholds_of
 from schemas.rules import RULES
+from tests.support import splitting
 from tests.support.commands import pack, tokenmill
 from tests.support.curation import made_up, reasons_of
 from tests.support.files import STORIES, put, stories
@@ -98,14 +96,22 @@ def measures_of(texts):
 
 
 def words_in(text):
-    data = Texts.of([text]).data
-    return [
-        text[start:stop] for start, stop in split_words(decode(data, character_classes(), room_for(len(data)))).tolist()
-    ]
+    return [text[start:stop] for start, stop in splitting.cut(text.encode()).english]
 
 
 def test_each_measure_is_the_references():
-    texts = ["", "\n", " ", "cat", "x" * 64, "x " * 64, *map(patchwork, range(400))]
+    texts = [
+        "",
+        "\n",
+        " ",
+        "cat",
+        "x" * 64,
+        "x " * 64,
+        *(" " * at + "... #" for at in range(58, 68)),
+        "the " * 64,
+        "ab\n" * 300,
+        *map(patchwork, range(400)),
+    ]
     for text, measures in zip(texts, measures_of(texts), strict=True):
         assert measures == pytest.approx(gopher(text) + repetition(text) + fineweb(text)), text
     assert measures_of([text.replace("\n", "\r\n") for text in texts]) == measures_of(texts)
@@ -181,6 +187,23 @@ def test_the_words_are_all_of_the_text_but_its_spaces(text):
     words = words_in(text)
     assert all(words)
     assert "".join(words) == "".join(text.split())
+
+
+def test_a_word_is_cut_alike_wherever_it_stands_and_however_long_it_is():
+    for size in (*range(1, 20), 63, 64, 65):
+        word = "x" * size
+        for indent in range(0, 70, 7):
+            assert words_in(f"{' ' * indent}({word}), [{word}-{word}]") == [
+                "(",
+                word,
+                ")",
+                ",",
+                "[",
+                word,
+                "-",
+                word,
+                "]",
+            ]
 
 
 def test_a_threshold_is_set_or_switched_off_by_its_reasons_name(tmp_path):

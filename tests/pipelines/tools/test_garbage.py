@@ -128,7 +128,7 @@ def test_on_a_terminal_gc_asks_and_then_removes_only_what_it_showed(corpus, tmp_
     assert pack(corpus, out).ok
     shown, later = put(out / f"shards/{'1' * 32}.tok", b"orphan"), out / f"shards/{'2' * 32}.tok"
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
-    monkeypatch.setattr("typer.confirm", lambda *arguments, **options: shown.exists() and put(later, b"new"))
+    monkeypatch.setattr("click.confirm", lambda *arguments, **options: shown.exists() and put(later, b"new"))
     assert "Removed 1 file." in tokenmill("gc", out).ok.out
     assert (shown.exists(), later.exists()) == (False, True)
 
