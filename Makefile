@@ -35,8 +35,9 @@ NEEDS_dask = DASK_ADDRESS
 NEEDS_dataflow = PROJECT REGION
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo pack test test-slow test-browser test-cluster test-gpu test-compat test-peers test-install test-kills \
-	test-faults test-study fuzz lint lint-workflows bench bench-gpu images dataflow-template dataflow-launch schemas sample constraints
+.PHONY: help install demo pack test test-slow test-manual test-browser test-cluster test-gpu test-compat test-peers \
+	test-install test-kills test-faults test-study fuzz lint lint-workflows bench bench-gpu images dataflow-template \
+	dataflow-launch schemas reference sample constraints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-19s%s\n", $$1, $$2}' Makefile
@@ -64,6 +65,9 @@ test: install ## Run the quick tests. Those that need a GPU or the Hub skip with
 test-slow: install ## Run the tests that take seconds each: clusters, ranks, kills and timeouts
 	$(PYTEST) -m slow
 
+test-manual: install ## Run the manual's examples, and compare what they print with what it shows
+	$(PYTEST) tests/manual/test_examples.py
+
 test-browser: install ## Drive `tokenmill view` in headless CHROMIUM, which root on Debian need not install first
 	@command -v $(call quote,$(CHROMIUM)) >/dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; } || \
@@ -82,7 +86,7 @@ test-compat: .venv-compat/ready ## Compare with transformers, train under it and
 test-peers: install .venv-peers/ready .venv-harness/ready ## Give our exports to megatron-core, modalities, datatrove and lm-evaluation-harness
 	$(BIN)/pytest -q tests/peers/test_readers.py tests/peers/test_harness.py
 
-test-install: install ## Install a wheel and a git URL afresh, then pack and train outside the checkout
+test-install: install ## Install a git URL, and the wheel with each extra alone, and use them outside the checkout
 	$(BIN)/pytest -q tests/peers/test_install.py
 
 test-study: install ## Take the example recipe from its crawl to its verdicts, in about five minutes
@@ -110,7 +114,7 @@ lint-workflows: ## actionlint, from the PATH or else installed with micromamba
 
 bench: install $(foreach peer,compat datasets gigatoken datatrove litdata,.venv-$(peer)/ready) ## Measure beside the peers, on CORPUS
 	$(call need,CORPUS)
-	$(BIN)/python -m benchmarks $(call quote,$(CORPUS)) $(FLAGS)
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m benchmarks $(call quote,$(CORPUS)) $(FLAGS)
 
 bench-gpu: install .venv-compat/ready ## Measure training on a GPU beside transformers, on CORPUS
 	$(call need,CORPUS)
@@ -137,6 +141,9 @@ dataflow-launch: ## Launch TEMPLATE on INPUT, OUTPUT and TOKENIZER; FLAGS go to 
 
 schemas: install ## Regenerate the JSON Schemas and the Flex Template's metadata
 	$(BIN)/python scripts/make_schemas.py
+
+reference: install ## Regenerate docs/reference.md
+	$(BIN)/python -m scripts.make_reference
 
 sample: .venv-compat/ready ## Regenerate the sample and its tokenizers
 	.venv-compat/bin/python scripts/make_sample.py
@@ -169,6 +176,7 @@ PACKAGES_harness = torch 'lm_eval[hf]==0.4.13' accelerate==1.16.0 'tokenizers<1'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --upgrade pip
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m compileall -q tokenmill.py schemas formats pipelines runner  # As pip does for a wheel.
 	touch $@
 
 .venv-minio/bin/minio:

@@ -107,7 +107,9 @@ class TrainConfig(MachineConfig, frozen=True, kw_only=True):
     clip: Annotated[NotNegative, about("The gradient norm's ceiling; 0 for none.")] = 1.0
 
     objective: Annotated[ObjectiveName, about("What the model predicts.")] = "causal"
-    packing: Annotated[Packing | None, about("Default: concat for text, whole for chat and pairs.")] = None
+    packing: Annotated[
+        Packing | None, about("How documents fill rows. Default: concat for text, whole for chat and pairs.")
+    ] = None
     document_mask: Annotated[bool, about("Keep attention inside each document of a concat row.")] = False
     overlong: Annotated[
         Overlong | None, about("What to do with a chat or pair longer than a row. Default: refuse.")
@@ -173,8 +175,10 @@ class EvalConfig(MachineConfig, frozen=True, kw_only=True):
     data: Annotated[tuple[str, ...], about("The datasets to evaluate on.", positional="DATA")]
     split: Annotated[str, about("train or val.")] = "val"
     seq_len: Annotated[Positive | None, about("Tokens in a row. Default: the run's, or 1024.")] = None
-    objective: Annotated[ObjectiveName | None, about("Default: the run's, or causal.")] = None
-    packing: Annotated[Packing | None, about("Default: the run's, or by the dataset's kind.")] = None
+    objective: Annotated[ObjectiveName | None, about("What is predicted. Default: the run's, or causal.")] = None
+    packing: Annotated[
+        Packing | None, about("How documents fill rows. Default: the run's, or by the dataset's kind.")
+    ] = None
     document_mask: Annotated[bool | None, about("Keep attention inside each document. Default: the run's.")] = None
     overlong: Annotated[
         Overlong | None, about("What to do with a chat or pair longer than a row. Default: the run's, or refuse.")

@@ -211,7 +211,7 @@ def tokenizers_of(snapshots: Sequence[Snapshot]) -> dict[str, Tokenizer]:
 
 
 class Dataset:
-    """The documents of one split. `data[i]` is a read-only numpy array of ids."""
+    """The documents of one `split`. `data[i]` is a read-only numpy array of ids. It has a `len`, and can be pickled."""
 
     def __init__(self, snapshot: Snapshot, split: str, table: ShardTable | None = None) -> None:
         self._snapshot, self.split = snapshot, split
@@ -239,14 +239,17 @@ class Dataset:
 
     @property
     def id(self) -> str:
+        """The id of the version that is open."""
         return self._snapshot.manifest.id
 
     @property
     def num_tokens(self) -> int:
+        """The tokens of this split."""
         return self._snapshot.manifest.splits[self.split].tokens
 
     @property
     def vocab_size(self) -> int:
+        """The number of ids of its tokenizer."""
         return self._snapshot.manifest.tokenizer.vocab_size
 
     def decode(self, ids: Any) -> str:
@@ -259,6 +262,7 @@ class Dataset:
         return self._shard(number).documents(local, local + 1)
 
     def origin(self, index: SupportsIndex) -> Origin:
+        """Give a document's source `file`, and its `line` there from 1."""
         return self._snapshot.origin(self.line(index))
 
     def origins(self, indices: Int64) -> Iterator[Origin]:

@@ -14,10 +14,10 @@ from pipelines.curate.measure import (
     AS_ENGLISH,
     count_not_english,
     measure_texts,
+    needs_raw_text,
     not_english_warnings,
     refuse_other_languages,
     store_measures,
-    warn_of_lost_lines,
 )
 from pipelines.curate.thresholds import changed_thresholds, column_name, column_names, of_filters, thresholds_of
 from schemas.errors import SettingsError, require_extra
@@ -45,7 +45,11 @@ _Groups = list[tuple[_RuleSet, "Int64"]]
 
 
 class Filters(Curator):
-    """`c4` edits the text, so with it all the filters work before tokenizing, in the order of FineWeb's recipe."""
+    """The filters read the tokens, so that a drop has its token count and a new threshold extracts no page again.
+
+    That costs the tokenizing of pages that will go, about 3% of a crawl's work. They work before tokenizing where the
+    tokens have no line breaks, and with `c4`, which edits the text. The order is then that of FineWeb's recipe.
+    """
 
     class Flags(Config, frozen=True, kw_only=True):
         filters: Annotated[
@@ -92,7 +96,11 @@ class Filters(Curator):
                 "Pack the raw files with it, or those of `tokenmill export --to jsonl`."
             )
         names = set(column_names(thresholds).values())
-        missing = sorted(names if edits else names - context.measured)
+        needs_text = (
+            context.command == "pack" or names - context.measured or context.has_language or "code" in flags.chosen
+        )
+        is_early = edits or (bool(needs_text) and needs_raw_text(context, "--filter"))
+        missing = sorted(names if is_early else names - context.measured)
         settings: dict[str, Any] = {"thresholds": thresholds}
         data, by_language = b"", bool(names) and context.has_language
         if by_language:
@@ -100,15 +108,13 @@ class Filters(Curator):
             changed = changed_thresholds(flags.chosen, flags.filter_options)
             settings["by_language"] = {"configs": hash_bytes(data) if data else None, "options": changed}
         reads_text = bool(missing) or by_language or not names or "code" in flags.chosen
-        if (missing or "code" in flags.chosen) and not edits:
-            warn_of_lost_lines(context)
         return Plan(
             settings,
             {"missing": missing, "has_warned": bool(context.settings.get("languages"))},
             data,
             reads_text=reads_text,
-            reads_columns=not edits and (by_language or not missing),
-            works_on="texts" if edits else "documents",
+            reads_columns=not is_early and (by_language or not missing),
+            works_on="texts" if is_early else "documents",
         )
 
     def apply(self, batch: "Batch") -> None:

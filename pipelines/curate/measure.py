@@ -51,10 +51,10 @@ class Measure(Curator):
         usual = thresholds_of(flags.measures, ())
         unlimited = {name: value if name == SHORT_LINE.name else None for name, value in usual.items()}
         names = tuple(dict.fromkeys(column_names(unlimited).values()))
-        if names:
-            warn_of_lost_lines(context)
         options = {"thresholds": unlimited, "names": names, "has_language": context.has_language}
         plan = Plan({}, options, reads_text=bool(names), reads_columns=context.has_language)
+        if names and needs_raw_text(context, "--measure"):
+            plan = plan._replace(works_on="texts", reads_columns=False)
         if context.share is None:
             return plan._replace(measures=names, origin="measure")
         missing = [name for name in names if name not in context.measured]  # A sample must not replace the whole.
@@ -164,12 +164,16 @@ def refuse_other_languages(thresholds: Thresholds, counts: Counter[str]) -> None
         )
 
 
-def warn_of_lost_lines(context: Context) -> None:
+def needs_raw_text(context: Context, flag: str) -> bool:
+    """Tell whether the rules must read texts before they are tokenized, since the tokens have no line breaks."""
     from formats.tokenizer.spelling import spelling_of
 
     tokenizer = context.tokenizer
-    if tokenizer.files and b"\n" not in spelling_of(tokenizer).of(tokenizer.encode("a\nb")):
-        context.warn(
-            "This tokenizer does not keep line breaks, and the filters read the tokens, so they see each document as "
-            "one line. Their rules on lines and paragraphs will not do what they should."
+    if not tokenizer.files or b"\n" in spelling_of(tokenizer).of(tokenizer.encode("a\nb")):
+        return False
+    if context.command != "pack":
+        raise SettingsError(
+            f"This dataset's tokenizer does not keep line breaks, so {flag} would see each document as one line. "
+            f"Give {flag} to `tokenmill pack`, which has the raw text."
         )
+    return True

@@ -42,7 +42,7 @@ PATIENCE = 30.0  # The seconds after which a page waits no longer for its store.
 
 
 class Viewer:
-    """A running server. `address` is the one to open, and has the token. A `with` block closes it."""
+    """A running server. It serves `url` on a `port`. `address` has the token too. A `with` block closes it."""
 
     def __init__(self, url: str | os.PathLike[str], port: int, reporter: Reporter) -> None:
         self._browser, self._reporter, self._token = DatasetBrowser(url), reporter, secrets.token_urlsafe(18)
@@ -73,6 +73,7 @@ class Viewer:
             self._server.join(1.0)
 
     def close(self) -> None:
+        """Stop serving."""
         if self._server.is_alive():
             self._loop.call_soon_threadsafe(self._is_closed.set)
             self._server.join()

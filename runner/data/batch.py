@@ -98,10 +98,12 @@ class Batch(Generic[ArrayType]):
 
     @cached_property
     def segments(self) -> ArrayType:
+        """Each token's segment."""
         return self._converted(self._runs.numbers.repeat(self._runs.lengths).reshape(self._shape))
 
     @cached_property
     def positions(self) -> ArrayType:
+        """Each token's position in its segment."""
         counting, zeros = _position_runs(self._shape[1])
         runs = zip(self._runs.lengths.tolist(), self._runs.numbers.tolist(), strict=True)
         joined = bytearray().join([(counting if number else zeros)[:length] for length, number in runs if length])
@@ -109,6 +111,7 @@ class Batch(Generic[ArrayType]):
 
     @cached_property
     def prefix(self) -> ArrayType:
+        """Whether each token attends both ways."""
         return self._converted(np.zeros(self._shape, bool) if self._prefix is None else self._prefix)
 
     @cached_property

@@ -59,8 +59,9 @@ class Loader(Passes[Batch[ArrayType]]):
     """Batches from one dataset, or from a mixture of several.
 
     `len(loader)` is the steps in an epoch, the same on every rank. `loader[step]` is this rank's rows of that
-    step, from 0 on through later epochs. `batch_size` is global. docs/loader.md describes each argument.
-    Any thread may call it.
+    step, from 0 on through later epochs. `batch_size` is global. Most arguments are flags of `runner train`, and
+    `stages` maps a step to the weights from there on. Its `vocab_size` includes the ids that the objective adds. Its
+    `warnings` tell of tokenizers that could be compared only in part. Any thread may call it, and it can be pickled.
     """
 
     def __init__(

@@ -120,6 +120,7 @@ class Passes(Generic[T]):
         return self._state | {"settings": self._order}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved place."""
         if table := differences(state["settings"], self._order):
             raise SettingsError(f"This state is of a stream with other settings:\n{table}\nRepeat the saved ones.")
         self.set_epoch(state["epoch"], state["batches"])

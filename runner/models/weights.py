@@ -121,10 +121,10 @@ def write_model(
     files = transformers_files(tokenizer, warn) if tokenizer.files else {}
     forced_split = json.dumps(FAMILIES[shape.family].forced_split).strip('"').encode()
     if files and forced_split not in files["tokenizer.json"]:
-        warn(
-            f"`AutoTokenizer` splits text in {shape.family}'s own way for any such model, and this tokenizer does not. "
-            "Load it with `PreTrainedTokenizerFast.from_pretrained`."
-        )
+        # `AutoTokenizer` would split text in the family's own way. It heeds the files only if they have an `auto_map`.
+        own_class = {"auto_map": {"AutoTokenizer": [None, "tokenization.PreTrainedTokenizerFast"]}}
+        files["tokenization.py"] = b"from transformers import PreTrainedTokenizerFast\n"  # For `trust_remote_code`.
+        files["tokenizer_config.json"] = json.dumps(json.loads(files["tokenizer_config.json"]) | own_class).encode()
     files["generation_config.json"] = json.dumps(tokens | {"eos_token_id": stops or None}, indent=2).encode()
     files["config.json"] = json.dumps(config, indent=2).encode()
     write_tensors(urls.join(folder, "model.safetensors"), _unstacked(shape, weights))

@@ -70,13 +70,12 @@ def test_a_model_comes_in_is_trained_and_goes_out(story_data, tmp_path, config):
 def test_a_config_file_is_trained_from_scratch_and_goes_out_with_its_tokenizer(story_data, tmp_path, config):
     file = put(tmp_path / "shape.json", json.dumps(SIZES | config).encode())
     assert train(story_data, tmp_path / "run", "--model", file, "--steps", 4, "--objective", "fim").ok
-    is_warned = "PreTrainedTokenizerFast" in runner("export", tmp_path / "run", "--output", tmp_path / "out").ok.err
-    assert is_warned == (config["model_type"] == "qwen2")
+    assert not runner("export", tmp_path / "run", "--output", tmp_path / "out").ok.err
     assert_close(their_logits(tmp_path / "out"), our_logits(tmp_path / "run"))
-    loader = transformers.PreTrainedTokenizerFast if is_warned else transformers.AutoTokenizer
-    tokenizer, data = loader.from_pretrained(tmp_path / "out"), open_dataset(story_data)
+    tokenizer, data = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), open_dataset(story_data)
     text = stories(1)[0] + " 12345"
     assert tokenizer(text).input_ids == open_pretrained(str(tmp_path / "run")).tokenizer.encode(text).tolist()
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True)(text) == tokenizer(text)
     assert tokenizer("<|fim_prefix|><|fim_middle|>").input_ids == [data.vocab_size, data.vocab_size + 2]
 
 

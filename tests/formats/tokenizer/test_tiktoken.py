@@ -151,6 +151,14 @@ def test_a_damaged_ranks_file_is_refused(tmp_path, damage, cause):
         resolve_tokenizer(str(path))
 
 
+def test_a_file_that_no_known_pattern_fits_is_refused_until_it_is_given_its_own(tmp_path):
+    known = [*(bytes([byte]) for byte in range(256)), b" a", b"b a", b"c a", b"d a"]
+    path = put(tmp_path / "phrases.tiktoken", ranks_file({token: rank for rank, token in enumerate(known)}))
+    with pytest.raises(TokenizerError, match="would cut 3 of its tokens.*--split-pattern"):
+        resolve_tokenizer(str(path))
+    assert resolve_tokenizer(str(path), split_pattern=r"[^\n]+|\n").encode("b a").tolist() == [257]
+
+
 def test_a_pattern_is_refused_for_a_tokenizer_that_has_its_own():
     with pytest.raises(TokenizerError, match="--split-pattern is for"):
         resolve_tokenizer(str(TOKENIZER), split_pattern="o200k_base")

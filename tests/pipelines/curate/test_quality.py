@@ -239,7 +239,24 @@ def test_a_wrong_option_is_refused(tmp_path, option, told):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_tokenizer_that_loses_line_breaks_is_warned_of(tmp_path):
-    source, like_t5 = put(tmp_path / "in.jsonl", stories(20)), put(tmp_path / "t5.model", trained_model(**LIKE_T5))
-    assert "line breaks" in pack(source, tmp_path / "a", "--filter", "fineweb", tokenizer=like_t5).ok.err
-    assert "line breaks" not in pack(source, tmp_path / "b", "--filter", "fineweb").ok.err
+@pytest.mark.parametrize("measure", [(), ("--measure", "fineweb"), ("--measure", "language")])
+def test_a_tokenizer_that_loses_line_breaks_changes_no_verdict(tmp_path, measure):
+    texts = [story + "\n" + "Menu\n" * 9 * (number % 2) for number, story in enumerate(stories(20))]
+    source, like_t5 = put(tmp_path / "in.jsonl", texts), put(tmp_path / "t5.model", trained_model(**LIKE_T5))
+    assert pack(source, tmp_path / "a", "--filter", "fineweb", *measure, tokenizer=like_t5).ok
+    assert pack(source, tmp_path / "b", "--filter", "fineweb", *measure).ok
+    assert reasons_of(tmp_path / "a") == reasons_of(tmp_path / "b")
+    assert reasons_of(tmp_path / "a").keys() >= set(range(2, 21, 2))
+    sql = "SELECT line, fineweb_line_breaks FROM records ORDER BY line"
+    assert tokenmill("query", tmp_path / "a", sql).ok.out == tokenmill("query", tmp_path / "b", sql).ok.out
+
+
+def test_tokens_without_line_breaks_are_filtered_only_by_stored_measures(tmp_path):
+    texts = [story + "\n" + "Menu\n" * 9 * (number % 2) for number, story in enumerate(stories(20))]
+    source, like_t5 = put(tmp_path / "in.jsonl", texts), put(tmp_path / "t5.model", trained_model(**LIKE_T5))
+    assert pack(source, tmp_path / "all", "--measure", "fineweb", tokenizer=like_t5).ok
+    assert tokenmill("curate", tmp_path / "all", "--output", tmp_path / "cut", "--filter", "fineweb").ok
+    assert reasons_of(tmp_path / "cut").keys() >= set(range(2, 21, 2))
+    told = "does not keep line breaks", "`tokenmill pack`"
+    tokenmill("curate", tmp_path / "all", "--output", tmp_path / "no", "--filter", "repetition").refused(*told)
+    tokenmill("annotate", tmp_path / "all", "--measure", "gopher").refused(*told)

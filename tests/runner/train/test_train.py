@@ -221,3 +221,11 @@ def test_the_golden_run_opens_and_resumes(tmp_path):
     assert train(data, run, *flags).ok
     assert losses(run)[:3] == recorded
     assert losses(run) == pytest.approx(json.loads((ROOT / "tests/golden/run-losses.json").read_text()), rel=1e-4)
+
+
+def test_the_golden_run_of_version_4_resumes_with_its_extension_and_its_skip(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/golden")
+    run = shutil.copytree("run-4", tmp_path / "run")
+    flags = ("--model", "run-4-model.json", "--seq-len", 8, "--batch-size", 1, "--lr", 0.05, "--steps", 8)
+    assert "Resuming from step 4" in train("dataset", run, *flags).ok.err
+    assert losses(run) == pytest.approx(json.loads((ROOT / "tests/golden/run-4-losses.json").read_text()), rel=1e-4)

@@ -7,6 +7,8 @@ import shutil
 import pytest
 
 import tokenmill
+from formats.dataset import Dataset, Snapshot
+from formats.dataset.uncurated import open_uncurated
 from formats.hashes import hash_bytes
 from pipelines.curate.batch import Verdicts
 from tests.support.commands import pack_arguments, runner, spawn
@@ -162,6 +164,25 @@ def test_the_golden_curated_dataset_explains_its_drops_and_serves_against(tmp_pa
     found = pack(copies, tmp_path / "against", *flags, "--against", golden).json
     assert found["dropped_by"] == {"exact-duplicate": 6, "near-duplicate": 1}
     assert found["signatures"]["reused"] == 0  # Its own are of an earlier definition.
+
+
+def test_the_golden_signatures_are_reused_and_the_golden_note_leads_to_what_was_curated(tmp_path):
+    golden = ROOT / "tests/golden/deduplicated"
+    copies = put(tmp_path / "copies.jsonl", [stories(1)[0].upper(), stories(7)[6]])
+    found = pack(copies, tmp_path / "out", "--dedup", "near", "--against", golden).json
+    assert (found["dropped_by"], found["signatures"]["reused"]) == ({"near-duplicate": 1}, 1)
+    uncurated = Dataset(open_uncurated(Snapshot.open(golden)), "train")
+    assert (
+        uncurated.decode(uncurated[6][:-1])
+        == json.loads((SAMPLE / "syndicated.jsonl").read_text().split("\n")[0])["text"]
+    )
+
+
+def test_the_golden_published_copy_has_the_documents_and_the_drops_of_its_original():
+    original, copy = (ROOT / "tests/golden" / name for name in ("deduplicated", "published"))
+    assert tokenmill.verify(copy).documents == 6
+    assert twins_of(copy) == twins_of(original) == {7: 1, 8: 3, 9: 4}
+    assert tokenmill.open_dataset(copy).columns() == tokenmill.open_dataset(original).columns()
 
 
 def test_a_signatures_definition_changes_only_with_its_suffix(tmp_path):
