@@ -2,6 +2,9 @@
 
 A child is a fresh interpreter that imports one module of ours. It never runs the caller's `__main__` again, so a
 script needs no guard. Only our own command, while it has one thread, may fork a child instead.
+
+`concurrent.futures` would run `__main__` again or fork a process that has threads, and the workers of loky 3.7 outlive
+a killed parent. Neither carries progress back.
 """
 
 import contextlib

@@ -112,7 +112,7 @@ def _class(kind: type, members: Iterable[str]) -> list[str]:
     for name in members:
         member = inspect.getattr_static(kind, name)
         shown = _signature(member, name) if inspect.isfunction(member) else name
-        rows.append((f"`{shown}`", " ".join(((member and member.__doc__) or "").split())))
+        rows.append((f"`{shown}`", " ".join(member.__doc__.split()) if member else "None."))
     return [*parts, *([_table(("Member", "Meaning"), rows)] if rows else [])]
 
 

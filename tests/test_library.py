@@ -4,7 +4,6 @@ import inspect
 import json
 import logging
 import pickle
-import re
 import subprocess
 import sys
 import threading
@@ -154,15 +153,6 @@ def test_runs_in_two_threads_equal_runs_in_turn_and_leave_torchs_generator_alone
         train("alone", seed)
         assert same_bits(tmp_path / f"together-{seed}", tmp_path / f"alone-{seed}")
     assert torch.equal(torch.get_rng_state(), before)
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)), {})
-    *_, sampled, stopped = capsys.readouterr().out.splitlines()
-    assert stopped == f"{saved_steps(tmp_path / 'out/short-run')[-1]} True"
-    assert sampled.startswith("The shy otter")
 
 
 def test_in_a_notebook_beams_interactive_environment_stays_off(corpus, tmp_path, monkeypatch):

@@ -1,6 +1,11 @@
 """A dataset's columns: Parquet files with a row for each document of a shard, or for each drop of a list.
 
 pyarrow is imported only once there is a column to read or write, so a plain pack and the runner never load it.
+
+The manifest lists them under `provenance`, which the id does not cover, so the bytes that pyarrow writes decide
+nothing. Fields, measures and annotations have files of their own, so `annotate` rewrites no other column. A file is
+named by its own hash, since a shard's hash does not cover its fields. It keeps the types that its task found, so no
+task waits for another's, and an append widens a column without rewriting it.
 """
 
 import base64

@@ -1,4 +1,7 @@
-"""A version's shards and sources, in columns, so that a million rows open without a loop."""
+"""A version's shards and sources, in columns, so that a million rows open without a loop.
+
+They are not Parquet, so that a reader needs only numpy and no library's upgrade can change an id.
+"""
 
 import os
 import struct

@@ -1,6 +1,8 @@
 """A note of the version that a curated one was made from, which has the whole text of what the curators dropped.
 
 It is working state: no version needs it, and a published copy has none.
+
+Storing that text with each drop would double a dataset that loses half its input, and keep what the user meant to lose.
 """
 
 import posixpath

@@ -3,6 +3,8 @@
 A *fit* is a token together with an offset into the query at which it agrees with the query, hanging over either end or
 not. Every match has a fit that covers any one byte of the query. So one pass looks for the few tokens that can cover
 the rarest byte, the *anchor*, and only their neighbours are looked at.
+
+Looking for the text's own ids would miss most matches, and decoding every token is slow.
 """
 
 from collections.abc import Callable, Iterator

@@ -2,6 +2,9 @@
 
 A client's retries are turned off, so that `faults.attempt` makes them. The exception is a part of an upload, or a later
 page of a listing: our next attempt would start from the first, and among hundreds one would be throttled each time.
+
+obstore 0.12 loads in 0.04 s where s3fs takes 1.5, and moves large objects 1.8 times as fast. But it hangs in a process
+that is forked after its first use, as a `DataLoader`'s worker is, and fsspec would stay for the other schemes.
 """
 
 import contextlib

@@ -5,6 +5,8 @@ label among its members. Near copies share most of their buckets, which thus go 
 
 A large bucket is divided by blocks among several tasks. Each of those also gets its first holders, since the others
 count only if too few of these stay.
+
+Sending a signature to each band's partition would move 9 kB for each document.
 """
 
 from typing import Any, NamedTuple

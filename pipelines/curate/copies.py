@@ -2,6 +2,8 @@
 
 A document copies one if it has the same text, or if it quotes it, as `--decontaminate` defines that, and they share 50
 words in a row or three quarters of the shorter one's words. So `--decontaminate-whole` removes all that this finds.
+
+Any large crawl shares a sentence with any held-out text, and that hardly moves a mean over its bytes.
 """
 
 from collections.abc import Iterator

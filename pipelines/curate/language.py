@@ -1,4 +1,7 @@
-"""`--language` and `--measure language`: identify each document's language, and drop those of others."""
+"""`--language` and `--measure language`: identify each document's language, and drop those of others.
+
+Languages are identified before tokenizing, since half of a crawl is in other ones and need not be stored.
+"""
 
 import re
 from collections import Counter

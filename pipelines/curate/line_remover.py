@@ -1,4 +1,8 @@
-"""Remove from one shard's documents the lines that were counted in too many."""
+"""Remove from one shard's documents the lines that were counted in too many.
+
+Lines are counted and removed in the tokens, so that `pack` and `curate` give the same id and no page is extracted
+twice.
+"""
 
 from typing import Any
 

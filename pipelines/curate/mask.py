@@ -1,4 +1,8 @@
-"""`--mask`: replace personal data and keys with stand-ins, before anything is stored."""
+"""`--mask`: replace personal data and keys with stand-ins, before anything is stored.
+
+A stand-in is the same for all values of its kind. Made-up values in rotation would depend on the order of the
+documents, and a hash would let a guess be confirmed.
+"""
 
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Annotated, Literal

@@ -165,6 +165,9 @@ class _DifferingCharacters:
 
     Each character is tested on both libraries when it first turns up, so the result holds for the versions installed.
     The test uses a small vocabulary in which the ids show every cut next to the character. Any thread may call.
+
+    A fixed list of them would be wrong after an upgrade of either. With `tokenizers` 1.0 they are those new in Unicode
+    17, and under a pre-tokenizer of digits, those beyond ASCII.
     """
 
     def __init__(self, translation: Translation) -> None:

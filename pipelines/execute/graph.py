@@ -1,6 +1,9 @@
 """The Beam graph. For each stage: gather the receipts that it needs, plan it, and do its tasks.
 
 It carries plans, receipts and the chunks of the exchange, and no text or tokens.
+
+It holds a plan as at most 2,048 byte ranges of a stored file, and each later stage is planned on a worker. So the graph
+does not grow with the corpus.
 """
 
 import contextlib

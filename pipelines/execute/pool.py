@@ -41,7 +41,10 @@ _PROGRESS_SECONDS = 0.05  # Between a process's reports. Each one wakes the laun
 
 
 class Overlap(Enum):
-    """What of its other tasks a process lets go on while it computes one."""
+    """What of its other tasks a process lets go on while it computes one.
+
+    More processes would overlap too, but each would load its own tokenizer and storage client.
+    """
 
     NOTHING = auto()
     WRITES = auto()

@@ -1,4 +1,8 @@
-"""CSV and TSV with a header, as spreadsheets save them. A record's line is the one that it starts in."""
+"""CSV and TSV with a header, as spreadsheets save them. A record's line is the one that it starts in.
+
+The standard library parses them, and not pyarrow, since it gives each row's line and lets one bad row be rejected
+alone.
+"""
 
 import contextlib
 import io

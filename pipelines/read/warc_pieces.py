@@ -1,6 +1,9 @@
 """Find the bytes of a piece of a WARC: those of the records that start in its range.
 
 A plain file can be cut before any record, and a gzip file before any member that starts one.
+
+An index would mean reading the whole crawl before the job starts. A page may itself hold a WARC, so a start counts only
+if whole records follow it.
 """
 
 import io

@@ -1,4 +1,8 @@
-"""`tokenmill query`: SQL over a dataset's columns. They stream into DuckDB shard by shard, from any store."""
+"""`tokenmill query`: SQL over a dataset's columns. They stream into DuckDB shard by shard, from any store.
+
+DuckDB could read the Parquet itself, but would check no checksum, need the store's credentials, and have its own rules
+for types.
+"""
 
 import contextlib
 import json

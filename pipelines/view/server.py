@@ -1,4 +1,8 @@
-"""Serve a dataset's pages on loopback, to those who have the token, from a thread of its own."""
+"""Serve a dataset's pages on loopback, to those who have the token, from a thread of its own.
+
+aiohttp tells when a browser has left a page, which ends that page's work. The token is in each address and in no
+cookie, since a browser sends a cookie to every port of localhost, and so to other users' servers there.
+"""
 
 import asyncio
 import logging

@@ -4,6 +4,8 @@
 markers, the stride is over slots: a token has one, and the markers' lie between documents.
 
 `whole` fits documents into rows without cutting any that fits, from the shard's index alone.
+
+No row crosses a shard, so each needs one file. That costs one padded row in each shard.
 """
 
 from bisect import bisect_left, bisect_right, insort

@@ -3,6 +3,9 @@
 The conversation is rendered twice: as it is, and with marks in its messages. A mark is a run of digits that no text
 can guess. It stands inside a text's outer spaces and tags, which templates trim and test for. A mark that is missing
 from the output shows that the template dropped that part of the message.
+
+That takes linear time. Rendering each prefix of the conversation would take quadratic time, and is wrong for a template
+that rewrites earlier turns.
 """
 
 import datetime

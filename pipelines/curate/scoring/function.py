@@ -1,4 +1,8 @@
-"""A user's function as a score. It runs in processes of its own, each of which imports it once."""
+"""A user's function as a score. It runs in processes of its own, each of which imports it once.
+
+A rerun checks the function on a few documents, and does not run it twice as `--map` is, since a judge may cost hours or
+money. A change in a remote service shows only in the scores of those few.
+"""
 
 import contextlib
 import functools

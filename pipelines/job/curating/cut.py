@@ -3,6 +3,8 @@
 In each round, a shard sorts its documents that may still be that one, and answers with marks: some of them at even
 steps of tokens, each with the sum so far. That bounds the tokens up to any rank, and so narrows the range for the next
 round. A shard with few documents in the range marks them all, so most jobs need one round or two.
+
+A sort of all values would need the exchange, and a histogram would not be exact.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 The unit is a bundle: a random set of one shard's documents, or one long document. Chance comes from a hash and not
 from numpy's generators, whose numbers may change with its version, as a mixture's id must not.
+
+Drawing each document by chance would miss the shares by percents where a few have millions of tokens. One task can
+balance the bundles exactly.
 """
 
 from collections.abc import Sequence

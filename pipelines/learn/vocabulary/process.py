@@ -1,6 +1,7 @@
 """Train in a process of its own.
 
-rustbpe starts a pool of threads that never ends, and heeds no Ctrl-C while it merges. `--map` imports the user's code.
+rustbpe is the only fast trainer that takes a split pattern.
+It starts a pool of threads that never ends, and heeds no Ctrl-C while it merges. `--map` imports the user's code.
 """
 
 import contextlib

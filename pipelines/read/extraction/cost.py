@@ -3,6 +3,9 @@
 The parser's cost is the depth times the tags, plus a copy of every unclosed formatting element for each block. The
 extractor's is the depth times the size. Both are estimated from the markup alone, so a page is refused everywhere or
 nowhere.
+
+With a timeout, the dataset would depend on the machine's speed. The slowest known page within the limits takes 4 s and
+290 MB.
 """
 
 import re

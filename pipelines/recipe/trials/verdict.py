@@ -1,4 +1,8 @@
-"""Say whether two datasets' results differ by more than their seeds' noise, and draw them."""
+"""Say whether two datasets' results differ by more than their seeds' noise, and draw them.
+
+The test is Welch's although the seeds are paired. A seed gives other batches on each dataset, so pairs share little,
+and a paired test of three would have two degrees of freedom.
+"""
 
 import html
 import math

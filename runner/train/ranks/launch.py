@@ -1,6 +1,6 @@
 """`--nproc N`: start the ranks on this machine, relay rank 0's reports, and end them all when one fails.
 
-This module does not import torch.
+torch's `elastic_launch` would install signal handlers in the caller's process, and import torch there.
 """
 
 import contextlib

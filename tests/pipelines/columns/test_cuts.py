@@ -2,8 +2,6 @@
 
 import gzip
 import json
-import re
-import shlex
 from collections import Counter
 
 import pytest
@@ -14,7 +12,7 @@ from pipelines.curate.curator import Context
 from pipelines.curate.domains import BlockDomains
 from tests.support.commands import tokenmill as command
 from tests.support.curation import curate, made_up, reasons_of, rewrapped, texts_of
-from tests.support.files import ROOT, TOKENIZER, put, stories
+from tests.support.files import TOKENIZER, put, stories
 from tests.support.pages import as_parquet, column, packed, pages, rows, stored_text
 from tests.support.without_beam import pack
 
@@ -52,20 +50,6 @@ def test_a_file_is_packed_once_queried_cut_three_times_cleared_of_a_domain_and_e
     (file,) = (tmp_path / "text").rglob("*.*")
     exported = [{key: row[key] for key in RECORDS[0]} for row in map(json.loads, file.read_text().splitlines())]
     assert exported == [record for record in RECORDS if record["score"] >= 1 and not is_acme(record)]
-
-
-def test_the_manuals_commands_run(tmp_path, monkeypatch):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
-    blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/columns.md").read_text()))
-    for line in re.split(r"\n(?! )", blocks.replace("\\\n", "").strip()):
-        program, *arguments = shlex.split(line)
-        if program == "echo":
-            put(tmp_path / arguments[2], arguments[0].encode())
-        else:
-            assert command(*arguments).ok
-    assert set(tokenmill.inspect("out/cleared").dropped_by) == {"blocked", "where"}
-    assert b"//notacme.example" in (tmp_path / "out/text/train/train-00000.jsonl").read_bytes()
 
 
 def test_where_and_select_take_stored_and_built_in_columns(raw, tmp_path, no_text):

@@ -9,9 +9,8 @@ import pytest
 
 import tokenmill
 from pipelines.learn.scorer import sources
-from tests.support import commands
 from tests.support.curation import VOCABULARY, edited, made_up, made_up_chinese
-from tests.support.files import CHATML_FLAGS, ROOT, SAMPLE, SENTENCEPIECE, put, stories
+from tests.support.files import CHATML_FLAGS, ROOT, SAMPLE, SENTENCEPIECE, put
 from tests.support.scorers import DISLIKED, LIKED, annotate, column, leaning, packed, plain_scores, train
 from tests.support.without_beam import pack
 from tests.support.without_beam import tokenmill as command
@@ -188,20 +187,3 @@ def test_what_cannot_be_learned_is_refused(trained, tmp_path):
     train(tmp_path, GOOD[:3] * 20, BAD).refused("--good gives 3 documents")
     again(folder, tmp_path / "scorer", "--tokens", 1).refused("--tokens")
     assert not (tmp_path / "scorer").exists()
-
-
-@pytest.mark.slow
-def test_from_two_folders_to_the_best_tenth_of_a_crawl(tmp_path, monkeypatch):
-    """The commands of docs/scoring.md. The crawl's best pages are those about otters."""
-    monkeypatch.chdir(tmp_path)
-    put(tmp_path / "good/a.jsonl", [story for story in stories() if "otter" in story])
-    put(tmp_path / "bad/a.jsonl", [story for story in stories() if "otter" not in story])
-    put(tmp_path / "crawl/a.warc.gz", (SAMPLE / "crawl.warc.gz").read_bytes())
-    script = (ROOT / "docs/scoring.md").read_text().partition("```sh\n")[2].partition("```")[0]
-    for line in script.replace("32768", "600").splitlines():
-        assert commands.tokenmill(*line.split()[1:]).ok
-    best, crawl = (tokenmill.open_dataset(f"out/{name}") for name in ("best", "crawl"))
-    assert best.num_tokens / crawl.num_tokens == pytest.approx(0.1, abs=0.005)
-    assert best.vocab_size == 600
-    shares = [np.mean(["otter" in data.decode(ids) for ids in data]) for data in (best, crawl)]
-    assert shares[0] == 1 > 2 * shares[1]

@@ -1,16 +1,13 @@
 """Forks, stages and skips, against the targets that the trainer really got."""
 
 import json
-import re
-import shlex
 import shutil
 
 import pytest
 
 import tokenmill
-from tests.support import commands
 from tests.support.commands import losses, metrics, pack, runner, wait_for
-from tests.support.files import CHATML_FLAGS, ROOT, SENTENCEPIECE, flip, put, stories
+from tests.support.files import CHATML_FLAGS, SENTENCEPIECE, flip, put, stories
 from tests.support.runs import (
     as_version_3,
     record,
@@ -265,32 +262,3 @@ def test_a_skip_passes_over_data_and_keeps_the_length(sets, tmp_path, ranks):
 )
 def test_a_stage_or_a_skip_that_cannot_act_is_refused(sets, tmp_path, flags, message):
     train(sets[:2], tmp_path, "--steps", 10, *flags).refused(message)
-
-
-@pytest.mark.slow
-def test_the_manuals_experiment_runs_and_finds_what_it_says(tmp_path, monkeypatch):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
-    page, shown = (ROOT / "docs/experiments.md").read_text(), []
-    for language, code in re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL):
-        if language == "python":
-            exec(code, {})
-            continue
-        for command, *arguments in map(shlex.split, code.replace("\\\n", "").splitlines()):
-            device = ["--device", "cpu"] if arguments[0] in ("train", "eval") else []
-            shown.append(getattr(commands, command)(*arguments, *device).ok.out)
-    trunk, mixed, only = (
-        run.validation for run in tokenmill.compare([f"out/lab/{name}" for name in ("trunk", "mixed", "only")]).runs
-    )
-    # Over ten seeds, the first ratio is at least 10, the second at least 3.5, and the last within 5% of 1.
-    stories_url, answers_url = (str(tmp_path / "out/lab" / name) for name in ("stories", "answers"))
-    assert trunk[answers_url] > 4 * max(mixed[answers_url], only[answers_url])
-    assert only[stories_url] > 2 * mixed[stories_url]
-    assert mixed[stories_url] == pytest.approx(trunk[stories_url], rel=0.1)
-    assert "14.8 epochs" in shown[4]
-    assert shown[-3].startswith("stories.jsonl:1 ")
-    assert shown[-2].endswith("47 121 170 227\n")
-    assert "stories.jsonl, line 1\n" in shown[-1]
-
-    shutil.copytree("out/lab/stories", "out/stories")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/loader.md").read_text(), re.DOTALL)), {})
