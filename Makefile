@@ -87,7 +87,7 @@ test-peers: install .venv-peers/ready .venv-harness/ready ## Give our exports to
 	$(BIN)/pytest -q tests/peers/test_readers.py tests/peers/test_harness.py
 
 test-install: install ## Install a git URL, and the wheel with each extra alone, and use them outside the checkout
-	$(BIN)/pytest -q tests/peers/test_install.py
+	$(PYTEST) tests/peers/test_install.py
 
 test-study: install ## Take the example recipe from its crawl to its verdicts, in about five minutes
 	$(BIN)/pytest -q tests/study/test_study.py

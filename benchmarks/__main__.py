@@ -1,7 +1,6 @@
-"""python -m benchmarks CORPUS: print a Markdown table of medians and ratios, and draw a chart of them."""
+"""python -m benchmarks CORPUS: print a Markdown table of medians, ratios and targets."""
 
 import argparse
-import html
 import tempfile
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from benchmarks import (
     vocabulary,
     web,
 )
-from benchmarks.measure import Bench, Finding
+from benchmarks.measure import Bench
 
 CASES = {case.__name__: case for case in (packing.code, packing.prose, packing.tokenizers)}
 CASES |= {case.__name__: case for case in (shapes.shapes, shapes.scripts, machines.cores, machines.s3)}
@@ -40,34 +39,7 @@ CASES |= {case.__name__: case for case in (running.record, running.cpu, gpu.gpu)
 CASES |= {case.__name__: case for case in (recipes.mix, recipes.build)}
 _WEB_CASES = {case.__name__: case for case in (web.crawl_speed, web.crawl_growth, web.crawl_quality)}
 CASES |= _WEB_CASES
-_PEERS = ("gigatoken", "datatrove", "gaoya", "litdata", "transformers")
 _CRAWL_FILES = ("articles.warc.gz", "handbook.warc.gz", "truth.jsonl")
-
-
-def chart(findings: list[Finding]) -> str:
-    """A pair of bars for each target that is set against another tool, each pair on its own scale."""
-    shown = [
-        finding
-        for finding in findings
-        if finding.beside.startswith(_PEERS) and finding.bound and "reference" not in finding.work
-    ]
-    parts = []
-    for number, finding in enumerate(shown):
-        top, better = 24 + 72 * number, "higher" if finding.at_least else "lower"
-        title = html.escape(finding.work.replace("`", ""))
-        parts.append(f'<text x="12" y="{top}"><tspan font-weight="bold">{title}</tspan> ({better} is better)</text>')
-        bars = (
-            ("Tokenmill", finding.ours, finding.cells()[1], "#3572b0"),
-            (finding.beside.partition(",")[0], finding.theirs, finding.cells()[3], "#aaa"),
-        )
-        for at, (name, value, label, colour) in enumerate(bars):
-            y, width = top + 8 + 20 * at, 460 * value / max(finding.ours, finding.theirs)
-            parts.append(f'<text x="104" y="{y + 13}" text-anchor="end">{name}</text>')
-            parts.append(f'<rect x="112" y="{y}" width="{width:.1f}" height="16" fill="{colour}"/>')
-            parts.append(f'<text x="{118 + width:.1f}" y="{y + 13}">{label}</text>')
-    size = f'viewBox="0 0 720 {72 * len(shown) + 8}" font-family="sans-serif" font-size="13" fill="#333"'
-    parts.insert(0, '<rect width="100%" height="100%" fill="white"/>')
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(parts)}</svg>\n'
 
 
 def main() -> None:
@@ -78,7 +50,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CASES)
     parser.add_argument("--crawl", type=Path, help="a folder of WARC files; default: CORPUS/crawl, if it is there")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
     corpus = options.corpus.absolute()
     prose, code = (corpus / name if (corpus / name).is_dir() else corpus for name in ("prose", "code"))
@@ -95,8 +66,6 @@ def main() -> None:
     header = ["Work", "Tokenmill", "Beside", "Its figure", "Ratio", "Target"]
     for cells in (header, ["---"] * len(header), *(finding.cells() for finding in findings)):
         print(f"| {' | '.join(cells)} |")
-    if options.chart:
-        options.chart.write_text(chart(findings))
 
 
 main()

@@ -1,4 +1,7 @@
-"""`tokenmill pack --kind chat`."""
+"""`tokenmill pack --kind chat`.
+
+Tokenmill uses ChatML with generation tags, or SmolLM2's own template without them. The peer's masks need the tags.
+"""
 
 import json
 import random

@@ -1,4 +1,11 @@
-"""Curation: its kernels beside datatrove and gaoya, whole jobs beside a plain pack, and how well it finds copies."""
+"""Curation: its kernels beside datatrove and gaoya, whole jobs beside a plain pack, and how well it finds copies.
+
+The kernels run on one thread, on every 20th document of the prose, with all code loaded and compiled. Each filter sees
+each document, but datatrove's stop at their first failed rule. The peers' signatures have 112 hashes, and ours 224.
+
+`--filter fineweb` differs from datatrove on purpose: a sentence may end before a closing quote or bracket, as in a
+dictionary's "[Obs.]". A code file with an earlier like stays if that one was dropped, since a twin must be kept.
+"""
 
 import json
 import random

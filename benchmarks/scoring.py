@@ -1,6 +1,9 @@
 """`train-scorer` and `--score` beside fastText: how fast they learn and score, and how well.
 
 The tasks go by each record's `id`, which must be its path in the Linux tree or in a Debian package.
+
+The scorer was designed with these tasks in view. fastText gets its best test figure of three settings, and learns the
+model-labelled sentiment as above or below the median. It splits only at white space, which suits code and Japanese ill.
 """
 
 import json

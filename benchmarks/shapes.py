@@ -1,4 +1,8 @@
-"""`tokenmill pack` with today's tokenizers, and on text in many scripts."""
+"""`tokenmill pack` with today's tokenizers, and on text in many scripts.
+
+"Qwen's shape" is GPT-2's vocabulary under Qwen2's normalizer and pattern. "Llama 3's vocabulary" is SmolLM3's
+tokenizer, which has Llama 3's ids, its pattern and `ignore_merges`.
+"""
 
 import json
 from collections.abc import Iterator

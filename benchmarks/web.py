@@ -1,4 +1,9 @@
-"""From a crawl to tokens: speed beside datatrove, growth, and how right the extractors, language and filters are."""
+"""From a crawl to tokens: speed beside datatrove, growth, and how right the extractors, language and filters are.
+
+articles.warc.gz has the pages of Zyte's article extraction benchmark, and handbook.warc.gz those of the Debian
+handbook's editions. truth.jsonl has each page's `url`, with the benchmark's `text` or its `edition`. The rules of
+extraction were tuned with the articles in view. datatrove's removal of repeated text is off, as the runs read copies.
+"""
 
 import gzip
 import json

@@ -62,7 +62,8 @@ def model_arguments(batch: Batch) -> dict[str, Any]:
 class TrainerRows:
     """An epoch's rows by number, which `Trainer` takes in order and divides among ranks, workers and passes.
 
-    Padding fills the last pass, where `Trainer` would repeat the first rows.
+    Of an `IterableDataset`, rank 0 would read all, and a resumed run would read what it skips. Padding fills the last
+    pass, where `Trainer` would repeat the first rows.
     """
 
     def __init__(self, loader: Any, ranks: int, most_rows: int) -> None:
