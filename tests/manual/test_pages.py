@@ -51,6 +51,7 @@ def test_each_flag_that_a_page_names_exists(page):
     commands = [command for application in APPLICATIONS.values() for command in application.commands.values()]
     known = {flag for command in commands for parameter in command.params for flag in parameter.opts}
     of_others = {"--help", "--privileged", "--runner", "--project", "--region", "--only"}
+    of_others |= {"--max-capitals"}  # docs/extending.md adds it.
     assert set(re.findall(r"`(--[a-z][a-z-]*)[` ]", page.read_text())) <= known | of_others
 
 

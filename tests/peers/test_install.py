@@ -14,7 +14,7 @@ from tests.support.files import ROOT, STORIES, TOKENIZER
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 SOURCE = f"git+{ROOT.as_uri()}"
-DATAFLOW = ["--runner=dataflow", "--project=p", "--region=us-central1", "--temp_location=gs://bucket/tmp"]
+DATAFLOW = ["--runner=dataflow", "--project=my-project", "--region=us-central1", "--temp_location=gs://bucket/tmp"]
 DATAFLOW += ["--sdk_container_image=images/pack:1", "--dry_run=True", "--no_auth"]
 # As the commands do, the scripts end with a `TokenmillError`'s message alone.
 SCRIPT = """
