@@ -12,7 +12,7 @@ class Rule(NamedTuple):
 
     name: str
     threshold: float
-    measure: str
+    measure: str = ""
 
     @property
     def is_floor(self) -> bool:
@@ -80,9 +80,8 @@ CODE_RULES = (
     Rule("code:max-longest-line", 1000, "The characters of its longest line. A paragraph of prose counts as 80"),
     Rule("code:max-mean-line", 100, "Their mean over all lines"),
     Rule("code:max-hex-literals", 0.4, "The share of characters in literals such as 0xff"),
-    Rule(
-        "code:max-digits", 0.3, "The share of digits outside names"
-    ),  # OpenCoder has 0.2, which drops headers of constants.
+    # OpenCoder has 0.2, which drops headers of constants.
+    Rule("code:max-digits", 0.3, "The share of digits outside names"),
     Rule("code:min-letters", 0.25, "The share of letters"),
     Rule("code:max-long-string-words", 0.4, "The share of characters in strings' words of over 20 with a digit"),
 )

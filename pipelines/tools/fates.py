@@ -184,7 +184,7 @@ def threshold_of(snapshot: Snapshot, drop: StoredDrop) -> float | None:
         threshold: float | None = curation.get("thresholds", {}).get(drop.reason)
         if threshold is None or drop.measure is None:
             continue
-        is_floor = Rule(drop.reason, threshold, "").is_floor
+        is_floor = Rule(drop.reason, threshold).is_floor
         if drop.measure <= threshold if is_floor else drop.measure >= threshold:
             return threshold
     return None
