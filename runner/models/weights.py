@@ -34,6 +34,8 @@ _TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt|chat_template\.jinja"
 )
+# For `trust_remote_code`. It marks the class that it loads, and a mark on the base class would break every later save.
+_TOKENIZER_MODULE = b"import transformers\n\n\nclass StoredTokenizer(transformers.PreTrainedTokenizerFast):\n    pass\n"
 
 
 def write_tensors(url: str, tensors: Tensors) -> str:
@@ -122,8 +124,8 @@ def write_model(
     forced_split = json.dumps(FAMILIES[shape.family].forced_split).strip('"').encode()
     if files and forced_split not in files["tokenizer.json"]:
         # `AutoTokenizer` would split text in the family's own way. It heeds the files only if they have an `auto_map`.
-        own_class = {"auto_map": {"AutoTokenizer": [None, "tokenization.PreTrainedTokenizerFast"]}}
-        files["tokenization.py"] = b"from transformers import PreTrainedTokenizerFast\n"  # For `trust_remote_code`.
+        own_class = {"auto_map": {"AutoTokenizer": [None, "tokenization.StoredTokenizer"]}}
+        files["tokenization.py"] = _TOKENIZER_MODULE
         files["tokenizer_config.json"] = json.dumps(json.loads(files["tokenizer_config.json"]) | own_class).encode()
     files["generation_config.json"] = json.dumps(tokens | {"eos_token_id": stops or None}, indent=2).encode()
     files["config.json"] = json.dumps(config, indent=2).encode()

@@ -1,6 +1,7 @@
 """Each family's logits against those of `transformers`, on small random models, in and out."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -75,7 +76,10 @@ def test_a_config_file_is_trained_from_scratch_and_goes_out_with_its_tokenizer(s
     tokenizer, data = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), open_dataset(story_data)
     text = stories(1)[0] + " 12345"
     assert tokenizer(text).input_ids == open_pretrained(str(tmp_path / "run")).tokenizer.encode(text).tolist()
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True)(text) == tokenizer(text)
+    for trusts in (True, False):
+        load = partial(transformers.AutoTokenizer.from_pretrained, trust_remote_code=trusts)
+        load(tmp_path / "out").save_pretrained(tmp_path / f"saved-{trusts}")
+        assert load(tmp_path / f"saved-{trusts}")(text) == tokenizer(text)
     assert tokenizer("<|fim_prefix|><|fim_middle|>").input_ids == [data.vocab_size, data.vocab_size + 2]
 
 
