@@ -30,7 +30,6 @@ _PATTERN_PART = re.compile(r"\\[pP]\{[^}]*\}|\\.|\[(?:\\.|[^\]])*\]|\{[\d,]+\}\+
 
 _END = "<|endoftext|>"
 _RANKS_START = re.compile(rb"\s*[A-Za-z0-9+/]+={0,2}[ \t]+\d+\s*\n")
-_MOST_CUT_SHARE = 0.01  # Tokens that were added after training may cross the cuts of the right pattern.
 _LONGEST_TOKEN = 1024  # Bytes. A token's cost here is the square of its length.
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -145,21 +144,17 @@ def is_ranks_file(data: bytes) -> bool:
 def convert_file(
     data: bytes, shown: str, split_pattern: str | None, add_tokens: Sequence[str], warn: Callable[[str], None]
 ) -> bytes:
-    """Convert a ranks file. One that OpenAI published gets its pattern and special tokens, and another what fits."""
+    """Convert a ranks file. One that OpenAI published gets its pattern and special tokens. Another needs a pattern."""
     ranks = _parsed_ranks(data, shown)
     if published := PUBLISHED.get(_digest(ranks)):
         pattern = split_pattern or published.pattern
         return tokenizer_json(ranks, PATTERNS.get(pattern, pattern), published.specials)
-    pattern = split_pattern or min(PATTERNS, key=lambda name: _tokens_cut_by(PATTERNS[name], ranks))
-    if split_pattern is None:
-        if (cut := _tokens_cut_by(PATTERNS[pattern], ranks)) > _MOST_CUT_SHARE * len(ranks):
-            raise TokenizerError(
-                f"The ranks file {shown} does not say how text is split into words, and no known pattern fits it: "
-                f"that of {pattern} would cut {cut:,} of its tokens. Give its regular expression as --split-pattern."
-            )
-        warn(
-            f"The ranks file {shown} does not say how text is split into words. Its tokens fit the pattern of "
-            f"{pattern} best, so that is used. If it has its own, the ids may differ: give it as --split-pattern."
+    if not split_pattern:
+        nearest = min(PATTERNS, key=lambda name: _tokens_cut_by(PATTERNS[name], ranks))
+        raise TokenizerError(
+            f"The ranks file {shown} does not say how text is split into words, and the ids depend on that. Give its "
+            f"regular expression, or an encoding that has the same, as --split-pattern. The pattern of {nearest} cuts "
+            "the fewest of its tokens."
         )
     specials = {}
     if _END.encode() in ranks:
@@ -170,7 +165,7 @@ def convert_file(
             f"The ranks file {shown} names no special token, so {_END} gets the next id, {specials[_END]}. "
             "To give its own, repeat --add-token in the order of their ids, and choose --eos."
         )
-    return tokenizer_json(ranks, PATTERNS.get(pattern, pattern), specials)
+    return tokenizer_json(ranks, PATTERNS.get(split_pattern, split_pattern), specials)
 
 
 def _parsed_ranks(data: bytes, shown: str) -> Ranks:

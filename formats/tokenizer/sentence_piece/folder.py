@@ -19,7 +19,7 @@ _INFILLING = {
     "eot_token": "\u2581<EOT>",
     "fill_token": "<FILL_ME>",
 }
-# The defaults of each class that has its own. Any other class is read as the model itself, with its configs' tokens.
+# The defaults of each class that has its own. A plain class is read as the model itself, with its configs' tokens.
 _CLASSES: dict[str, dict[str, Any]] = {
     "Llama": _LLAMA,
     "CodeLlama": _LLAMA | _INFILLING | {"add_bos_token": True},
@@ -27,20 +27,6 @@ _CLASSES: dict[str, dict[str, Any]] = {
     "T5": {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>", "extra_ids": 100},
 }
 _PLAIN_CLASSES = ("", "PreTrained", "TokenizersBackend")
-# These give the model's own pieces other ids.
-_RENUMBERING = {
-    "Bartpho",
-    "Camembert",
-    "LayoutXLM",
-    "M2M100",
-    "MBart",
-    "MBart50",
-    "Nllb",
-    "Pegasus",
-    "PLBart",
-    "SeamlessM4T",
-    "XLMRoberta",
-}
 _CLASS_BY_MODEL_TYPE = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "Gemma"),
     **dict.fromkeys(("t5", "mt5"), "T5"),
@@ -82,9 +68,10 @@ def read_folder(folder: ModelFiles, data: bytes, for_chat: bool, warn: Callable[
     if not (config or kind or folder.locate("added_tokens.json")):
         return FolderConfig()
     if kind not in (*_CLASSES, *_PLAIN_CLASSES):
-        warn(
-            f"{folder} is for {kind}Tokenizer, which may add tokens and rules that its files do not state. "
-            "For exactly its ids, give its tokenizer.json, which `save_pretrained` of transformers writes."
+        raise TokenizerError(
+            f"{folder} is for {kind}Tokenizer, whose ids may not be those of its SentencePiece model. Give its "
+            "tokenizer.json, which `save_pretrained` of transformers writes. For the model's own ids, name the "
+            ".model file itself."
         )
     model = PieceModel(data)
     config = (_CLASSES.get(kind) or _own_bos_and_eos(model)) | config
@@ -112,12 +99,6 @@ def _class_name(folder: ModelFiles, config: Mapping[str, Any]) -> str:
     model_type = str(model_config.get("model_type"))
     declared = config.get("tokenizer_class") or model_config.get("tokenizer_class")
     name = str(declared or _CLASS_BY_MODEL_TYPE.get(model_type, "")).removesuffix("Fast").removesuffix("Tokenizer")
-    if name in _RENUMBERING:
-        raise TokenizerError(
-            f"{folder} is for {name}Tokenizer, whose ids are not those of its SentencePiece model. Give its "
-            "tokenizer.json, which `save_pretrained` of transformers writes. For the model's own ids, name the "
-            ".model file itself."
-        )
     if name == "Llama" and model_type in _LLAMA_IN_NAME_ONLY:
         return ""
     return "T5" if name == "MT5" else name

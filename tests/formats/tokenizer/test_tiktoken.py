@@ -127,12 +127,13 @@ def test_a_name_that_cannot_be_fetched_is_explained(tmp_path):
 @pytest.mark.parametrize(
     ("tokens", "name"), [([], "r50k_base"), ([b".\n", b"lC"], "cl100k_base"), ([b".\n", b"n't"], "o200k_base")]
 )
-def test_an_unknown_file_gets_the_pattern_that_fits_and_a_warning(tmp_path, tokens, name):
+def test_an_unknown_file_is_refused_with_the_pattern_that_fits(tmp_path, tokens, name):
     known = [*(bytes([byte]) for byte in range(256)), b" a", *tokens]
     path, warnings = put(tmp_path / "tokenizer.model", ranks_file({t: at for at, t in enumerate(known)})), []
-    assert resolve_tokenizer(str(tmp_path), warn=warnings.append).info.eos_id == len(known)
-    assert f"pattern of {name}" in warnings[0]
-    assert f"<|endoftext|> gets the next id, {len(known)}" in warnings[1]
+    with pytest.raises(TokenizerError, match=f"--split-pattern.*pattern of {name}"):
+        resolve_tokenizer(str(tmp_path))
+    assert resolve_tokenizer(str(tmp_path), split_pattern=name, warn=warnings.append).info.eos_id == len(known)
+    assert f"<|endoftext|> gets the next id, {len(known)}" in warnings[0]
     own = resolve_tokenizer(str(path), add_tokens=["<b>", "<e>"], eos="<e>", split_pattern=name, warn=pytest.fail)
     assert own.info.eos_id == len(known) + 1
 
@@ -154,7 +155,7 @@ def test_a_damaged_ranks_file_is_refused(tmp_path, damage, cause):
 def test_a_file_that_no_known_pattern_fits_is_refused_until_it_is_given_its_own(tmp_path):
     known = [*(bytes([byte]) for byte in range(256)), b" a", b"b a", b"c a", b"d a"]
     path = put(tmp_path / "phrases.tiktoken", ranks_file({token: rank for rank, token in enumerate(known)}))
-    with pytest.raises(TokenizerError, match="would cut 3 of its tokens.*--split-pattern"):
+    with pytest.raises(TokenizerError, match="does not say how text is split.*--split-pattern"):
         resolve_tokenizer(str(path))
     assert resolve_tokenizer(str(path), split_pattern=r"[^\n]+|\n").encode("b a").tolist() == [257]
 

@@ -84,13 +84,10 @@ def test_a_model_that_is_named_itself_is_read_as_in_the_release_with_a_warning(t
     assert "give its folder" in warnings[0]
 
 
-def test_a_class_with_rules_of_its_own_is_warned_of_or_refused(tmp_path):
-    warnings = []
-    model_folder(tmp_path, MODEL, tokenizer_config={"tokenizer_class": "XLNetTokenizer"})
-    resolve_tokenizer(str(tmp_path), warn=warnings.append)
-    assert "XLNetTokenizer" in warnings[0]
-    model_folder(tmp_path, MODEL, tokenizer_config={"tokenizer_class": "XLMRobertaTokenizerFast"})
-    with pytest.raises(TokenizerError, match="ids are not those.*name the .model file"):
+@pytest.mark.parametrize("name", ["XLNetTokenizer", "XLMRobertaTokenizerFast"])
+def test_a_class_with_rules_of_its_own_is_refused(tmp_path, name):
+    model_folder(tmp_path, MODEL, tokenizer_config={"tokenizer_class": name})
+    with pytest.raises(TokenizerError, match=f"{name.removesuffix('Fast')}, whose ids may not be.*name the .model"):
         resolve_tokenizer(str(tmp_path))
     assert resolve_tokenizer(str(tmp_path / "tokenizer.model")).info.vocab_size == SIZE
 
